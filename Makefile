@@ -1,0 +1,28 @@
+BIN := .venv/bin
+# Activates .venv for one command.
+RUN := env -u SPARK_HOME PATH="$(CURDIR)/$(BIN):$$PATH"
+
+.PHONY: test quick lint benchmark pins setup
+
+test: setup
+	$(RUN) pytest
+
+quick: setup
+	$(RUN) pytest -m "not slow"
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark:
+	scripts/setup.sh benchmark
+	$(RUN) python -m benchmarks $(ARGS)
+
+# Resolves constraints.txt again after a change to setup.cfg; versions already pinned there are kept.
+pins:
+	echo uv | $(BIN)/uv pip compile --quiet --all-extras --no-header --no-annotate setup.cfg - -o constraints.txt
+
+setup:
+	scripts/setup.sh test

@@ -1,0 +1,26 @@
+"""Run Hugging Face models over Spark tables."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from sparkhf.errors import UsageError
+
+if TYPE_CHECKING:
+    from sparkhf.spark.infer import score_table
+    from sparkhf.spark.session import spark_session
+    from sparkhf.spark.udf import predict_udf
+
+__all__ = ["UsageError", "predict_udf", "score_table", "spark_session"]
+
+# Imported on first use, so that `import sparkhf` loads neither torch nor Spark.
+_HOMES = {"predict_udf": "spark.udf", "score_table": "spark.infer", "spark_session": "spark.session"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'sparkhf' has no attribute {name!r}")
+    return getattr(import_module(f"sparkhf.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,113 @@
+"""`sparkhf JOB --flag ...`, and the scripts in jobs/."""
+
+import argparse
+import json
+import sys
+import typing
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, NoReturn
+
+import yaml
+from pydantic.fields import FieldInfo
+
+from sparkhf.errors import UsageError, did_you_mean
+from sparkhf.settings import InferSettings, Settings
+from sparkhf.tasks import TASK_OPTIONS
+
+
+class Job(NamedTuple):
+    settings: type[Settings]
+    module: str
+    function: str
+
+
+JOBS = {"infer": Job(InferSettings, "sparkhf.spark.infer", "score_table")}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs a job and ends stdout with its summary. A user's mistake gets one message and exit code 2."""
+    try:
+        job, settings = _parse(sys.argv[1:] if arguments is None else arguments)
+        summary = getattr(import_module(job.module), job.function)(**settings)
+    except UsageError as error:
+        print(f"sparkhf: {error}", file=sys.stderr)
+        sys.exit(2)
+    print(json.dumps(asdict(summary)), flush=True)
+
+
+def _parse(arguments: Sequence[str]) -> tuple[Job, dict[str, Any]]:
+    parser = _Parser(prog="sparkhf", description="Run Hugging Face models over Spark tables.")
+    commands = parser.add_subparsers(dest="job", required=True)
+    for name, job in JOBS.items():
+        about = job.settings.__doc__
+        command = commands.add_parser(
+            name, help=about, description=about, argument_default=argparse.SUPPRESS, allow_abbrev=False
+        )
+        command.add_argument("--config", type=Path, metavar="FILE", help="a YAML file of settings; flags beat it")
+        _add_flags(command, job.settings.model_fields)
+        _add_flags(command.add_argument_group("options of single tasks"), TASK_OPTIONS)
+    parsed, unknown = parser.parse_known_args(arguments)
+    flags = vars(parsed)
+    job = JOBS[flags.pop("job")]
+    if unknown:
+        # Only the flag is shown: its value may be a token.
+        flag = unknown[0].partition("=")[0]
+        if not flag.startswith("-"):
+            raise UsageError("One of the arguments belongs to no flag. Put a value that has spaces in quotes.")
+        known = map(_flag, ["config", *job.settings.model_fields, *TASK_OPTIONS])
+        raise UsageError(f"There is no flag {flag}.{did_you_mean(flag, known)} Spark's own go before the job's file.")
+    return job, {**(_read_config(flags.pop("config")) if "config" in flags else {}), **flags}
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _add_flags(parser: Any, fields: Mapping[str, FieldInfo]) -> None:
+    """Values stay text here: the settings convert and check them, as they do Python keywords and YAML."""
+    for name, field in fields.items():
+        kinds = (field.annotation, *typing.get_args(field.annotation))
+        how: dict[str, Any] = {}
+        if bool in kinds:
+            how = {"nargs": "?", "const": True, "metavar": "true|false"}
+        elif typing.get_origin(field.annotation) is list:
+            how = {"nargs": "+", "action": "extend", "metavar": "NAME"}
+        elif choices := [kind for kind in kinds if typing.get_origin(kind) is Literal]:
+            how = {"metavar": "|".join(typing.get_args(choices[0]))}
+        if field.is_required():
+            note = " (required)"
+        else:
+            default = " ".join(field.default) if isinstance(field.default, list) else field.default
+            note = f" (default: {default})" if default else ""
+        parser.add_argument(_flag(name), help=f"{field.description}{note}", **how)
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        # Every value is read as text, like a flag's, so that `revision: 0123456` or `column: no` stay as written.
+        settings = yaml.load(path.read_bytes(), _TextLoader) or {}
+    except OSError as error:
+        raise UsageError(f"The config file {path} cannot be read: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        # Without the quoted line, which may hold a token.
+        mark = getattr(error, "problem_mark", None)
+        cause = f"line {mark.line + 1}: {error.problem}" if mark else "it is not UTF-8 text"  # type: ignore[attr-defined]
+        raise UsageError(f"The config file {path} is not valid YAML: {cause}.") from None
+    if not isinstance(settings, dict):
+        raise UsageError(f'The config file {path} must hold one setting a line, such as "model: my/model".')
+    return {str(name).replace("-", "_"): value for name, value in settings.items() if value is not None}
+
+
+class _TextLoader(yaml.SafeLoader):
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        start: [resolver for resolver in resolvers if resolver[0].endswith(":null")]
+        for start, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }

@@ -1,0 +1,35 @@
+"""The one place that knows how transformers 4 and 5 differ."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Holds back progress bars and load reports, which sparkhf reads itself, and restores the user's choice."""
+    from transformers.utils import logging
+
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def load_model(auto_class: str, folder: Path, trust_remote_code: bool) -> tuple[Any, list[str]]:
+    """The plain model in fp32, and the names of the weights that its files lack."""
+    import torch
+    import transformers
+
+    dtype_keyword = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
+    with quiet_transformers():
+        model, report = getattr(transformers, auto_class).from_pretrained(
+            folder, trust_remote_code=trust_remote_code, output_loading_info=True, **{dtype_keyword: torch.float32}
+        )
+    return model.eval().requires_grad_(False), sorted(report["missing_keys"])

@@ -1,0 +1,1 @@
+"""One process running one model fast. Importing this package alone does not load torch."""

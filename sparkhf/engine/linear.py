@@ -1,0 +1,128 @@
+"""A linear layer at each precision. Nearly all of a model's time goes here, so this is all that precision changes."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+Linear = Callable[[Tensor], Tensor]
+# From a layer's name, weight and bias.
+MakeLinear = Callable[[str, Tensor, Tensor], Linear]
+# By layer name: each input channel's largest magnitude, and below that its mean.
+Statistics = dict[str, Tensor]
+
+HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+# 7 bits: without VNNI, a CPU adds pairs of u8 * s8 products in 16 bits, where 8-bit weights would saturate.
+WEIGHT_LEVELS = 64
+CHANNELS_PER_OUTLIER = 128
+# A smaller gain on the bare product is lost again to conversions and to scoring close calls twice.
+WORTHWHILE_GAIN = 1.2
+
+
+class Int8Linear:
+    """Weights with a scale for each output channel, inputs with a range for each token.
+
+    A range for each token keeps a row's result apart from its neighbours'. Transformers have a few input channels
+    with huge values, which would leave the rest no levels: the worst go through a thin fp32 product instead, and
+    the others share their spread with the weights.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor, statistics: Tensor) -> None:
+        peak, mean = statistics
+        # A channel that was quiet on the probes may be loud on other text.
+        peak = peak.clamp(min=float(peak.median()) / 2 + 1e-6)
+        weight_peak = weight.abs().amax(dim=0)
+        weight_peak = weight_peak.clamp(min=float(weight_peak.median()) / 2 + 1e-6)
+        self.outliers = (peak * weight_peak).topk(len(peak) // CHANNELS_PER_OUTLIER).indices
+        spread = (peak / weight_peak).sqrt()
+        self.evening = spread.reciprocal().index_fill_(0, self.outliers, 0)
+        evened = weight * spread.index_fill_(0, self.outliers, 0)
+
+        self.scales = evened.abs().amax(dim=1).clamp(min=1e-12) / WEIGHT_LEVELS
+        self.zeros = torch.zeros(len(weight), dtype=torch.int64)
+        levels = (evened / self.scales[:, None]).round()
+        rounded = levels * self.scales[:, None]
+        self.packed = torch.ops.onednn.qlinear_prepack(levels.to(torch.int8), None)
+        # What rounding the weights does to the average input is known, and can be taken back.
+        bias = bias + (evened - rounded) @ (mean * self.evening)
+        self.rest = torch.cat([weight[:, self.outliers].T, rounded.sum(dim=1)[None], bias[None]])
+
+    def __call__(self, x: Tensor) -> Tensor:
+        evened = x * self.evening
+        low = evened.amin(dim=1, keepdim=True)
+        step = evened.amax(dim=1, keepdim=True).sub_(low).div_(255).clamp_(min=1e-12)
+        # The cast drops the fraction, hence half a step; by way of int16 it is vectorized.
+        levels = evened.sub_(low - step / 2).mul_(step.reciprocal()).to(torch.int16).to(torch.uint8)
+        product = torch.ops.onednn.qlinear_pointwise(
+            levels, 1.0, 0, self.packed, self.scales, self.zeros, None, 1.0, 0, torch.float32, "none", [], ""
+        )
+        # One thin product adds the outlier channels, each token's offset and the bias.
+        thin = torch.cat([x.gather(1, self.outliers.expand(len(x), -1)), low, torch.ones_like(low)], dim=1)
+        return product.mul_(step).addmm_(thin, self.rest)
+
+
+def linear_maker(precision: str, statistics: Statistics) -> MakeLinear:
+    def make(name: str, weight: Tensor, bias: Tensor) -> Linear:
+        if precision == "int8" and name in statistics:
+            return Int8Linear(weight, bias, statistics[name])
+        if dtype := HALF_TYPES.get(precision):
+            half_weight, half_bias = weight.to(dtype), bias.to(dtype)
+            return lambda x: functional.linear(x.to(dtype), half_weight, half_bias)
+        return partial(functional.linear, weight=weight, bias=bias)
+
+    return make
+
+
+class Observer:
+    """Makes fp32 layers that take note of their inputs."""
+
+    def __init__(self) -> None:
+        self.seen: dict[str, list[tuple[Tensor, Tensor, int]]] = {}
+
+    def __call__(self, name: str, weight: Tensor, bias: Tensor) -> Linear:
+        def linear(x: Tensor) -> Tensor:
+            if len(x):
+                self.seen.setdefault(name, []).append((x.abs().amax(dim=0), x.sum(dim=0), len(x)))
+            return functional.linear(x, weight, bias)
+
+        return linear
+
+    def statistics(self) -> Statistics:
+        statistics = {}
+        for name, batches in self.seen.items():
+            peaks, sums, counts = zip(*batches, strict=True)
+            statistics[name] = torch.stack([torch.stack(peaks).amax(dim=0), torch.stack(sums).sum(dim=0) / sum(counts)])
+        return statistics
+
+
+def measure_gains() -> dict[str, float]:
+    """How many times quicker than fp32 each lower precision is here, the quickest first.
+
+    Timed, because a CPU's flags do not tell: bf16 runs everywhere, at a tenth of fp32's speed or at five times it.
+    A precision that this CPU or this torch cannot run is left out.
+    """
+    generator = torch.Generator().manual_seed(0)
+    x, weight = torch.randn(128, 768, generator=generator), torch.randn(1536, 768, generator=generator)
+    expected = x @ weight.T
+    seconds: dict[str, float] = {}
+    for precision in ("fp32", "int8", *HALF_TYPES):
+        try:
+            linear = linear_maker(precision, {"": torch.ones(2, 768)})("", weight, torch.zeros(len(weight)))
+            if (linear(x) - expected).norm() > 0.05 * expected.norm():
+                continue
+        except (AttributeError, RuntimeError):
+            continue
+        seconds[precision] = _time(linear, x)
+        if seconds[precision] < 10 * seconds["fp32"]:
+            seconds[precision] = min(_time(linear, x) for _ in range(9))
+    plain = seconds.pop("fp32")
+    return {precision: plain / seconds[precision] for precision in sorted(seconds, key=seconds.__getitem__)}
+
+
+def _time(linear: Linear, x: Tensor) -> float:
+    start = time.perf_counter()
+    linear(x)
+    return time.perf_counter() - start

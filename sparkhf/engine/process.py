@@ -1,0 +1,22 @@
+"""Sets a process up for running a model."""
+
+import ctypes
+import os
+import platform
+
+# From glibc's malloc.h.
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+def set_up_process(threads: int) -> None:
+    # Left alone, torch and the tokenizer would each start a thread for every core of the node, in every worker.
+    os.environ["RAYON_NUM_THREADS"] = str(threads)
+    os.environ["TOKENIZERS_PARALLELISM"] = str(threads > 1).lower()
+    import torch
+
+    torch.set_num_threads(threads)
+    if platform.libc_ver()[0] == "glibc":
+        # By default each layer's matrices go back to the kernel and are faulted in again: a tenth of int8's time.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(M_TRIM_THRESHOLD, 128 << 20)

@@ -1,0 +1,84 @@
+"""A resolved model: pinned, gathered into a temporary folder, and fingerprinted."""
+
+import hashlib
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sparkhf.errors import UsageError
+from sparkhf.models.files import Gatherer
+from sparkhf.models.in_memory import pipeline_settings, save_pipeline, save_tokenizer
+from sparkhf.models.sources import Source, open_source
+from sparkhf.settings import ModelSettings
+
+MAX_MODEL_BYTES = 64 << 30
+
+
+@dataclass(frozen=True)
+class Bundle:
+    name: str
+    folder: Path
+    fingerprint: str
+    size: int
+    defaults: dict[str, Any]  # settings that the model brings along
+
+    @property
+    def files(self) -> list[str]:
+        return _files(self.folder)
+
+
+@contextmanager
+def resolve(settings: ModelSettings) -> Iterator[Bundle]:
+    """The bundle's folder lasts as long as the `with` block."""
+    token = settings.token.get_secret_value() if settings.token else None
+    with tempfile.TemporaryDirectory(prefix="sparkhf-model-") as scratch:
+        source: Source
+        if isinstance(settings.model, str):
+            source = open_source(settings.model, settings.revision, token)
+            name, defaults = source.name, {}
+        elif settings.revision:
+            raise UsageError('"revision" is for hub models, and this model is already in memory.')
+        else:
+            source = save_pipeline(settings.model, Path(scratch, "pipeline"))
+            name = f"pipeline({settings.model.model.name_or_path or type(settings.model.model).__name__})"
+            source.name, defaults = name, pipeline_settings(settings.model)
+
+        gatherer = Gatherer(Path(scratch, "bundle"), token, settings.trust_remote_code)
+        gatherer.add_model(source)
+        if isinstance(settings.tokenizer, str):
+            source = open_source(settings.tokenizer, None, token, marker="tokenizer_config.json")
+        elif settings.tokenizer is not None:
+            source = save_tokenizer(settings.tokenizer, Path(scratch, "tokenizer"))
+        gatherer.add_tokenizer(source)
+
+        size = sum((gatherer.folder / file).stat().st_size for file in _files(gatherer.folder))
+        if size > MAX_MODEL_BYTES:
+            raise UsageError(f"{name} is {size >> 30} GiB, and at most {MAX_MODEL_BYTES >> 30} GiB are broadcast.")
+        yield Bundle(name, gatherer.folder, _fingerprint(gatherer.folder), size, defaults)
+
+
+def _files(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+def _fingerprint(folder: Path) -> str:
+    return hashlib.sha256(json.dumps([(file, _digest(folder / file)) for file in _files(folder)]).encode()).hexdigest()
+
+
+def _digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    if path.name == "config.json":
+        config = json.loads(path.read_bytes())
+        # These say where and by what the model was saved, not what it computes.
+        for incidental in ("_name_or_path", "transformers_version"):
+            config.pop(incidental, None)
+        digest.update(json.dumps(config, sort_keys=True).encode())
+    else:
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,84 @@
+"""Settings, each declared once: a field is a Python keyword, a flag and a YAML key."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
+
+from sparkhf.errors import UsageError, did_you_mean
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _path_as_location(value: Any) -> Any:
+    # A bare word names a catalog table, which a Path never does.
+    return os.path.abspath(value) if isinstance(value, os.PathLike) else value
+
+
+Reference = Annotated[Any, BeforeValidator(_path_as_text)]
+Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Precision = Literal["exact", "fast", "fp32", "bf16", "fp16", "int8"]
+BackendName = Literal["auto", "packed", "padded"]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=(), hide_input_in_errors=True)
+
+
+class ModelSettings(Settings):
+    """Which model runs, and how."""
+
+    model: Reference = Field(description="a hub id or a model folder")
+    task: str | None = Field(None, description="what the model does; by default read from the model")
+    revision: str | None = Field(None, description="the branch, tag or commit of a hub model")
+    token: SecretStr | None = Field(None, description="a hub token; by default HF_TOKEN or the saved login")
+    tokenizer: Reference = Field(None, description="a hub id or folder to take the tokenizer from instead")
+    trust_remote_code: bool = Field(False, description="run the Python code that comes with the model")
+    max_length: int | None = Field(None, gt=0, description="tokens read of each row; by default the model's limit")
+    precision: Precision = Field("exact", description="exact gives the plain model's answers, fast nearly so")
+    backend: BackendName = Field("auto", description="packed is for BERT-family encoders, padded for any model")
+    on_error: Literal["record", "fail"] = Field("record", description="what a row that cannot be scored does")
+
+
+class UdfSettings(ModelSettings):
+    deterministic: bool = Field(True, description="false keeps Spark from running the model twice on a row")
+
+
+class InferSettings(ModelSettings):
+    """Scores a table with a Hugging Face model, and writes its rows and their predictions to a Delta table."""
+
+    input: Annotated[Any, BeforeValidator(_path_as_location)] = Field(
+        description="the table to score: a catalog name, or a path (which has a / in it)"
+    )
+    output: Annotated[str, BeforeValidator(_path_as_location)] = Field(
+        min_length=1, description="the Delta table to write: a catalog name, or a path"
+    )
+    column: Names = Field(["text"], min_length=1, description="the text column, or two for pairs")
+    key: Names = Field([], description="columns that identify a row; they must be unique and not null")
+    output_column: str = Field("prediction", min_length=1, description="the name of the result's column")
+    overwrite: bool = Field(False, description="replace an output table that sparkhf did not write")
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def check(kind: type[S], values: Mapping[str, Any], also_known: Iterable[str] = ()) -> S:
+    """Builds settings from `values`, or says all that is wrong with them in one error."""
+    try:
+        return kind(**values)
+    except ValidationError as invalid:
+        known = [*kind.model_fields, *also_known]
+        raise UsageError(" ".join(_explain(problem, known) for problem in invalid.errors())) from None
+
+
+def _explain(problem: Mapping[str, Any], known: list[str]) -> str:
+    name = str(problem["loc"][0])
+    if problem["type"] == "extra_forbidden":
+        return f'There is no setting "{name}".{did_you_mean(name, known)}'
+    if problem["type"] == "missing":
+        return f'The setting "{name}" is required.'
+    given = "as given" if name == "token" else repr(problem["input"])
+    return f'The setting "{name}" cannot be {given}. {problem["msg"]}.'

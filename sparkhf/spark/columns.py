@@ -1,0 +1,57 @@
+"""Finds and checks the columns that a job is told to use."""
+
+from collections.abc import Sequence
+
+from pyspark.errors import AnalysisException
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as sql
+from pyspark.sql.types import StringType
+
+from sparkhf.errors import UsageError, did_you_mean
+from sparkhf.spark.tables import Input
+
+
+def find_column(source: Input, name: str) -> Column:
+    """The column of that very name, in any letter case, else the nested field that it spells."""
+    for spelling in ("`" + name.replace("`", "``") + "`", name):
+        try:
+            if len(source.rows.select(sql.col(spelling)).columns) == 1 and name != "*":
+                return sql.col(spelling)
+        except AnalysisException:
+            continue
+    names = source.rows.columns
+    raise UsageError(
+        f'Column "{name}" is not in {source.name}.{did_you_mean(name, names)} Its columns are: {", ".join(names)}.'
+    )
+
+
+def text_column(source: Input, name: str) -> Column:
+    column = find_column(source, name)
+    kind = source.rows.select(column).schema[0].dataType
+    if not isinstance(kind, StringType):
+        texts = [field.name for field in source.rows.schema if isinstance(field.dataType, StringType)]
+        raise UsageError(
+            f'Column "{name}" of {source.name} is {kind.simpleString()}, and the model takes text. '
+            f"Its text columns are: {', '.join(texts) or 'none'}."
+        )
+    return column
+
+
+def check_is_free(source: Input, name: str) -> None:
+    if name.lower() in map(str.lower, source.rows.columns):
+        raise UsageError(f'{source.name} has a column "{name}" already. Name the result\'s with --output-column.')
+
+
+def check_key(source: Input, names: Sequence[str]) -> None:
+    """Refuses a key that does not tell every row from the others."""
+    aliases = [f"key{place}" for place in range(len(names))]
+    keys: DataFrame = source.rows.select(*(find_column(source, name) for name in names)).toDF(*aliases)
+    wrong = sql.col("count") > 1
+    for alias in aliases:
+        wrong |= sql.col(alias).isNull()
+    if examples := keys.groupBy(aliases).count().where(wrong).take(3):
+        shown = "; ".join(
+            f"{', '.join('null' if value is None else str(value) for value in row[:-1])} is on {row[-1]} row(s)"
+            for row in examples
+        )
+        raise UsageError(f"The key ({', '.join(names)}) must be unique and not null, but in {source.name}: {shown}.")

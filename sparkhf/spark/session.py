@@ -1,0 +1,107 @@
+"""The Spark session, and what it must have."""
+
+import os
+import shutil
+import sys
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+
+import pyspark
+from pyspark import SparkConf, SparkContext
+from pyspark.find_spark_home import _find_spark_home
+from pyspark.sql import SparkSession
+
+from sparkhf.errors import UsageError
+from sparkhf.spark import delta_jars
+
+EXTENSIONS = "spark.sql.extensions"
+DELTA_SETTINGS = {
+    EXTENSIONS: "io.delta.sql.DeltaSparkSessionExtension",
+    "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
+}
+# A Python worker sends nothing until this many bytes wait. At Spark's 64 KB, `.show(5)` waits for a thousand rows.
+PROMPT_RESULTS = {"spark.sql.execution.pandas.udf.buffer.size": "256"}
+
+
+def spark_session(conf: Mapping[str, str] | None = None) -> SparkSession:
+    """The active session, else a new one with Delta: local, unless spark-submit or `conf` names a master.
+
+    `conf` holds Spark settings for a new session.
+    """
+    return session_with(conf or {}, defaults={})
+
+
+def session_with(conf: Mapping[str, str], defaults: Mapping[str, str]) -> SparkSession:
+    """`conf` beats what spark-submit was given, and that beats `defaults`."""
+    # The active session belongs to one thread; a notebook's other threads find it as the default one.
+    spark = SparkSession.getActiveSession() or (SparkSession.builder.getOrCreate() if _has_context() else None)
+    spark = spark or _new_session(conf, defaults)
+    for name, value in PROMPT_RESULTS.items():
+        if spark.conf.get(name, None) is None:
+            spark.conf.set(name, value)
+    return spark
+
+
+def _has_context() -> bool:
+    return SparkContext._active_spark_context is not None
+
+
+def _new_session(conf: Mapping[str, str], defaults: Mapping[str, str]) -> SparkSession:
+    own_jars = Path(_find_spark_home(), "jars")
+    launch = dict(conf)
+    # Under spark-submit the JVM is up already, and its class path can no longer change.
+    if "PYSPARK_GATEWAY_PORT" not in os.environ and SparkContext._gateway is None:
+        _require_java(own_jars.parent)
+        os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
+        named = launch.get("spark.jars", "") + launch.get("spark.jars.packages", "")
+        if not any(own_jars.glob("*delta-spark*.jar")) and "delta-spark" not in named:
+            fetched = delta_jars.fetch(Path.home() / ".cache/sparkhf" / pyspark.__version__, pyspark.__version__)
+            launch["spark.jars"] = ",".join(filter(None, [launch.get("spark.jars"), *map(str, fetched)]))
+    SparkContext._ensure_initialized(conf=SparkConf(loadDefaults=False).setAll(list(launch.items())))
+
+    settings = {**defaults, **dict(SparkConf().getAll()), **conf}
+    if _has_delta_classes():
+        extensions = dict.fromkeys([*settings.get(EXTENSIONS, "").split(","), DELTA_SETTINGS[EXTENSIONS]])
+        settings = {**DELTA_SETTINGS, **settings, EXTENSIONS: ",".join(filter(None, extensions))}
+    spark = SparkSession.builder.config(map=settings).getOrCreate()
+    if not spark.sparkContext._jsc.sc().isLocal():
+        # Executors elsewhere have a Spark of their own, without the JARs that were added to this one.
+        for jar in delta_jars.listed(own_jars):
+            spark.sparkContext._jsc.addJar(jar.as_uri())
+    return spark
+
+
+def _require_java(spark_home: Path) -> None:
+    if not (os.environ.get("JAVA_HOME") or shutil.which("java") or (spark_home / "conf/spark-env.sh").exists()):
+        raise UsageError(
+            "Spark needs Java 17 or 21. Install it (apt-get install openjdk-17-jre-headless), or set JAVA_HOME."
+        )
+
+
+def _has_delta_classes() -> bool:
+    assert SparkContext._jvm is not None
+    loader = SparkContext._jvm.Thread.currentThread().getContextClassLoader()
+    return loader.getResource(DELTA_SETTINGS[EXTENSIONS].replace(".", "/") + ".class") is not None
+
+
+def require_delta(spark: SparkSession) -> None:
+    if "DATABRICKS_RUNTIME_VERSION" in os.environ:
+        return
+    flags = [] if _has_delta_classes() else [f"--packages {':'.join(delta_jars.candidates(spark.version)[0])}"]
+    if DELTA_SETTINGS[EXTENSIONS] not in (spark.conf.get(EXTENSIONS, None) or ""):
+        flags += [f"--conf {name}={value}" for name, value in DELTA_SETTINGS.items()]
+    if flags:
+        raise UsageError(f"This Spark has no Delta Lake. Add to spark-submit, before the job's file: {' '.join(flags)}")
+    if find_spec("delta") is None:
+        raise UsageError("Delta's Python package is missing. Install it: pip install --no-deps delta-spark")
+
+
+def task_slots(spark: SparkSession) -> int:
+    """How many tasks the cluster runs at once, counting executors that dynamic allocation may still add."""
+    conf = spark.sparkContext.getConf()
+    cores = spark.sparkContext.defaultParallelism
+    if (conf.get("spark.dynamicAllocation.enabled") or "").lower() == "true":
+        executors = int(conf.get("spark.dynamicAllocation.maxExecutors") or 0)
+        cores = max(cores, executors * int(conf.get("spark.executor.cores") or 1))
+    return max(1, cores // int(conf.get("spark.task.cpus") or 1))

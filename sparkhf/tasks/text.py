@@ -1,0 +1,78 @@
+"""Text to token ids, cut to the model's length as transformers would cut it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sparkhf.errors import RowError, UsageError
+from sparkhf.tasks.base import Encoded, ModelParts, Row
+
+# These number their positions from the padding id up, which leaves fewer for text.
+POSITIONS_AFTER_PADDING = {"roberta", "xlm-roberta", "camembert", "mpnet", "longformer", "data2vec-text"}
+# For a model that states no limit, such as one with relative positions.
+DEFAULT_MAX_LENGTH = 512
+# Tokenizers with no limit report a huge number.
+NO_LIMIT = 10**9
+
+
+def first_position(config: Any) -> int:
+    return config.pad_token_id + 1 if config.model_type in POSITIONS_AFTER_PADDING else 0
+
+
+class TextEncoder:
+    def __init__(self, parts: ModelParts, asked: int | None, preferred: int | None = None) -> None:
+        self.tokenizer = parts.tokenizer
+        stated = getattr(parts.config, "max_position_embeddings", None) or 0
+        positions = stated - first_position(parts.config) if stated > 0 else NO_LIMIT
+        if asked and asked > positions:
+            raise UsageError(f'"max_length" is {asked}, but the model reads at most {positions} tokens.')
+        limit = min(asked or preferred or self.tokenizer.model_max_length, positions)
+        self.max_length = int(limit) if limit < NO_LIMIT else DEFAULT_MAX_LENGTH
+        least = self.tokenizer.num_special_tokens_to_add(pair=True) + 2
+        if self.max_length < least:
+            raise UsageError(f'"max_length" is {self.max_length}, which leaves no room for text. Give {least} or more.')
+        self.vocabulary = getattr(parts.config, "vocab_size", None) or NO_LIMIT
+        if self.tokenizer.vocab_size > self.vocabulary:
+            raise UsageError(
+                f"The tokenizer has {self.tokenizer.vocab_size} tokens and the model only {self.vocabulary}: "
+                "they do not belong together."
+            )
+        # A tokenizer that adds no marks turns "" into no tokens at all, which no model takes.
+        marks = (self.tokenizer.eos_token_id, self.tokenizer.pad_token_id, self.tokenizer.unk_token_id, 0)
+        self.empty_id = next(mark for mark in marks if mark is not None)
+
+    def __call__(self, rows: Sequence[Row]) -> list[Encoded | RowError]:
+        unknown = RowError("The text holds a token that was added to the tokenizer but not to the model.")
+        return [row if max(row.ids) < self.vocabulary else unknown for row in self.encode(rows)]
+
+    def encode(self, rows: Sequence[Row]) -> list[Encoded]:
+        # Cut here rather than by the tokenizer, which builds every leftover window: for pairs, quadratically many.
+        batch = self._tokenize(rows, truncation=False)
+        encoded = []
+        for index, ids in enumerate(batch["input_ids"]):
+            type_ids = batch["token_type_ids"][index] if "token_type_ids" in batch else None
+            if not ids:
+                encoded.append(Encoded([self.empty_id], None if type_ids is None else [0], False))
+            elif len(ids) <= self.max_length:
+                encoded.append(Encoded(ids, type_ids, False))
+            elif self.tokenizer.is_fast:
+                kept = self._kept_positions(batch.sequence_ids(index))
+                encoded.append(Encoded([ids[at] for at in kept], type_ids and [type_ids[at] for at in kept], True))
+            else:
+                cut = self._tokenize([rows[index]], truncation=True, max_length=self.max_length)
+                encoded.append(Encoded(cut["input_ids"][0], type_ids and cut["token_type_ids"][0], True))
+        return encoded
+
+    def _tokenize(self, rows: Sequence[Row], **arguments: Any) -> Any:
+        columns = [list(column) for column in zip(*rows, strict=True)]
+        return self.tokenizer(*columns, return_attention_mask=False, verbose=False, **arguments)
+
+    def _kept_positions(self, owners: list[int | None]) -> list[int]:
+        """Which tokens stay, given the text that each belongs to (None for the tokenizer's own marks)."""
+        marks, first, second = ([at for at, owner in enumerate(owners) if owner == text] for text in (None, 0, 1))
+        room = self.max_length - len(marks)
+        shorter, longer = sorted((first, second), key=len)
+        shorter_share = min(len(shorter), room // 2)
+        for positions, share in ((shorter, shorter_share), (longer, room - shorter_share)):
+            start = len(positions) - share if self.tokenizer.truncation_side == "left" else 0
+            marks += positions[start : start + share]
+        return sorted(marks)
