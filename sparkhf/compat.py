@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from sparkhf.errors import UsageError
+
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
@@ -30,6 +32,12 @@ def load_model(auto_class: str, folder: Path, trust_remote_code: bool) -> tuple[
     dtype_keyword = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
     with quiet_transformers():
         model, report = getattr(transformers, auto_class).from_pretrained(
-            folder, trust_remote_code=trust_remote_code, output_loading_info=True, **{dtype_keyword: torch.float32}
+            folder,
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **{dtype_keyword: torch.float32},
         )
+    if mismatched := sorted(entry if isinstance(entry, str) else entry[0] for entry in report["mismatched_keys"]):
+        raise UsageError(f"The model's weights do not fit its config.json: {mismatched[0]} has another shape.")
     return model.eval().requires_grad_(False), sorted(report["missing_keys"])

@@ -16,11 +16,14 @@ TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added
 SENTENCE_TRANSFORMERS_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
 
 
-def read_json(path: Path, owner: str) -> Any:
+def read_json(path: Path, owner: str, kind: type = dict) -> Any:
     try:
-        return json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes())
     except ValueError as error:
         raise UsageError(f"{path.name} of {owner} is not valid JSON: {error}.") from None
+    if not isinstance(content, kind):
+        raise UsageError(f"{path.name} of {owner} is not valid JSON for that file: it holds no {kind.__name__}.")
+    return content
 
 
 class Gatherer:
@@ -34,7 +37,7 @@ class Gatherer:
         if not self._add_weights(source, ""):
             raise UsageError(f"{source.name} has no weights: neither model.safetensors nor pytorch_model.bin.")
         if "modules.json" in self._link(source, SENTENCE_TRANSFORMERS_FILES):
-            for module in read_json(self.folder / "modules.json", source.name):
+            for module in read_json(self.folder / "modules.json", source.name, list):
                 if module["path"]:
                     self._link(source, [f"{module['path']}/config.json"])
                     self._add_weights(source, f"{module['path']}/")
@@ -97,7 +100,7 @@ class Gatherer:
                     return
             _convert_pickle(path, target)
         except Exception as error:
-            raise UsageError(f"{original} of {source.name} cannot be read: {first_line(error)}") from None
+            raise UsageError(f"{original} of {source.name} cannot be read: {first_line(error)}") from error
 
     def _add_code(self, source: Source, file: str) -> None:
         """Takes the classes that `file` names along, also from other repositories: executors may have no hub."""

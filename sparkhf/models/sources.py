@@ -36,7 +36,7 @@ class HubRepository:
             raise UsageError(
                 f'"{repository}" is not a folder, and the Hugging Face hub gave no {marker} for it{at}. Check the '
                 f"name, and give a token (HF_TOKEN) if it is private or gated. The hub said: {first_line(error)}"
-            ) from None
+            ) from error
         self.name = f"{repository}@{self.commit}"
         self.listing: list[str] | None = None
         self.cache_only = False

@@ -1,6 +1,7 @@
 """Tables by catalog name or by path. Nothing here puts a user's text into SQL."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from py4j.protocol import Py4JJavaError
 from pyspark.errors import AnalysisException, IllegalArgumentException, ParseException
 from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.types import ArrayType, DataType, MapType, StructType
 
 from sparkhf.errors import UsageError, did_you_mean, first_line
 
@@ -146,7 +148,18 @@ class Table:
         """Replaces the table's rows in one commit, which carries `record`."""
         writer = rows.write.format("delta").mode("overwrite").option("overwriteSchema", True)
         writer = writer.option("userMetadata", json.dumps({"sparkhf": {"format": FORMAT_VERSION, **record}}))
+        if _needs_column_mapping(rows.schema):
+            writer = writer.option("delta.columnMapping.mode", "name")
         if self.path:
             writer.save(self.path)
         else:
             writer.saveAsTable(self.name)
+
+
+def _needs_column_mapping(kind: DataType) -> bool:
+    """Whether a field has a name that Delta stores only with that feature, which older readers lack."""
+    if isinstance(kind, StructType):
+        return any(re.search(r"[ ,;{}()\n\t=]", field.name) or _needs_column_mapping(field.dataType) for field in kind)
+    if isinstance(kind, MapType):
+        return _needs_column_mapping(kind.keyType) or _needs_column_mapping(kind.valueType)
+    return isinstance(kind, ArrayType) and _needs_column_mapping(kind.elementType)

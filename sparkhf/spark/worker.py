@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
@@ -78,10 +79,15 @@ class Predictor:
 
             while _loaded and sum(size for _, size in _loaded.values()) + self.shipment.size > KEPT_MODEL_BYTES:
                 _loaded.popitem(last=False)
+            gc.unfreeze()
+            gc.collect()
             scorer = Scorer(self.shipment.stage(), self.spec)
             for warning in scorer.plan.warnings:
                 logging.getLogger("sparkhf").warning(warning)
             _loaded[self.spec] = scorer, self.shipment.size
+            # Spark collects garbage after every task: a quarter of a second, if it has all of torch's objects to walk.
+            gc.collect()
+            gc.freeze()
         _loaded.move_to_end(self.spec)
         return _loaded[self.spec][0]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from pydantic import Field
@@ -45,6 +45,8 @@ class FeatureExtraction(Task):
             recipe.steps = [step for step in recipe.steps if step]
         self.normalize = bool(options.normalize)
 
+        if recipe.lower_case:
+            _lower_case(parts.tokenizer)
         self.encoder = TextEncoder(parts, max_length, recipe.max_length)
         self.unpooled = 0
         if recipe.prefix and not recipe.pools_prefix:
@@ -63,8 +65,7 @@ class FeatureExtraction(Task):
         return bare or (folder / "modules.json").exists()
 
     def encode(self, rows: Sequence[Row]) -> list[Encoded | RowError]:
-        texts = (self.recipe.prefix + text for (text,) in rows)
-        return self.encoder([(text.lower() if self.recipe.lower_case else text,) for text in texts])
+        return self.encoder([(self.recipe.prefix + text,) for (text,) in rows])
 
     def reduce(self, outputs: Sequence[Tensor]) -> np.ndarray:
         import torch
@@ -100,6 +101,18 @@ class FeatureExtraction(Task):
     def tolerates(self, exact: np.ndarray, rough: np.ndarray) -> bool:
         cosines = (exact * rough).sum(axis=1) / np.linalg.norm(exact, axis=1) / np.linalg.norm(rough, axis=1)
         return bool(cosines.mean() >= TOLERATED_COSINE)
+
+
+def _lower_case(tokenizer: Any) -> None:
+    """In the tokenizer, not on the text, so that a "[SEP]" in the text stays one token."""
+    from tokenizers import normalizers
+
+    if not tokenizer.is_fast:
+        getattr(tokenizer, "basic_tokenizer", tokenizer).do_lower_case = True
+        return
+    core = tokenizer.backend_tokenizer
+    own = [] if core.normalizer is None else [core.normalizer]
+    core.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
 
 
 def _load_dense(dense: Dense) -> Callable[[Tensor], Tensor]:

@@ -1,0 +1,20 @@
+"""Speed and agreement, measured against other ways to run a model on Spark."""
+
+import os
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+DATA = ROOT.parent / "shared" / "data"
+CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+
+os.environ.update(
+    SPARK_LOCAL_IP="127.0.0.1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    ORT_DISABLE_TELEMETRY="1",
+    # One worker runs on each core, so every contender gets one thread.
+    TOKENIZERS_PARALLELISM="false",
+    OMP_NUM_THREADS="1",
+)

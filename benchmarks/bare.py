@@ -1,0 +1,43 @@
+"""sparkhf's engine without Spark, in one process for each core, to see what Spark costs."""
+
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from multiprocessing import get_context
+
+from benchmarks import CLASSIFIER
+
+
+@cache
+def _scorer(precision):
+    from sparkhf.engine.process import set_up_process
+    from sparkhf.engine.scorer import Scorer
+    from sparkhf.engine.spec import specify
+    from sparkhf.models import resolve
+    from sparkhf.settings import ModelSettings
+
+    set_up_process(threads=1)
+    settings = ModelSettings(model=CLASSIFIER, precision=precision)
+    with resolve(settings) as bundle:
+        return Scorer(bundle.folder, specify(bundle, settings, {})[0])
+
+
+def _score(precision, texts):
+    _scorer(precision).score([(text,) for text in texts])
+
+
+class BareEngine:
+    def __init__(self, cores):
+        self.processes = [ProcessPoolExecutor(1, get_context("spawn")) for _ in range(cores)]
+
+    def seconds(self, precision, shares):
+        start = time.perf_counter()
+        for running in [
+            each.submit(_score, precision, share) for each, share in zip(self.processes, shares, strict=True)
+        ]:
+            running.result()
+        return time.perf_counter() - start
+
+    def close(self):
+        for process in self.processes:
+            process.shutdown()

@@ -1,0 +1,106 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from sparkhf import cli
+from sparkhf.settings import InferSettings
+from sparkhf.tasks import TASK_OPTIONS, split_settings
+from tests.reference import ROOT
+from tests.tiny import numbered
+
+REQUIRED = ["--model", "m", "--input", "i", "--output", "o"]
+
+
+def parse(*arguments):
+    return split_settings(InferSettings, cli._parse(["infer", *map(str, arguments)])[1])
+
+
+def test_flags_beat_the_config_and_stdout_ends_with_the_summary(spark, tiny, tmp_path, capsys):
+    numbered(spark, 4).write.format("delta").save(str(tmp_path / "in"))
+    config = tmp_path / "job.yaml"
+    config.write_text(f"model: {tiny.make()}\ninput: {tmp_path}/in\ntop-k: 2\nprecision: bf16\nkey: id\n")
+    cli.main(["infer", "--precision", "int8", "--config", str(config), "--output", f"{tmp_path}/out"])
+    summary = json.loads(capsys.readouterr().out.splitlines()[-1])
+    assert summary.keys() >= {"rows", "scored", "errors", "truncated", "seconds", "model"}
+    assert (summary["rows"], summary["backend"], summary["precision"]) == (4, "packed", "int8")
+    assert len(spark.read.format("delta").load(f"{tmp_path}/out").first().prediction.scores) == 2
+
+
+def test_help_has_a_flag_for_every_setting(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["infer", "--help"])
+    shown = capsys.readouterr().out
+    assert all(f"--{name.replace('_', '-')} " in shown for name in (*InferSettings.model_fields, *TASK_OPTIONS))
+
+
+def test_switches_and_lists():
+    settings, options = parse(*REQUIRED, "--overwrite", "--normalize", "false", "--column", "a", "b", "--key", "k")
+    assert (settings.overwrite, settings.column, settings.key) == (True, ["a", "b"], ["k"])
+    assert options == {"normalize": "false"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_config_values_stay_as_written(tmp_path, encoding):
+    lines = ["revision: 0123456", "column: [no, 2024]", "overwrite: Yes", "max_length: 064", "task:", "prefix: 'é: '"]
+    (tmp_path / "job.yaml").write_bytes("\r\n".join(lines).encode(encoding))
+    settings, options = parse(*REQUIRED, "--config", tmp_path / "job.yaml")
+    assert (settings.revision, settings.column, settings.overwrite) == ("0123456", ["no", "2024"], True)
+    assert (settings.max_length, settings.task, options) == (64, None, {"prefix": "é: "})
+
+
+@pytest.mark.parametrize("example", sorted(ROOT.glob("conf/*.yaml")), ids=lambda path: path.name)
+def test_example_configs_are_valid(example):
+    assert "/" in parse("--config", example, "--input", "i", "--output", "o")[0].model
+
+
+@pytest.mark.parametrize(
+    ("arguments", "config", "message"),
+    [
+        (["--colum", "text", *REQUIRED], None, 'There is no flag --colum. Did you mean "--column"?'),
+        (["--tokn=hf_secret", *REQUIRED], None, 'Did you mean "--token"?'),
+        (["--master", "local", *REQUIRED], None, "Spark's own go before"),
+        ([*REQUIRED, "hf_secret"], None, "belongs to no flag"),
+        (["--model"], None, "expected one argument"),
+        (["--model", "m"], None, '"input" is required. The setting "output" is required.'),
+        (REQUIRED[2:], None, '"model" is required'),
+        (["--max-length", "many", *REQUIRED], None, "\"max_length\" cannot be 'many'"),
+        (["--config", "absent.yaml"], None, "absent.yaml cannot be read"),
+        (REQUIRED, "presicion: fast", 'Did you mean "precision"?'),
+        (REQUIRED, "- a list", "one setting a line"),
+        (REQUIRED, "model: m\ntoken: hf_secret: x", "not valid YAML: line 2"),
+    ],
+)
+def test_mistake_gets_one_line_and_exit_code_2(tmp_path, capsys, arguments, config, message):
+    if config:
+        (tmp_path / "job.yaml").write_text(config)
+        arguments = [*arguments, "--config", str(tmp_path / "job.yaml")]
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["infer", *arguments])
+    shown = capsys.readouterr()
+    assert (shown.out, shown.err.count("\n")) == ("", 1)
+    assert message in shown.err
+    assert "hf_secret" not in shown.err
+
+
+def test_importing_sparkhf_loads_neither_torch_nor_spark():
+    code = "import sys, sparkhf, sparkhf.cli; print(sorted({'torch', 'pyspark', 'transformers'} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_engine_runs_where_there_is_no_pyspark(tiny):
+    code = f"""
+import sys
+sys.modules["pyspark"] = None
+import sparkhf
+from tests.reference import open_scorer
+print(open_scorer({str(tiny.make())!r}).score([("good",)])[0]["label"])
+try:
+    sparkhf.predict_udf
+except sparkhf.UsageError as error:
+    print(error)
+"""
+    label, message = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=ROOT).splitlines()
+    assert label.startswith("LABEL_")
+    assert ".[spark]" in message

@@ -1,0 +1,62 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from sparkhf.engine import node_cache
+
+WORKER = """
+import os, sys, time
+from sparkhf.engine.node_cache import ensure
+
+def fill(folder):
+    (folder / "first").write_text("1")
+    print("unpacking", flush=True)
+    time.sleep(float(sys.argv[1]))
+    (folder / "second").write_text("2")
+
+folder = ensure("model", fill)
+print((folder / "first").read_text() + (folder / "second").read_text())
+"""
+
+
+@pytest.fixture(autouse=True)
+def root(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPARKHF_CACHE_DIR", str(tmp_path))
+    return tmp_path
+
+
+def write_one(folder):
+    (folder / "file").write_text("content")
+
+
+def test_eight_workers_get_one_whole_copy_though_one_dies_unpacking(root):
+    def start(seconds):
+        return subprocess.Popen([sys.executable, "-c", WORKER, seconds], stdout=subprocess.PIPE, text=True)
+
+    doomed = start("60")
+    assert doomed.stdout.readline() == "unpacking\n"
+    others = [start("0.2") for _ in range(7)]
+    time.sleep(1)
+    doomed.send_signal(signal.SIGKILL)
+    doomed.wait()
+    outputs = sorted(worker.communicate(timeout=60)[0] for worker in others)
+    assert outputs == ["12\n"] * 6 + ["unpacking\n12\n"]
+    assert [path.name for path in root.iterdir() if path.is_dir()] == ["model"]
+
+
+def test_folder_that_lost_a_file_is_made_again():
+    (node_cache.ensure("model", write_one) / "file").unlink()
+    assert (node_cache.ensure("model", write_one) / "file").read_text() == "content"
+
+
+def test_only_folders_long_unused_are_pruned(root):
+    old, recent, foreign = node_cache.ensure("old", write_one), node_cache.ensure("recent", write_one), root / "mine"
+    foreign.mkdir()
+    for folder in (old, foreign):
+        os.utime(folder, (0, 0))
+    node_cache.ensure("new", write_one)
+    assert (old.exists(), recent.exists(), foreign.exists()) == (False, True, True)

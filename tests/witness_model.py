@@ -1,0 +1,34 @@
+"""Remote code for a test model: a BERT classifier that keeps a diary."""
+
+import json
+import os
+import time
+
+import torch
+from transformers import BertConfig, BertForSequenceClassification
+
+
+class WitnessConfig(BertConfig):
+    model_type = "witness"
+
+
+class WitnessForSequenceClassification(BertForSequenceClassification):
+    config_class = WitnessConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.note(event="load", folder=str(config.name_or_path), hub=os.environ.get("HF_HUB_OFFLINE"))
+
+    def note(self, **entry):
+        with open(self.config.diary, "a") as diary:
+            diary.write(json.dumps({**entry, "pid": os.getpid(), "daemon": os.getppid()}) + "\n")
+
+    def forward(self, input_ids, attention_mask=None, token_type_ids=None, return_dict=None):
+        if input_ids.numel() > getattr(self.config, "tokens_that_fit", 10**9):
+            torch.empty(1 << 60, dtype=torch.uint8)
+        for ids in input_ids.tolist():
+            if ids[1:4] == getattr(self.config, "breaks_on", None):
+                raise OSError("the machine is on fire")
+            time.sleep(getattr(self.config, "seconds_a_row", 0))
+            self.note(event="row", ids=ids, threads=torch.get_num_threads())
+        return super().forward(input_ids, attention_mask=attention_mask, token_type_ids=token_type_ids)
