@@ -28,21 +28,23 @@ def plain_labels(texts, notes):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.agreement", description=__doc__)
-    parser.add_argument("table", type=Path, help="the job's output, with the columns label and prediction")
+    parser.add_argument("table", type=Path, help="the job's output, with the columns id, label and prediction")
     parser.add_argument("--column", default="text")
+    parser.add_argument("--rows", type=int, help="hold only the first rows, by id, against plain transformers")
     parser.add_argument("--notes", type=Path, default=Path.home() / ".cache" / "sparkhf-plain-labels.txt")
     arguments = parser.parse_args()
 
     table = sparkhf.spark_session().read.format("delta").load(str(arguments.table.absolute()))
-    texts, truths, labels = zip(*table.select(arguments.column, "label", "prediction.label").collect(), strict=True)
-    plain, truths = plain_labels(texts, arguments.notes), [TRUE_LABELS[truth] for truth in truths]
+    rows = table.orderBy("id").select(arguments.column, "label", "prediction.label").collect()
+    texts, truths, labels = zip(*rows, strict=True)
+    plain, truths = plain_labels(texts[: arguments.rows], arguments.notes), [TRUE_LABELS[truth] for truth in truths]
     for title, these, those in (
         ("accuracy", labels, truths),
-        ("accuracy of plain transformers", plain, truths),
-        ("labels kept", labels, plain),
+        ("accuracy of plain transformers", plain, truths[: len(plain)]),
+        ("labels kept", labels[: len(plain)], plain),
     ):
         equal = sum(this == that for this, that in zip(these, those, strict=True))
-        print(f"{title}: {equal} of {len(texts)} ({equal / len(texts):.2%})")
+        print(f"{title}: {equal} of {len(these)} ({equal / len(these):.2%})")
 
 
 if __name__ == "__main__":

@@ -100,10 +100,11 @@ def test_bad_row_is_counted_or_fails_the_run_and_leaves_the_output_as_it_was(spa
         assert (summary.rows, summary.scored, summary.errors) == (2, 1, 1)
 
 
-def test_fault_that_only_a_worker_sees_gets_one_message(spark, tiny, reviews, tmp_path):
+def test_fault_that_only_a_worker_sees_gets_one_message_and_does_not_block_the_next_run(spark, tiny, reviews, tmp_path):
     edit_json(tiny.copy(tmp_path / "model") / "config.json", num_hidden_layers=3)
     with pytest.raises(UsageError, match=r"^The model's files lack 16"):
-        sparkhf.score_table(model=tmp_path / "model", input=reviews, output=tmp_path / "out")
+        sparkhf.score_table(model=tmp_path / "model", input=reviews, output="after_a_failure")
+    assert sparkhf.score_table(model=tiny.make(), input=reviews, output="after_a_failure").rows == 11
 
 
 @pytest.mark.parametrize(

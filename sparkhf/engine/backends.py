@@ -22,7 +22,7 @@ from sparkhf.errors import UsageError
 from sparkhf.tasks.base import Encoded, Task
 
 # Enough rows to keep a core's matrix products at their peak, and few enough to stay in its cache.
-TOKENS_PER_THREAD = 1536
+TOKENS_PER_THREAD = 1024
 # Part of the names in the node's cache: raise it when what is stored there, or how it is chosen, changes.
 CACHE_VERSION = 1
 

@@ -12,6 +12,9 @@ def set_up_process(threads: int) -> None:
     # Left alone, torch and the tokenizer would each start a thread for every core of the node, in every worker.
     os.environ["RAYON_NUM_THREADS"] = str(threads)
     os.environ["TOKENIZERS_PARALLELISM"] = str(threads > 1).lower()
+    # oneDNN keeps a compiled kernel for each of the last 1,024 shapes, and packed batches keep bringing new ones.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
     import torch
 
     torch.set_num_threads(threads)

@@ -64,7 +64,7 @@ def _new_session(conf: Mapping[str, str], defaults: Mapping[str, str]) -> SparkS
     if _has_delta_classes():
         extensions = dict.fromkeys([*settings.get(EXTENSIONS, "").split(","), DELTA_SETTINGS[EXTENSIONS]])
         settings = {**DELTA_SETTINGS, **settings, EXTENSIONS: ",".join(filter(None, extensions))}
-    spark = SparkSession.builder.config(map=settings).getOrCreate()
+    spark = SparkSession.builder.config(map={**settings}).getOrCreate()
     if not spark.sparkContext._jsc.sc().isLocal():
         # Executors elsewhere have a Spark of their own, without the JARs that were added to this one.
         for jar in delta_jars.listed(own_jars):

@@ -45,7 +45,7 @@ class Table:
         except (AnalysisException, IllegalArgumentException, Py4JJavaError) as error:
             cause = error.java_exception.getMessage() if isinstance(error, Py4JJavaError) else first_line(error)
             raise UsageError(f"{reference} cannot be reached: {cause}") from None
-        self.delta = self._open_delta() if self.exists else None
+        self.delta: Any = self._open_delta() if self.exists else None
 
     def _hadoop(self, path: str) -> tuple[Any, Any]:
         spark: Any = self.spark
