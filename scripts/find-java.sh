@@ -14,7 +14,7 @@ suitable_home() {
 
 find_home() {
   local java
-  for java in "${JAVA_HOME:-}/bin/java" java "$jdk"/{,lib/jvm/,Contents/Home/}bin/java \
+  for java in ${JAVA_HOME:+"$JAVA_HOME/bin/java"} java "$jdk"/{,lib/jvm/,Contents/Home/}bin/java \
     "${JVM_FOLDER:-/usr/lib/jvm}"/*/bin/java; do
     suitable_home "$java" && return
   done

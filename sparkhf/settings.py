@@ -62,6 +62,14 @@ class InferSettings(ModelSettings):
     overwrite: bool = Field(False, description="replace an output table that sparkhf did not write")
 
 
+# What people bring along from transformers.pipeline.
+_NOT_NEEDED = {
+    "batch_size": " Batches are sized by tokens, with no setting.",
+    "truncation": ' Long text is always cut, at "max_length".',
+    "padding": " Padding needs no setting.",
+    "device": " Models run on CPUs.",
+}
+
 S = TypeVar("S", bound=Settings)
 
 
@@ -77,7 +85,7 @@ def check(kind: type[S], values: Mapping[str, Any], also_known: Iterable[str] = 
 def _explain(problem: Mapping[str, Any], known: list[str]) -> str:
     name = str(problem["loc"][0])
     if problem["type"] == "extra_forbidden":
-        return f'There is no setting "{name}".{did_you_mean(name, known)}'
+        return f'There is no setting "{name}".{_NOT_NEEDED.get(name) or did_you_mean(name, known)}'
     if problem["type"] == "missing":
         return f'The setting "{name}" is required.'
     given = "as given" if name == "token" else repr(problem["input"])

@@ -69,12 +69,25 @@ def test_dataframe_input_with_a_pair_of_dotted_and_nested_columns(spark, tiny, t
     assert_same_scores([result], plain_scores(tiny.make(), [("the film", "was good")]))
 
 
-def test_column_names_that_parquet_dislikes_are_kept(spark, tiny, tmp_path):
-    frame = spark.createDataFrame([("good", 5)], ["Review Text", "stars (of 5)"])
-    frame.write.format("delta").option("delta.columnMapping.mode", "name").save(str(tmp_path / "in"))
+@pytest.mark.parametrize("kind", ["new path", "path", "name"])
+def test_columns_that_need_table_features_are_kept_also_in_an_output_without_them(spark, tiny, tmp_path, kind):
+    output = "with_features" if kind == "name" else f"delta.`{tmp_path}/out`"
+    if kind != "new path":
+        sparkhf.score_table(model=tiny.make(), input=spark.sql("SELECT 'bad' AS text"), output=output)
+    frame = spark.sql("SELECT 'good' AS `Review Text`, array(timestamp_ntz'2020-01-01 00:00:00') AS `seen (at)`")
     for _ in range(2):
-        sparkhf.score_table(model=tiny.make(), input=tmp_path / "in", output=tmp_path / "out", column="review text")
-        assert read(spark, tmp_path / "out").drop("prediction").collect() == frame.collect()
+        sparkhf.score_table(model=tiny.make(), input=frame, output=output, column="review text")
+        assert spark.table(output).drop("prediction").collect() == frame.collect()
+
+
+def test_rows_or_a_path_that_delta_cannot_write_are_refused_before_any_scoring(spark, witness, tmp_path):
+    for extra in ("id", "interval 1 day AS pause"):
+        with pytest.raises(UsageError, match="Delta cannot write these rows"):
+            frame = numbered(spark, 2).selectExpr("*", extra)
+            sparkhf.score_table(**witness.settings, input=frame, output=tmp_path / "out")
+    with pytest.raises(UsageError, match="cannot be created"):
+        sparkhf.score_table(**witness.settings, input=numbered(spark, 2), output=witness.folder / "config.json/out")
+    assert witness.entries("load") == []
 
 
 def test_table_of_one_file_uses_every_core_and_scores_each_row_once(spark, witness, tmp_path):
@@ -116,7 +129,7 @@ def test_fault_that_only_a_worker_sees_gets_one_message_and_does_not_block_the_n
         ({"column": "stars"}, "is int, and the model takes text. Its text columns are: text"),
         ({"column": ["text"] * 3}, "was given 3"),
         ({"key": "stars"}, "must be unique and not null"),
-        ({"key": "text"}, "null is on 1 row"),
+        ({"key": "text"}, "1 row\\(s\\) with the key null"),
         ({"output_column": "Stars"}, "--output-column"),
         ({"input": "./nowhere"}, "There is no table at"),
         ({"input": "nowhere"}, 'no table "nowhere"'),
@@ -143,11 +156,16 @@ def test_output_that_would_destroy_something_is_refused(spark, tiny, reviews, tm
         return sparkhf.score_table(model=tiny.make(), input=source, output=output, **more)
 
     (tmp_path / "link").symlink_to(reviews)
-    for output in (f"file://{reviews}/", tmp_path / "link", reviews / "inside", reviews.parent):
+    for output in (f"file://{reviews}/", f"delta.`{reviews}`", tmp_path / "link", reviews / "inside", reviews.parent):
         with pytest.raises(UsageError, match="is the input"):
             score(output, overwrite=True)
-    with pytest.raises(UsageError, match="is the input"):
-        score(reviews, read(spark, reviews).where("id > 1"), overwrite=True)
+    part = read(spark, reviews).where("id > 1").cache()
+    part.count()
+    part.createOrReplaceTempView("part")
+    for source in (part, "part"):
+        with pytest.raises(UsageError, match="is the input"):
+            score(reviews, source, overwrite=True)
+    part.unpersist()
 
     read(spark, reviews).write.parquet(str(tmp_path / "parquet"))
     with pytest.raises(UsageError, match="exists and is not a Delta table"):

@@ -140,6 +140,7 @@ def test_damaged_model_is_refused_with_the_cause(tiny, tmp_path, damage, message
         ({"model": 7}, "not a int"),
         ({"task": "text-clasification"}, 'Did you mean "text-classification"'),
         ({"max_lenght": 9}, 'no setting "max_lenght". Did you mean "max_length"'),
+        ({"batch_size": 32}, "sized by tokens"),
         ({"topk": 1}, 'Did you mean "top_k"'),
         ({"pooling": "cls"}, '"pooling" does not apply to text-classification'),
         ({"threshold": 0.3}, "only to multi-label"),

@@ -39,7 +39,10 @@ def text_column(source: Input, name: str) -> Column:
 
 def check_is_free(source: Input, name: str) -> None:
     if name.lower() in map(str.lower, source.rows.columns):
-        raise UsageError(f'{source.name} has a column "{name}" already. Name the result\'s with --output-column.')
+        raise UsageError(
+            f'There is a column "{name}" in {source.name} already. Name the result with --output-column '
+            "(in Python, output_column)."
+        )
 
 
 def check_key(source: Input, names: Sequence[str]) -> None:
@@ -51,7 +54,7 @@ def check_key(source: Input, names: Sequence[str]) -> None:
         wrong |= sql.col(alias).isNull()
     if examples := keys.groupBy(aliases).count().where(wrong).take(3):
         shown = "; ".join(
-            f"{', '.join('null' if value is None else str(value) for value in row[:-1])} is on {row[-1]} row(s)"
+            f"{row[-1]} row(s) with the key {', '.join('null' if value is None else str(value) for value in row[:-1])}"
             for row in examples
         )
-        raise UsageError(f"The key ({', '.join(names)}) must be unique and not null, but in {source.name}: {shown}.")
+        raise UsageError(f"The key ({', '.join(names)}) must be unique and not null, but {source.name} has {shown}.")

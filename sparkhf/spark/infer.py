@@ -15,6 +15,7 @@ from pyspark.sql import DataFrame, SparkSession
 from sparkhf.errors import UsageError
 from sparkhf.settings import InferSettings
 from sparkhf.spark.columns import check_is_free, check_key, text_column
+from sparkhf.spark.output import Output
 from sparkhf.spark.progress import progress
 from sparkhf.spark.session import require_delta, session_with, task_slots
 from sparkhf.spark.tables import Input, Table, is_path
@@ -57,8 +58,8 @@ def score_table(model: Any = None, **settings: Any) -> Summary:
     # As bytes, so that a cell that is not valid UTF-8 fails its own row and not Arrow's whole batch.
     texts = [text_column(source, name).cast("binary") for name in job.column]
     check_is_free(source, job.output_column)
-    output = Table(spark, job.output)
-    output.check_as_output(source, job.overwrite)
+    output = Output(spark, job.output)
+    output.check(source, job.overwrite)
     shipped = ship_model(spark, job, task_options)
     spec = shipped.predictor.spec
 

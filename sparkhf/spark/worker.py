@@ -42,7 +42,7 @@ class Predictor:
 
     def check_column_count(self, count: int) -> None:
         if not 1 <= count <= self.max_columns:
-            takes = "one column" if self.max_columns == 1 else f"one to {self.max_columns} columns"
+            takes = "one column" if self.max_columns == 1 else f"1 to {self.max_columns} columns"
             raise UsageError(f"{self.spec.task} takes {takes}, and was given {count}.")
 
     def predict(self, batches: Iterable[Any]) -> Iterator[pd.DataFrame]:

@@ -36,7 +36,10 @@ def task_of(parts: ModelParts) -> type[Task]:
     for task in TASKS:
         if task.recognizes(architecture, parts.folder):
             return task
-    raise UsageError(f'The task cannot be read from a {architecture}. Set "task" to one of: {_NAMES}.')
+    raise UsageError(
+        f"A {architecture} is not made for any task that sparkhf runs ({_NAMES}). "
+        'Set "task" to use it for one all the same, as any encoder can be for feature-extraction.'
+    )
 
 
 def check_options(task: type[Task], options: Mapping[str, Any]) -> Settings:
