@@ -71,13 +71,14 @@ def test_dataframe_input_with_a_pair_of_dotted_and_nested_columns(spark, tiny, t
 
 @pytest.mark.parametrize("kind", ["new path", "path", "name"])
 def test_columns_that_need_table_features_are_kept_also_in_an_output_without_them(spark, tiny, tmp_path, kind):
-    output = "with_features" if kind == "name" else f"delta.`{tmp_path}/out`"
+    output = "with_features" if kind == "name" else str(tmp_path / "a `${x}` b")
     if kind != "new path":
         sparkhf.score_table(model=tiny.make(), input=spark.sql("SELECT 'bad' AS text"), output=output)
     frame = spark.sql("SELECT 'good' AS `Review Text`, array(timestamp_ntz'2020-01-01 00:00:00') AS `seen (at)`")
     for _ in range(2):
         sparkhf.score_table(model=tiny.make(), input=frame, output=output, column="review text")
-        assert spark.table(output).drop("prediction").collect() == frame.collect()
+        written = spark.table(output) if kind == "name" else read(spark, output)
+        assert written.drop("prediction").collect() == frame.collect()
 
 
 def test_rows_or_a_path_that_delta_cannot_write_are_refused_before_any_scoring(spark, witness, tmp_path):

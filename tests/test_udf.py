@@ -5,7 +5,6 @@ import pytest
 from pyspark.cloudpickle import dumps
 from pyspark.errors import PythonException
 from pyspark.sql import functions as sql
-from pyspark.util import PythonEvalType
 from transformers import pipeline
 
 import sparkhf
@@ -30,7 +29,7 @@ def classify(spark, tiny):
 
 
 def test_udf_equals_the_pipeline_with_the_designed_struct(spark, tiny, classify):
-    assert classify.evalType == PythonEvalType.SQL_SCALAR_PANDAS_ITER_UDF
+    assert classify.evalType == sql.PandasUDFType.SCALAR_ITER
     assert classify.returnType.simpleString() == (
         "struct<label:string,score:float,scores:map<string,float>,truncated:boolean,error:string>"
     )

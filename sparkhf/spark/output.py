@@ -16,6 +16,8 @@ from sparkhf.spark.tables import Input, Table
 # Of the output table: its columns, and the record in its commits' userMetadata.
 FORMAT_VERSION = 1
 COLUMN_MAPPING = "delta.columnMapping.mode"
+# Spark replaces ${...} anywhere in a statement, even inside a quoted path.
+SUBSTITUTION = "spark.sql.variable.substitute"
 # Types that Delta stores only with a table feature.
 TYPE_FEATURES = {"timestamp_ntz": "timestampNtz", "variant": "variantType"}
 
@@ -78,8 +80,14 @@ class Output(Table):
         if detail.properties.get(COLUMN_MAPPING, "none") != "none":
             present.add(COLUMN_MAPPING)
         if lacking := ", ".join(f"'{name}' = '{value}'" for name, value in needed.items() if name not in present):
+            # Delta's parser takes no parameter markers here. A name has already been parsed as one and nothing more.
             table = f"delta.`{self.path.replace('`', '``')}`" if self.path else self.name
-            self.spark.sql(f"ALTER TABLE IDENTIFIER(:target) SET TBLPROPERTIES ({lacking})", args={"target": table})
+            substituting = self.spark.conf.get(SUBSTITUTION) or "true"
+            self.spark.conf.set(SUBSTITUTION, "false")
+            try:
+                self.spark.sql(f"ALTER TABLE {table}\nSET TBLPROPERTIES ({lacking})")
+            finally:
+                self.spark.conf.set(SUBSTITUTION, substituting)
 
 
 def _nested(one: str, other: str) -> bool:

@@ -36,16 +36,12 @@ class Input:
         """Where the rows come from. Read from the query itself, because `inputFiles` is empty once it is cached."""
         if self.location:
             return [self.location]
-        folders = []
-        for leaf in _scala_items(self.rows._jdf.queryExecution().analyzed().collectLeaves()):
-            if (
-                leaf.nodeName() == "LogicalRelation"
-                and leaf.relation().getClass().getSimpleName() == "HadoopFsRelation"
-            ):
-                folders += [
-                    _canonical(path.toString()) for path in _scala_items(leaf.relation().location().rootPaths())
-                ]
-        return folders
+        jvm: Any = self.rows.sparkSession._jvm
+        of_files = jvm.Class.forName("org.apache.spark.sql.execution.datasources.HadoopFsRelation")
+        leaves = _scala_items(self.rows._jdf.queryExecution().analyzed().collectLeaves())
+        relations = [leaf.relation() for leaf in leaves if leaf.nodeName() == "LogicalRelation"]
+        roots = [relation.location().rootPaths() for relation in relations if of_files.isInstance(relation)]
+        return [_canonical(path.toString()) for paths in roots for path in _scala_items(paths)]
 
 
 class Table:
