@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 import sparkhf
 from sparkhf import UsageError
-from sparkhf.spark.infer import MOST_TASK_ROWS, task_count
+from sparkhf.spark.infer import MOST_TASK_ROWS, remarks, task_count
+from sparkhf.spark.tally import Tally
 from tests.reference import assert_same_scores, plain_scores, singles
 from tests.tiny import TEXTS, edit_json, numbered
 
@@ -185,6 +186,13 @@ def test_output_of_a_newer_format_is_left_alone(spark, tiny, reviews, tmp_path):
     newer.save(str(tmp_path / "out"))
     with pytest.raises(UsageError, match="newer sparkhf"):
         sparkhf.score_table(model=tiny.make(), input=reviews, output=tmp_path / "out")
+
+
+def test_user_hears_of_warnings_and_of_fast_only_where_it_would_pay():
+    quick = Tally(quicker={"int8"})
+    assert list(remarks(quick, "exact", 600)) == ["Tip: --precision fast would be quicker here, with int8."]
+    assert [*remarks(quick, "exact", 5), *remarks(quick, "fp32", 600), *remarks(Tally(), "exact", 600)] == []
+    assert list(remarks(Tally(warnings={"It stepped aside."}), "fast", 5)) == ["Warning: It stepped aside."]
 
 
 @given(st.integers(0, 10**10), st.integers(1, 2000))

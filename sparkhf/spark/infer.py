@@ -84,10 +84,8 @@ def score_table(model: Any = None, **settings: Any) -> Summary:
         output.replace(scored, record)
 
     tally: Tally = counter.value
-    for warning in sorted(tally.warnings):
-        print(f"Warning: {warning}", file=sys.stderr)
-    if job.precision == "exact" and tally.quicker and time.monotonic() - scoring_started > SECONDS_BEFORE_FAST_PAYS:
-        print(f"Tip: --precision fast would be quicker here, with {_joined(tally.quicker)}.", file=sys.stderr)
+    for remark in remarks(tally, job.precision, time.monotonic() - scoring_started):
+        print(remark, file=sys.stderr)
     return Summary(
         **{name: tally.counts[name] for name in ("rows", "scored", "rescored", "errors", "truncated")},
         seconds=round(time.monotonic() - started, 1),
@@ -98,6 +96,13 @@ def score_table(model: Any = None, **settings: Any) -> Summary:
         output=job.output,
         warnings=sorted(tally.warnings),
     )
+
+
+def remarks(tally: Tally, precision: str, seconds: float) -> Iterator[str]:
+    for warning in sorted(tally.warnings):
+        yield f"Warning: {warning}"
+    if precision == "exact" and tally.quicker and seconds > SECONDS_BEFORE_FAST_PAYS:
+        yield f"Tip: --precision fast would be quicker here, with {_joined(tally.quicker)}."
 
 
 def task_count(rows: int, slots: int) -> int:

@@ -1,4 +1,4 @@
-"""Tables by catalog name or by path. Nothing here puts a user's text into SQL."""
+"""Tables by catalog name or by path."""
 
 import re
 from dataclasses import dataclass
