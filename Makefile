@@ -2,9 +2,9 @@ BIN := .venv/bin
 # Activates .venv for one command.
 RUN := env -u SPARK_HOME PATH="$(CURDIR)/$(BIN):$$PATH"
 
-.PHONY: test quick lint benchmark pins setup
+.PHONY: test quick lint benchmark pins setup horovod
 
-test: setup
+test: horovod
 	$(RUN) pytest
 
 quick: setup
@@ -26,3 +26,6 @@ pins:
 
 setup:
 	scripts/setup.sh test
+
+horovod: setup
+	scripts/build-horovod.sh

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Makes .venv ready: pinned packages, a Java that Spark accepts, and the Delta JARs. Quick when it already is.
-# Usage: scripts/setup.sh [extra ...]     (extras of setup.cfg; `spark` is always installed)
+# Usage: scripts/setup.sh [extra ...]     (extras of setup.cfg, besides those that the jobs use)
 set -euo pipefail
 exec >&2 # stdout belongs to the job that follows
 
@@ -38,7 +38,7 @@ install_packages() {
 [[ -x $venv/bin/pip ]] || make_venv
 pins=$(cat setup.cfg constraints.txt | cksum)
 missing=()
-for extra in spark "$@"; do
+for extra in spark mlflow datasets deepspeed "$@"; do
   [[ $(cat "$venv/.installed-$extra" 2>/dev/null) == "$pins" ]] || missing+=("$extra")
 done
 if ((${#missing[@]})); then

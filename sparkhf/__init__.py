@@ -1,4 +1,4 @@
-"""Run Hugging Face models over Spark tables."""
+"""Run and fine-tune Hugging Face models on Spark tables."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -6,14 +6,23 @@ from typing import TYPE_CHECKING, Any
 from sparkhf.errors import UsageError
 
 if TYPE_CHECKING:
+    from sparkhf.spark.evaluate import evaluate
     from sparkhf.spark.infer import score_table
+    from sparkhf.spark.prepare import prepare
+    from sparkhf.spark.promote import promote
     from sparkhf.spark.session import spark_session
+    from sparkhf.spark.train import train
     from sparkhf.spark.udf import predict_udf
 
-__all__ = ["UsageError", "predict_udf", "score_table", "spark_session"]
+__all__ = ["UsageError", "evaluate", "predict_udf", "prepare", "promote", "score_table", "spark_session", "train"]
 
 # Imported on first use, so that `import sparkhf` loads neither torch nor Spark.
-_HOMES = {"predict_udf": "spark.udf", "score_table": "spark.infer", "spark_session": "spark.session"}
+_HOMES = {
+    "predict_udf": "spark.udf",
+    "score_table": "spark.infer",
+    "spark_session": "spark.session",
+    **{job: f"spark.{job}" for job in ("prepare", "train", "evaluate", "promote")},
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -14,17 +14,29 @@ import yaml
 from pydantic.fields import FieldInfo
 
 from sparkhf.errors import UsageError, did_you_mean
-from sparkhf.settings import InferSettings, Settings
+from sparkhf.settings import InferSettings, Settings, fields_of
 from sparkhf.tasks import TASK_OPTIONS
+from sparkhf.training_settings import EvaluateSettings, PrepareSettings, PromoteSettings, TrainSettings
 
 
 class Job(NamedTuple):
     settings: type[Settings]
     module: str
     function: str
+    task_options: Mapping[str, FieldInfo] = {}
+
+    @property
+    def names(self) -> list[str]:
+        return [*fields_of(self.settings), *self.task_options]
 
 
-JOBS = {"infer": Job(InferSettings, "sparkhf.spark.infer", "score_table")}
+JOBS = {
+    "infer": Job(InferSettings, "sparkhf.spark.infer", "score_table", TASK_OPTIONS),
+    "prepare": Job(PrepareSettings, "sparkhf.spark.prepare", "prepare"),
+    "train": Job(TrainSettings, "sparkhf.spark.train", "train"),
+    "evaluate": Job(EvaluateSettings, "sparkhf.spark.evaluate", "evaluate"),
+    "promote": Job(PromoteSettings, "sparkhf.spark.promote", "promote"),
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -44,7 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _parse(arguments: Sequence[str]) -> tuple[Job, dict[str, Any]]:
-    parser = _Parser(prog="sparkhf", description="Run Hugging Face models over Spark tables.")
+    parser = _Parser(prog="sparkhf", description="Run and fine-tune Hugging Face models on Spark tables.")
     commands = parser.add_subparsers(dest="job", required=True)
     for name, job in JOBS.items():
         about = job.settings.__doc__
@@ -52,19 +64,19 @@ def _parse(arguments: Sequence[str]) -> tuple[Job, dict[str, Any]]:
             name, help=about, description=about, argument_default=argparse.SUPPRESS, allow_abbrev=False
         )
         command.add_argument("--config", type=Path, metavar="FILE", help="a YAML file of settings; flags beat it")
-        _add_flags(command, job.settings.model_fields)
-        _add_flags(command.add_argument_group("options of single tasks"), TASK_OPTIONS)
+        _add_flags(command, fields_of(job.settings))
+        _add_flags(command.add_argument_group("options of single tasks"), job.task_options)
     parsed, unknown = parser.parse_known_args(arguments)
     flags = vars(parsed)
-    job = JOBS[flags.pop("job")]
+    job = JOBS[name := flags.pop("job")]
     if unknown:
         # Only the flag is shown: its value may be a token.
         flag = unknown[0].partition("=")[0]
         if not flag.startswith("-"):
             raise UsageError("One of the arguments belongs to no flag. Put a value that has spaces in quotes.")
-        known = map(_flag, ["config", *job.settings.model_fields, *TASK_OPTIONS])
+        known = map(_flag, ["config", *job.names])
         raise UsageError(f"There is no flag {flag}.{did_you_mean(flag, known)} Spark's own go before the job's file.")
-    return job, {**(_read_config(flags.pop("config")) if "config" in flags else {}), **flags}
+    return job, {**(_part_for(name, _read_config(flags.pop("config"))) if "config" in flags else {}), **flags}
 
 
 def _flag(name: str) -> str:
@@ -103,7 +115,19 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise UsageError(f"The config file {path} is not valid YAML: {cause}.") from None
     if not isinstance(settings, dict):
         raise UsageError(f'The config file {path} must hold one setting a line, such as "model: my/model".')
+    return _spelled(settings)
+
+
+def _spelled(settings: Mapping[Any, Any]) -> dict[str, Any]:
     return {str(name).replace("-", "_"): value for name, value in settings.items() if value is not None}
+
+
+def _part_for(job: str, config: dict[str, Any]) -> dict[str, Any]:
+    """A file may have a section for each job. What stands above them is then for every job that has that setting."""
+    sections = {name: _spelled(value) for name, value in config.items() if name in JOBS and isinstance(value, dict)}
+    of_others = {name for other in JOBS.values() for name in other.names} - set(JOBS[job].names) if sections else set()
+    shared = {name: value for name, value in config.items() if name not in sections and name not in of_others}
+    return {**shared, **sections.get(job, {})}
 
 
 class _TextLoader(yaml.SafeLoader):

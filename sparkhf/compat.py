@@ -1,4 +1,4 @@
-"""The one place that knows how transformers 4 and 5 differ."""
+"""The one place that knows how versions of transformers and torch differ."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,6 +26,14 @@ def quiet_transformers() -> Iterator[None]:
 
 def load_model(auto_class: str, folder: Path, trust_remote_code: bool) -> tuple[Any, list[str]]:
     """The plain model in fp32, and the names of the weights that its files lack."""
+    model, missing, mismatched = load_weights(auto_class, folder, trust_remote_code)
+    if mismatched:
+        raise UsageError(f"The model's weights do not fit its config.json: {mismatched[0]} has another shape.")
+    return model.eval().requires_grad_(False), missing
+
+
+def load_weights(auto_class: str, folder: Path, trust_remote_code: bool) -> tuple[Any, list[str], list[str]]:
+    """The model in fp32, and the weights that were made anew: those missing, and those of another shape."""
     import torch
     import transformers
 
@@ -38,6 +46,11 @@ def load_model(auto_class: str, folder: Path, trust_remote_code: bool) -> tuple[
             ignore_mismatched_sizes=True,
             **{dtype_keyword: torch.float32},
         )
-    if mismatched := sorted(entry if isinstance(entry, str) else entry[0] for entry in report["mismatched_keys"]):
-        raise UsageError(f"The model's weights do not fit its config.json: {mismatched[0]} has another shape.")
-    return model.eval().requires_grad_(False), sorted(report["missing_keys"])
+    mismatched = sorted(entry if isinstance(entry, str) else entry[0] for entry in report["mismatched_keys"])
+    return model, sorted(report["missing_keys"]), mismatched
+
+
+def has_fused_adamw(device_type: str) -> bool:
+    import torch
+
+    return device_type == "cuda" or torch.__version__ >= "2.4"

@@ -1,7 +1,9 @@
 """The errors that a user can act on."""
 
 import difflib
+import re
 from collections.abc import Iterable
+from importlib.util import find_spec
 
 
 class UsageError(ValueError):
@@ -10,6 +12,26 @@ class UsageError(ValueError):
 
 class RowError(ValueError):
     """One row cannot be scored. The message never holds the row's text."""
+
+
+class RankError(RuntimeError):
+    """A rank of a distributed run failed or died. The message holds that rank's own error."""
+
+
+def require(package: str, purpose: str) -> None:
+    """Each optional package has an extra of its own name."""
+    if find_spec(package) is None:
+        raise UsageError(f'{purpose} needs the package {package}. Install it: pip install "sparkhf[{package}]"')
+
+
+def without_password(text: str) -> str:
+    return re.sub(r"(://)[^/@\s]*:[^@\s]*@", r"\1***@", text)
+
+
+def some(names: Iterable[str], most: int = 8) -> str:
+    """The first few names in quotes, for a message."""
+    quoted = [f'"{name[:60]}"' for name in names]
+    return ", ".join(quoted[:most]) + (f" and {len(quoted) - most:,} more" if len(quoted) > most else "")
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

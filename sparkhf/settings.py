@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
+from pydantic.fields import FieldInfo
 
 from sparkhf.errors import UsageError, did_you_mean
 
@@ -19,6 +20,8 @@ def _path_as_location(value: Any) -> Any:
 
 
 Reference = Annotated[Any, BeforeValidator(_path_as_text)]
+Location = Annotated[Any, BeforeValidator(_path_as_location)]
+OutputLocation = Annotated[str, BeforeValidator(_path_as_location)]
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Precision = Literal["exact", "fast", "fp32", "bf16", "fp16", "int8"]
 BackendName = Literal["auto", "packed", "padded"]
@@ -28,16 +31,21 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=(), hide_input_in_errors=True)
 
 
-class ModelSettings(Settings):
-    """Which model runs, and how."""
+class ModelChoice(Settings):
+    """Which model."""
 
-    model: Reference = Field(description="a hub id or a model folder")
+    model: Reference = Field(description="a hub id, a model folder or an MLflow URI (models:/name@alias, runs:/...)")
     task: str | None = Field(None, description="what the model does; by default read from the model")
     revision: str | None = Field(None, description="the branch, tag or commit of a hub model")
     token: SecretStr | None = Field(None, description="a hub token; by default HF_TOKEN or the saved login")
     tokenizer: Reference = Field(None, description="a hub id or folder to take the tokenizer from instead")
     trust_remote_code: bool = Field(False, description="run the Python code that comes with the model")
     max_length: int | None = Field(None, gt=0, description="tokens read of each row; by default the model's limit")
+
+
+class ModelSettings(ModelChoice):
+    """Which model scores, and how."""
+
     precision: Precision = Field("exact", description="exact gives the plain model's answers, fast nearly so")
     backend: BackendName = Field("auto", description="packed is for BERT-family encoders, padded for any model")
     on_error: Literal["record", "fail"] = Field("record", description="what a row that cannot be scored does")
@@ -50,12 +58,8 @@ class UdfSettings(ModelSettings):
 class InferSettings(ModelSettings):
     """Scores a table with a Hugging Face model, and writes its rows and their predictions to a Delta table."""
 
-    input: Annotated[Any, BeforeValidator(_path_as_location)] = Field(
-        description="the table to score: a catalog name, or a path (which has a / in it)"
-    )
-    output: Annotated[str, BeforeValidator(_path_as_location)] = Field(
-        min_length=1, description="the Delta table to write: a catalog name, or a path"
-    )
+    input: Location = Field(description="the table to score: a catalog name, or a path (which has a / in it)")
+    output: OutputLocation = Field(min_length=1, description="the Delta table to write: a catalog name, or a path")
     column: Names = Field(["text"], min_length=1, description="the text column, or two for pairs")
     key: Names = Field([], description="columns that identify a row; they must be unique and not null")
     output_column: str = Field("prediction", min_length=1, description="the name of the result's column")
@@ -67,10 +71,16 @@ _NOT_NEEDED = {
     "batch_size": " Batches are sized by tokens, with no setting.",
     "truncation": ' Long text is always cut, at "max_length".',
     "padding": " Padding needs no setting.",
-    "device": " Models run on CPUs.",
+    "device": " Scoring runs on CPUs, and training on a GPU where there is one.",
 }
 
 S = TypeVar("S", bound=Settings)
+
+
+def fields_of(kind: type[Settings]) -> dict[str, FieldInfo]:
+    """By the names that users write, the required ones first."""
+    fields = sorted(kind.model_fields.items(), key=lambda item: not item[1].is_required())
+    return {field.alias or name: field for name, field in fields}
 
 
 def check(kind: type[S], values: Mapping[str, Any], also_known: Iterable[str] = ()) -> S:
@@ -78,15 +88,17 @@ def check(kind: type[S], values: Mapping[str, Any], also_known: Iterable[str] = 
     try:
         return kind(**values)
     except ValidationError as invalid:
-        known = [*kind.model_fields, *also_known]
+        known = [*fields_of(kind), *also_known]
         raise UsageError(" ".join(_explain(problem, known) for problem in invalid.errors())) from None
 
 
 def _explain(problem: Mapping[str, Any], known: list[str]) -> str:
+    if not problem["loc"]:
+        return str(problem["ctx"]["error"])
     name = str(problem["loc"][0])
     if problem["type"] == "extra_forbidden":
         return f'There is no setting "{name}".{_NOT_NEEDED.get(name) or did_you_mean(name, known)}'
     if problem["type"] == "missing":
         return f'The setting "{name}" is required.'
     given = "as given" if name == "token" else repr(problem["input"])
-    return f'The setting "{name}" cannot be {given}. {problem["msg"]}.'
+    return f'The setting "{name}" cannot be {given}. {problem["msg"].removeprefix("Value error, ")}.'

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, ByT5Tokenizer
 
-from sparkhf.engine import scorer as scorer_module
+from sparkhf.tasks.text import MAX_CELL_BYTES
 from tests.reference import assert_same_scores, open_scorer, plain_scores, singles
 from tests.tiny import MAX_LENGTH, PACKED, TEXTS, WORDS
 
@@ -131,7 +131,7 @@ def test_bad_rows_get_errors_and_spare_their_neighbours(tiny, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens(["<new>"])
     tokenizer.save_pretrained(folder)
-    oversized = "é" * (scorer_module.MAX_CELL_BYTES // 2 + 1)
+    oversized = "é" * (MAX_CELL_BYTES // 2 + 1)
     rows = singles([b"\xff\xfe", b"the film", oversized, "a <new> film", None])
     not_utf8, good, large, unknown, null = open_scorer(folder).score(rows)
     assert not_utf8 == {"error": "The text is not valid UTF-8."}

@@ -41,12 +41,12 @@ class PaddedModel:
         return [tokens[-length:] if self.side == "left" else tokens[:length] for tokens, length in rows]
 
     def _inputs(self, batch: Sequence[Encoded], padding_id: int) -> dict[str, Any]:
-        width = max(len(row.ids) for row in batch)
+        width, device = max(len(row.ids) for row in batch), self.model.device
 
         def pad(rows: list[list[int]], filler: int) -> Tensor:
             if self.side == "left":
-                return torch.tensor([[filler] * (width - len(row)) + row for row in rows])
-            return torch.tensor([row + [filler] * (width - len(row)) for row in rows])
+                return torch.tensor([[filler] * (width - len(row)) + row for row in rows], device=device)
+            return torch.tensor([row + [filler] * (width - len(row)) for row in rows], device=device)
 
         inputs: dict[str, Any] = {"input_ids": pad([row.ids for row in batch], padding_id)}
         if "attention_mask" in self.takes:

@@ -5,10 +5,11 @@ import os
 import platform
 
 # From glibc's malloc.h.
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
 
 
-def set_up_process(threads: int) -> None:
+def set_up_process(threads: int, keeps_memory: bool = False) -> None:
+    """`keeps_memory` is for training, which frees all gradients at each step and needs them again at the next."""
     # Left alone, torch and the tokenizer would each start a thread for every core of the node, in every worker.
     os.environ["RAYON_NUM_THREADS"] = str(threads)
     os.environ["TOKENIZERS_PARALLELISM"] = str(threads > 1).lower()
@@ -22,4 +23,6 @@ def set_up_process(threads: int) -> None:
         # By default each layer's matrices go back to the kernel and are faulted in again: a tenth of int8's time.
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(M_TRIM_THRESHOLD, 128 << 20)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1 if keeps_memory else 128 << 20)
+        if keeps_memory:
+            libc.mallopt(M_MMAP_MAX, 0)

@@ -12,11 +12,10 @@ from sparkhf.engine.plan import plan_for
 from sparkhf.engine.spec import Spec
 from sparkhf.errors import RowError
 from sparkhf.tasks.base import Encoded, Result, Row
+from sparkhf.tasks.text import as_text
 
 Cells = tuple[str | bytes | None, ...]
 
-# A long novel has 3 MB.
-MAX_CELL_BYTES = 16 << 20
 # Rows are tokenized and sorted a slice at a time, which bounds memory whatever the size of an Arrow batch.
 SLICE_ROWS, SLICE_SIZE = 4096, 1 << 20
 
@@ -56,7 +55,7 @@ class Scorer:
                 results[row] = {}
                 continue
             try:
-                texts[row] = tuple(_as_text(cell) for cell in row if cell is not None)
+                texts[row] = tuple(as_text(cell) for cell in row if cell is not None)
             except RowError as error:
                 results[row] = {"error": str(error)}
         encoded: dict[Cells, Encoded] = {}
@@ -84,17 +83,6 @@ class Scorer:
         if not np.isfinite(values).all():
             raise FloatingPointError("The model gave NaN or infinity in fp32. Some of its weights are broken.")
         return values
-
-
-def _as_text(cell: str | bytes) -> str:
-    # No character takes more than four bytes, so a short string need not be encoded to be measured.
-    size = len(cell.encode()) if isinstance(cell, str) and len(cell) * 4 > MAX_CELL_BYTES else len(cell)
-    if size > MAX_CELL_BYTES:
-        raise RowError(f"The text is larger than the limit of {MAX_CELL_BYTES >> 20} MiB.")
-    try:
-        return cell if isinstance(cell, str) else cell.decode()
-    except UnicodeDecodeError:
-        raise RowError("The text is not valid UTF-8.") from None
 
 
 def _slices(rows: Sequence[Cells], limit: int) -> Iterator[list[Cells]]:

@@ -12,8 +12,9 @@ from typing import Any
 from sparkhf.errors import UsageError
 from sparkhf.models.files import Gatherer
 from sparkhf.models.in_memory import pipeline_settings, save_pipeline, save_tokenizer
+from sparkhf.models.logged import is_mlflow_uri, open_logged
 from sparkhf.models.sources import Source, open_source
-from sparkhf.settings import ModelSettings
+from sparkhf.settings import ModelChoice
 
 MAX_MODEL_BYTES = 64 << 30
 
@@ -32,12 +33,16 @@ class Bundle:
 
 
 @contextmanager
-def resolve(settings: ModelSettings) -> Iterator[Bundle]:
+def resolve(settings: ModelChoice) -> Iterator[Bundle]:
     """The bundle's folder lasts as long as the `with` block."""
     token = settings.token.get_secret_value() if settings.token else None
     with tempfile.TemporaryDirectory(prefix="sparkhf-model-") as scratch:
         source: Source
-        if isinstance(settings.model, str):
+        if isinstance(settings.model, str) and is_mlflow_uri(settings.model):
+            if settings.revision:
+                raise UsageError('"revision" is for hub models. Put the version in the URI: models:/name/3.')
+            name, source, defaults = open_logged(settings.model, Path(scratch, "logged"), token)
+        elif isinstance(settings.model, str):
             source = open_source(settings.model, settings.revision, token)
             name, defaults = source.name, {}
         elif settings.revision:

@@ -26,6 +26,12 @@ def read_json(path: Path, owner: str, kind: type = dict) -> Any:
     return content
 
 
+def edit_json(path: Path, without: Iterable[str] = (), **changes: Any) -> None:
+    content = json.loads(path.read_bytes()) if path.exists() else {}
+    kept = {name: value for name, value in content.items() if name not in without}
+    path.write_text(json.dumps({**kept, **changes}))
+
+
 class Gatherer:
     def __init__(self, folder: Path, token: str | None, trust_remote_code: bool) -> None:
         self.folder, self.token, self.trust_remote_code = folder, token, trust_remote_code

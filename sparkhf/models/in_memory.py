@@ -1,11 +1,11 @@
 """Saves a pipeline or tokenizer object as it is in memory, so that it travels like any folder."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from sparkhf.compat import quiet_transformers
 from sparkhf.errors import UsageError
+from sparkhf.models.files import edit_json
 from sparkhf.models.sources import Folder
 
 
@@ -29,9 +29,7 @@ def save_pipeline(pipeline: Any, folder: Path) -> Folder:
     if pipeline.tokenizer is not None:
         save_tokenizer(pipeline.tokenizer, folder)
     if function := pipeline._postprocess_params.get("function_to_apply"):
-        config = json.loads((folder / "config.json").read_bytes())
-        config["sparkhf_function_to_apply"] = getattr(function, "value", function)
-        (folder / "config.json").write_text(json.dumps(config))
+        edit_json(folder / "config.json", sparkhf_function_to_apply=getattr(function, "value", function))
     return Folder(folder)
 
 
@@ -51,6 +49,5 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> Folder:
     tokenizer.save_pretrained(folder)
     if tokenizer.is_fast:
         # The last call's padding and truncation are saved too, and would change the fingerprint from call to call.
-        saved = json.loads((folder / "tokenizer.json").read_bytes())
-        (folder / "tokenizer.json").write_text(json.dumps({**saved, "padding": None, "truncation": None}))
+        edit_json(folder / "tokenizer.json", padding=None, truncation=None)
     return Folder(folder)

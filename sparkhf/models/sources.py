@@ -14,12 +14,14 @@ class Source(Protocol):
 
 
 class Folder:
-    def __init__(self, path: Path) -> None:
-        self.path = path.absolute()
-        self.name = str(self.path)
+    """A folder, and others that are looked in for the files that it lacks."""
+
+    def __init__(self, path: Path, *others: Path) -> None:
+        self.paths = [each.absolute() for each in (path, *others)]
+        self.name = str(self.paths[0])
 
     def fetch(self, file: str) -> Path | None:
-        return self.path / file if (self.path / file).is_file() else None
+        return next((path / file for path in self.paths if (path / file).is_file()), None)
 
 
 class HubRepository:

@@ -11,12 +11,17 @@ from sparkhf.errors import UsageError, did_you_mean
 from sparkhf.spark.tables import Input
 
 
+def quoted(name: str) -> Column:
+    """The column of that very name, dots and all."""
+    return sql.col("`" + name.replace("`", "``") + "`")
+
+
 def find_column(source: Input, name: str) -> Column:
     """The column of that very name, in any letter case, else the nested field that it spells."""
-    for spelling in ("`" + name.replace("`", "``") + "`", name):
+    for spell in (quoted, sql.col):
         try:
-            if len(source.rows.select(sql.col(spelling)).columns) == 1 and name != "*":
-                return sql.col(spelling)
+            if len(source.rows.select(spell(name)).columns) == 1 and name != "*":
+                return spell(name)
         except AnalysisException:
             continue
     names = source.rows.columns

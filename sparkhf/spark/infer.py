@@ -1,26 +1,19 @@
 """The scoring job: read a table at one version, score it on every core, publish it in one commit."""
 
-import re
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from py4j.protocol import Py4JJavaError
-from pyspark.errors import PySparkException
-from pyspark.sql import DataFrame, SparkSession
-
-from sparkhf.errors import UsageError
 from sparkhf.settings import InferSettings
 from sparkhf.spark.columns import check_is_free, check_key, text_column
 from sparkhf.spark.output import Output
 from sparkhf.spark.progress import progress
-from sparkhf.spark.session import require_delta, session_with, task_slots
-from sparkhf.spark.tables import Input, Table, is_path
+from sparkhf.spark.session import task_slots
+from sparkhf.spark.tables import job_session, read_input
 from sparkhf.spark.tally import Tally, TallyParam
-from sparkhf.spark.udf import ship_model
+from sparkhf.spark.udf import ship_model, workers_usage_errors
 from sparkhf.tasks import split_settings
 
 # Several tasks a slot give progress to report and even out slow nodes; too many give tiny files.
@@ -52,9 +45,8 @@ def score_table(model: Any = None, **settings: Any) -> Summary:
     """
     started = time.monotonic()
     job, task_options = split_settings(InferSettings, settings if model is None else {"model": model, **settings})
-    spark = _session(job)
-    require_delta(spark)
-    source = Input(job.input, "the DataFrame") if isinstance(job.input, DataFrame) else Table(spark, job.input).read()
+    spark = job_session(job.input, job.output)
+    source = read_input(spark, job.input)
     # As bytes, so that a cell that is not valid UTF-8 fails its own row and not Arrow's whole batch.
     texts = [text_column(source, name).cast("binary") for name in job.column]
     check_is_free(source, job.output_column)
@@ -80,7 +72,7 @@ def score_table(model: Any = None, **settings: Any) -> Summary:
         "output_column": job.output_column,
     }
     scoring_started = time.monotonic()
-    with progress("Scoring", total, lambda: counter.value.counts["rows"]), _workers_usage_errors():
+    with progress("Scoring", total, lambda: counter.value.counts["rows"]), workers_usage_errors():
         output.replace(scored, record)
 
     tally: Tally = counter.value
@@ -111,28 +103,5 @@ def task_count(rows: int, slots: int) -> int:
     return max(1, min(rows, slots * max(1, waves)))
 
 
-def _session(job: InferSettings) -> SparkSession:
-    if isinstance(job.input, DataFrame):
-        if job.input.isStreaming:
-            raise UsageError("The input is a stream. Score it with predict_udf, and write it with writeStream.")
-        return job.input.sparkSession
-    if not isinstance(job.input, str):
-        raise UsageError(f"The input must be a table name, a path or a Spark DataFrame, not {type(job.input)}.")
-    # Spark's default catalog lives in memory, where no table outlasts its job. The shells use Hive's too.
-    by_name = not (is_path(job.input) and is_path(job.output))
-    return session_with({}, defaults={"spark.sql.catalogImplementation": "hive"} if by_name else {})
-
-
 def _joined(names: set[str]) -> str | None:
     return "+".join(sorted(names)) or None
-
-
-@contextmanager
-def _workers_usage_errors() -> Iterator[None]:
-    """Raises a mistake that only a worker could see as itself, without the traces that Spark wraps it in."""
-    try:
-        yield
-    except (PySparkException, Py4JJavaError) as error:
-        if found := re.search(r"^sparkhf\.errors\.UsageError: (.*)$", str(error), re.MULTILINE):
-            raise UsageError(found[1]) from None
-        raise

@@ -11,6 +11,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql.types import ArrayType, DataType, MapType, StructType
 
 from sparkhf.errors import UsageError, first_line
+from sparkhf.spark.session import setting
 from sparkhf.spark.tables import Input, Table
 
 # Of the output table: its columns, and the record in its commits' userMetadata.
@@ -23,7 +24,7 @@ TYPE_FEATURES = {"timestamp_ntz": "timestampNtz", "variant": "variantType"}
 
 
 class Output(Table):
-    def check(self, source: Input, overwrite: bool) -> None:
+    def check(self, source: Input, overwrite: bool, job: str = "infer") -> None:
         """Refuses an output whose writing would destroy something."""
         if (mine := self.location) and any(_nested(mine, theirs) for theirs in source.folders()):
             raise UsageError(f"The output {self.name} is the input, or one lies in the other. Choose another output.")
@@ -33,10 +34,10 @@ class Output(Table):
                 raise UsageError(f'The catalog has no schema "{schema}" to hold the output. Create it first.')
         elif not (self.delta or self._is_unfinished()):
             raise UsageError(f"The output {self.name} exists and is not a Delta table. Choose another, or remove it.")
-        elif self.delta and not overwrite and not self._is_ours():
+        elif self.delta and not overwrite and not self._is_ours(job):
             raise UsageError(
-                f"The output {self.name} is a table that sparkhf did not write. Choose another, or replace its "
-                "rows with --overwrite (in Python, overwrite=True)."
+                f"The output {self.name} is a table that sparkhf did not write with {job}. Choose another, or replace "
+                "its rows with --overwrite (in Python, overwrite=True)."
             )
 
     def _is_unfinished(self) -> bool:
@@ -46,12 +47,13 @@ class Output(Table):
         files, log = self._hadoop(f"{self.path}/_delta_log")
         return files.exists(log)
 
-    def _is_ours(self) -> bool:
+    def _is_ours(self, job: str) -> bool:
         for commit in self.delta.history().select("userMetadata").dropna().toLocalIterator():
             if commit.userMetadata.startswith('{"sparkhf":'):
-                if (found := json.loads(commit.userMetadata)["sparkhf"]["format"]) > FORMAT_VERSION:
+                record = json.loads(commit.userMetadata)["sparkhf"]
+                if (found := record["format"]) > FORMAT_VERSION:
                     raise UsageError(f"{self.name} has format {found}, from a newer sparkhf. Upgrade this one.")
-                return True
+                return record.get("job", "infer") == job
         return False
 
     def replace(self, rows: DataFrame, record: dict[str, Any]) -> None:
@@ -82,12 +84,8 @@ class Output(Table):
         if lacking := ", ".join(f"'{name}' = '{value}'" for name, value in needed.items() if name not in present):
             # Delta's parser takes no parameter markers here. A name has already been parsed as one and nothing more.
             table = f"delta.`{self.path.replace('`', '``')}`" if self.path else self.name
-            substituting = self.spark.conf.get(SUBSTITUTION) or "true"
-            self.spark.conf.set(SUBSTITUTION, "false")
-            try:
+            with setting(self.spark, SUBSTITUTION, "false"):
                 self.spark.sql(f"ALTER TABLE {table}\nSET TBLPROPERTIES ({lacking})")
-            finally:
-                self.spark.conf.set(SUBSTITUTION, substituting)
 
 
 def _nested(one: str, other: str) -> bool:

@@ -2,13 +2,16 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from tqdm import tqdm
 
 SECONDS_BETWEEN_LOG_LINES = 15
-LAYOUT = "{desc}: {percentage:3.0f}% {n:,}/{total:,} rows, {rate_noinv_fmt}, {elapsed} so far, {remaining} left"
+LAYOUT = (
+    "{desc}: {percentage:3.0f}% {n:,}/{total:,} rows, {rate_noinv_fmt}{postfix}, {elapsed} so far, {remaining} left"
+)
 
 
 class _Lines:
@@ -22,19 +25,57 @@ class _Lines:
         pass
 
 
+def say(message: str) -> None:
+    if _is_live():
+        tqdm.write(message, file=sys.stderr)  # above any bar
+    else:
+        print(message, file=sys.stderr, flush=True)
+
+
+def warn(warnings: Iterable[str]) -> list[str]:
+    """Shows the warnings, and returns them for the summary."""
+    distinct = list(dict.fromkeys(warnings))
+    for warning in distinct:
+        say(f"Warning: {warning}")
+    return distinct
+
+
+def _is_live() -> bool:
+    return sys.stderr.isatty() or "ipykernel" in sys.modules
+
+
 @contextmanager
-def progress(title: str, total: int, done: Callable[[], int]) -> Iterator[None]:
-    """Shows `done()` of `total` rows, with the rate and the time left, while the block runs."""
-    live = sys.stderr.isatty() or "ipykernel" in sys.modules
-    stop = threading.Event()
+def progress(
+    title: str, total: int, done: Callable[[], int], note: Callable[[], str] = str, starts_late: bool = False
+) -> Iterator[None]:
+    """Shows `done()` of `total` rows, with the rate, `note()` and the time left, while the block runs.
+
+    If it `starts_late`, the clock starts with the first rows done, so that start-up does not skew the time left.
+    """
+    live = _is_live()
+    stop, restarted = threading.Event(), threading.Event()
     file = sys.stderr if live else _Lines()
     with tqdm(
-        desc=title, total=total, unit=" rows", bar_format=LAYOUT, smoothing=0, file=file, disable=not total
+        desc=title,
+        total=total,
+        unit=" rows",
+        bar_format=LAYOUT,
+        smoothing=0,
+        initial=done(),
+        file=file,
+        disable=not total,
     ) as bar:
+
+        def catch_up() -> None:
+            waiting, bar.n = starts_late and bar.n == bar.initial, min(done(), total)
+            if waiting and bar.initial < bar.n < total and not restarted.is_set():
+                restarted.set()
+                bar.initial, bar.start_t = bar.n, time.time()
+            bar.set_postfix_str(note(), refresh=False)
 
         def follow() -> None:
             while not stop.wait(1 if live else SECONDS_BETWEEN_LOG_LINES):
-                bar.n = min(done(), total)
+                catch_up()
                 bar.refresh()
 
         follower = threading.Thread(target=follow, daemon=True)
@@ -44,4 +85,4 @@ def progress(title: str, total: int, done: Callable[[], int]) -> Iterator[None]:
         finally:
             stop.set()
             follower.join()
-            bar.n = min(done(), total)
+            catch_up()

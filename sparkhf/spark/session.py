@@ -3,7 +3,8 @@
 import os
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -65,7 +66,7 @@ def _new_session(conf: Mapping[str, str], defaults: Mapping[str, str]) -> SparkS
         extensions = dict.fromkeys([*settings.get(EXTENSIONS, "").split(","), DELTA_SETTINGS[EXTENSIONS]])
         settings = {**DELTA_SETTINGS, **settings, EXTENSIONS: ",".join(filter(None, extensions))}
     spark = SparkSession.builder.config(map={**settings}).getOrCreate()
-    if not spark.sparkContext._jsc.sc().isLocal():
+    if not is_local(spark):
         # Executors elsewhere have a Spark of their own, without the JARs that were added to this one.
         for jar in delta_jars.listed(own_jars):
             spark.sparkContext._jsc.addJar(jar.as_uri())
@@ -97,11 +98,39 @@ def require_delta(spark: SparkSession) -> None:
         raise UsageError("Delta's Python package is missing. Install it: pip install --no-deps delta-spark")
 
 
+@contextmanager
+def setting(spark: SparkSession, name: str, value: str) -> Iterator[None]:
+    """Changes a setting of the session while the block runs."""
+    before = spark.conf.get(name, None)
+    spark.conf.set(name, value)
+    try:
+        yield
+    finally:
+        if before is None:
+            spark.conf.unset(name)
+        else:
+            spark.conf.set(name, before)
+
+
+def is_local(spark: SparkSession) -> bool:
+    return spark.sparkContext._jsc.sc().isLocal()
+
+
+def stays_on_loopback(spark: SparkSession) -> bool:
+    """Whether the master is `local` or `local-cluster`."""
+    return str(spark.sparkContext.master).startswith("local")
+
+
+def allocates_dynamically(spark: SparkSession) -> bool:
+    enabled = spark.sparkContext.getConf().get("spark.dynamicAllocation.enabled") or ""
+    return enabled.lower() == "true" and not is_local(spark)
+
+
 def task_slots(spark: SparkSession) -> int:
     """How many tasks the cluster runs at once, counting executors that dynamic allocation may still add."""
     conf = spark.sparkContext.getConf()
     cores = spark.sparkContext.defaultParallelism
-    if (conf.get("spark.dynamicAllocation.enabled") or "").lower() == "true":
+    if allocates_dynamically(spark):
         executors = int(conf.get("spark.dynamicAllocation.maxExecutors") or 0)
         cores = max(cores, executors * int(conf.get("spark.executor.cores") or 1))
     return max(1, cores // int(conf.get("spark.task.cpus") or 1))

@@ -10,6 +10,7 @@ from pyspark.errors import AnalysisException, IllegalArgumentException, ParseExc
 from pyspark.sql import DataFrame, SparkSession
 
 from sparkhf.errors import UsageError, did_you_mean, first_line
+from sparkhf.spark.session import require_delta, session_with
 
 
 def is_path(reference: str) -> bool:
@@ -31,6 +32,7 @@ class Input:
     name: str
     location: str | None = None
     version: int | None = None
+    reference: str | None = None  # opens the table again, from any working directory
 
     def folders(self) -> list[str]:
         """Where the rows come from. Read from the query itself, because `inputFiles` is empty once it is cached."""
@@ -93,21 +95,24 @@ class Table:
             return self.path
         return self._qualify(self.delta.detail().first()["location"])
 
-    def read(self) -> Input:
-        """The table's rows, held at its present version if it has versions."""
+    def read(self, version: int | None = None) -> Input:
+        """The table's rows, held at that version, or at its present one if it has versions."""
         if not self.exists:
             raise UsageError(self._why_absent())
         if self.delta:
-            version = self.delta.history(1).first()["version"]
+            version = self.delta.history(1).first()["version"] if version is None else version
             reader = self.spark.read.format("delta").option("versionAsOf", version)
-            rows = reader.load(self.path) if self.path else reader.table(self.name)
-            return Input(rows, self.name, self.location, version)
+            try:
+                rows = reader.load(self.path) if self.path else reader.table(self.name)
+            except AnalysisException as error:
+                raise UsageError(f"Version {version} of {self.name} cannot be read: {first_line(error)}") from None
+            return Input(rows, self.name, self.location, version, self.path or self.name)
         if self.path:
             raise UsageError(
-                f"{self.name} is not a Delta table: it has no _delta_log. Make one of it first, as in "
-                'spark.read.parquet(FILES).write.format("delta").save(PATH).'
+                f"{self.name} is not a Delta table: it has no _delta_log. Make one of it first, with the "
+                'prepare job or as in spark.read.parquet(FILES).write.format("delta").save(PATH).'
             )
-        return Input(self.spark.table(self.name), self.name)
+        return Input(self.spark.table(self.name), self.name, reference=self.name)
 
     def _why_absent(self) -> str:
         if self.path:
@@ -119,3 +124,24 @@ class Table:
             return f'The catalog has no schema "{schema}", so no table "{self.name}".'
         known = [entry.name for entry in self.spark.catalog.listTables(schema or None)]
         return f'The catalog has no table "{self.name}".{did_you_mean(table, known)}'
+
+
+def job_session(*tables: Any) -> SparkSession:
+    """The session, with Delta, for a job on these names, paths and DataFrames. None stands for no table."""
+    for table in tables:
+        if isinstance(table, DataFrame) and table.isStreaming:
+            raise UsageError("The input is a stream. Score it with predict_udf, and write it with writeStream.")
+        if not isinstance(table, DataFrame | str | None):
+            raise UsageError(f"The input must be a table name, a path or a Spark DataFrame, not {type(table)}.")
+    spark = next((table.sparkSession for table in tables if isinstance(table, DataFrame)), None)
+    # Spark's default catalog lives in memory, where no table outlasts its job. The shells use Hive's too.
+    by_name = any(isinstance(table, str) and not is_path(table) for table in tables)
+    spark = spark or session_with({}, defaults={"spark.sql.catalogImplementation": "hive"} if by_name else {})
+    require_delta(spark)
+    return spark
+
+
+def read_input(spark: SparkSession, table: DataFrame | str | None) -> Input:
+    if table is None:
+        raise UsageError("The input must be a table name, a path or a Spark DataFrame, not None.")
+    return Input(table, "the DataFrame") if isinstance(table, DataFrame) else Table(spark, table).read()

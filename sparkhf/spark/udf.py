@@ -1,27 +1,33 @@
 """A model as a pandas UDF."""
 
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
+from py4j.protocol import Py4JJavaError
+from pyspark.errors import PySparkException
 from pyspark.sql import Column, SparkSession
 from pyspark.sql.functions import pandas_udf
 
 from sparkhf.engine.spec import specify
+from sparkhf.errors import UsageError
 from sparkhf.models import resolve
 from sparkhf.settings import ModelSettings, UdfSettings
 from sparkhf.spark.broadcast import ship
 from sparkhf.spark.session import spark_session
 from sparkhf.spark.worker import Predictor
 from sparkhf.tasks import split_settings
+from sparkhf.tasks.base import Task
 
 COMMON_FIELDS = {"truncated": "boolean", "error": "string"}
 
 
 def predict_udf(model: Any, task: str | None = None, **options: Any) -> Callable[..., Column]:
-    """An iterator pandas UDF that runs `model`, a hub id, a folder or a transformers pipeline, on text columns.
+    """An iterator pandas UDF that runs `model`, a hub id, folder, MLflow URI or pipeline, on text columns.
 
     Call it with column names or Columns, or register it for SQL. It gives a struct that ends in `truncated` and
     `error`. The options are those of `sparkhf infer --help` that concern the model, and `deterministic`.
@@ -33,6 +39,7 @@ def predict_udf(model: Any, task: str | None = None, **options: Any) -> Callable
 @dataclass(frozen=True)
 class ShippedModel:
     name: str
+    task: Task
     result_type: str
     predictor: Predictor
 
@@ -62,4 +69,15 @@ def ship_model(spark: SparkSession, settings: ModelSettings, task_options: Mappi
     fields = {**task.fields, **COMMON_FIELDS}
     result_type = ", ".join(f"{name} {kind}" for name, kind in fields.items())
     predictor = Predictor(spec, shipment, tuple(fields), task.max_columns, settings.on_error == "fail")
-    return ShippedModel(bundle.name, f"struct<{result_type}>", predictor)
+    return ShippedModel(bundle.name, task, f"struct<{result_type}>", predictor)
+
+
+@contextmanager
+def workers_usage_errors() -> Iterator[None]:
+    """Raises a mistake that only a worker could see as itself, without the traces that Spark wraps it in."""
+    try:
+        yield
+    except (PySparkException, Py4JJavaError) as error:
+        if found := re.search(r"^sparkhf\.errors\.UsageError: (.*)$", str(error), re.MULTILINE):
+            raise UsageError(found[1]) from None
+        raise

@@ -31,6 +31,16 @@ def task_named(name: str) -> type[Task]:
     raise UsageError(f'sparkhf has no task "{name}".{did_you_mean(name, (t.name for t in TASKS))} It has: {_NAMES}.')
 
 
+def trainable_task(name: str | None, columns: int) -> type[Task]:
+    task = task_named(name or TextClassification.name)
+    if not task.trainable:
+        able = ", ".join(task.name for task in TASKS if task.trainable)
+        raise UsageError(f"sparkhf does not train or evaluate {task.name} models. It does: {able}.")
+    if columns > task.max_columns:
+        raise UsageError(f"{task.name} takes 1 to {task.max_columns} columns, and was given {columns}.")
+    return task
+
+
 def task_of(parts: ModelParts) -> type[Task]:
     architecture = (parts.config.architectures or ["model of no stated class"])[0]
     for task in TASKS:

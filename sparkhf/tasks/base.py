@@ -45,6 +45,7 @@ class Task(ABC):
     aliases: ClassVar[tuple[str, ...]] = ()
     Options: ClassVar[type[Settings]]
     max_columns: ClassVar[int] = 1
+    trainable: ClassVar[bool] = False
 
     auto_class: str  # the transformers class that loads the model
     reads: Reads

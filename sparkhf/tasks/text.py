@@ -12,6 +12,19 @@ POSITIONS_AFTER_PADDING = {"roberta", "xlm-roberta", "camembert", "mpnet", "long
 DEFAULT_MAX_LENGTH = 512
 # Tokenizers with no limit report a huge number.
 NO_LIMIT = 10**9
+# A long novel has 3 MB.
+MAX_CELL_BYTES = 16 << 20
+
+
+def as_text(cell: str | bytes) -> str:
+    # No character takes more than four bytes, so a short string need not be encoded to be measured.
+    size = len(cell.encode()) if isinstance(cell, str) and len(cell) * 4 > MAX_CELL_BYTES else len(cell)
+    if size > MAX_CELL_BYTES:
+        raise RowError(f"The text is larger than the limit of {MAX_CELL_BYTES >> 20} MiB.")
+    try:
+        return cell if isinstance(cell, str) else cell.decode()
+    except UnicodeDecodeError:
+        raise RowError("The text is not valid UTF-8.") from None
 
 
 def first_position(config: Any) -> int:

@@ -33,6 +33,7 @@ class TextClassification(Task):
     aliases = ("sentiment-analysis",)
     Options = ClassificationOptions
     max_columns = 2
+    trainable = True
 
     def __init__(self, parts: ModelParts, options: ClassificationOptions, max_length: int | None) -> None:
         config = parts.config

@@ -1,0 +1,20 @@
+# ./spark-submit.sh jobs/prepare.py --config conf/glue/mnli-mm.yaml; then the same with train.py and evaluate.py
+column: [premise, hypothesis]
+label: label
+label_names: [entailment, neutral, contradiction]
+metric: accuracy
+
+prepare:
+  input: nyu-mll/glue
+  subset: mnli
+  output: ./glue/mnli
+train:
+  model: distilbert/distilbert-base-uncased
+  input: ./glue/mnli/train
+  validation: ./glue/mnli/validation_mismatched
+  max_length: 128
+  register: mnli-mm
+  promote: champion
+evaluate:
+  model: models:/mnli-mm@champion
+  input: ./glue/mnli/validation_mismatched

@@ -1,0 +1,58 @@
+"""A model that MLflow holds, whoever logged it, as a source of files."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from sparkhf.errors import UsageError
+from sparkhf.models.files import edit_json
+from sparkhf.models.registry import pinned
+from sparkhf.models.sources import Folder, HubRepository, Source
+from sparkhf.models.tracking import asking, connect
+
+
+def is_mlflow_uri(reference: str) -> bool:
+    return reference.startswith(("models:", "runs:"))
+
+
+def open_logged(uri: str, folder: Path, token: str | None) -> tuple[str, Source, dict[str, Any]]:
+    """Downloads into `folder`. Returns the pinned URI, the files, and the settings that were logged with them."""
+    mlflow = connect(must_exist=True)
+    uri = pinned(uri)
+    folder.mkdir()
+    with asking(f"fetch {uri}"):
+        root = Path(mlflow.artifacts.download_artifacts(uri, dst_path=str(folder)))
+    description = root / "MLmodel"
+    flavors = yaml.safe_load(description.read_bytes())["flavors"] if description.is_file() else {}
+    flavor = flavors.get("transformers")
+    if flavor is None:
+        return uri, _named(Folder(_only_model_folder(root, uri)), uri), {}
+    if flavor.get("peft_adaptor"):
+        raise UsageError(f"{uri} is a PEFT adapter. Merge it into its base model (merge_and_unload), and log that.")
+    # What MLflow would pass to the pipeline.
+    arguments = flavors.get("python_function", {}).get("config") or {}
+    defaults = {"task": flavor.get("task"), "max_length": arguments.get("max_length")}
+    if revision := flavor.get("source_model_revision"):
+        return uri, HubRepository(flavor["source_model_name"], revision, token, "config.json"), defaults
+    weights = root / flavor.get("model_binary", "pipeline")
+    if function := arguments.get("function_to_apply"):
+        edit_json(weights / "config.json", sparkhf_function_to_apply=function)
+    return uri, _named(Folder(weights, root / "components/tokenizer"), uri), defaults
+
+
+def _named(folder: Folder, uri: str) -> Folder:
+    folder.name = uri
+    return folder
+
+
+def _only_model_folder(root: Path, uri: str) -> Path:
+    """As in the sentence-transformers flavour, a pyfunc around a saved model, or a run's plain artifacts."""
+    folders = {path.parent for path in root.rglob("config.json")}
+    outermost = sorted(folder for folder in folders if not folders & set(folder.parents))
+    if len(outermost) != 1:
+        raise UsageError(
+            f"{uri} holds {len(outermost) or 'no'} folders with a transformers config.json, and sparkhf needs one. "
+            "Log the model with mlflow.transformers or mlflow.sentence_transformers; a pickled one is never loaded."
+        )
+    return outermost[0]

@@ -1,0 +1,62 @@
+"""The evaluation job."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from sparkhf.settings import check
+from sparkhf.spark.labelled import open_labelled, select_labelled
+from sparkhf.spark.measure import classifier, measure, problem_of
+from sparkhf.spark.progress import warn
+from sparkhf.spark.tables import job_session, read_input
+from sparkhf.spark.udf import ship_model
+from sparkhf.tasks import trainable_task
+from sparkhf.tasks.metrics import Metrics
+from sparkhf.training_settings import EvaluateSettings
+
+
+@dataclass(frozen=True)
+class Summary:
+    metrics: Metrics
+    metric: str | None
+    score: float | None
+    rows: int
+    unlabelled: int
+    errors: int
+    truncated: int
+    seconds: float
+    model: str
+    warnings: list[str]
+
+
+def evaluate(model: Any = None, **settings: Any) -> Summary:
+    """Scores `input`, a labelled table or DataFrame, and returns the metrics.
+
+    The settings are those of `sparkhf evaluate --help`, with underscores.
+    """
+    started = time.monotonic()
+    job = check(EvaluateSettings, settings if model is None else {"model": model, **settings})
+    trainable_task(job.task, len(job.column))
+    spark = job_session(job.input)
+    source = read_input(spark, job.input)
+    selected = select_labelled(source, job)
+    shipped = ship_model(spark, job, {} if job.threshold is None else {"threshold": job.threshold})
+    task = classifier(shipped)
+    # The model settles what the table alone leaves open.
+    reading = {"problem": job.problem or problem_of(task)}
+    if job.minus_one == "auto" and "-1" in task.labels:
+        reading["minus_one"] = "label"
+    with open_labelled(selected, job.model_copy(update=reading), source.name) as labelled:
+        measured = measure(labelled, shipped, job.metric)
+    return Summary(
+        metrics=measured.metrics,
+        metric=job.metric,
+        score=measured.metrics[job.metric] if job.metric else None,
+        rows=measured.rows,
+        unlabelled=labelled.unlabelled,
+        errors=measured.errors + labelled.textless,
+        truncated=measured.truncated,
+        seconds=round(time.monotonic() - started, 1),
+        model=shipped.name,
+        warnings=warn([*labelled.labels.warnings, *measured.warnings]),
+    )

@@ -1,0 +1,94 @@
+"""Starts a gang of ranks on Spark. A new launcher is one file here, one entry in LAUNCHERS, and its Gang."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from py4j.protocol import Py4JJavaError
+from pyspark.errors import PySparkException
+from pyspark.sql import SparkSession
+
+from sparkhf.errors import RankError, UsageError, first_line
+from sparkhf.spark.launchers import horovod, single, torch
+from sparkhf.spark.session import allocates_dynamically, is_local, task_slots
+from sparkhf.training.supervisor import Assignment
+
+LAUNCHERS = {"horovod": horovod.launch, "torch": torch.launch, "single": single.launch}
+SECONDS_FOR_EXECUTORS = 20
+INSTALL = {"horovod": "build it with scripts/build-horovod.sh", "deepspeed": 'pip install "sparkhf[deepspeed]"'}
+
+
+@dataclass(frozen=True)
+class Launch:
+    launcher: str
+    workers: int
+    threads: int
+
+    def run(self, spark: SparkSession, work: Callable[[Any], None], folder: Path) -> None:
+        """Calls `work` with its Gang on every rank, and raises the first failure. `folder` is shared and new."""
+        assignment = Assignment(work, folder, self.workers, self.threads)
+        try:
+            LAUNCHERS[self.launcher](spark, assignment)
+        except (PySparkException, Py4JJavaError, RuntimeError) as error:
+            # A supervisor never raises, so one was lost, and the others' failures only follow from that.
+            cause = error.java_exception.getMessage() if isinstance(error, Py4JJavaError) else error
+            raise RankError(
+                f"The launcher {self.launcher} lost a rank, or could not start: {first_line(cause)}"
+            ) from error
+        assignment.raise_failure()
+
+
+def plan_launch(spark: SparkSession, launcher: str, workers: int | None, most_useful: int, deepspeed: bool) -> Launch:
+    """Settles "auto" and the defaults, and refuses what would wait for ever or fail on every rank."""
+    slots = _slots(spark, workers or 1)
+    if workers is None:
+        # On one machine, threads beat processes, which must also exchange gradients.
+        alone = launcher == "single" or (is_local(spark) and launcher == "auto" and not deepspeed)
+        workers = 1 if alone else max(1, min(slots, most_useful))
+    if workers > slots:
+        raise UsageError(
+            f'"workers" is {workers}, but the cluster has {slots} task slot(s), and all workers must run at once. '
+            "Ask for fewer, or add cores."
+        )
+    if launcher == "auto" and workers == 1:
+        launcher = "single"
+    elif launcher == "auto":
+        launcher = "torch" if _lacking(spark, "horovod") else "horovod"
+    elif launcher == "horovod":
+        _require(spark, "horovod")
+    if deepspeed:
+        _require(spark, "deepspeed", on_driver=False)
+    if launcher == "torch" and allocates_dynamically(spark):
+        raise UsageError(
+            "TorchDistributor cannot run with spark.dynamicAllocation.enabled. Turn it off, or use Horovod."
+        )
+    threads = int(spark.sparkContext.getConf().get("spark.task.cpus") or 1)
+    return Launch(launcher, workers, threads * (slots // workers if is_local(spark) else 1))
+
+
+def _slots(spark: SparkSession, wanted: int) -> int:
+    if allocates_dynamically(spark):
+        return task_slots(spark)
+    # The scheduler's own count, which knows of GPUs and is not swayed by spark.default.parallelism.
+    context = spark.sparkContext._jsc.sc()
+    deadline = time.monotonic() + (0 if is_local(spark) else SECONDS_FOR_EXECUTORS)
+    while True:
+        slots = context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile())
+        if slots >= wanted or time.monotonic() >= deadline:
+            return slots
+        time.sleep(0.5)
+
+
+def _lacking(spark: SparkSession, package: str, on_driver: bool = True) -> str | None:
+    if on_driver and find_spec(package) is None:
+        return "the driver"
+    found = spark.sparkContext.parallelize([package], 1).map(lambda name: find_spec(name) is not None).collect()
+    return None if all(found) else "the executors"
+
+
+def _require(spark: SparkSession, package: str, on_driver: bool = True) -> None:
+    if where := _lacking(spark, package, on_driver):
+        raise UsageError(f"{package} is not installed on {where}. To install it: {INSTALL[package]}")

@@ -1,0 +1,143 @@
+"""Scores labelled rows with the engine, and adds up the metrics in Spark."""
+
+import functools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as sql
+
+from sparkhf.errors import UsageError, some
+from sparkhf.spark.infer import task_count
+from sparkhf.spark.labelled import Labelled, kept
+from sparkhf.spark.labels import Labels, looked_up
+from sparkhf.spark.progress import progress
+from sparkhf.spark.ranking import with_rank
+from sparkhf.spark.session import task_slots
+from sparkhf.spark.tally import Tally, TallyParam
+from sparkhf.spark.udf import ShippedModel, workers_usage_errors
+from sparkhf.tasks import metrics
+from sparkhf.tasks.metrics import FOUND, MISSED, WRONG, Counts, Metrics
+from sparkhf.tasks.text_classification import TextClassification
+
+# Scores are float32, which rounds a probability nearer to 0 or 1 than these away.
+LEAST_SCORE, LEAST_DOUBT = 1e-38, 2**-24
+
+
+@dataclass(frozen=True)
+class Measured:
+    metrics: Metrics
+    confusion: Counts
+    rows: int
+    errors: int
+    truncated: int
+    warnings: list[str]
+
+
+def classifier(model: ShippedModel) -> TextClassification:
+    if not isinstance(model.task, TextClassification):
+        raise UsageError(f"{model.name} is a {model.task.name} model, which gives no labels to evaluate.")
+    return model.task
+
+
+def problem_of(task: TextClassification) -> str:
+    return "multi-label" if task.multi_label else "regression" if len(task.labels) == 1 else "classification"
+
+
+def measure(labelled: Labelled, model: ShippedModel, metric: str | None = None) -> Measured:
+    """`metric` is checked before any row is scored."""
+    task, problem = classifier(model), labelled.labels.problem
+    if problem_of(task) != problem:
+        raise UsageError(f"{model.name} is for {problem_of(task)}, and the labels are for {problem}.")
+    rows, label, warnings = labelled.rows, sql.col("label"), []
+    if problem != "regression":
+        theirs = match_labels(labelled.labels, list(labelled.counts()), task.labels)
+        if unknown := [name for name in theirs.values() if name not in task.labels]:
+            warnings.append(f"{model.name} has no label {some(unknown)}, so those rows count as wrong.")
+        renamed = functools.partial(looked_up, mapping=theirs)
+        label = sql.transform(label, lambda name: renamed(name)) if task.multi_label else renamed(label)
+    if metric is not None:
+        metrics.check_metric(metric, problem, task.labels)
+
+    spark, total = rows.sparkSession, rows.count()
+    counter = spark.sparkContext.accumulator(Tally(), TallyParam())
+    result = model.udf(deterministic=False, tally=counter)(*labelled.texts)
+    spread = rows.repartition(task_count(total, task_slots(spark)))
+    with kept(spread.select(label.alias("true"), result.alias("result")).select("true", "result.*")) as scored:
+        with progress("Evaluating", total, lambda: counter.value.counts["rows"]), workers_usage_errors():
+            errors, truncated = scored.agg(sql.count("error"), sql.count_if("truncated")).collect()[0]
+        if errors == total:
+            raise UsageError(f"No row could be scored. {scored.take(1)[0].error}")
+        add_up = {"classification": _classes, "multi-label": _label_sets, "regression": _numbers}[problem]
+        measured, confusion = add_up(scored.where(sql.col("error").isNull()), task.labels)
+    return Measured(measured, confusion, total - errors, errors, truncated, warnings + sorted(counter.value.warnings))
+
+
+def match_labels(labels: Labels, present: Sequence[str], known: Sequence[str]) -> dict[str, str]:
+    """The model's name for each label of the table: by name, in any letter case, or else by number."""
+    folded = {name.casefold(): name for name in known}
+    by_name = {name: name if name in known else folded.get(name.casefold()) for name in present}
+    ways: list[Mapping[str, str | None]] = [by_name]
+    if all(name in labels.numbers for name in present):
+        numbers = {name: labels.numbers[name] for name in present}
+        ways.append({name: folded.get(str(number)) for name, number in numbers.items()})
+        # Names that match in part show that the model's order is not to be trusted.
+        if not any(match for way in ways for match in way.values()):
+            ways.append({name: known[n] if 0 <= n < len(known) else None for name, n in numbers.items()})
+            ways = ways if all(ways[-1].values()) else ways[:-1]
+    best = max(ways, key=lambda way: sum(match is not None for match in way.values()))
+    if present and not any(best.values()):
+        raise UsageError(
+            f"The table's labels ({some(present)}) are not the model's ({some(known)}). Rename them or, where they "
+            'are numbers, give the model\'s name for each with "label_names".'
+        )
+    return {name: match or name for name, match in best.items()}
+
+
+def _surprise(probability: Column, least: float) -> Column:
+    return -sql.log(sql.greatest(probability.cast("double"), sql.lit(least)))
+
+
+def _classes(scored: DataFrame, names: Sequence[str]) -> tuple[Metrics, Counts]:
+    loss = _surprise(sql.try_element_at("scores", "true"), LEAST_SCORE)
+    cells = scored.groupBy("true", "label").agg(sql.count("*"), sql.sum(loss)).collect()
+    confusion = Counter({(true, predicted): count for true, predicted, count, _ in cells})
+    return {
+        "loss": sum(cell[3] for cell in cells) / confusion.total(),
+        **metrics.class_metrics(confusion, names),
+    }, confusion
+
+
+def _label_sets(scored: DataFrame, names: Sequence[str]) -> tuple[Metrics, Counts]:
+    true, given = scored["true"], scored["labels"]
+    outcomes = {FOUND: sql.array_intersect(true, given), MISSED: sql.array_except(true, given)}
+    outcomes[WRONG] = sql.array_except(given, true)
+    counts = {
+        (name, how): count
+        for how, these in outcomes.items()
+        for name, count in scored.select(sql.explode(these).alias("name")).groupBy("name").count().collect()
+    }
+
+    def add_loss(total: Column, entry: Column) -> Column:
+        has_it = sql.when(sql.array_contains(true, entry["key"]), _surprise(entry["value"], LEAST_SCORE))
+        return total + has_it.otherwise(_surprise(1 - entry["value"].cast("double"), LEAST_DOUBT))
+
+    row_loss = sql.aggregate(sql.map_entries("scores"), sql.lit(0.0), add_loss) / len(names)
+    all_right = (sql.size(outcomes[MISSED]) + sql.size(outcomes[WRONG]) == 0).cast("double")
+    loss, accuracy = scored.agg(sql.avg(row_loss), sql.avg(all_right)).collect()[0]
+    return {"loss": loss, **metrics.label_set_metrics(counts, names, accuracy)}, counts
+
+
+def _numbers(scored: DataFrame, names: Sequence[str]) -> tuple[Metrics, Counts]:
+    pairs = scored.select("true", sql.col("score").cast("double").alias("score"))
+    ranked = with_rank(with_rank(pairs, "true", "true_rank"), "score", "score_rank")
+
+    def correlation(one: str, other: str) -> Column:
+        # Spark's own corr fails on a constant column in ANSI mode.
+        return sql.try_divide(sql.covar_pop(one, other), sql.stddev_pop(one) * sql.stddev_pop(other))
+
+    error = sql.col("true") - sql.col("score")
+    sums = (sql.avg(error * error), sql.avg(sql.abs(error)))
+    row = ranked.agg(*sums, correlation("true", "score"), correlation("true_rank", "score_rank")).collect()[0]
+    return {"loss": row[0], **metrics.number_metrics(*row)}, {}

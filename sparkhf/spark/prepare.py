@@ -1,0 +1,135 @@
+"""The job that turns a dataset or files into Delta tables, one for each split."""
+
+import re
+import tempfile
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pyspark.sql import DataFrame
+from pyspark.sql import types as kinds
+
+from sparkhf.errors import UsageError, some, without_password
+from sparkhf.settings import check
+from sparkhf.spark.columns import find_column, quoted
+from sparkhf.spark.importing import read_splits
+from sparkhf.spark.labelled import kept
+from sparkhf.spark.labels import MAX_LABELS, names_as_metadata, names_in_metadata, read_labels
+from sparkhf.spark.output import Output
+from sparkhf.spark.progress import say, warn
+from sparkhf.spark.stratify import SPLIT, with_split
+from sparkhf.spark.tables import Input, is_path, job_session
+from sparkhf.spark.work_dir import shared_folder
+from sparkhf.training_settings import LabelSettings, PrepareSettings
+
+VALIDATION_FRACTION = 0.1
+
+
+@dataclass(frozen=True)
+class Summary:
+    tables: dict[str, str]  # by split
+    rows: dict[str, int]
+    labels: list[str]
+    seconds: float
+    warnings: list[str]
+
+
+def prepare(input: Any = None, **settings: Any) -> Summary:
+    """Writes `input`, a hub dataset, files or a DataFrame, as a Delta table for each split, with its label names.
+
+    The settings are those of `sparkhf prepare --help`, with underscores.
+    """
+    started = time.monotonic()
+    job = check(PrepareSettings, settings if input is None else {"input": input, **settings})
+    if not isinstance(job.input, str | DataFrame):
+        raise UsageError(f"The input must be a hub id, a path or a Spark DataFrame, not {type(job.input)}.")
+    spark = job_session(job.input if isinstance(job.input, DataFrame) else None, job.output)
+    name = without_password(job.input) if isinstance(job.input, str) else "the DataFrame"
+
+    with ExitStack() as stack:
+
+        def scratch() -> Path:
+            shared = stack.enter_context(shared_folder(spark, job.work_dir))
+            return Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="prepare-", dir=shared)))
+
+        splits = read_splits(spark, job, scratch)
+        if len(splits) == 1:
+            splits = {"train": next(iter(splits.values()))}
+        if "train" not in splits:
+            raise UsageError(f"{name} has the splits {some(splits)}, and none for training.")
+        source = Input(splits["train"], name)
+        fractions = _fractions(job, splits, name)
+        if source.rows.isEmpty():
+            raise UsageError(f"{name} has no rows to train on.")
+        labels, warnings = _survey_labels(source, job)
+        outputs = {split: Output(spark, _table_name(job.output, split)) for split in (*splits, *fractions)}
+        for output in outputs.values():
+            for rows in splits.values():
+                output.check(Input(rows, name), job.overwrite, job="prepare")
+        if fractions:
+            marked = stack.enter_context(kept(_marked(source, job, fractions)))
+            splits.update({split: marked.where(marked[SPLIT] == split).drop(SPLIT) for split in ("train", *fractions)})
+        splits = {split: stack.enter_context(kept(_named(rows, job))) for split, rows in splits.items()}
+        # All are read before any is written, so that a bad file leaves every table as it was.
+        counts = {split: rows.count() for split, rows in splits.items()}
+        for split in ("train", *fractions):
+            if not counts[split]:
+                raise UsageError(
+                    f'{name} has too few different rows for a {split} split. Change the fractions, or "column".'
+                )
+        for split, rows in splits.items():
+            outputs[split].replace(rows, {"job": "prepare", "input": name, "split": split, "seed": job.seed})
+            say(f"{outputs[split].name}: {counts[split]:,} rows")
+
+    tables = {split: output.name for split, output in outputs.items()}
+    return Summary(tables, counts, labels, round(time.monotonic() - started, 1), warn(warnings))
+
+
+def _fractions(job: PrepareSettings, splits: dict[str, DataFrame], name: str) -> dict[str, float]:
+    """The splits to take from the training rows."""
+    fractions = {}
+    for split, asked in (("validation", job.validation_fraction), ("test", job.test_fraction)):
+        present = any(other.startswith(split) for other in splits)
+        if asked and present:
+            raise UsageError(f'{name} has its own {split} split, so "{split}_fraction" does not apply.')
+        if asked or (asked is None and not present):
+            fractions[split] = asked or VALIDATION_FRACTION
+    return fractions
+
+
+def _survey_labels(source: Input, job: PrepareSettings) -> tuple[list[str], list[str]]:
+    """The label names and warnings that training would find. It refuses now what it would refuse then."""
+    rows = source.rows.select(find_column(source, job.label).alias("label"))
+    amounts = isinstance(rows.schema[0].dataType, kinds.IntegralType) and rows.distinct().count() > MAX_LABELS
+    reading = LabelSettings(label=job.label, label_names=job.label_names, problem="regression" if amounts else None)
+    labels = read_labels(rows, reading, source.name)
+    return ([] if labels.problem == "regression" else labels.names), labels.warnings
+
+
+def _marked(source: Input, job: PrepareSettings, fractions: dict[str, float]) -> DataFrame:
+    others = [column for column in source.rows.schema if column.name.casefold() != job.label.casefold()]
+    texts = [column for column in others if isinstance(column.dataType, kinds.StringType | kinds.BinaryType)]
+    together = [find_column(source, name) for name in job.column] or [quoted(c.name) for c in texts or others]
+    if not together:
+        raise UsageError(f'{source.name} has no column but "{job.label}".')
+    return with_split(source.rows, find_column(source, job.label), together, fractions, job.seed)
+
+
+def _named(rows: DataFrame, job: PrepareSettings) -> DataFrame:
+    """The label column with the names that were given."""
+    columns = []
+    for column in rows.schema:
+        is_label = column.name.casefold() == job.label.casefold()
+        names = job.label_names if is_label and job.label_names else names_in_metadata(column)
+        metadata = {**column.metadata, **(names_as_metadata(names) if names else {})}
+        columns.append(quoted(column.name).alias(column.name, metadata=metadata))
+    return rows.select(*columns)
+
+
+def _table_name(output: str, split: str) -> str:
+    split = re.sub(r"\W", "_", split)
+    if is_path(output):
+        return f"{output.rstrip('/')}/{split}"
+    return f"{output[:-1]}_{split}`" if output.endswith("`") else f"{output}_{split}"

@@ -1,0 +1,121 @@
+"""Moves a registered model's alias: to a version that beats the holder, by force, or back."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sparkhf.errors import UsageError
+from sparkhf.models.registry import URI, RegisteredModel, check_alias
+from sparkhf.settings import ModelSettings, check
+from sparkhf.spark.labelled import Labelled, open_labelled, select_labelled
+from sparkhf.spark.measure import measure
+from sparkhf.spark.progress import say, warn
+from sparkhf.spark.tables import Table, job_session, read_input
+from sparkhf.spark.udf import ship_model
+from sparkhf.tasks.metrics import improvement
+from sparkhf.training.logbook import read_record
+from sparkhf.training_settings import PromoteSettings
+
+# Less than this is rounding, as between two copies of one model.
+LEAST_IMPROVEMENT = 1e-6
+# The settings that a model's record supplies.
+RECORDED = ("column", "label", "label_names", "problem", "minus_one", "metric")
+
+
+@dataclass(frozen=True)
+class Promotion:
+    promoted: bool  # whether the alias moved
+    alias: str
+    model_uri: str
+    version: int
+    holder: int | None  # the version that had the alias before
+    metric: str | None = None
+    score: float | None = None
+    holder_score: float | None = None
+
+
+def promote(model: Any = None, **settings: Any) -> Promotion:
+    """Moves an alias of the registered `model` to a version, if it has no holder or the version beats the holder.
+
+    The settings are those of `sparkhf promote --help`, with underscores.
+    """
+    job = check(PromoteSettings, settings if model is None else {"model": model, **settings})
+    check_alias(job.alias)
+    uri = URI.fullmatch(job.model)
+    in_uri = (uri["version"], uri["alias"]) if uri else (None, None)
+    if any(in_uri) and (job.version or job.rollback):
+        raise UsageError(f'{job.model} names a version. With "version" or "rollback", give the model\'s name alone.')
+    registered = RegisteredModel(uri["name"] if uri else job.model)
+    holder = registered.holder(job.alias)
+    version = (
+        _previous(registered, job.alias, holder)
+        if job.rollback
+        else registered.find(job.version or in_uri[0], in_uri[1])
+    )
+    promotion = Promotion(False, job.alias, registered.uri(version), version, holder)
+    if version == holder:
+        say(f'Version {version} already has the alias "{job.alias}".')
+        return promotion
+    if job.force or job.rollback or holder is None:
+        return _move(registered, promotion, remember=not job.rollback)
+
+    record = read_record(promotion.model_uri)
+    recorded = {name: record[name] for name in RECORDED if name in record and name not in job.model_fields_set}
+    job = job.model_copy(update=recorded)
+    with _validation_rows(job, record, promotion.model_uri) as rows:
+        warn(rows.labels.warnings)
+        score = _score(rows, promotion.model_uri, job.metric, job.trust_remote_code)
+        promotion = replace(promotion, metric=job.metric, score=score)
+        return challenge(registered, promotion, rows, job.min_improvement, job.trust_remote_code)
+
+
+def challenge(
+    registered: RegisteredModel, promotion: Promotion, rows: Labelled, min_improvement: float, trust_remote_code: bool
+) -> Promotion:
+    """Scores the holder on the `rows` that gave the promotion its score, and moves the alias if the holder loses."""
+    metric = str(promotion.metric)
+    if promotion.holder is None:
+        return _move(registered, promotion)
+    to_beat = _score(rows, registered.uri(promotion.holder), metric, trust_remote_code)
+    promotion = replace(promotion, holder_score=to_beat)
+    say(f"{metric}: {promotion.score} for version {promotion.version}, {to_beat} for version {promotion.holder}.")
+    gain = improvement(metric, promotion.score, to_beat)
+    if gain > LEAST_IMPROVEMENT and gain >= min_improvement - LEAST_IMPROVEMENT:
+        return _move(registered, promotion)
+    say(f'Version {promotion.holder} keeps the alias "{promotion.alias}".')
+    return promotion
+
+
+def _move(registered: RegisteredModel, promotion: Promotion, remember: bool = True) -> Promotion:
+    registered.move(promotion.alias, promotion.version, promotion.holder, remember)
+    say(f"models:/{registered.name}@{promotion.alias} is now version {promotion.version}.")
+    return replace(promotion, promoted=True)
+
+
+def _previous(registered: RegisteredModel, alias: str, holder: int | None) -> int:
+    if holder is None or (previous := registered.replaced_by(holder, alias)) is None:
+        raise UsageError(
+            f'sparkhf knows no earlier holder of "{alias}" in "{registered.name}". Name one with "version" and "force".'
+        )
+    return previous
+
+
+def _score(rows: Labelled, uri: str, metric: str, trust_remote_code: bool) -> float | None:
+    model = ship_model(rows.rows.sparkSession, ModelSettings(model=uri, trust_remote_code=trust_remote_code), {})
+    measured = measure(rows, model, metric)
+    warn(measured.warnings)
+    return measured.metrics[metric]
+
+
+@contextmanager
+def _validation_rows(job: PromoteSettings, record: Mapping[str, Any], uri: str) -> Iterator[Labelled]:
+    own = record.get("validation", {}) if job.validation is None else {}
+    if job.validation is not None:
+        source = read_input(job_session(job.validation), job.validation)
+    elif own.get("table"):
+        source = Table(job_session(own["table"]), own["table"]).read(own["version"])
+    else:
+        raise UsageError(f'{uri} has no record of a table that it was validated on. Name one with "validation".')
+    with open_labelled(select_labelled(source, job, own.get("group", ())), job, source.name) as rows:
+        yield rows.split(own["fraction"])[1] if own.get("fraction") else rows

@@ -1,0 +1,109 @@
+"""The rows of a training job: those to train on, those to validate on, and what their labels make of the model."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from pyspark.sql import SparkSession
+
+from sparkhf.errors import UsageError, some, without_password
+from sparkhf.spark.labelled import Labelled, open_labelled, select_labelled
+from sparkhf.spark.labels import names_in_metadata
+from sparkhf.spark.sharding import survey
+from sparkhf.spark.tables import Input, read_input
+from sparkhf.tasks.metrics import check_metric
+from sparkhf.tasks.objectives import OBJECTIVES, Objective
+from sparkhf.training_settings import TrainSettings
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    training: Labelled
+    validation: Labelled
+    rows: int
+    validation_rows: int
+    fingerprint: str
+    unlabelled: int
+    textless: int
+    warnings: list[str]
+
+    def objective(self, job: TrainSettings, config: Any) -> Objective:
+        """`config` is the starting model's. If it has these labels already, they keep their places in its head."""
+        labels, counts = self.training.labels, self.training.counts()
+        if labels.problem == "classification" and len(counts) < 2:
+            raise UsageError(" ".join([f"All training rows have the one label {some(counts)}.", *self.warnings]))
+        if not labels.names:
+            raise UsageError(f'Column "{job.label}" holds only empty arrays.')
+        names, folded = labels.names, {name.casefold(): name for name in labels.names}
+        own = [str(name).casefold() for _, name in sorted(config.id2label.items())]
+        if sorted(own) == sorted(folded) and len(folded) == len(names):
+            names = [folded[name] for name in own]
+        objective = OBJECTIVES[labels.problem](names)
+        check_metric(job.metric, labels.problem, names)
+        if job.class_weights is not None:
+            objective.weigh(job.class_weights, counts, self.rows)
+        return objective
+
+
+class Tables:
+    """The job's tables, each held at its present version and with its columns checked."""
+
+    def __init__(self, spark: SparkSession, job: TrainSettings) -> None:
+        self.job, self.input = job, read_input(spark, job.input)
+        self.selected = select_labelled(self.input, job, job.group)
+        self.validation = None if job.validation is None else read_input(spark, job.validation)
+        self.selected_validation = select_labelled(self.validation, job) if self.validation else None
+
+    @contextmanager
+    def read(self) -> Iterator[TrainingData]:
+        job = self.job
+        with ExitStack() as stack:
+            read = [stack.enter_context(open_labelled(self.selected, job, self.input.name))]
+            if self.validation is None or self.selected_validation is None:
+                training, validation = read[0].split(job.validation_fraction)
+            else:
+                labels = read[0].labels
+                # Numbers mean there what they mean here, unless that table has names of its own.
+                has_own = names_in_metadata(self.selected_validation.schema["label"])
+                names = job.label_names if has_own else labels.given_names
+                alike = {"problem": labels.problem, "minus_one": labels.minus_one, "label_names": names}
+                opened = open_labelled(self.selected_validation, job.model_copy(update=alike), self.validation.name)
+                read.append(stack.enter_context(opened))
+                training, validation = read
+                if unseen := sorted(validation.counts().keys() - set(labels.names)):
+                    raise UsageError(
+                        f"The validation rows have the labels {some(unseen)}, which no training row has. Those have "
+                        f"{some(labels.names)}."
+                    )
+            (rows, mark), (validation_rows, validation_mark) = survey(training), survey(validation)
+            if not (rows and validation_rows):
+                raise UsageError(
+                    f"Holding out {job.validation_fraction:.0%} leaves {rows:,} rows to train on and "
+                    f'{validation_rows:,} to validate on. Give "validation", or another "validation_fraction" or "group".'
+                )
+            yield TrainingData(
+                training,
+                validation,
+                rows,
+                validation_rows,
+                fingerprint=f"{mark} {validation_mark}",
+                unlabelled=sum(part.unlabelled for part in read),
+                textless=sum(part.textless for part in read),
+                warnings=[warning for part in read for warning in part.labels.warnings],
+            )
+
+    def origins(self) -> dict[str, Any]:
+        """For the run's settings."""
+        sources = {"input": self.input, "validation": self.validation}
+        origins: dict[str, Any] = {}
+        for role, source in sources.items():
+            shown = source and (source.reference or " ".join([source.name, *source.folders()]))
+            origins.update({role: shown, f"{role}_version": source and source.version})
+        return origins
+
+    def validation_record(self) -> dict[str, Any]:
+        """How to find the validation rows again."""
+        source: Input = self.validation or self.input
+        held_out = {} if self.validation else {"fraction": self.job.validation_fraction, "group": self.job.group}
+        return {"table": source.reference and without_password(source.reference), "version": source.version, **held_out}

@@ -1,0 +1,81 @@
+"""The model in training: rows in, logits out."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparkhf.compat import load_weights, quiet_transformers
+from sparkhf.engine.linear import measure_gains
+from sparkhf.engine.packed import why_not_packed
+from sparkhf.engine.padded import PaddedModel
+from sparkhf.errors import UsageError, first_line
+from sparkhf.models.files import edit_json
+from sparkhf.tasks.base import Encoded, Task
+from sparkhf.training.recipe import StartingModel
+
+# On a CPU, casting eats a smaller gain on the bare product, and all of it in a narrower model.
+WORTHWHILE_GAIN, LEAST_WIDTH = 2.0, 256
+
+
+class Learner(nn.Module):
+    def __init__(self, start: StartingModel, seed: int, device: torch.device) -> None:
+        super().__init__()
+        task = start.open_task()
+        torch.manual_seed(seed)
+        try:
+            self.model, missing, mismatched = load_weights(task.auto_class, start.folder, start.trust_remote_code)
+        except ValueError as error:
+            raise UsageError(f"transformers cannot load the model for {task.name}: {first_line(error)}") from error
+        for name in (*missing, *mismatched):
+            if name.startswith(f"{self.model.base_model_prefix}.") and "pooler" not in name:
+                raise UsageError(f"The model's weights do not fit its config.json: {name} is missing or misshapen.")
+        self.autocast: torch.dtype | None = None
+        self.padded = _padded(self.model.eval(), task)
+        if why_not_packed(self.model.config) is None:
+            for name, weight in self.model.named_parameters():
+                # Softmax cancels a key's bias. Its gradient is rounding noise, which Adam would blow up into steps.
+                weight.requires_grad_(not name.endswith((".key.bias", ".k_lin.bias")))
+        self.to(device)
+
+    def forward(self, rows: Sequence[Encoded]) -> Tensor:
+        with torch.autocast(self.model.device.type, self.autocast, enabled=self.training and bool(self.autocast)):
+            return torch.stack(list(self.padded.run(rows))).float()
+
+    def groups(self, weight_decay: float | None) -> list[dict[str, Any]]:
+        """The optimizer's groups. With None, the optimizer's own decay holds for matrices."""
+        weights = [weight for weight in self.parameters() if weight.requires_grad]
+        decay = {} if weight_decay is None else {"weight_decay": weight_decay}
+        return [
+            {"params": [weight for weight in weights if weight.dim() > 1], **decay},
+            {"params": [weight for weight in weights if weight.dim() <= 1], "weight_decay": 0.0},
+        ]
+
+    def quickest_precision(self) -> str:
+        device = self.model.device
+        if device.type == "cuda":
+            return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp16"
+        wide = getattr(self.model.config, "hidden_size", 0) >= LEAST_WIDTH
+        return "bf16" if wide and measure_gains().get("bf16", 0) >= WORTHWHILE_GAIN else "fp32"
+
+    def save(self, folder: Path, weights: dict[str, Tensor]) -> None:
+        with quiet_transformers():
+            self.model.save_pretrained(folder, state_dict=weights)
+        # DeepSpeed may have cast the model itself; the weights given are fp32.
+        edit_json(folder / "config.json", without=("dtype", "torch_dtype", "_name_or_path"))
+
+
+def _padded(model: Any, task: Task) -> PaddedModel:
+    """Pads on the side that leaves a row's logits as they are when it runs alone, as it will in scoring."""
+    rows = [row for row in task.encode([("a",), ("a b c d e f g",)]) if isinstance(row, Encoded)]
+    with torch.no_grad():
+        for side in ("right", "left"):
+            padded = PaddedModel(model, task.reads, side)
+            alone = torch.stack([padded.run([row])[0] for row in rows])
+            if not alone.isfinite().all():
+                raise UsageError("The model gives NaN or infinity before any training. Some of its weights are broken.")
+            if torch.allclose(torch.stack(list(padded.run(rows))), alone, rtol=1e-3, atol=1e-4):
+                return padded
+    raise UsageError(f"Padding changes the answers of a {type(model).__name__}, so it cannot be trained in batches.")

@@ -1,0 +1,159 @@
+"""The training loop, which every rank runs in step with the others."""
+
+import hashlib
+import math
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparkhf.errors import UsageError
+from sparkhf.tasks.metrics import Metrics, improvement
+from sparkhf.training.gangs import Gang
+from sparkhf.training.learner import Learner
+from sparkhf.training.network import bytes_sent
+from sparkhf.training.recipe import Recipe
+from sparkhf.training.schedule import deal, rate_factor
+from sparkhf.training.shards import Example
+from sparkhf.training.steppers import Pass, PlainStepper, Stepper
+from sparkhf.training.zero import DeepSpeedStepper
+
+SECONDS_BETWEEN_CHECKPOINTS, SECONDS_BETWEEN_NOTES = 300, 1
+CURVE_POINTS = 200
+# Validation sorts this many steps' rows at once, so that it pads little.
+VALIDATION_STEPS = 16
+
+
+class Loop:
+    def __init__(self, recipe: Recipe, gang: Gang) -> None:
+        self.recipe, self.gang, self.settings, self.objective = recipe, gang, recipe.settings, recipe.objective
+        # Rank 0's view, in case another node's is stale.
+        self.state = state = gang.gather(recipe.run.state())[0]
+        self.learner = Learner(recipe.model, self.settings.seed, gang.device)
+        precision = state.precision or self._agreed_precision()
+        self.stepper: Stepper
+        if recipe.deepspeed is None:
+            self.stepper = PlainStepper(self.learner, gang, self.settings, precision)
+        else:
+            self.stepper = DeepSpeedStepper(self.learner, gang, recipe, precision)
+        state.precision = self.stepper.precision
+        if state.checkpoint:
+            self.stepper.load(recipe.run.path / state.checkpoint)
+        self.losses: list[float] = []
+        self.saved_at = self.shown_at = time.monotonic()
+
+    def run(self) -> None:
+        recipe, state, settings = self.recipe, self.state, self.settings
+        while not state.finished:
+            epoch, steps_done = divmod(state.step, recipe.epoch_steps)
+            self.stepper.module.train()
+            for rows in recipe.training.batches(settings.batch_size, settings.seed, epoch, skip=steps_done):
+                checkpoint_due = self._step(rows)
+                if checkpoint_due and state.step % recipe.epoch_steps:
+                    self._checkpoint()
+            state.epochs.append(self._validate())
+            self._keep_if_best()
+            stale = len(state.epochs) - state.best_epoch
+            state.finished = state.step == recipe.steps or stale == settings.patience
+            self._checkpoint()
+
+    def _agreed_precision(self) -> str:
+        if self.settings.precision != "auto":
+            return self.settings.precision
+        wishes = set(self.gang.gather(self.learner.quickest_precision()))
+        return wishes.pop() if len(wishes) == 1 else "fp32"
+
+    def _deal(self, rows: Sequence[Example], passes: int) -> list[list[Example]]:
+        parts = deal([len(row.encoded.ids) for row in rows], self.gang.rank, self.gang.size, passes)
+        return [[rows[index] for index in part] for part in parts]
+
+    def _step(self, rows: list[Example]) -> bool:
+        """Returns whether a checkpoint is due."""
+        state, settings, every = self.state, self.settings, self.recipe.checkpoint_steps
+        # Seeded afresh, so that a resumed run draws the same dropout with no generator's state to save.
+        seed = hashlib.sha256(f"{settings.seed} {state.step} {self.gang.rank}".encode()).digest()
+        torch.manual_seed(int.from_bytes(seed[:8], "big"))
+        scale = 1 / sum(self.objective.share(row.label) for row in rows)
+        # A rank with no rows still takes part in the exchange, with a row that counts for nothing.
+        parts = self._deal(rows, settings.gradient_accumulation)
+        passes = [self._pass(part or rows[:1], scale if part else 0) for part in parts]
+        factor = rate_factor(state.step, self.recipe.steps, settings.warmup_ratio, settings.schedule)
+        point = self.stepper.step(passes, factor)
+        state.step, state.rows = state.step + 1, state.rows + len(rows)
+
+        late = time.monotonic() - self.saved_at > SECONDS_BETWEEN_CHECKPOINTS
+        losses, lates = zip(*self.gang.gather((point["loss"], late)), strict=True)
+        self._check_finite(sum(losses), "loss")
+        if state.precision != "fp16":  # where such a step is skipped, and the loss scale lowered
+            self._check_finite(point.get("grad_norm", 0), "gradient")
+        self._record({**point, "loss": sum(losses)})
+        return state.step % every == 0 if every else lates[0]
+
+    def _pass(self, rows: list[Example], scale: float) -> Pass:
+        def run(module: nn.Module) -> Tensor:
+            logits = module([row.encoded for row in rows])
+            return self.objective.loss(logits, [row.label for row in rows], weighted=True) * scale
+
+        return run
+
+    def _check_finite(self, value: float, what: str) -> None:
+        if not math.isfinite(value):
+            raise UsageError(
+                f"The {what} is not finite ({value}) at step {self.state.step}, so the run stops and nothing is "
+                'registered. Lower "learning_rate", scale very large labels down, or set "precision" to fp32.'
+            )
+
+    def _record(self, point: dict[str, float]) -> None:
+        self.losses.append(point["loss"])
+        step, steps = self.state.step, self.recipe.steps
+        mean = {**point, "loss": sum(self.losses) / len(self.losses), "step": step}
+        self.state.loss = mean["loss"]
+        if step % -(-steps // CURVE_POINTS) == 0 or step == steps:
+            self.state.curve.append({name: value for name, value in mean.items() if math.isfinite(value)})
+            self.losses.clear()
+        if self.gang.rank == 0 and time.monotonic() - self.shown_at > SECONDS_BETWEEN_NOTES:
+            self.recipe.run.show(self.state)
+            self.shown_at = time.monotonic()
+
+    @torch.no_grad()
+    def _validate(self) -> Metrics:
+        self.stepper.module.eval()
+        validation, settings = self.recipe.validation, self.settings
+        loss, outcomes = 0.0, Counter[Any]()
+        for rows in validation.batches(settings.batch_size * VALIDATION_STEPS, seed=0, epoch=0):
+            # Equally many passes on every rank: under ZeRO-3, each gathers the weights from all.
+            for part in self._deal(rows, -(-len(rows) // settings.batch_size) * settings.gradient_accumulation):
+                logits = self.stepper.module([row.encoded for row in part or rows[:1]])
+                if labels := [row.label for row in part]:
+                    loss += float(self.objective.loss(logits, labels, weighted=False))
+                    outcomes.update(self.objective.outcomes(logits.cpu().numpy(), labels))
+        losses, counters = zip(*self.gang.gather((loss, outcomes)), strict=True)
+        self._check_finite(sum(losses), "validation loss")
+        measured = self.objective.measure(sum(counters, Counter()), len(validation))
+        return {"loss": sum(losses) / len(validation), **measured}
+
+    def _keep_if_best(self) -> None:
+        state, metric = self.state, self.settings.metric
+        new, best = state.epochs[-1][metric], state.epochs[state.best_epoch - 1][metric]
+        if state.best is None or improvement(metric, new, best) > 0:
+            state.best, state.best_epoch = self.recipe.run.name_for("model", state.step), len(state.epochs)
+            weights = self.stepper.weights()
+            if self.gang.rank == 0:
+                self.learner.save(self.recipe.run.path / state.best, weights)
+
+    def _checkpoint(self) -> None:
+        state, run = self.state, self.recipe.run
+        state.checkpoint = None if state.finished else run.name_for("checkpoint", state.step)
+        if state.checkpoint:
+            self.stepper.save(run.path / state.checkpoint)
+        sent = self.gang.gather(bytes_sent() if self.gang.size > 1 else 0)
+        state.bytes_sent = None if None in sent else sum(sent)
+        if self.gang.rank == 0:
+            run.commit(state)
+            run.show(state)
+        # No rank starts the next checkpoint while the old ones are being cleared away.
+        self.gang.gather(None)
+        self.saved_at = time.monotonic()

@@ -1,0 +1,84 @@
+"""All that the ranks are told about a run, and the folder of the model that they start from."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sparkhf.models import Bundle
+from sparkhf.models.files import SENTENCE_TRANSFORMERS_FILES, edit_json
+from sparkhf.tasks import load_parts, task_named
+from sparkhf.tasks.base import Task
+from sparkhf.tasks.objectives import Objective
+from sparkhf.training.checkpoints import RunFolder
+from sparkhf.training.shards import Shards
+from sparkhf.training_settings import LoopSettings
+
+if TYPE_CHECKING:
+    from sparkhf.training.gangs import Gang
+
+
+@dataclass(frozen=True)
+class StartingModel:
+    """The model's files, with the run's labels and length limit in their settings."""
+
+    folder: Path
+    task: str
+    trust_remote_code: bool
+
+    def write(self, bundle: Bundle, config: Any, objective: Objective, max_length: int, dropout: float | None) -> None:
+        self.folder.mkdir()
+        for file in bundle.files:
+            if "/" not in file and file not in SENTENCE_TRANSFORMERS_FILES:
+                shutil.copyfile(bundle.folder / file, self.folder / file)
+        rates = [
+            name
+            for name, value in config.to_dict().items()
+            if re.search("dropout|pdrop|layerdrop|drop_path", name) and type(value) in (int, float)
+        ]
+        edit_json(
+            self.folder / "config.json",
+            without=("architectures", "num_labels", "_num_labels", "sparkhf_function_to_apply"),
+            **objective.config(),
+            **({} if dropout is None else dict.fromkeys(rates, dropout)),
+        )
+        edit_json(self.folder / "tokenizer_config.json", model_max_length=max_length)
+
+    def open_task(self) -> Task:
+        """The same task that will score with the trained model, so that both encode alike."""
+        kind = task_named(self.task)
+        return kind(load_parts(self.folder, self.trust_remote_code), kind.Options(), None)
+
+    def complete(self, trained: Path) -> None:
+        """Adds the tokenizer and any code to a folder of trained weights and their config."""
+        for path in self.folder.iterdir():
+            if path.name != "config.json" and ".safetensors" not in path.name:
+                shutil.copyfile(path, trained / path.name)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    run: RunFolder
+    model: StartingModel
+    objective: Objective
+    training: Shards
+    validation: Shards
+    settings: LoopSettings
+    deepspeed: dict[str, Any] | None = None
+    checkpoint_steps: int | None = None
+
+    @property
+    def epoch_steps(self) -> int:
+        return -(-len(self.training) // self.settings.batch_size)
+
+    @property
+    def steps(self) -> int:
+        return self.epoch_steps * self.settings.epochs
+
+    def fit(self, gang: Gang) -> None:
+        from sparkhf.training.loop import Loop
+
+        Loop(self, gang).run()

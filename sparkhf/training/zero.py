@@ -1,0 +1,81 @@
+"""Steps through DeepSpeed's engine, which may spread the optimizer, gradients and weights over the ranks."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor
+
+from sparkhf.errors import UsageError
+from sparkhf.training.deepspeed_config import completed
+from sparkhf.training.gangs import Gang
+from sparkhf.training.learner import Learner
+from sparkhf.training.recipe import Recipe
+from sparkhf.training.steppers import Pass
+
+
+class DeepSpeedStepper:
+    def __init__(self, learner: Learner, gang: Gang, recipe: Recipe, precision: str) -> None:
+        os.environ["DS_ACCELERATOR"] = gang.device.type
+        # DeepSpeed builds its kernels with ninja, which pip puts beside Python.
+        os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
+        gang.start_process_group()
+        import deepspeed
+
+        # On a CPU it would first spend a minute compiling an all-reduce that only inference uses.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        self.model, self.gang, self.settings = learner.model, gang, recipe.settings
+        config = completed(recipe.deepspeed or {}, self.settings, recipe.steps, gang.size, precision)
+        self.precision = next((half for half in ("bf16", "fp16") if config[half]["enabled"]), "fp32")
+        groups = learner.groups(self.settings.weight_decay)
+        optimizer = None if "optimizer" in config else torch.optim.AdamW(groups, self.settings.learning_rate)
+        try:
+            self.module, *_ = deepspeed.initialize(
+                model=learner, optimizer=optimizer, model_parameters=groups, config=config
+            )
+        except (ValidationError, AssertionError, ValueError) as error:
+            raise UsageError(f"DeepSpeed refuses its config: {' '.join(str(error).split())}") from error
+
+    def step(self, passes: Sequence[Pass], rate_factor: float) -> dict[str, float]:
+        engine, losses = self.module, []
+        if engine.lr_scheduler is None:
+            for group in engine.optimizer.param_groups:
+                group["lr"] = self.settings.learning_rate * rate_factor
+        rate = engine.get_lr()[0]
+        for run in passes:
+            loss = run(engine)
+            # The engine averages over ranks and passes, and steps after the last pass.
+            engine.backward(loss * self.gang.size * len(passes))
+            engine.step()
+            losses.append(loss.detach())
+        norm = engine.get_global_grad_norm()
+        return {
+            "loss": float(sum(losses)),
+            "learning_rate": rate,
+            **({} if norm is None else {"grad_norm": float(norm)}),
+        }
+
+    def weights(self) -> dict[str, Tensor]:
+        import deepspeed
+
+        whole: dict[int, Tensor] = {}
+        for weight in self.model.parameters():
+            # The optimizer has the fp32 original of a weight that it trains. ZeRO-3 leaves a rank a slice of any.
+            value = deepspeed.utils.safe_get_full_fp32_param(weight) if weight.requires_grad else None
+            with deepspeed.zero.GatheredParameters([weight], enabled=value is None):
+                if self.gang.rank == 0:
+                    whole[id(weight)] = (
+                        (weight if value is None else value).detach().to("cpu", torch.float32, copy=True)
+                    )
+        named = self.model.state_dict(keep_vars=True).items()
+        return {name: whole.get(id(tensor), tensor) for name, tensor in named}
+
+    def save(self, folder: Path) -> None:
+        self.module.save_checkpoint(str(folder), "step", save_latest=False)
+
+    def load(self, folder: Path) -> None:
+        if self.module.load_checkpoint(str(folder), "step")[0] is None:
+            raise FileNotFoundError(f"DeepSpeed found no checkpoint in {folder}.")
