@@ -16,8 +16,14 @@ os.environ.update(
     SPARKHF_CACHE_DIR=str(SCRATCH / "node"),
     HF_MODULES_CACHE=str(SCRATCH / "modules"),
     HF_HUB_DISABLE_TELEMETRY="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+    HF_DATASETS_CACHE=str(SCRATCH / "datasets"),
+    MLFLOW_DISABLE_TELEMETRY="true",
+    GLOO_SOCKET_IFNAME="lo",
     PYSPARK_PYTHON=sys.executable,
 )
+for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "MLFLOW_EXPERIMENT_NAME", "MLFLOW_EXPERIMENT_ID"):
+    os.environ.pop(name, None)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
@@ -47,6 +53,16 @@ def spark():
     )
     yield session
     session.stop()
+
+
+@pytest.fixture(scope="session")
+def mlflow():
+    """The module, on one SQLite store for all tests, since making one takes seconds."""
+    import mlflow
+
+    mlflow.set_tracking_uri(f"sqlite:///{SCRATCH}/mlflow.db")
+    mlflow.set_experiment(experiment_id=mlflow.create_experiment("tests", str(SCRATCH / "artifacts")))
+    return mlflow
 
 
 @pytest.fixture

@@ -21,6 +21,10 @@ def serve(answer):
         def do_GET(self):
             self.wfile.write(self.do_HEAD())
 
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.do_GET()
+
         def log_message(self, *arguments):
             pass
 

@@ -5,8 +5,9 @@ import sys
 import pytest
 
 from sparkhf import cli
-from sparkhf.settings import InferSettings
-from sparkhf.tasks import TASK_OPTIONS, split_settings
+from sparkhf.settings import InferSettings, check
+from sparkhf.tasks import split_settings
+from sparkhf.tasks.metrics import check_metric
 from tests.reference import ROOT
 from tests.tiny import numbered
 
@@ -28,11 +29,35 @@ def test_flags_beat_the_config_and_stdout_ends_with_the_summary(spark, tiny, tmp
     assert len(spark.read.format("delta").load(f"{tmp_path}/out").first().prediction.scores) == 2
 
 
-def test_help_has_a_flag_for_every_setting(capsys):
+@pytest.mark.parametrize("job", cli.JOBS)
+def test_help_has_a_flag_and_the_docs_an_entry_for_every_setting(capsys, job):
     with pytest.raises(SystemExit, match="0"):
-        cli.main(["infer", "--help"])
-    shown = capsys.readouterr().out
-    assert all(f"--{name.replace('_', '-')} " in shown for name in (*InferSettings.model_fields, *TASK_OPTIONS))
+        cli.main([job, "--help"])
+    shown, docs = capsys.readouterr().out, "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    assert [name for name in cli.JOBS[job].names if f"--{name.replace('_', '-')} " not in shown] == []
+    assert [name for name in cli.JOBS[job].names if f"`{name}`" not in docs] == []
+    assert (ROOT / "jobs" / f"{job}.py").exists()
+
+
+@pytest.mark.parametrize("task", ["cola", "mnli", "mnli-mm", "mrpc", "qnli", "qqp", "rte", "sst2", "stsb", "wnli"])
+def test_glue_file_serves_every_job_with_its_columns_and_metric(task):
+    jobs = {}
+    for name in ("prepare", "train", "evaluate"):
+        job, settings = cli._parse([name, "--config", str(ROOT / f"conf/glue/{task}.yaml")])
+        jobs[name] = check(job.settings, settings)
+    train, evaluate = jobs["train"], jobs["evaluate"]
+    assert train.input == f"{jobs['prepare'].output}/train"
+    assert (evaluate.input, evaluate.column, evaluate.metric) == (train.validation, train.column, train.metric)
+    assert evaluate.model == f"models:/{train.register_as}@{train.promote}"
+    assert len(train.column) == (1 if task in ("cola", "sst2") else 2)
+    check_metric(train.metric, train.problem or "classification", train.label_names)
+
+
+def test_sections_do_not_hide_a_misspelt_setting(tmp_path, capsys):
+    (tmp_path / "job.yaml").write_text("colum: a\ntrain:\n  model: m\n  input: i\n  subset: s")
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["train", "--config", str(tmp_path / "job.yaml")])
+    assert capsys.readouterr().err.count("There is no setting") == 2
 
 
 def test_switches_and_lists():

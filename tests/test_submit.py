@@ -1,32 +1,20 @@
 """The commands that users type, each with a Spark of its own."""
 
-import json
-import os
 import re
-import subprocess
+import shlex
 import sys
 from pathlib import Path
 
 import pyspark
 import pytest
 
+from sparkhf import cli
+from sparkhf.settings import check
+from tests.commands import run, summary
 from tests.reference import MINILM, ROOT
 from tests.tiny import numbered
 
 pytestmark = pytest.mark.slow
-BIN = Path(sys.executable).parent
-
-
-def run(command, folder, expect=0, **environment):
-    environment = {**os.environ, "PATH": f"{BIN}:{os.environ['PATH']}", **environment}
-    del environment["PYSPARK_PYTHON"]
-    finished = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900)
-    assert finished.returncode == expect, finished.stdout + finished.stderr
-    return finished
-
-
-def summary(finished):
-    return json.loads(finished.stdout.splitlines()[-1])
 
 
 @pytest.fixture
@@ -57,9 +45,14 @@ def test_readme_examples(tmp_path):
     blocks = re.findall(r"```(python|bash)\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     # The first block is the two commands: one has a test of its own, and the other is running now.
     assert [line.split("#")[0].strip() for line in blocks[0][1].splitlines()] == ["./spark-submit.sh", "make test"]
-    (_, python), (_, shell) = blocks[1:]
+    (_, python), (_, shell), (_, training) = blocks[1:]
     assert "POSITIVE" in run([sys.executable, "-c", python], tmp_path).stdout
     assert summary(run(["bash", "-ec", shell], tmp_path))["rows"] == 2
+    # Training a real model takes too long here; test_submit_training.py runs that chain on a tiny one.
+    for line in training.replace("\\\n", "").splitlines():
+        _, script, *flags = shlex.split(line, comments=True)
+        job, settings = cli._parse([Path(script).stem, *flags])
+        assert check(job.settings, settings).model_fields_set
 
 
 def on_two_executors(folder, cores, task_cpus, *arguments):

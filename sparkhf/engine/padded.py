@@ -26,6 +26,17 @@ class PaddedModel:
 
     def run(self, batch: Sequence[Encoded]) -> Sequence[Tensor]:
         config = self.model.config
+        if self.reads != "logits" or not getattr(config, "is_encoder_decoder", False):
+            return self._run(batch)
+        # The classifiers of BART and T5 refuse a batch whose rows differ in their number of end marks.
+        ends = [row.ids.count(config.eos_token_id) for row in batch]
+        groups = {
+            n: iter(self._run([row for row, own in zip(batch, ends, strict=True) if own == n])) for n in set(ends)
+        }
+        return [next(groups[n]) for n in ends]
+
+    def _run(self, batch: Sequence[Encoded]) -> Sequence[Tensor]:
+        config = self.model.config
         own_id = getattr(config, "pad_token_id", None)
         if own_id is None or own_id < 0:
             # A decoder's classifier finds each row's end by the padding id. Lend it one that no row holds.

@@ -1,6 +1,7 @@
 """Versions and aliases in MLflow's model registry."""
 
 import re
+from collections.abc import Callable, Container
 from typing import Any
 
 from sparkhf.errors import UsageError
@@ -9,6 +10,7 @@ from sparkhf.models.tracking import asking, connect
 URI = re.compile(r"models:/+(?P<name>[^/@]+)(?:/(?P<version>[^/]+)/?|@(?P<alias>[^/]+))?")
 # On a version: the one that held the alias before it. Unity Catalog allows no dot in a tag's name.
 REPLACED_TAG = "sparkhf_replaced_{alias}"
+ABSENT = ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND")
 
 
 class RegisteredModel:
@@ -27,11 +29,14 @@ class RegisteredModel:
             raise UsageError(f'The MLflow registry has no model "{name}".')
 
     def _entry(self) -> Any:
+        return self._or_none(lambda: self.client.get_registered_model(self.name), ABSENT)
+
+    def _or_none(self, look_up: Callable[[], Any], codes: Container[str]) -> Any:
         with asking(f'look up the model "{self.name}"'):
             try:
-                return self.client.get_registered_model(self.name)
+                return look_up()
             except self.mlflow.exceptions.MlflowException as error:
-                if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND"):
+                if error.error_code not in codes:
                     raise
                 return None
 
@@ -62,9 +67,10 @@ class RegisteredModel:
         return max(int(entry.version) for entry in entries)
 
     def holder(self, alias: str) -> int | None:
-        aliases = {name.lower(): version for name, version in self._entry().aliases.items()}
-        version = self._entry().aliases.get(alias, aliases.get(alias.lower()))
-        return None if version is None else int(version)
+        # MLflow's own stores call an unknown alias an invalid value.
+        codes = (*ABSENT, "INVALID_PARAMETER_VALUE")
+        entry = self._or_none(lambda: self.client.get_model_version_by_alias(self.name, alias), codes)
+        return None if entry is None else int(entry.version)
 
     def add_version(self, model_uri: str) -> int:
         with asking(f'register a version of "{self.name}"'):

@@ -67,7 +67,7 @@ def read_labels(rows: DataFrame, settings: LabelSettings, owner: str) -> Labels:
         key, kind = sql.array_compact(places), kinds.IntegerType()
     else:
         key = sql.array_distinct(sql.array_compact(sql.transform(label, lambda cell: _key(cell, kind))))
-    found = rows.select(sql.explode(key) if is_array else key).dropna().distinct().take(MAX_LABELS + 1)
+    found = rows.select((sql.explode(key) if is_array else key).alias("key")).dropna().distinct().take(MAX_LABELS + 1)
     keys = {row[0] for row in found}
     if len(keys) > MAX_LABELS:
         raise UsageError(
@@ -87,7 +87,7 @@ def read_labels(rows: DataFrame, settings: LabelSettings, owner: str) -> Labels:
             warnings.append(
                 f'{what} holds -1, which is taken for unlabelled. If it is a class, set "minus_one" to label.'
             )
-    name_of, numbers = _name(keys, names, isinstance(kind, kinds.BooleanType), what)
+    name_of, numbers = _name(keys, names, kind, what)
     value = sql.transform(key, lambda each: looked_up(each, name_of)) if is_array else looked_up(key, name_of)
     ordered = list(name_of.values())
     return Labels(problem, value, minus_one, ordered, numbers, warnings + differing_in_case(ordered, what), names)
@@ -112,16 +112,17 @@ def _is_multi_hot(rows: DataFrame, kind: kinds.DataType) -> bool:
     return len(shapes) == 1 and shapes[0][0] > 1 and bool(shapes[0][1])
 
 
-def _name(keys: set[str], names: list[str], booleans: bool, what: str) -> tuple[dict[str, str], dict[str, int]]:
+def _name(keys: set[str], names: list[str], kind: kinds.DataType, what: str) -> tuple[dict[str, str], dict[str, int]]:
     """Each class's name, in the model's order; and by name, the numbers that stand for them in the table."""
+    booleans, numerals = isinstance(kind, kinds.BooleanType), all(map(NUMERAL.fullmatch, keys))
+    if booleans and len(names) not in (0, 2):
+        raise UsageError(f"{what} is boolean, so it takes two label names, for false and true.")
     if booleans:
-        name_of = dict(zip(("false", "true"), names or ("false", "true"), strict=False))
-    elif names and not keys <= set(names) and all(map(NUMERAL.fullmatch, keys)):
+        name_of = dict(zip(("false", "true"), names or ("false", "true"), strict=True))
+    elif names and numerals and not (isinstance(kind, kinds.StringType) and keys <= set(names)):
         name_of = {str(number): name for number, name in enumerate(names)}
-    elif all(map(NUMERAL.fullmatch, keys)):
-        name_of = {key: key for key in names or sorted(keys, key=int)}
     else:
-        name_of = {key: key for key in names or sorted(keys)}
+        name_of = {key: key for key in names or sorted(keys, key=int if numerals else str)}
     if unnamed := sorted(keys - name_of.keys()):
         raise UsageError(
             f"{what} holds {some(unnamed)}, which its {len(names)} label names do not cover: {some(names)}."

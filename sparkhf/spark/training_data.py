@@ -79,8 +79,8 @@ class Tables:
             (rows, mark), (validation_rows, validation_mark) = survey(training), survey(validation)
             if not (rows and validation_rows):
                 raise UsageError(
-                    f"Holding out {job.validation_fraction:.0%} leaves {rows:,} rows to train on and "
-                    f'{validation_rows:,} to validate on. Give "validation", or another "validation_fraction" or "group".'
+                    f"Holding out {job.validation_fraction:g} leaves {rows:,} rows to train on and {validation_rows:,}"
+                    ' to validate on. Give "validation", or change "validation_fraction" or "group".'
                 )
             yield TrainingData(
                 training,

@@ -64,6 +64,8 @@ def adopt(config: Mapping[str, Any], settings: LoopSettings, workers: int) -> Lo
                 f'"{name}" is {getattr(settings, name)}, and the DeepSpeed config makes it {theirs[name]}. '
                 'Leave one out, or write "auto" in the config.'
             )
+    if settings.precision in ("bf16", "fp16") and fixed(settings.precision, "enabled") is False:
+        raise UsageError(f'"precision" is {settings.precision}, which the DeepSpeed config turns off.')
     if "scheduler" in config and "schedule" in settings.model_fields_set:
         raise UsageError('"schedule" does not apply, since the DeepSpeed config has a scheduler. Leave one out.')
     return settings.model_copy(update=theirs)

@@ -51,6 +51,8 @@ class Gang:
 
     def _join(self, peer: str, announce: Callable[[tuple[str, int]], tuple[str, int]], port: int = 0) -> None:
         """`peer` is a node of the cluster. `announce` turns each rank's guess at the store's address into rank 0's."""
+        if dist.is_initialized():
+            return
         interface, host = own_address(peer)
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
@@ -84,9 +86,6 @@ class TorchGang(Gang):
 
     def exchange(self, module: nn.Module) -> Exchange:
         return _DdpExchange(module)
-
-    def start_process_group(self) -> None:
-        """It is how this gang talks."""
 
 
 class _DdpExchange(Exchange):

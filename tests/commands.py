@@ -1,0 +1,26 @@
+"""Runs commands as a user's shell would."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+BIN = Path(sys.executable).parent
+
+
+def users_environment(**changes):
+    ours = {name: value for name, value in os.environ.items() if name.startswith("MLFLOW_") and "TELEMETRY" not in name}
+    environment = {name: value for name, value in os.environ.items() if name not in (*ours, "PYSPARK_PYTHON")}
+    return {**environment, "PATH": f"{BIN}:{os.environ['PATH']}", **changes}
+
+
+def run(command, folder, expect=0, **environment):
+    environment = users_environment(**environment)
+    finished = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900)
+    assert finished.returncode == expect, finished.stdout + finished.stderr
+    return finished
+
+
+def summary(finished):
+    return json.loads(finished.stdout.splitlines()[-1])

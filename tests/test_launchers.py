@@ -1,0 +1,139 @@
+"""Two real ranks under each launcher, held against one worker."""
+
+import ipaddress
+import json
+import os
+import signal
+from functools import partial
+
+import psutil
+import pytest
+import torch
+
+from sparkhf import UsageError
+from sparkhf.errors import RankError
+from sparkhf.spark.launchers import Launch, plan_launch
+from sparkhf.spark.work_dir import shared_folder
+from sparkhf.training.deepspeed_config import read_config
+from tests.rank_work import fail_on_rank_1, fit_all
+from tests.reference import ROOT
+from tests.training import (
+    alone,
+    assert_same_run,
+    assert_same_weights,
+    base_model,
+    best_weights,
+    curve,
+    elsewhere,
+    make_recipe,
+)
+
+pytestmark = pytest.mark.slow
+LAUNCHERS = ["horovod", "torch"]
+WAYS = {"plain": None, "zero1": "zero1", "zero2": "zero2", "zero3": "zero3"}
+WAYS.update({name: str(ROOT / "conf/deepspeed" / name) for name in ("zero1.json", "zero3.json", "zero3-offload.json")})
+
+
+@pytest.fixture(scope="module")
+def one_worker(tiny, tmp_path_factory):
+    # 33 rows in steps of 8: the last step has a row for only one of the ranks, and for only one of its passes.
+    settings = {"rows": 33, "gradient_accumulation": 2, "weights": {"bad": 3}, "max_grad_norm": 2, "weight_decay": 0.5}
+    return alone(make_recipe(tmp_path_factory.mktemp("one"), base_model(tiny), **settings))
+
+
+@pytest.fixture(scope="module", params=LAUNCHERS)
+def two_workers(request, spark, one_worker, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+
+    def variant(name, deepspeed, **settings):
+        loop = one_worker.settings.model_copy(update=settings)
+        config = deepspeed and read_config(deepspeed)
+        return elsewhere(one_worker, folder / name, deepspeed=config, settings=loop, checkpoint_steps=3)
+
+    runs = {name: variant(name, deepspeed) for name, deepspeed in WAYS.items()}
+    runs["own optimizer"] = variant("own", str(ROOT / "conf/deepspeed/zero2.json"), warmup_ratio=0.2)
+    runs["bf16"] = variant("bf16", "zero2", precision="bf16")
+    interrupted = variant("interrupted", "zero3" if request.param == "horovod" else "zero2")
+    handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
+    work = partial(fit_all, list(runs.values()), interrupted, os.getpid(), folder / "report")
+    Launch(request.param, 2, 1).run(spark, work, folder)
+    assert (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)) == handlers
+    return {**runs, "interrupted": interrupted, **json.loads((folder / "report").read_text())}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_two_workers_reach_the_weights_of_one(two_workers, one_worker, way):
+    assert_same_run(two_workers[way], one_worker)
+
+
+def test_deepspeed_config_with_its_own_optimizer_and_scheduler_is_followed(two_workers, one_worker):
+    rates = curve(two_workers["own optimizer"], "learning_rate")
+    assert max(rates) == pytest.approx(one_worker.settings.learning_rate)
+    assert rates[0] < max(rates) > rates[-1]
+    assert curve(two_workers["own optimizer"], "loss") == pytest.approx(curve(one_worker, "loss"), abs=0.3)
+
+
+def test_deepspeed_in_bf16_saves_its_fp32_originals(two_workers, one_worker):
+    from transformers import AutoModelForSequenceClassification
+
+    run = two_workers["bf16"].run
+    assert run.state().precision == "bf16"
+    assert curve(two_workers["bf16"], "loss") == pytest.approx(curve(one_worker, "loss"), abs=0.1)
+    head = AutoModelForSequenceClassification.from_pretrained(run.path / run.state().best).classifier.weight
+    assert head.dtype == torch.float32
+    assert not torch.equal(head, head.bfloat16().float())
+
+
+def test_zero3_saves_whole_weights_that_plain_transformers_loads(two_workers, one_worker):
+    from transformers import AutoModelForSequenceClassification
+
+    run = two_workers["zero3"].run
+    model = AutoModelForSequenceClassification.from_pretrained(run.path / run.state().best)
+    assert_same_weights(model.state_dict(), best_weights(one_worker))
+
+
+def test_deepspeed_goes_on_from_its_checkpoint(two_workers, one_worker):
+    assert two_workers["resumed_from"] == 6
+    assert_same_run(two_workers["interrupted"], one_worker)
+
+
+def test_every_server_and_connection_is_on_loopback(two_workers):
+    assert two_workers["listening"] > 0
+    addresses = [ipaddress.ip_address(address.removeprefix("::ffff:")) for address in two_workers["addresses"]]
+    assert [address for address in addresses if not address.is_loopback] == []
+
+
+def test_bytes_sent_are_at_least_the_gradients(two_workers):
+    recipe = two_workers["plain"]
+    gradients = sum(weight.nbytes for weight in best_weights(recipe).values()) * recipe.steps
+    assert recipe.run.state().bytes_sent > 1.9 * gradients
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [("raises", r"Rank 1 .*OSError: the disk is on fire"), ("dies", r"Rank 1 .*SIGKILL.*last words")],
+)
+def test_rank_that_fails_ends_the_run_with_its_own_error(spark, tmp_path, launcher, how, message):
+    with pytest.raises(RankError, match=f"(?s)^{message}"):
+        Launch(launcher, 2, 1).run(spark, partial(fail_on_rank_1, how, tmp_path / "pids"), tmp_path)
+    assert not any(map(psutil.pid_exists, json.loads((tmp_path / "pids").read_text())))
+    left = spark.sparkContext.parallelize(range(2), 2).flatMap(lambda _: list(os.environ)).collect()
+    assert not {"RANK", "WORLD_SIZE", "HOROVOD_HOSTNAME"} & set(left)
+
+
+def test_defaults_and_more_workers_than_slots(spark):
+    assert plan_launch(spark, "auto", None, 2, False) == Launch("single", 1, 2)
+    assert plan_launch(spark, "auto", 2, 2, False) == Launch("horovod", 2, 1)
+    assert plan_launch(spark, "torch", None, 8, True) == Launch("torch", 2, 1)
+    with pytest.raises(UsageError, match='"workers" is 3, but the cluster has 2 task slot'):
+        plan_launch(spark, "horovod", 3, 2, False)
+
+
+def test_work_dir_that_executors_do_not_see_is_refused(spark, tmp_path, monkeypatch):
+    # This path leads each process to its own working directory.
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UsageError, match=r"An executor on .* cannot see"), shared_folder(spark, "/proc/self/cwd/work"):
+        pass
+    with pytest.raises(UsageError, match=r"rank 0 cannot see"):
+        Launch("single", 1, 1).run(spark, print, type(tmp_path)("/proc/self/cwd/work"))

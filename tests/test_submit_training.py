@@ -1,0 +1,106 @@
+"""The training commands that users type, each with a Spark of its own."""
+
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from safetensors.torch import load_file
+
+import sparkhf
+from tests.commands import run, summary, users_environment
+from tests.reference import ROOT
+from tests.training import MOODS, assert_same_weights, base_model, examples
+
+pytestmark = pytest.mark.slow
+SUBMIT = [ROOT / "spark-submit.sh", "--properties-file", "conf/spark/local.conf", "--master", "local[2]"]
+SUBMIT += ["--conf", "spark.ui.enabled=false"]
+
+
+def kill_after_a_checkpoint(command, folder):
+    """Kills the driver's Python alone, and waits for all that it started to end by itself."""
+    with (folder / "log").open("w") as log:
+        job = psutil.Popen(command, cwd=folder, env=users_environment(), stdout=log, stderr=subprocess.STDOUT)
+    while not list(folder.glob("sparkhf-work/*/state.json")):
+        assert job.poll() is None, (folder / "log").read_text()
+        time.sleep(0.05)
+    started = job.children(recursive=True)
+    (driver,) = (process for process in job.children() if any("train.py" in word for word in process.cmdline()))
+    driver.kill()
+    _, alive = psutil.wait_procs([job, *started], timeout=60)
+    assert [process.cmdline() for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_prepare_train_through_a_kill_promote_infer_and_evaluate(spark, tiny, mlflow, tmp_path):
+    lines = [f"{text},{MOODS.index(label)}" for text, label in examples(400)]
+    (tmp_path / "moods.csv").write_text("\n".join(["text,label", *lines]))
+    prepare = ["jobs/prepare.py", "--input", "moods.csv", "--output", "./moods", "--label-names", *MOODS]
+    tables = summary(run([*SUBMIT, *prepare], tmp_path))["tables"]
+
+    settings = {"model": base_model(tiny), "epochs": 6, "learning_rate": 3e-3, "workers": 2, "precision": "fp32"}
+    settings.update(input=tmp_path / tables["train"], validation=tmp_path / tables["validation"])
+    flags = [str(part) for name, value in settings.items() for part in (f"--{name.replace('_', '-')}", value)]
+    train = [
+        *SUBMIT,
+        "jobs/train.py",
+        *flags,
+        "--checkpoint-steps",
+        "10",
+        "--register",
+        "moods",
+        "--promote",
+        "champion",
+    ]
+    kill_after_a_checkpoint(train, tmp_path)
+    finished = run(train, tmp_path)
+    trained = summary(finished)
+    assert (trained["model_uri"], trained["launcher"], trained["labels"]) == ("models:/moods/1", "horovod", MOODS)
+    assert 0 < trained["resumed_from"] < trained["steps"]
+    assert trained["metrics"]["matthews"] > 0.9
+    assert "rows/s, loss" in finished.stdout and "takes 8 of a step's 16 rows" in finished.stdout
+    assert not (tmp_path / "sparkhf-work").exists()
+    runs = mlflow.MlflowClient(f"sqlite:///{tmp_path}/mlflow.db").search_runs(["0"])
+    assert [each.info.status for each in runs] == ["FINISHED", "KILLED"]
+
+    whole = sparkhf.train(**settings, launcher="torch", work_dir=tmp_path / "work")
+    expected = load_file(mlflow.artifacts.download_artifacts(whole.model_uri) + "/model/model.safetensors")
+    (weights,) = tmp_path.glob("mlruns/**/model.safetensors")
+    assert_same_weights(load_file(weights), expected)
+
+    champion = ["--model", "models:/moods@champion", "--input", tables["validation"]]
+    assert (
+        summary(run([*SUBMIT, "jobs/infer.py", *champion, "--output", "./out"], tmp_path))["model"] == "models:/moods/1"
+    )
+    scored = spark.read.format("delta").load(str(tmp_path / "out")).collect()
+    right = sum(row.prediction.label == MOODS[row.label] for row in scored)
+    assert right / len(scored) == pytest.approx(trained["metrics"]["accuracy"])
+    evaluated = summary(run([*SUBMIT, "jobs/evaluate.py", *champion], tmp_path))
+    assert evaluated["metrics"] == pytest.approx(trained["metrics"], abs=1e-6)
+    assert summary(run([sys.executable, ROOT / "jobs/promote.py", "--model", "moods", "--alias", "b"], tmp_path))[
+        "promoted"
+    ]
+
+
+def test_separate_executors_need_a_work_dir_and_share_nothing_else(tiny, tmp_path):
+    code = f"""
+import dataclasses, json, sparkhf
+spark = sparkhf.spark_session({{
+    "spark.master": "local-cluster[2,1,1024]",
+    "spark.ui.enabled": "false",
+    "spark.executorEnv.HF_HUB_OFFLINE": "1",
+    "spark.executorEnv.MLFLOW_TRACKING_URI": "nowhere://",
+}})
+rows = spark.createDataFrame({examples(40)!r}, "text string, label string")
+for work_dir in (None, "/proc/self/cwd/work", "work"):
+    try:
+        run = sparkhf.train(
+            {str(base_model(tiny))!r}, input=rows, validation=rows, epochs=1, deepspeed="zero2", work_dir=work_dir
+        )
+        print(json.dumps(dataclasses.asdict(run)))
+    except sparkhf.UsageError as error:
+        print(error)
+"""
+    finished = run([sys.executable, "-c", code], tmp_path)
+    assert '"work_dir" is required' in finished.stdout and "cannot see or write" in finished.stdout
+    assert [summary(finished)[name] for name in ("launcher", "workers", "steps")] == ["horovod", 2, 3]
