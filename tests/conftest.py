@@ -19,6 +19,8 @@ os.environ.update(
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     HF_DATASETS_CACHE=str(SCRATCH / "datasets"),
     MLFLOW_DISABLE_TELEMETRY="true",
+    # Short jobs end before the JVM's optimizing compiler has paid for the core that it takes.
+    SPARK_SUBMIT_OPTS="-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=256m",
     GLOO_SOCKET_IFNAME="lo",
     PYSPARK_PYTHON=sys.executable,
 )

@@ -62,6 +62,7 @@ def test_labels_keep_the_users_own_names(spark, kind, cells, settings, names, va
     [
         ("int", [-1, 0, 1], '"minus_one"'),
         ("double", [0.0, 1.0], '"problem" to classification'),
+        ("string", ["3.5", "4", "#DIV/0!"], 'mostly numbers, but also "#DIV/0!"'),
         ("string", ["Spam", "spam"], 'both "Spam" and "spam"'),
     ],
 )

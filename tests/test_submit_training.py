@@ -28,8 +28,18 @@ def kill_after_a_checkpoint(command, folder):
     started = job.children(recursive=True)
     (driver,) = (process for process in job.children() if any("train.py" in word for word in process.cmdline()))
     driver.kill()
-    _, alive = psutil.wait_procs([job, *started], timeout=60)
-    assert [process.cmdline() for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+    job.wait(60)
+    deadline = time.monotonic() + 60
+    while alive := list(filter(is_running, started)):
+        assert time.monotonic() < deadline, alive
+        time.sleep(0.2)
+
+
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def test_prepare_train_through_a_kill_promote_infer_and_evaluate(spark, tiny, mlflow, tmp_path):
@@ -88,6 +98,8 @@ import dataclasses, json, sparkhf
 spark = sparkhf.spark_session({{
     "spark.master": "local-cluster[2,1,1024]",
     "spark.ui.enabled": "false",
+    "spark.sql.shuffle.partitions": "2",
+    "spark.executor.extraJavaOptions": "-XX:TieredStopAtLevel=1",
     "spark.executorEnv.HF_HUB_OFFLINE": "1",
     "spark.executorEnv.MLFLOW_TRACKING_URI": "nowhere://",
 }})

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -90,7 +90,7 @@ def read_labels(rows: DataFrame, settings: LabelSettings, owner: str) -> Labels:
     name_of, numbers = _name(keys, names, kind, what)
     value = sql.transform(key, lambda each: looked_up(each, name_of)) if is_array else looked_up(key, name_of)
     ordered = list(name_of.values())
-    return Labels(problem, value, minus_one, ordered, numbers, warnings + differing_in_case(ordered, what), names)
+    return Labels(problem, value, minus_one, ordered, numbers, warnings + list(_slips(list(name_of), what)), names)
 
 
 def _key(cell: Column, kind: kinds.DataType) -> Column:
@@ -132,12 +132,14 @@ def _name(keys: set[str], names: list[str], kind: kinds.DataType, what: str) -> 
     return name_of, {name: int(key) for key, name in name_of.items() if NUMERAL.fullmatch(key)}
 
 
-def differing_in_case(names: Sequence[str], what: str) -> list[str]:
-    seen: dict[str, str] = {}
-    for name in names:
-        if (other := seen.setdefault(name.casefold(), name)) != name:
-            return [f'{what} holds both "{other}" and "{name}", which count as two classes.']
-    return []
+def _slips(keys: Sequence[str], what: str) -> Iterator[str]:
+    """Warnings of classes that look like slips in typing."""
+    last = {key.casefold(): key for key in keys}
+    if twins := [key for key in keys if last[key.casefold()] != key]:
+        yield f'{what} holds both "{twins[0]}" and "{last[twins[0].casefold()]}", which count as two classes.'
+    words = [key for key in keys if not re.fullmatch(r"[+-]?[0-9]*[.,]?[0-9]+", key)]
+    if 0 < len(words) < len(keys) / 2:
+        yield f"{what} holds mostly numbers, but also {some(words, 3)}. So it is text, and each value is a class."
 
 
 def _meaning_of_minus_one(settings: LabelSettings, others_negative: bool) -> str:

@@ -21,6 +21,8 @@ DELTA_SETTINGS = {
     EXTENSIONS: "io.delta.sql.DeltaSparkSessionExtension",
     "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
 }
+# Delta reads a table's log in 50 tasks, which on one machine takes ten seconds for each table.
+SNAPSHOT_TASKS = "spark.databricks.delta.snapshotPartitions"
 # A Python worker sends nothing until this many bytes wait. At Spark's 64 KB, `.show(5)` waits for a thousand rows.
 PROMPT_RESULTS = {"spark.sql.execution.pandas.udf.buffer.size": "256"}
 
@@ -66,6 +68,8 @@ def _new_session(conf: Mapping[str, str], defaults: Mapping[str, str]) -> SparkS
         extensions = dict.fromkeys([*settings.get(EXTENSIONS, "").split(","), DELTA_SETTINGS[EXTENSIONS]])
         settings = {**DELTA_SETTINGS, **settings, EXTENSIONS: ",".join(filter(None, extensions))}
     spark = SparkSession.builder.config(map={**settings}).getOrCreate()
+    if is_local(spark) and SNAPSHOT_TASKS not in settings:
+        spark.conf.set(SNAPSHOT_TASKS, str(min(spark.sparkContext.defaultParallelism, 4)))
     if not is_local(spark):
         # Executors elsewhere have a Spark of their own, without the JARs that were added to this one.
         for jar in delta_jars.listed(own_jars):

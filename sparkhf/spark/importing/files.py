@@ -46,8 +46,9 @@ def files_by_split(reference: str) -> dict[str, list[str]]:
     for file in files:
         splits[_split_of(file.relative_to(root))].append(str(file))
     if "" in splits and len(splits) > 1:
+        odd = some((Path(file).name for file in splits[""]), 3)
         raise UsageError(
-            f"The name of {some((Path(file).name for file in splits['']), 3)} tells no split, and other files' names do. Put train, validation or "
+            f"The name of {odd} tells no split, and other files' names do. Put train, validation or "
             "test in it, or choose the files with a pattern."
         )
     return {split or "train": files for split, files in splits.items()}
