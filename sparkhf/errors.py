@@ -31,6 +31,7 @@ def without_password(text: str) -> str:
 def some(names: Iterable[str], most: int = 8) -> str:
     """The first few names in quotes, for a message."""
     quoted = [f'"{name[:60]}"' for name in names]
+    most += len(quoted) == most + 1
     return ", ".join(quoted[:most]) + (f" and {len(quoted) - most:,} more" if len(quoted) > most else "")
 
 

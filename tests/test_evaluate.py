@@ -97,6 +97,7 @@ def test_classes_given_as_numbers_with_rows_that_are_left_out(spark, tiny):
     expected = class_reference(true, np.take(MOODS, scores.argmax(axis=1)), MOODS)
     assert result.metrics == pytest.approx({**expected, "loss": theirs.log_loss(true, scores)}, abs=1e-4)
     assert (result.rows, result.unlabelled, result.errors) == (60, 2, 1)
+    assert '"0 as bad", "1 as dull", "2 as good"' in result.warnings[-1]
     assert result.score == result.metrics["macro_f1"]
 
 

@@ -10,7 +10,8 @@ from sparkhf.spark.labelled import open_labelled, select_labelled
 from sparkhf.spark.labels import names_as_metadata, read_labels
 from sparkhf.spark.sharding import survey, write_shards
 from sparkhf.spark.tables import Input
-from sparkhf.training_settings import LabelSettings
+from sparkhf.spark.training_data import Tables
+from sparkhf.training_settings import LabelSettings, TrainSettings
 from tests.training import base_model, make_recipe
 
 NAN = float("nan")
@@ -63,6 +64,7 @@ def test_labels_keep_the_users_own_names(spark, kind, cells, settings, names, va
         ("int", [-1, 0, 1], '"minus_one"'),
         ("double", [0.0, 1.0], '"problem" to classification'),
         ("string", ["3.5", "4", "#DIV/0!"], 'mostly numbers, but also "#DIV/0!"'),
+        ("string", ["ham", "N/A"], '"N/A", which counts as a class'),
         ("string", ["Spam", "spam"], 'both "Spam" and "spam"'),
     ],
 )
@@ -131,3 +133,13 @@ def test_shards_and_their_fingerprint_follow_the_rows_and_not_their_layout(spark
     monkeypatch.setattr("sparkhf.spark.sharding.MOST_SHARD_ROWS", 300)
     assert written(rows.orderBy("author").repartition(5)) == (3, fingerprint, order)
     assert written(rows.replace("row 1", "row one"))[1] != fingerprint
+
+
+def test_numbers_in_validation_rows_mean_what_their_own_names_say_or_else_the_training_rows(spark):
+    def rows(*names):
+        table = spark.range(3).selectExpr("string(id) AS text", "int(id > 0) AS label")
+        return table.withMetadata("label", names_as_metadata(names)) if names else table
+
+    for validation, expected in ((rows(), {"no": 1, "yes": 2}), (rows("yes", "no"), {"yes": 1, "no": 2})):
+        with Tables(spark, TrainSettings(model="m", input=rows("no", "yes"), validation=validation)).read() as data:
+            assert data.validation.counts() == expected

@@ -51,7 +51,7 @@ def two_workers(request, spark, one_worker, tmp_path_factory):
         return elsewhere(one_worker, folder / name, deepspeed=config, settings=loop, checkpoint_steps=3)
 
     runs = {name: variant(name, deepspeed) for name, deepspeed in WAYS.items()}
-    runs["own optimizer"] = variant("own", str(ROOT / "conf/deepspeed/zero2.json"), warmup_ratio=0.2)
+    runs["own optimizer"] = variant("own", str(ROOT / "conf/deepspeed/zero2.json"), warmup_ratio=0)
     runs["bf16"] = variant("bf16", "zero2", precision="bf16")
     interrupted = variant("interrupted", "zero3" if request.param == "horovod" else "zero2")
     handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
@@ -69,7 +69,7 @@ def test_two_workers_reach_the_weights_of_one(two_workers, one_worker, way):
 def test_deepspeed_config_with_its_own_optimizer_and_scheduler_is_followed(two_workers, one_worker):
     rates = curve(two_workers["own optimizer"], "learning_rate")
     assert max(rates) == pytest.approx(one_worker.settings.learning_rate)
-    assert rates[0] < max(rates) > rates[-1]
+    assert rates[-1] < max(rates) / 2
     assert curve(two_workers["own optimizer"], "loss") == pytest.approx(curve(one_worker, "loss"), abs=0.3)
 
 
@@ -107,6 +107,12 @@ def test_bytes_sent_are_at_least_the_gradients(two_workers):
     recipe = two_workers["plain"]
     gradients = sum(weight.nbytes for weight in best_weights(recipe).values()) * recipe.steps
     assert recipe.run.state().bytes_sent > 1.9 * gradients
+
+
+def test_deepspeed_on_one_worker(spark, one_worker, tmp_path):
+    recipe = elsewhere(one_worker, tmp_path, deepspeed=read_config("zero3"))
+    Launch("single", 1, 2).run(spark, recipe.fit, recipe.run.attempt)
+    assert_same_run(recipe, one_worker)
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)

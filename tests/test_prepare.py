@@ -124,6 +124,8 @@ def test_splits_are_stratified_seeded_and_keep_duplicates_together(spark):
     assert (counts["usual", "validation"], counts["usual", "test"]) == pytest.approx((96, 240), abs=1)
     assert all(first[number] == first[number + 900] for number in range(100))
     assert split(rows.orderBy("text").repartition(3), 1) == first != split(rows, 2)
+    by_set = Counter(name for _, name in split(rows.selectExpr("*", "array(id % 900) AS tags"), 1, "tags").values())
+    assert (by_set["validation"], by_set["test"]) == pytest.approx((100, 250), rel=0.25)
     by_amount = split(rows.where("id < 900").selectExpr("*", "id / 7 AS amount"), 1, "amount")
     assert Counter(n // 90 for n, (_, name) in by_amount.items() if name == "validation") == dict.fromkeys(range(10), 9)
 
@@ -142,11 +144,15 @@ def test_saved_dataset_keeps_its_label_names_and_is_replaced_only_by_prepare(spa
         sparkhf.score_table(tiny.make(), input=tables["test"], output=done.tables["train"])
     with pytest.raises(UsageError, match="is the input"):
         sparkhf.prepare(done.tables["train"], **settings)
+    with pytest.raises(UsageError, match="is a Delta table"):
+        sparkhf.prepare(tmp_path / "out", output=tmp_path / "again")
     with pytest.raises(UsageError, match="its own test split"):
         sparkhf.prepare(tmp_path / "saved", test_fraction=0.1, **settings)
     with pytest.raises(UsageError, match='"delimiter" applies only to CSV'):
         sparkhf.prepare(tmp_path / "saved", delimiter=";", **settings)
-    assert sparkhf.prepare(tmp_path / "saved", validation_fraction=0.5, **settings).rows["train"] == 20
+    with pytest.raises(UsageError, match="out/train"):
+        sparkhf.evaluate(tiny.make(), input=tmp_path / "out")
+    assert sparkhf.prepare(tmp_path / "saved", subset="", validation_fraction=0.5, **settings).rows["train"] == 20
 
 
 def test_csv_into_catalog_tables_with_given_names(spark, tmp_path, monkeypatch):
@@ -156,6 +162,7 @@ def test_csv_into_catalog_tables_with_given_names(spark, tmp_path, monkeypatch):
     assert (done.tables["validation"], done.rows) == ("mail_validation", {"train": 18, "validation": 2})
     assert names_in_metadata(spark.table("mail_train").schema["label"]) == ["ham", "spam"]
     assert sorted(row.label for row in spark.table("mail_validation").collect()) == [0, 1]
+    assert "lives in memory" in done.warnings[0]
     assert [path.name for path in tmp_path.iterdir()] == ["mail.csv"]
 
 

@@ -97,6 +97,9 @@ def test_promotion_needs_a_better_score_and_can_be_forced_and_rolled_back(spark,
     assert (narrow.promoted, champion()) == (False, 2)
     assert (narrow.score, narrow.holder_score) == (good.metrics["accuracy"], weak.metrics["accuracy"])
     spark.sql(f"RESTORE delta.`{reviews}` VERSION AS OF 1")
+    numbered = spark.createDataFrame([("it is good", 2)], "text string, label int")
+    with pytest.raises(UsageError, match=r'it is a guess if .*"2 as good"'):
+        sparkhf.promote("moods", version=1, validation=numbered)
     assert (sparkhf.promote("models:/moods/1", validation=reviews).promoted, champion()) == (True, 1)
     assert not sparkhf.promote("moods", version=1).promoted
     assert (sparkhf.promote("moods", rollback=True).version, champion()) == (2, 2)
@@ -113,7 +116,9 @@ def test_regression_on_pairs_from_dataframes_within_the_users_run(spark, train, 
         assert mlflow.active_run().info.run_id == mlflow.get_parent_run(run.run_id).info.run_id == own.info.run_id
     assert (run.version, run.labels, run.validation_rows) == (None, ["stars"], 30)
     assert run.metrics["pearson"] > 0.7
-    assert sparkhf.evaluate(run.model_uri, input=frame(30, 1), **columns).metrics == pytest.approx(run.metrics)
+    assert sparkhf.evaluate(run.model_uri, input=frame(30, 1)).metrics == pytest.approx(run.metrics)
+    with pytest.raises(UsageError, match=r"trained on 2 text column\(s\), and was given 1"):
+        sparkhf.predict_udf(run.model_uri)("b")
     pairs = pd.DataFrame({"text": ["the film"] * 2, "text_pair": ["it is bad", "it is good"]})
     low, high = mlflow.pyfunc.load_model(run.model_uri).predict(pairs)["score"]
     assert high > low + 1

@@ -24,7 +24,8 @@ def open_logged(uri: str, folder: Path, token: str | None) -> tuple[str, Source,
     with asking(f"fetch {uri}"):
         root = Path(mlflow.artifacts.download_artifacts(uri, dst_path=str(folder)))
     description = root / "MLmodel"
-    flavors = yaml.safe_load(description.read_bytes())["flavors"] if description.is_file() else {}
+    described = yaml.safe_load(description.read_bytes()) if description.is_file() else {}
+    flavors, record = described.get("flavors", {}), (described.get("metadata") or {}).get("sparkhf", {})
     flavor = flavors.get("transformers")
     if flavor is None:
         return uri, _named(Folder(_only_model_folder(root, uri)), uri), {}
@@ -33,6 +34,7 @@ def open_logged(uri: str, folder: Path, token: str | None) -> tuple[str, Source,
     # What MLflow would pass to the pipeline.
     arguments = flavors.get("python_function", {}).get("config") or {}
     defaults = {"task": flavor.get("task"), "max_length": arguments.get("max_length")}
+    defaults.update(column=record.get("column"), label=record.get("label"))
     if revision := flavor.get("source_model_revision"):
         return uri, HubRepository(flavor["source_model_name"], revision, token, "config.json"), defaults
     weights = root / flavor.get("model_binary", "pipeline")

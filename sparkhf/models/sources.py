@@ -82,6 +82,10 @@ def open_source(reference: str, revision: str | None, token: str | None, marker:
         return Folder(path)
     if path.is_file():
         raise UsageError(f"{reference} is a file. Give the folder that holds the model's config.json.")
+    if "@" in reference and not reference.startswith(("/", ".", "~")):
+        raise UsageError(
+            f'For a registered model\'s alias, write "models:/{reference}". For a hub commit, set "revision".'
+        )
     if not reference or reference.startswith(("/", ".", "~")) or reference.count("/") > 1 or ":" in reference:
         raise UsageError(f'There is no folder "{reference}" on the driver, and that is not a hub id (owner/name).')
     return HubRepository(reference, revision, token, marker)

@@ -1,6 +1,7 @@
 """Finds and checks the columns that a job is told to use."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from pyspark.errors import AnalysisException
 from pyspark.sql import Column, DataFrame
@@ -16,14 +17,20 @@ def quoted(name: str) -> Column:
     return sql.col("`" + name.replace("`", "``") + "`")
 
 
-def find_column(source: Input, name: str) -> Column:
+def column_or_none(source: Input, name: str) -> Column | None:
     """The column of that very name, in any letter case, else the nested field that it spells."""
-    for spell in (quoted, sql.col):
-        try:
-            if len(source.rows.select(spell(name)).columns) == 1 and name != "*":
-                return spell(name)
-        except AnalysisException:
-            continue
+    # Only what can succeed is tried, since Spark 4 logs a page for each failure.
+    spellings = [quoted(name)] if name.lower() in map(str.lower, source.rows.columns) else []
+    for column in spellings + ([sql.col(name)] if "." in name or "`" in name else []):
+        with suppress(AnalysisException):
+            if len(source.rows.select(column).columns) == 1:
+                return column
+    return None
+
+
+def find_column(source: Input, name: str) -> Column:
+    if (column := column_or_none(source, name)) is not None:
+        return column
     names = source.rows.columns
     raise UsageError(
         f'Column "{name}" is not in {source.name}.{did_you_mean(name, names)} Its columns are: {", ".join(names)}.'

@@ -41,7 +41,19 @@ def names_in_metadata(column: kinds.StructField) -> list[str]:
     return list((column.metadata or {}).get("ml_attr", {}).get("vals", []))
 
 
+def names_for(rows: DataFrame, asked: list[str], trained_with: list[str]) -> list[str]:
+    """The setting "label_names" for validation rows: numbers mean what they did in training, unless they have names."""
+    return asked or ([] if names_in_metadata(rows.schema["label"]) else trained_with)
+
+
 def looked_up(key: Column, mapping: Mapping[str, str]) -> Column:
+    """`mapping` has every key. Spark searches a map entry by entry, so the usual ones do without."""
+    if all(old == new for old, new in mapping.items()):
+        return key
+    if mapping.keys() == set(places := list(map(str, range(len(mapping))))):
+        return sql.from_json(sql.lit(json.dumps([mapping[place] for place in places])), "array<string>")[
+            key.cast("int")
+        ]
     return sql.try_element_at(sql.from_json(sql.lit(json.dumps(mapping)), "map<string,string>"), key)
 
 
@@ -137,6 +149,8 @@ def _slips(keys: Sequence[str], what: str) -> Iterator[str]:
     last = {key.casefold(): key for key in keys}
     if twins := [key for key in keys if last[key.casefold()] != key]:
         yield f'{what} holds both "{twins[0]}" and "{last[twins[0].casefold()]}", which count as two classes.'
+    if blanks := [key for key in keys if re.fullmatch("#?n/a|nan|null", key, re.IGNORECASE)]:
+        yield f"{what} holds {some(blanks)}, which counts as a class. If it means no label, make it null."
     words = [key for key in keys if not re.fullmatch(r"[+-]?[0-9]*[.,]?[0-9]+", key)]
     if 0 < len(words) < len(keys) / 2:
         yield f"{what} holds mostly numbers, but also {some(words, 3)}. So it is text, and each value is a class."

@@ -45,14 +45,18 @@ def problem_of(task: TextClassification) -> str:
     return "multi-label" if task.multi_label else "regression" if len(task.labels) == 1 else "classification"
 
 
-def measure(labelled: Labelled, model: ShippedModel, metric: str | None = None) -> Measured:
-    """`metric` is checked before any row is scored."""
+def measure(labelled: Labelled, model: ShippedModel, metric: str | None = None, may_guess: bool = True) -> Measured:
+    """`metric` is checked before any row is scored, and so is whether the labels can only be guessed at."""
     task, problem = classifier(model), labelled.labels.problem
     if problem_of(task) != problem:
         raise UsageError(f"{model.name} is for {problem_of(task)}, and the labels are for {problem}.")
     rows, label, warnings = labelled.rows, sql.col("label"), []
     if problem != "regression":
         theirs = match_labels(labelled.labels, list(labelled.counts()), task.labels)
+        if guess := _guess(labelled.labels, theirs):
+            if not may_guess:
+                raise UsageError(f'{model.name} has other labels, and it is a guess if {guess}. Give "label_names".')
+            warnings.append(f'No label has the name of one of the model\'s, so {guess}. If not, give "label_names".')
         if unknown := [name for name in theirs.values() if name not in task.labels]:
             warnings.append(f"{model.name} has no label {some(unknown)}, so those rows count as wrong.")
         renamed = functools.partial(looked_up, mapping=theirs)
@@ -93,6 +97,16 @@ def match_labels(labels: Labels, present: Sequence[str], known: Sequence[str]) -
             'are numbers, give the model\'s name for each with "label_names".'
         )
     return {name: match or name for name, match in best.items()}
+
+
+def _guess(labels: Labels, theirs: Mapping[str, str]) -> str | None:
+    """In words, the matches that rest on nothing but the order of the model's labels."""
+    guessed = [
+        f"{name} as {match}"
+        for name, match in sorted(theirs.items())
+        if match.casefold() != name.casefold() and match.removeprefix("LABEL_") != str(labels.numbers[name])
+    ]
+    return f"they are read in the model's order, {some(guessed, 4)}" if guessed else None
 
 
 def _surprise(probability: Column, least: float) -> Column:

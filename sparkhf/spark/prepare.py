@@ -20,7 +20,7 @@ from sparkhf.spark.labels import MAX_LABELS, names_as_metadata, names_in_metadat
 from sparkhf.spark.output import Output
 from sparkhf.spark.progress import say, warn
 from sparkhf.spark.stratify import SPLIT, with_split
-from sparkhf.spark.tables import Input, is_path, job_session
+from sparkhf.spark.tables import FORGETFUL, Input, forgets_tables, is_path, job_session
 from sparkhf.spark.work_dir import shared_folder
 from sparkhf.training_settings import LabelSettings, PrepareSettings
 
@@ -83,6 +83,9 @@ def prepare(input: Any = None, **settings: Any) -> Summary:
             outputs[split].replace(rows, {"job": "prepare", "input": name, "split": split, "seed": job.seed})
             say(f"{outputs[split].name}: {counts[split]:,} rows")
 
+    # A name of three parts is in another catalog.
+    if not is_path(job.output) and job.output.count(".") < 2 and forgets_tables(spark):
+        warnings = [*warnings, FORGETFUL]
     tables = {split: output.name for split, output in outputs.items()}
     return Summary(tables, counts, labels, round(time.monotonic() - started, 1), warn(warnings))
 

@@ -1,6 +1,6 @@
 """Moves a registered model's alias: to a version that beats the holder, by force, or back."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +9,8 @@ from sparkhf.errors import UsageError
 from sparkhf.models.registry import URI, RegisteredModel, check_alias
 from sparkhf.settings import ModelSettings, check
 from sparkhf.spark.labelled import Labelled, open_labelled, select_labelled
-from sparkhf.spark.measure import measure
+from sparkhf.spark.labels import names_for
+from sparkhf.spark.measure import Measured, measure
 from sparkhf.spark.progress import say, warn
 from sparkhf.spark.tables import Table, job_session, read_input
 from sparkhf.spark.udf import ship_model
@@ -20,7 +21,7 @@ from sparkhf.training_settings import PromoteSettings
 # Less than this is rounding, as between two copies of one model.
 LEAST_IMPROVEMENT = 1e-6
 # The settings that a model's record supplies.
-RECORDED = ("column", "label", "label_names", "problem", "minus_one", "metric")
+RECORDED = ("column", "label", "problem", "minus_one", "metric")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Promotion:
     metric: str | None = None
     score: float | None = None
     holder_score: float | None = None
+    warnings: Sequence[str] = ()
 
 
 def promote(model: Any = None, **settings: Any) -> Promotion:
@@ -64,9 +66,9 @@ def promote(model: Any = None, **settings: Any) -> Promotion:
     recorded = {name: record[name] for name in RECORDED if name in record and name not in job.model_fields_set}
     job = job.model_copy(update=recorded)
     with _validation_rows(job, record, promotion.model_uri) as rows:
-        warn(rows.labels.warnings)
-        score = _score(rows, promotion.model_uri, job.metric, job.trust_remote_code)
-        promotion = replace(promotion, metric=job.metric, score=score)
+        measured = _measure(rows, promotion.model_uri, job.metric, job.trust_remote_code)
+        warnings = warn([*rows.labels.warnings, *measured.warnings])
+        promotion = replace(promotion, metric=job.metric, score=measured.metrics[job.metric], warnings=warnings)
         return challenge(registered, promotion, rows, job.min_improvement, job.trust_remote_code)
 
 
@@ -77,8 +79,9 @@ def challenge(
     metric = str(promotion.metric)
     if promotion.holder is None:
         return _move(registered, promotion)
-    to_beat = _score(rows, registered.uri(promotion.holder), metric, trust_remote_code)
-    promotion = replace(promotion, holder_score=to_beat)
+    measured = _measure(rows, registered.uri(promotion.holder), metric, trust_remote_code)
+    to_beat = measured.metrics[metric]
+    promotion = replace(promotion, holder_score=to_beat, warnings=[*promotion.warnings, *warn(measured.warnings)])
     say(f"{metric}: {promotion.score} for version {promotion.version}, {to_beat} for version {promotion.holder}.")
     gain = improvement(metric, promotion.score, to_beat)
     if gain > LEAST_IMPROVEMENT and gain >= min_improvement - LEAST_IMPROVEMENT:
@@ -101,11 +104,9 @@ def _previous(registered: RegisteredModel, alias: str, holder: int | None) -> in
     return previous
 
 
-def _score(rows: Labelled, uri: str, metric: str, trust_remote_code: bool) -> float | None:
+def _measure(rows: Labelled, uri: str, metric: str, trust_remote_code: bool) -> Measured:
     model = ship_model(rows.rows.sparkSession, ModelSettings(model=uri, trust_remote_code=trust_remote_code), {})
-    measured = measure(rows, model, metric)
-    warn(measured.warnings)
-    return measured.metrics[metric]
+    return measure(rows, model, metric, may_guess=False)
 
 
 @contextmanager
@@ -117,5 +118,7 @@ def _validation_rows(job: PromoteSettings, record: Mapping[str, Any], uri: str) 
         source = Table(job_session(own["table"]), own["table"]).read(own["version"])
     else:
         raise UsageError(f'{uri} has no record of a table that it was validated on. Name one with "validation".')
-    with open_labelled(select_labelled(source, job, own.get("group", ())), job, source.name) as rows:
+    selected, recorded = select_labelled(source, job, own.get("group", ())), record.get("label_names", [])
+    names = (job.label_names or recorded) if own else names_for(selected, job.label_names, recorded)
+    with open_labelled(selected, job.model_copy(update={"label_names": names}), source.name) as rows:
         yield rows.split(own["fraction"])[1] if own.get("fraction") else rows

@@ -12,6 +12,15 @@ from pyspark.sql import DataFrame, SparkSession
 from sparkhf.errors import UsageError, did_you_mean, first_line
 from sparkhf.spark.session import require_delta, session_with
 
+FORGETFUL = (
+    "This session's catalog lives in memory, and forgets its tables when the process ends. Start the session with "
+    "spark.sql.catalogImplementation set to hive, or use paths."
+)
+
+
+def forgets_tables(spark: SparkSession) -> bool:
+    return spark.conf.get("spark.sql.catalogImplementation") == "in-memory"
+
 
 def is_path(reference: str) -> bool:
     return "/" in reference or reference.startswith((".", "~"))
@@ -108,6 +117,9 @@ class Table:
                 raise UsageError(f"Version {version} of {self.name} cannot be read: {first_line(error)}") from None
             return Input(rows, self.name, self.location, version, self.path or self.name)
         if self.path:
+            files, inner = self._hadoop(f"{self.path}/train/_delta_log")
+            if files.exists(inner):
+                raise UsageError(f"{self.name} holds a table for each split. Name one, as in {self.name}/train.")
             raise UsageError(
                 f"{self.name} is not a Delta table: it has no _delta_log. Make one of it first, with the "
                 'prepare job or as in spark.read.parquet(FILES).write.format("delta").save(PATH).'
@@ -117,13 +129,17 @@ class Table:
     def _why_absent(self) -> str:
         if self.path:
             return f"There is no table at {self.path}."
+        if Path(self.name).is_file():
+            return f"{self.name} is a file. Make a Delta table of it first, with the prepare job."
         if Path(self.name).exists():
             return f'The catalog has no table "{self.name}". For the path of that name, write "./{self.name}".'
         schema, _, table = self.name.rpartition(".")
+        why = f" {FORGETFUL}" if forgets_tables(self.spark) else ""
         if schema and not self.spark.catalog.databaseExists(schema):
-            return f'The catalog has no schema "{schema}", so no table "{self.name}".'
+            return f'The catalog has no schema "{schema}", so no table "{self.name}".{why}'
         known = [entry.name for entry in self.spark.catalog.listTables(schema or None)]
-        return f'The catalog has no table "{self.name}".{did_you_mean(table, known)}'
+        near = did_you_mean(f"{table}_train" if f"{table}_train" in known else table, known)
+        return f'The catalog has no table "{self.name}".{near or why}'
 
 
 def job_session(*tables: Any) -> SparkSession:

@@ -91,7 +91,7 @@ def train(model: Any = None, **settings: Any) -> Summary:
         facts = [bundle.fingerprint, task, max_length, data.fingerprint, objective.names]
         key = run_key([*facts, loop.model_dump(exclude_defaults=True), deepspeed and [deepspeed, launch.workers]])
         run = stack.enter_context(open_run(work_dir, key))
-        start = StartingModel(run.attempt / "model", task, job.trust_remote_code)
+        start = StartingModel(run.attempt / "model", task, job.trust_remote_code, len(job.column))
         start.write(bundle, parts.config, objective, max_length, job.dropout)
         training, counts = write_shards(data.training, data.rows, start, run.attempt)
         validation, _ = write_shards(data.validation, data.validation_rows, start, run.attempt, EPOCH_VALIDATION_ROWS)
@@ -194,7 +194,7 @@ def _fit(spark: SparkSession, launch: Launch, recipe: Recipe, logbook: Logbook, 
 
 def _record(job: TrainSettings, tables: Tables, data: TrainingData) -> dict[str, Any]:
     """What `promote` needs to measure another model just as this one was measured."""
-    labels = data.training.labels
+    labels = data.validation.labels
     return {
         **job.model_dump(include={"column", "label", "metric"}),
         "label_names": labels.given_names,

@@ -9,7 +9,7 @@ from pyspark.sql import SparkSession
 
 from sparkhf.errors import UsageError, some, without_password
 from sparkhf.spark.labelled import Labelled, open_labelled, select_labelled
-from sparkhf.spark.labels import names_in_metadata
+from sparkhf.spark.labels import names_for
 from sparkhf.spark.sharding import survey
 from sparkhf.spark.tables import Input, read_input
 from sparkhf.tasks.metrics import check_metric
@@ -64,9 +64,7 @@ class Tables:
                 training, validation = read[0].split(job.validation_fraction)
             else:
                 labels = read[0].labels
-                # Numbers mean there what they mean here, unless that table has names of its own.
-                has_own = names_in_metadata(self.selected_validation.schema["label"])
-                names = job.label_names if has_own else labels.given_names
+                names = names_for(self.selected_validation, job.label_names, labels.given_names)
                 alike = {"problem": labels.problem, "minus_one": labels.minus_one, "label_names": names}
                 opened = open_labelled(self.selected_validation, job.model_copy(update=alike), self.validation.name)
                 read.append(stack.enter_context(opened))
@@ -79,7 +77,7 @@ class Tables:
             (rows, mark), (validation_rows, validation_mark) = survey(training), survey(validation)
             if not (rows and validation_rows):
                 raise UsageError(
-                    f"Holding out {job.validation_fraction:g} leaves {rows:,} rows to train on and {validation_rows:,}"
+                    f"Holding rows out leaves {rows:,} rows to train on and {validation_rows:,}"
                     ' to validate on. Give "validation", or change "validation_fraction" or "group".'
                 )
             yield TrainingData(

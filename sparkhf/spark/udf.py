@@ -40,6 +40,7 @@ def predict_udf(model: Any, task: str | None = None, **options: Any) -> Callable
 class ShippedModel:
     name: str
     task: Task
+    defaults: Mapping[str, Any]
     result_type: str
     predictor: Predictor
 
@@ -68,8 +69,10 @@ def ship_model(spark: SparkSession, settings: ModelSettings, task_options: Mappi
         shipment = ship(spark.sparkContext, bundle)
     fields = {**task.fields, **COMMON_FIELDS}
     result_type = ", ".join(f"{name} {kind}" for name, kind in fields.items())
-    predictor = Predictor(spec, shipment, tuple(fields), task.max_columns, settings.on_error == "fail")
-    return ShippedModel(bundle.name, task, f"struct<{result_type}>", predictor)
+    predictor = Predictor(
+        spec, shipment, tuple(fields), task.max_columns, task.trained_columns, settings.on_error == "fail"
+    )
+    return ShippedModel(bundle.name, task, bundle.defaults, f"struct<{result_type}>", predictor)
 
 
 @contextmanager

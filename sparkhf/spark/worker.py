@@ -37,6 +37,7 @@ class Predictor:
     shipment: Shipment
     fields: tuple[str, ...]
     max_columns: int
+    trained_columns: int | None
     fail_on_error: bool
     tally: Any = None  # an accumulator of Tally, if someone is counting
 
@@ -44,6 +45,8 @@ class Predictor:
         if not 1 <= count <= self.max_columns:
             takes = "one column" if self.max_columns == 1 else f"1 to {self.max_columns} columns"
             raise UsageError(f"{self.spec.task} takes {takes}, and was given {count}.")
+        if self.trained_columns not in (None, count):
+            raise UsageError(f"The model was trained on {self.trained_columns} text column(s), and was given {count}.")
 
     def predict(self, batches: Iterable[Any]) -> Iterator[pd.DataFrame]:
         scorer, tally = None, Tally()

@@ -51,6 +51,7 @@ class Task(ABC):
     reads: Reads
     fields: dict[str, str]  # the result's own fields, with their Spark SQL types
     max_length: int
+    trained_columns: int | None = None  # how many the model was trained on, if sparkhf trained it
 
     @abstractmethod
     def __init__(self, parts: ModelParts, options: Any, max_length: int | None) -> None:

@@ -73,7 +73,7 @@ def check_metric(metric: str, problem: str, names: Sequence[str]) -> None:
         example = class_metrics({(names[0], names[0]): 1}, names)
     if metric not in (known := ["loss", *example]):
         raise UsageError(
-            f'There is no metric "{metric}" for {problem}.{did_you_mean(metric, known)} Use {some(known)}.'
+            f'There is no metric "{metric}" for {problem}.{did_you_mean(metric, known)} Use {some(known, 12)}.'
         )
 
 

@@ -53,6 +53,7 @@ class TextClassification(Task):
         else:
             function = "sigmoid" if self.multi_label or len(self.labels) == 1 else "softmax"
         self.function = getattr(config, "sparkhf_function_to_apply", function)
+        self.trained_columns = getattr(config, "sparkhf_columns", None)
 
         self.encoder = TextEncoder(parts, max_length)
         self.auto_class, self.reads = "AutoModelForSequenceClassification", "logits"

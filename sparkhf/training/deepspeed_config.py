@@ -68,6 +68,8 @@ def adopt(config: Mapping[str, Any], settings: LoopSettings, workers: int) -> Lo
         raise UsageError(f'"precision" is {settings.precision}, which the DeepSpeed config turns off.')
     if "scheduler" in config and "schedule" in settings.model_fields_set:
         raise UsageError('"schedule" does not apply, since the DeepSpeed config has a scheduler. Leave one out.')
+    if fixed("scheduler", "params", "warmup_num_steps") is not None and "warmup_ratio" in settings.model_fields_set:
+        raise UsageError('"warmup_ratio" does not apply unless the DeepSpeed config has "warmup_num_steps": "auto".')
     return settings.model_copy(update=theirs)
 
 
@@ -78,7 +80,7 @@ def completed(config: Mapping[str, Any], settings: LoopSettings, steps: int, wor
         "weight_decay": settings.weight_decay,
         "warmup_min_lr": 0,
         "warmup_max_lr": settings.learning_rate,
-        "warmup_num_steps": int(steps * settings.warmup_ratio),
+        "warmup_num_steps": max(1, int(steps * settings.warmup_ratio)),  # DeepSpeed refuses 0
         "total_num_steps": steps,
     }
 

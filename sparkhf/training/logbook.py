@@ -89,9 +89,15 @@ class Logbook:
         outputs = [ColSpec("string", "label"), ColSpec("double", "score")]
         log_model = self.mlflow.transformers.log_model
         named = "name" if "name" in inspect.signature(log_model).parameters else "artifact_path"
+        model: Any = str(folder)
+        if tuple(map(int, self.mlflow.__version__.split(".")[:2])) < (2, 17):  # which takes no folder
+            from transformers import pipeline
+
+            # Any code in the folder is what the run was trusted with.
+            model = pipeline(task, model, trust_remote_code=True)
         with asking("log the model"):
             logged = log_model(
-                str(folder),
+                model,
                 task=task,
                 signature=ModelSignature(Schema(list(inputs)), Schema(list(outputs))),
                 model_config={"truncation": True, "max_length": max_length},

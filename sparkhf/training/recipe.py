@@ -28,6 +28,7 @@ class StartingModel:
     folder: Path
     task: str
     trust_remote_code: bool
+    columns: int = 1
 
     def write(self, bundle: Bundle, config: Any, objective: Objective, max_length: int, dropout: float | None) -> None:
         self.folder.mkdir()
@@ -42,6 +43,7 @@ class StartingModel:
         edit_json(
             self.folder / "config.json",
             without=("architectures", "num_labels", "_num_labels", "sparkhf_function_to_apply"),
+            sparkhf_columns=self.columns,
             **objective.config(),
             **({} if dropout is None else dict.fromkeys(rates, dropout)),
         )

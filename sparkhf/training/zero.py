@@ -30,6 +30,9 @@ class DeepSpeedStepper:
         self.model, self.gang, self.settings = learner.model, gang, recipe.settings
         config = completed(recipe.deepspeed or {}, self.settings, recipe.steps, gang.size, precision)
         self.precision = next((half for half in ("bf16", "fp16") if config[half]["enabled"]), "fp32")
+        if gang.device.type == "cpu" and str(config.get("optimizer", {}).get("type")).lower() in ("adam", "adamw"):
+            # Else it spends minutes compiling its own, and needs a compiler on every node.
+            config["optimizer"].setdefault("params", {}).setdefault("torch_adam", True)
         groups = learner.groups(self.settings.weight_decay)
         optimizer = None if "optimizer" in config else torch.optim.AdamW(groups, self.settings.learning_rate)
         try:

@@ -50,5 +50,5 @@ def read_splits(spark: SparkSession, job: PrepareSettings, scratch: Callable[[],
 
 def _check_settings(job: PrepareSettings, kind: str | None) -> None:
     for other, names in OWN_SETTINGS.items():
-        if other != kind and (given := names & job.model_fields_set):
-            raise UsageError(f'"{min(given)}" applies only to {other}.')
+        if other != kind and (given := [name for name in names & job.model_fields_set if getattr(job, name)]):
+            raise UsageError(f'"{min(given)}" applies only to {other}. Leave it out, or clear it: --{min(given)} ""')

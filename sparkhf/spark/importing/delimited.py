@@ -72,7 +72,9 @@ def _open(file: str, encoding: str) -> Iterator[IO[str]]:
         with (gzip.open if file.lower().endswith(".gz") else open)(file, "rt", encoding=encoding, newline="") as text:
             yield text
     except UnicodeError:
-        raise UsageError(f'{file} is not {encoding} text. Name its "encoding", such as cp1252 or utf-16.') from None
+        raise UsageError(
+            f'{file} is not {encoding.removesuffix("-sig")} text. Name its "encoding", such as cp1252 or utf-16.'
+        ) from None
     except (OSError, EOFError) as error:
         raise UsageError(f"{file} cannot be read: {error}.") from None
 

@@ -42,6 +42,11 @@ def files_by_split(reference: str) -> dict[str, list[str]]:
         problem = f"{reference} is or holds no data file" if found else f"There is no file at {path}"
         raise UsageError(f"{problem}. sparkhf reads files that end in {', '.join(FORMATS)}.")
 
+    for folder in {folder for file in files for folder in file.parents}:
+        # Its files also hold the rows that were deleted or replaced.
+        if (folder / "_delta_log").is_dir():
+            raise UsageError(f"{folder} is a Delta table. Give its own path, and not its files or a folder above it.")
+
     root, splits = os.path.commonpath([file.parent for file in files]), defaultdict(list)
     for file in files:
         splits[_split_of(file.relative_to(root))].append(str(file))

@@ -23,7 +23,7 @@ def read_dataset(spark: SparkSession, job: PrepareSettings, scratch: Callable[[]
     folder = scratch()
     try:
         # Into the library's cache on disk, from which it maps the rows.
-        splits = datasets.load_dataset(job.input, job.subset, revision=job.revision, token=token)
+        splits = datasets.load_dataset(job.input, job.subset or None, revision=job.revision or None, token=token)
     except Exception as error:
         raise UsageError(
             f'"{job.input}" is no file or folder, and cannot be loaded as a hub dataset. Check the name and "subset", '
