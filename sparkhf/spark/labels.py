@@ -54,7 +54,7 @@ def looked_up(key: Column, mapping: Mapping[str, str]) -> Column:
         return sql.from_json(sql.lit(json.dumps([mapping[place] for place in places])), "array<string>")[
             key.cast("int")
         ]
-    return sql.try_element_at(sql.from_json(sql.lit(json.dumps(mapping)), "map<string,string>"), key)
+    return sql.from_json(sql.lit(json.dumps(mapping)), "map<string,string>")[key]
 
 
 def read_labels(rows: DataFrame, settings: LabelSettings, owner: str) -> Labels:

@@ -114,7 +114,7 @@ def _surprise(probability: Column, least: float) -> Column:
 
 
 def _classes(scored: DataFrame, names: Sequence[str]) -> tuple[Metrics, Counts]:
-    loss = _surprise(sql.try_element_at("scores", "true"), LEAST_SCORE)
+    loss = _surprise(scored["scores"][scored["true"]], LEAST_SCORE)
     cells = scored.groupBy("true", "label").agg(sql.count("*"), sql.sum(loss)).collect()
     confusion = Counter({(true, predicted): count for true, predicted, count, _ in cells})
     return {

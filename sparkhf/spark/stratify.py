@@ -33,9 +33,9 @@ def with_split(
 
     whole = Window.partitionBy(STRATUM)
     before = sql.sum("size").over(whole.orderBy(KEY)) - sql.col("size")
-    # Many sets of labels are too rare to earn a held-out row by rounding, so each draws its own rounding.
+    # A set of labels, or a tenth of few numbers, may be too small to earn a held-out row: each draws its rounding.
     drawn = sql.pmod(sql.xxhash64(sql.lit(str(seed)), sql.col(STRATUM)), sql.lit(HASH_RANGE)) / HASH_RANGE
-    rounding = drawn if isinstance(kind, kinds.ArrayType) else sql.lit(0.5)
+    rounding = drawn if isinstance(kind, kinds.ArrayType | kinds.FractionalType) else sql.lit(0.5)
     place = (before + sql.col("size") * rounding) / sql.sum("size").over(whole)
     split, edge = sql.lit("train"), 0.0
     for name, fraction in fractions.items():
