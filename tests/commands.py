@@ -4,7 +4,10 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
+
+import psutil
 
 BIN = Path(sys.executable).parent
 
@@ -24,3 +27,16 @@ def run(command, folder, expect=0, **environment):
 
 def summary(finished):
     return json.loads(finished.stdout.splitlines()[-1])
+
+
+def assert_all_end(pids):
+    def is_running(pid):
+        try:
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + 60
+    while alive := list(filter(is_running, pids)):
+        assert time.monotonic() < deadline, [psutil.Process(pid).cmdline() for pid in alive]
+        time.sleep(0.2)

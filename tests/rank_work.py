@@ -60,5 +60,6 @@ def fail_on_rank_1(how, pids, gang):
         if how == "raises":
             raise OSError("the disk is on fire")
         print("last words", flush=True)
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid() if how == "dies" else os.getppid(), signal.SIGKILL)
+        signal.pause()
     gang.gather(None)

@@ -14,6 +14,7 @@ from sparkhf.spark.training_data import Tables
 from sparkhf.training_settings import LabelSettings, TrainSettings
 from tests.training import base_model, make_recipe
 
+pytestmark = pytest.mark.slow
 NAN = float("nan")
 
 

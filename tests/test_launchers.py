@@ -6,7 +6,6 @@ import os
 import signal
 from functools import partial
 
-import psutil
 import pytest
 import torch
 
@@ -15,6 +14,7 @@ from sparkhf.errors import RankError
 from sparkhf.spark.launchers import Launch, plan_launch
 from sparkhf.spark.work_dir import shared_folder
 from sparkhf.training.deepspeed_config import read_config
+from tests.commands import assert_all_end
 from tests.rank_work import fail_on_rank_1, fit_all
 from tests.reference import ROOT
 from tests.training import (
@@ -118,12 +118,16 @@ def test_deepspeed_on_one_worker(spark, one_worker, tmp_path):
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 @pytest.mark.parametrize(
     ("how", "message"),
-    [("raises", r"Rank 1 .*OSError: the disk is on fire"), ("dies", r"Rank 1 .*SIGKILL.*last words")],
+    [
+        ("raises", r"Rank 1 .*OSError: the disk is on fire"),
+        ("dies", r"Rank 1 .*SIGKILL.*last words"),
+        ("loses its supervisor", r"The launcher \w+ lost a rank"),
+    ],
 )
 def test_rank_that_fails_ends_the_run_with_its_own_error(spark, tmp_path, launcher, how, message):
     with pytest.raises(RankError, match=f"(?s)^{message}"):
         Launch(launcher, 2, 1).run(spark, partial(fail_on_rank_1, how, tmp_path / "pids"), tmp_path)
-    assert not any(map(psutil.pid_exists, json.loads((tmp_path / "pids").read_text())))
+    assert_all_end(json.loads((tmp_path / "pids").read_text()))
     left = spark.sparkContext.parallelize(range(2), 2).flatMap(lambda _: list(os.environ)).collect()
     assert not {"RANK", "WORLD_SIZE", "HOROVOD_HOSTNAME"} & set(left)
 

@@ -19,6 +19,7 @@ from sparkhf.training_settings import PrepareSettings
 from tests.commands import run, summary
 from tests.servers import serve
 
+pytestmark = pytest.mark.slow
 ROWS = [('Good, "really"', 1), ("Naïve; dull", 0), ("007", None)]
 CLEAN = 'text,label\n"Good, ""really""",1\nNaïve; dull,0\n007,\n'
 
@@ -166,7 +167,6 @@ def test_csv_into_catalog_tables_with_given_names(spark, tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.iterdir()] == ["mail.csv"]
 
 
-@pytest.mark.slow
 def test_hub_dataset_with_a_subset(spark, dataset, tmp_path):
     commit, files = "c" * 40, {}
     for split, rows in dataset.items():

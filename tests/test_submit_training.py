@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file
 
 import sparkhf
-from tests.commands import run, summary, users_environment
+from tests.commands import assert_all_end, run, summary, users_environment
 from tests.reference import ROOT
 from tests.training import MOODS, assert_same_weights, base_model, examples
 
@@ -25,21 +25,11 @@ def kill_after_a_checkpoint(command, folder):
     while not list(folder.glob("sparkhf-work/*/state.json")):
         assert job.poll() is None, (folder / "log").read_text()
         time.sleep(0.05)
-    started = job.children(recursive=True)
+    started = [process.pid for process in job.children(recursive=True)]
     (driver,) = (process for process in job.children() if any("train.py" in word for word in process.cmdline()))
     driver.kill()
     job.wait(60)
-    deadline = time.monotonic() + 60
-    while alive := list(filter(is_running, started)):
-        assert time.monotonic() < deadline, alive
-        time.sleep(0.2)
-
-
-def is_running(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+    assert_all_end(started)
 
 
 def test_prepare_train_through_a_kill_promote_infer_and_evaluate(spark, tiny, mlflow, tmp_path):

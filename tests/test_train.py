@@ -13,6 +13,7 @@ from tests.reference import assert_same_scores, plain_scores, singles
 from tests.tiny import TEXTS
 from tests.training import MOODS, base_model, examples
 
+pytestmark = pytest.mark.slow
 QUICK = {"epochs": 1, "learning_rate": 5e-3}
 
 
