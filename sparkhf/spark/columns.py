@@ -20,9 +20,10 @@ def quoted(name: str) -> Column:
 def column_or_none(source: Input, name: str) -> Column | None:
     """The column of that very name, in any letter case, else the nested field that it spells."""
     # Only what can succeed is tried, since Spark 4 logs a page for each failure.
-    spellings = [quoted(name)] if name.lower() in map(str.lower, source.rows.columns) else []
-    for column in spellings + ([sql.col(name)] if "." in name or "`" in name else []):
+    possible = {quoted: name.lower() in map(str.lower, source.rows.columns), sql.col: "." in name or "`" in name}
+    for spell in (spell for spell, can in possible.items() if can):
         with suppress(AnalysisException):
+            column = spell(name)
             if len(source.rows.select(column).columns) == 1:
                 return column
     return None
