@@ -111,7 +111,7 @@ def train(model: Any = None, **settings: Any) -> Summary:
         scorer = ship_model(spark, ModelSettings(model=best, trust_remote_code=job.trust_remote_code), {})
         measured = measure(data.validation, scorer)
         logbook.log_result(measured.metrics, measured.confusion, state.best_epoch * recipe.epoch_steps)
-        model_uri = logbook.log_model(best, task, len(job.column), max_length, _record(job, tables, data))
+        model_uri = logbook.log_model(best, start, max_length, _record(job, tables, data))
         version, promotion = None, None
         if registered:
             version = registered.add_version(model_uri)

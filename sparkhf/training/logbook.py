@@ -18,6 +18,7 @@ from sparkhf.models.tracking import asking, connect
 from sparkhf.tasks.metrics import Counts, Metrics
 from sparkhf.training.checkpoints import State
 from sparkhf.training.picture import confusion_picture
+from sparkhf.training.recipe import StartingModel
 
 # Of the record in a logged model's metadata.
 FORMAT_VERSION = 1
@@ -80,12 +81,14 @@ class Logbook:
             if confusion:
                 self.client.log_figure(self.run_id, confusion_picture(confusion), "confusion_matrix.png")
 
-    def log_model(self, folder: Path, task: str, columns: int, max_length: int, record: Mapping[str, Any]) -> str:
+    def log_model(self, folder: Path, start: StartingModel, max_length: int, record: Mapping[str, Any]) -> str:
         from mlflow.models import ModelSignature
         from mlflow.types import ColSpec, Schema
 
         # The pipeline's own names for a pair.
-        inputs = [ColSpec("string")] if columns == 1 else [ColSpec("string", name) for name in ("text", "text_pair")]
+        inputs = (
+            [ColSpec("string")] if start.columns == 1 else [ColSpec("string", name) for name in ("text", "text_pair")]
+        )
         outputs = [ColSpec("string", "label"), ColSpec("double", "score")]
         log_model = self.mlflow.transformers.log_model
         named = "name" if "name" in inspect.signature(log_model).parameters else "artifact_path"
@@ -93,12 +96,11 @@ class Logbook:
         if tuple(map(int, self.mlflow.__version__.split(".")[:2])) < (2, 17):  # which takes no folder
             from transformers import pipeline
 
-            # Any code in the folder is what the run was trusted with.
-            model = pipeline(task, model, trust_remote_code=True)
+            model = pipeline(start.task, model, trust_remote_code=start.trust_remote_code)
         with asking("log the model"):
             logged = log_model(
                 model,
-                task=task,
+                task=start.task,
                 signature=ModelSignature(Schema(list(inputs)), Schema(list(outputs))),
                 model_config={"truncation": True, "max_length": max_length},
                 metadata={"sparkhf": {"format": FORMAT_VERSION, **record}},
