@@ -105,12 +105,17 @@ def read_labels(rows: DataFrame, settings: LabelSettings, owner: str) -> Labels:
     return Labels(problem, value, minus_one, ordered, numbers, warnings + list(_slips(list(name_of), what)), names)
 
 
+def trimmed(cell: Column) -> Column:
+    """As text with no space around it, or null if it is blank."""
+    text = sql.regexp_replace(cell.cast("string"), r"(?U)^\s+|\s+$", "")
+    return sql.when(text != "", text)
+
+
 def _key(cell: Column, kind: kinds.DataType) -> Column:
     """A class as text, or null for none."""
-    text = sql.regexp_replace(cell.cast("string"), r"(?U)^\s+|\s+$", "")
     if isinstance(kind, kinds.FractionalType):
-        return sql.when(~sql.isnan(cell), sql.regexp_replace(text, r"\.0*$", ""))
-    return sql.when(text != "", text)
+        return sql.when(~sql.isnan(cell), sql.regexp_replace(trimmed(cell), r"\.0*$", ""))
+    return trimmed(cell)
 
 
 def _is_multi_hot(rows: DataFrame, kind: kinds.DataType) -> bool:

@@ -1,6 +1,5 @@
 """Scores labelled rows with the engine, and adds up the metrics in Spark."""
 
-import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -59,8 +58,9 @@ def measure(labelled: Labelled, model: ShippedModel, metric: str | None = None, 
             warnings.append(f'No label has the name of one of the model\'s, so {guess}. If not, give "label_names".')
         if unknown := [name for name in theirs.values() if name not in task.labels]:
             warnings.append(f"{model.name} has no label {some(unknown)}, so those rows count as wrong.")
-        renamed = functools.partial(looked_up, mapping=theirs)
-        label = sql.transform(label, lambda name: renamed(name)) if task.multi_label else renamed(label)
+        label = (
+            sql.transform(label, lambda name: looked_up(name, theirs)) if task.multi_label else looked_up(label, theirs)
+        )
     if metric is not None:
         metrics.check_metric(metric, problem, task.labels)
 

@@ -53,7 +53,7 @@ def progress(
     If it `starts_late`, the clock starts with the first rows done, so that start-up does not skew the time left.
     """
     live = _is_live()
-    stop, restarted = threading.Event(), threading.Event()
+    stop, waiting = threading.Event(), starts_late
     file = sys.stderr if live else _Lines()
     with tqdm(
         desc=title,
@@ -67,10 +67,10 @@ def progress(
     ) as bar:
 
         def catch_up() -> None:
-            waiting, bar.n = starts_late and bar.n == bar.initial, min(done(), total)
-            if waiting and bar.initial < bar.n < total and not restarted.is_set():
-                restarted.set()
-                bar.initial, bar.start_t = bar.n, time.time()
+            nonlocal waiting
+            bar.n = min(done(), total)
+            if waiting and bar.initial < bar.n < total:
+                waiting, bar.initial, bar.start_t = False, bar.n, time.time()
             bar.set_postfix_str(note(), refresh=False)
 
         def follow() -> None:

@@ -44,12 +44,11 @@ class Learner(nn.Module):
         with torch.autocast(self.model.device.type, self.autocast, enabled=self.training and bool(self.autocast)):
             return torch.stack(list(self.padded.run(rows))).float()
 
-    def groups(self, weight_decay: float | None) -> list[dict[str, Any]]:
-        """The optimizer's groups. With None, the optimizer's own decay holds for matrices."""
+    def groups(self, weight_decay: float) -> list[dict[str, Any]]:
+        """The optimizer's groups."""
         weights = [weight for weight in self.parameters() if weight.requires_grad]
-        decay = {} if weight_decay is None else {"weight_decay": weight_decay}
         return [
-            {"params": [weight for weight in weights if weight.dim() > 1], **decay},
+            {"params": [weight for weight in weights if weight.dim() > 1], "weight_decay": weight_decay},
             {"params": [weight for weight in weights if weight.dim() <= 1], "weight_decay": 0.0},
         ]
 

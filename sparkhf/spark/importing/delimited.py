@@ -130,12 +130,13 @@ def _rows(text: IO[str], layout: Layout, file: str) -> Iterator[list[str | None]
     spaced = layout.delimiter not in "\t "
     reader = csv.reader(lines, delimiter=layout.delimiter, quoting=layout.quoting, skipinitialspace=spaced, strict=True)
     header, start = [name.casefold() for name in layout.names], layout.skip + 1
+    least = width - _trailing_blanks(header)
     try:
         for cells in reader:
             plain = [cell.strip().casefold() for cell in cells]
             # Files that were joined repeat their header.
             if any(plain) and plain != header:
-                if len(cells) < len(header) - _trailing_blanks(header) or any(plain[width:]):
+                if len(cells) < least or any(plain[width:]):
                     raise _Misfit(
                         f"Line {start} of {file} has {len(cells)} cell(s), and the header {width}. Remove it if it is "
                         "no row, or quote any text that holds the delimiter or a line break."

@@ -8,6 +8,7 @@ from pyspark.sql import functions as sql
 
 from sparkhf.errors import UsageError
 from sparkhf.spark.columns import quoted
+from sparkhf.spark.labels import trimmed
 
 INTEGER = r"^[+-]?(0|[1-9]\d{0,17})$"
 NUMBER = r"^[+-]?((0|[1-9]\d{0,17})(MARK\d*)?|MARK\d+)([eE][+-]?\d+)?$"
@@ -22,8 +23,7 @@ def with_typed_labels(
     labelled = {split: rows for split, rows in splits.items() if name in rows.columns}
     if not labelled:
         return dict(splits)
-    cell = sql.regexp_replace(quoted(name), r"(?U)^\s+|\s+$", "")
-    text = sql.when(cell != "", cell)
+    text = trimmed(quoted(name))
     value = sql.when(~text.rlike(MISSING), text)
     patterns = {
         "boolean": BOOLEAN,
