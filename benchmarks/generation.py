@@ -17,7 +17,7 @@ from benchmarks.measure import machine, note
 from benchmarks.task_cases import sample
 from benchmarks.tasks import seconds
 from sparkhf.engine.process import set_up_process
-from tests.reference import open_scorer, singles
+from tests.helpers.reference import open_scorer, singles
 
 INSTRUCTION = (
     "You help a film magazine sort the remarks that its critics have made. Each message is one remark, taken from a "

@@ -15,7 +15,7 @@ import psutil
 import sparkhf
 from benchmarks import CLASSIFIER, DATA
 from sparkhf.spark.incremental import chunks
-from tests.tiny import TinyModels
+from tests.helpers.tiny import TinyModels
 
 FEED = {"delta.enableChangeDataFeed": "true"}
 

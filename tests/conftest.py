@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.jvm import QUICK_JVM, QUICK_SPARK
-from tests.tiny import TinyModels
+from tests.helpers.jvm import QUICK_JVM, QUICK_SPARK
+from tests.helpers.tiny import TinyModels
 
-pytest.register_assert_rewrite("tests.generating", "tests.rank_work", "tests.reference")
+pytest.register_assert_rewrite("tests.helpers.generating", "tests.helpers.rank_work", "tests.helpers.reference")
 
 gc.set_threshold(50_000)
 SCRATCH = Path(tempfile.mkdtemp(prefix="sparkhf-tests-"))
@@ -69,7 +69,7 @@ def spark():
             **QUICK_SPARK,
             "spark.master": "local[2]",
             "spark.sql.warehouse.dir": str(SCRATCH / "warehouse"),
-            "spark.python.daemon.module": "tests.warm_daemon",
+            "spark.python.daemon.module": "tests.helpers.warm_daemon",
             "spark.sql.artifact.isolation.enabled": "false",
         }
     )

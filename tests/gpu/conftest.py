@@ -3,14 +3,8 @@
 import pytest
 import torch
 
-from sparkhf.engine.devices import Card, Device, choose_device
-
-
-class CardOnCpu(Device):
-    """Takes every decision that a T4 would, and keeps its tensors on the CPU."""
-
-    def __init__(self, capability=7, memory=16 << 30):
-        super().__init__(None, Card("Rehearsal", "", capability, memory))
+from sparkhf.engine.devices import choose_device
+from tests.helpers.bare_engine import CardOnCpu
 
 
 def pytest_runtest_setup(item):

@@ -8,8 +8,7 @@ from transformers import AutoModelForSequenceClassification
 from sparkhf import UsageError
 from sparkhf.compat import variable_length_attention
 from sparkhf.engine.attention import PaddedGroups
-from tests.gpu.conftest import CardOnCpu
-from tests.gpu.engine import ROWS, open_engine, plain_means, plain_probabilities, probabilities
+from tests.helpers.bare_engine import ROWS, CardOnCpu, open_engine, plain_means, plain_probabilities, probabilities
 
 
 @pytest.mark.parametrize("architecture", ["bert", "distilbert", "roberta", "albert", "llama", "xlnet"])
@@ -128,7 +127,7 @@ def test_real_lack_of_memory_halves_the_budget(tiny, gpu):
 def test_training_takes_mixed_precision_and_learns(tiny, tmp_path):
     for package in ("pydantic", "pyarrow", "psutil"):
         pytest.importorskip(package)
-    from tests.training import alone, base_model, make_recipe
+    from tests.helpers.training import alone, base_model, make_recipe
 
     recipe = alone(make_recipe(tmp_path, base_model(tiny), rows=128, epochs=6, precision="auto"))
     assert recipe.run.state().precision in ("bf16", "fp16")

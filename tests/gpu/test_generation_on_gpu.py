@@ -3,9 +3,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from tests.generating import PROMPTS, USUAL, assert_as_alone, writer
-from tests.gpu.engine import open_engine
-from tests.tiny import WORDS
+from tests.helpers.bare_engine import open_engine
+from tests.helpers.generating import PROMPTS, USUAL, assert_as_alone, writer
+from tests.helpers.tiny import WORDS
 
 ROWS, OPENING = [(prompt,) for prompt in PROMPTS], " ".join(WORDS) + " "
 

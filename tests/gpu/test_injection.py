@@ -7,8 +7,7 @@ import torch
 
 from sparkhf import UsageError
 from sparkhf.engine import injection
-from tests.gpu.conftest import CardOnCpu
-from tests.gpu.engine import open_engine, plain_probabilities, probabilities
+from tests.helpers.bare_engine import CardOnCpu, open_engine, plain_probabilities, probabilities
 
 SHAPES = {"bert": {"intermediate_size": 128}, "roberta": {"intermediate_size": 128}, "distilbert": {"hidden_dim": 128}}
 

@@ -7,7 +7,7 @@ import transformers
 from sparkhf.ranks import codec
 from sparkhf.tasks.base import Encoded
 from sparkhf.training.packed import PackedLearning
-from tests.tiny import PACKED, TEXTS
+from tests.helpers.tiny import PACKED, TEXTS
 
 HEADS = {"SequenceClassification": "logits", "TokenClassification": "token_logits", "QuestionAnswering": "token_logits"}
 

@@ -1,0 +1,184 @@
+"""Two real ranks under each launcher, held against one worker."""
+
+import ipaddress
+import json
+import os
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import torch
+
+from sparkhf import UsageError
+from sparkhf.errors import RankError
+from sparkhf.ranks.supervisor import Assignment, Seat, supervise
+from sparkhf.spark.launchers import Launch, plan_launch
+from sparkhf.spark.work_dir import shared_folder
+from sparkhf.training.deepspeed_config import read_config
+from tests.helpers.commands import assert_all_end
+from tests.helpers.rank_work import assert_sound_exchange, fail_on_rank_1, fit_all, report_exchange
+from tests.helpers.reference import ROOT
+from tests.helpers.training import (
+    alone,
+    assert_same_run,
+    assert_same_weights,
+    base_model,
+    best_weights,
+    curve,
+    elsewhere,
+    make_recipe,
+)
+
+LAUNCHERS = ["horovod", "torch"]
+WAYS = {"plain": None, "zero1": "zero1", "zero2": "zero2", "zero3": "zero3"}
+WAYS.update({name: str(ROOT / "conf/deepspeed" / name) for name in ("zero1.json", "zero3.json", "zero3-offload.json")})
+
+
+@pytest.fixture(scope="module")
+def one_worker(tiny, tmp_path_factory):
+    # 33 rows in steps of 8: the last step has a row for only one of the ranks, and for only one of its passes.
+    settings = {"rows": 33, "gradient_accumulation": 2, "weights": {"bad": 3}, "max_grad_norm": 2, "weight_decay": 0.5}
+    return alone(make_recipe(tmp_path_factory.mktemp("one"), base_model(tiny), **settings))
+
+
+@pytest.fixture(scope="module", params=LAUNCHERS)
+def two_workers(request, spark, one_worker, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+
+    def variant(name, deepspeed, **settings):
+        loop = one_worker.settings.model_copy(update=settings)
+        config = deepspeed and read_config(deepspeed)
+        return elsewhere(one_worker, folder / name, deepspeed=config, settings=loop, checkpoint_steps=3)
+
+    runs = {name: variant(name, deepspeed) for name, deepspeed in WAYS.items()}
+    runs["own optimizer"] = variant("own", str(ROOT / "conf/deepspeed/zero2.json"), warmup_ratio=0)
+    runs["bf16"] = variant("bf16", "zero2", precision="bf16")
+    runs["gcq"] = variant("gcq", None, gcq=True)
+    stopped = {"interrupted": variant("interrupted", "zero3" if request.param == "horovod" else "zero2")}
+    stopped["interrupted gcq"] = variant("interrupted gcq", None, gcq=True)
+    handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
+    work = partial(fit_all, list(runs.values()), list(stopped.values()), os.getpid(), folder / "report")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NCCL_DEBUG", "set on the driver")
+        Launch(request.param, 2, 1, ("lo",)).run(spark, work, folder)
+    assert (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)) == handlers
+    return {**runs, **stopped, **json.loads((folder / "report").read_text())}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_two_workers_reach_the_weights_of_one(two_workers, one_worker, way):
+    assert_same_run(two_workers[way], one_worker)
+
+
+def test_deepspeed_config_with_its_own_optimizer_and_scheduler_is_followed(two_workers, one_worker):
+    rates = curve(two_workers["own optimizer"], "learning_rate")
+    assert max(rates) == pytest.approx(one_worker.settings.learning_rate)
+    assert rates[-1] < max(rates) / 2
+    assert curve(two_workers["own optimizer"], "loss") == pytest.approx(curve(one_worker, "loss"), abs=0.3)
+
+
+def test_deepspeed_in_bf16_saves_its_fp32_originals(two_workers, one_worker):
+    from transformers import AutoModelForSequenceClassification
+
+    run = two_workers["bf16"].run
+    assert run.state().precision == "bf16"
+    assert curve(two_workers["bf16"], "loss") == pytest.approx(curve(one_worker, "loss"), abs=0.1)
+    head = AutoModelForSequenceClassification.from_pretrained(run.path / run.state().best).classifier.weight
+    assert head.dtype == torch.float32
+    assert not torch.equal(head, head.bfloat16().float())
+
+
+def test_zero3_saves_whole_weights_that_plain_transformers_loads(two_workers, one_worker):
+    from transformers import AutoModelForSequenceClassification
+
+    run = two_workers["zero3"].run
+    model = AutoModelForSequenceClassification.from_pretrained(run.path / run.state().best)
+    assert_same_weights(model.state_dict(), best_weights(one_worker))
+
+
+def test_deepspeed_goes_on_from_its_checkpoint(two_workers, one_worker):
+    assert two_workers["resumed_from"] == [6, 6]
+    assert_same_run(two_workers["interrupted"], one_worker)
+
+
+def test_compressed_gradients_train_nearly_alike_and_resume_with_their_residuals(two_workers, one_worker):
+    compressed = two_workers["gcq"]
+    assert curve(compressed, "loss") == pytest.approx(curve(one_worker, "loss"), abs=0.05)
+    assert curve(compressed, "loss") != pytest.approx(curve(one_worker, "loss"), abs=1e-4)
+    assert_same_weights(best_weights(two_workers["interrupted gcq"]), best_weights(compressed), within=0)
+
+
+def test_compressed_exchange_under_each_launcher(two_workers):
+    assert_sound_exchange(two_workers["exchange"])
+
+
+def test_interfaces_and_the_drivers_nccl_variables_reach_the_ranks(spark, two_workers):
+    expected = {"NCCL_DEBUG": "set on the driver", "NCCL_SOCKET_IFNAME": "=lo", "GLOO_SOCKET_IFNAME": "lo"}
+    assert {**expected, "HOROVOD_GLOO_IFACE": "lo"} == two_workers["variables"]
+    with pytest.raises(UsageError, match=r'has no interface "nonesuch0".* It has .*"lo"'):
+        plan_launch(spark, "torch", 2, 2, False, ["lo", "nonesuch0"])
+
+
+def test_every_server_and_connection_is_on_loopback(two_workers):
+    assert two_workers["listening"] > 0
+    addresses = [ipaddress.ip_address(address.removeprefix("::ffff:")) for address in two_workers["addresses"]]
+    assert [address for address in addresses if not address.is_loopback] == []
+
+
+def test_bytes_sent_are_at_least_the_gradients(two_workers):
+    recipe = two_workers["plain"]
+    gradients = sum(weight.nbytes for weight in best_weights(recipe).values()) * recipe.steps
+    assert recipe.run.state().bytes_sent > 1.9 * gradients
+
+
+def test_deepspeed_on_one_worker(spark, one_worker, tmp_path):
+    recipe = elsewhere(one_worker, tmp_path, deepspeed=read_config("zero3"))
+    Launch("single", 1, 2).run(spark, recipe.fit, recipe.run.attempt)
+    assert_same_run(recipe, one_worker)
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        ("raises", r"Rank 1 .*OSError: the disk is on fire"),
+        ("dies", r"Rank 1 .*SIGKILL.*last words"),
+        ("loses its supervisor", r"The launcher \w+ lost a rank"),
+    ],
+)
+def test_rank_that_fails_ends_the_run_with_its_own_error(spark, tmp_path, launcher, how, message):
+    with pytest.raises(RankError, match=f"(?s)^{message}"):
+        Launch(launcher, 2, 1).run(spark, partial(fail_on_rank_1, how, tmp_path / "pids"), tmp_path)
+    assert_all_end(json.loads((tmp_path / "pids").read_text()))
+    left = spark.sparkContext.parallelize(range(2), 2).flatMap(lambda _: list(os.environ)).collect()
+    assert not {"RANK", "WORLD_SIZE", "HOROVOD_HOSTNAME"} & set(left)
+
+
+def test_defaults_and_more_workers_than_slots(spark):
+    assert plan_launch(spark, "auto", None, 2, False) == Launch("single", 1, 2)
+    assert plan_launch(spark, "auto", 2, 2, False) == Launch("horovod", 2, 1)
+    assert plan_launch(spark, "torch", None, 8, True) == Launch("torch", 2, 1)
+    with pytest.raises(UsageError, match='"workers" is 3, but the cluster has 2 task slot'):
+        plan_launch(spark, "horovod", 3, 2, False)
+
+
+def test_work_dir_that_executors_do_not_see_is_refused(spark, tmp_path, monkeypatch):
+    # This path leads each process to its own working directory.
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UsageError, match=r"An executor on .* cannot see"), shared_folder(spark, "/proc/self/cwd/work"):
+        pass
+    with pytest.raises(UsageError, match=r"rank 0 cannot see"):
+        Launch("single", 1, 1).run(spark, print, type(tmp_path)("/proc/self/cwd/work"))
+
+
+@pytest.mark.parametrize("ranks", [3, 4])
+def test_more_ranks_than_spark_has_slots_here_stay_identical_and_lose_nothing(tmp_path, ranks):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        environment = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    assignment = Assignment(partial(report_exchange, tmp_path / "report"), tmp_path, ranks, 1, "cpu")
+    with ThreadPoolExecutor(ranks) as pool:
+        list(pool.map(lambda rank: supervise(assignment, Seat("torch", rank), environment), range(ranks)))
+    assignment.raise_failure()
+    assert_sound_exchange(json.loads((tmp_path / "report").read_text()))

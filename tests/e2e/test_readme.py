@@ -1,0 +1,35 @@
+"""The commands that users type, each with a Spark of its own."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+from sparkhf import cli
+from sparkhf.settings import check
+from tests.helpers.commands import run, summary
+from tests.helpers.jvm import QUICK_JVM
+from tests.helpers.reference import ROOT
+
+SPARKS_DEFAULTS = {"SPARK_SUBMIT_OPTS": QUICK_JVM}
+
+
+def test_with_no_arguments_the_script_scores_its_sample(tmp_path):
+    finished = run([ROOT / "spark-submit.sh"], tmp_path, **SPARKS_DEFAULTS)
+    assert re.search(r"wonderful last scene\.\|POSITIVE", finished.stdout)
+    assert [summary(finished)[name] for name in ("rows", "scored", "truncated", "backend")] == [8, 7, 1, "packed"]
+
+
+def test_readme_examples(tmp_path):
+    (tmp_path / "spark-submit.sh").symlink_to(ROOT / "spark-submit.sh")
+    blocks = re.findall(r"```(python|bash)\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    # The first block is the two commands: one has a test of its own, and the other is running now.
+    assert [line.split("#")[0].strip() for line in blocks[0][1].splitlines()] == ["./spark-submit.sh", "make test"]
+    (_, python), (_, shell), (_, training) = blocks[1:]
+    assert "POSITIVE" in run([sys.executable, "-c", python], tmp_path, **SPARKS_DEFAULTS).stdout
+    assert summary(run(["bash", "-ec", shell], tmp_path, **SPARKS_DEFAULTS))["rows"] == 2
+    # Training a real model takes too long here; test_submit_training.py runs that chain on a tiny one.
+    for line in training.replace("\\\n", "").splitlines():
+        _, script, *flags = shlex.split(line, comments=True)
+        job, settings = cli._parse([Path(script).stem, *flags])
+        assert check(job.settings, settings).model_fields_set

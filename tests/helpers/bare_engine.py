@@ -1,0 +1,46 @@
+"""The engine and the plain model, without the settings and model sources that need further packages."""
+
+import hashlib
+import random
+
+import numpy as np
+import torch
+import transformers
+
+from sparkhf.engine.devices import Card, Device
+from sparkhf.engine.scorer import Scorer
+from sparkhf.engine.spec import Spec
+from tests.helpers.tiny import MAX_LENGTH, TEXTS, WORDS
+
+_chance = random.Random(0)
+ROWS = [(text,) for text in TEXTS + [" ".join(_chance.choices(WORDS, k=_chance.randint(1, 40))) for _ in range(90)]]
+
+
+def open_engine(folder, device, task="text-classification", options=(), max_length=MAX_LENGTH, **settings):
+    files = hashlib.sha256(str(folder).encode()).hexdigest()
+    return Scorer(folder, Spec(files, task, dict(options), max_length, **settings), device)
+
+
+def _plain(folder, auto_class, rows):
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(folder), auto_class.from_pretrained(folder)
+    with torch.no_grad():
+        return [model(**tokenizer(*row, truncation=True, return_tensors="pt"))[0][0] for row in rows]
+
+
+def plain_probabilities(folder, rows=ROWS):
+    return torch.stack(_plain(folder, transformers.AutoModelForSequenceClassification, rows)).softmax(1).numpy()
+
+
+def plain_means(folder, rows=ROWS):
+    return np.stack([tokens.mean(0) for tokens in _plain(folder, transformers.AutoModel, rows)])
+
+
+def probabilities(scorer, rows=ROWS, counts=None):
+    return np.array([[row["scores"][label] for label in scorer.task.labels] for row in scorer.score(rows, counts)])
+
+
+class CardOnCpu(Device):
+    """Takes every decision that a T4 would, and keeps its tensors on the CPU."""
+
+    def __init__(self, capability=7, memory=16 << 30):
+        super().__init__(None, Card("Rehearsal", "", capability, memory))

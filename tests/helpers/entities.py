@@ -1,0 +1,29 @@
+"""Sentences with tagged entities, and a tiny encoder that can learn them."""
+
+import random
+
+PLAIN = ["the", "a", "was", "is", "not", "and", "but", "it", "this"]
+
+
+NAMED = {"great film": "work", "dull plot": "work", "zq": "person", "x-9": "person"}
+
+
+SPANS = "array<struct<start:int,end:int,label:string>>"
+
+
+WORD_TAGS = "tokens array<string>, tags array<string>"
+
+
+def tagged(count, most=6, seed=0):
+    draw, rows = random.Random(seed), []
+    for _ in range(count):
+        words, tags = [], []
+        for phrase in draw.choices([*PLAIN, *NAMED], k=draw.randint(1, most)):
+            words += (own := phrase.split())
+            tags += [f"{place}-{NAMED[phrase]}" for place in "BI"[: len(own)]] if phrase in NAMED else ["O"]
+        rows.append((words, tags))
+    return rows
+
+
+def encoder(tiny):
+    return tiny.make("bert", "AutoModel", initializer_range=0.02)

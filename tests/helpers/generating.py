@@ -1,0 +1,84 @@
+"""Tiny language models, and what transformers' own `generate` makes of each row alone."""
+
+import json
+import random
+from functools import cache
+
+import torch
+import transformers
+
+from sparkhf.tasks.base import MESSAGES
+from tests.helpers.tiny import WORDS, make_tokenizer
+
+DECODERS, TRANSLATORS = ["gpt2", "llama", "qwen2", "qwen3", "gpt_neox"], ["t5", "bart", "marian", "pegasus"]
+# With so many end tokens, texts end at all lengths.
+ENDS, MOST = [3, 7, 11, 30, 50, 70], 12
+USUAL = {"max_new_tokens": MOST, "eos_token_id": ENDS}
+SAMPLED = {**USUAL, "do_sample": True}
+CHAT = "{% for m in messages %}[CLS] {{ m.role[0] }} {{ m.content }} [SEP] {% endfor %}[CLS] a"
+_chance = random.Random(0)
+PROMPTS = [" ".join(_chance.choices(WORDS, k=_chance.randint(1, 14)))[:50] for _ in range(24)]
+
+
+def auto_class(architecture):
+    return "AutoModelForSeq2SeqLM" if architecture in TRANSLATORS else "AutoModelForCausalLM"
+
+
+def writer(tiny, architecture="gpt2", **config):
+    own = {"bos_token_id": 2, "eos_token_id": 3, "tie_word_embeddings": architecture in ("t5", "bart")}
+    own |= {"decoder_start_token_id": 1, "forced_eos_token_id": None} if architecture in TRANSLATORS else {}
+    own |= {"initializer_factor": 3.0, "relative_attention_max_distance": 20} if architecture == "t5" else {}
+    own |= {"scale_embedding": True, "init_std": 0.6} if architecture == "marian" else {}
+    return tiny.make(architecture, auto_class(architecture), **{**own, **config})
+
+
+def chatter(tiny, folder):
+    transformers.AutoModelForCausalLM.from_pretrained(writer(tiny, "llama")).save_pretrained(folder)
+    tokenizer = make_tokenizer(type_ids=False)
+    tokenizer.chat_template = CHAT
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@cache
+def loaded(folder):
+    kind = "Seq2SeqLM" if transformers.AutoConfig.from_pretrained(folder).is_encoder_decoder else "CausalLM"
+    model = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(folder).float()
+    return transformers.AutoTokenizer.from_pretrained(folder), model
+
+
+def frequent_ends(folder):
+    """Tokens that the model does write, so that its texts end at different lengths."""
+    tokenizer, model = loaded(str(folder))
+    rows = (model.generate(torch.tensor([tokenizer(prompt)["input_ids"]]), max_new_tokens=5) for prompt in PROMPTS[:3])
+    return sorted({int(row[0, -1]) for row in rows})
+
+
+def plain_texts(folder, prompt, **arguments):
+    """The prompt is text or ids. Each text comes with its number of tokens."""
+    tokenizer, model = loaded(str(folder))
+    ids = torch.tensor([tokenizer(prompt, truncation=True)["input_ids"] if isinstance(prompt, str) else prompt])
+    output = model.generate(ids, attention_mask=torch.ones_like(ids), **arguments)
+    ends, texts = arguments.get("eos_token_id") or [model.generation_config.eos_token_id], []
+    for new in output[:, 1 if model.config.is_encoder_decoder else ids.shape[1] :].tolist():
+        length = next((place for place, token in enumerate(new) if token in ends), len(new))
+        texts.append((tokenizer.decode(new[:length], skip_special_tokens=True), min(length + 1, len(new))))
+    return texts
+
+
+def assert_as_alone(results, folder, prompts, **arguments):
+    expected = [plain_texts(folder, prompt, **arguments) for prompt in prompts]
+    texts = [[text for text, _ in own] for own in expected]
+    assert [result["texts"] for result in results] == texts
+    assert [result["output_tokens"] for result in results] == [own[0][1] for own in expected]
+
+
+def conversation(*turns):
+    return (MESSAGES + json.dumps([{"role": role, "content": content} for role, content in turns]).encode(),)
+
+
+def student(tiny, architecture):
+    small = {"t5": {"initializer_factor": 1.0}, "bart": {"init_std": 0.05}}.get(
+        architecture, {"initializer_range": 0.05}
+    )
+    return writer(tiny, architecture, **small)

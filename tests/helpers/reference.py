@@ -1,0 +1,62 @@
+"""Expected values from plain transformers, and the engine without Spark to hold against them."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from sparkhf.engine.node_cache import cache_root
+from sparkhf.engine.scorer import Scorer
+from sparkhf.engine.specify import specify
+from sparkhf.models import resolve
+from sparkhf.settings import ModelSettings
+from sparkhf.tasks.options import split_settings
+
+ROOT = Path(__file__).parents[2]
+SST2_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def open_scorer(model, **values):
+    settings, options = split_settings(ModelSettings, {"model": model, **values})
+    with resolve(settings) as bundle:
+        spec, _ = specify(bundle, settings, options)
+        folder = shutil.copytree(bundle.folder, tempfile.mkdtemp(dir=cache_root()), dirs_exist_ok=True)
+    return Scorer(Path(folder), spec)
+
+
+def singles(texts):
+    return [(text,) for text in texts]
+
+
+def plain_scores(model, rows, **arguments):
+    """For each row on its own, the pipeline's score of each label, the best first."""
+    from transformers import pipeline
+
+    classify = model if callable(model) else pipeline("text-classification", str(model), device="cpu")
+    inputs = [row[0] if len(row) == 1 else {"text": row[0], "text_pair": row[1]} for row in rows]
+    results = classify(inputs, top_k=None, truncation=True, **arguments)
+    return [{entry["label"]: entry["score"] for entry in result} for result in results]
+
+
+def assert_same_scores(results, expected):
+    assert len(results) == len(expected) > 0
+    for result, scores in zip(results, expected, strict=True):
+        assert result["label"] == next(iter(scores))
+        assert result["score"] == pytest.approx(scores[result["label"]], abs=1e-4)
+        assert result["scores"] == pytest.approx(scores, abs=1e-4)
+
+
+def embeddings(results):
+    return np.stack([result["embedding"] for result in results])
+
+
+def shared_texts(dataset, split, column):
+    import pandas as pd
+
+    path = ROOT.parent / "shared" / "data" / dataset / f"{split}.parquet"
+    if not path.exists():
+        pytest.skip(f"needs the {dataset} dataset in ../shared/data")
+    return pd.read_parquet(path)[column].tolist()

@@ -1,0 +1,138 @@
+"""Labelled rows, runs without Spark, and the same training in plain torch and transformers to hold against them."""
+
+import random
+from dataclasses import replace
+
+import pyarrow as pa
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from sparkhf.engine.devices import choose_device
+from sparkhf.models import resolve
+from sparkhf.ranks.gangs import Gang
+from sparkhf.ranks.supervisor import Seat
+from sparkhf.settings import ModelChoice
+from sparkhf.tasks.objectives import OBJECTIVES
+from sparkhf.training.checkpoints import RunFolder
+from sparkhf.training.recipe import Recipe, StartingModel
+from sparkhf.training.shards import Shards, ShardWriter
+from sparkhf.training_settings import LoopSettings
+from tests.helpers.tiny import MAX_LENGTH, WORDS
+
+MOODS = ["bad", "dull", "good"]
+NAMES = {"classification": MOODS, "multi-label": MOODS, "regression": ["label"]}
+
+
+def base_model(tiny, architecture="bert"):
+    """With no head, and weights small enough to learn from."""
+    return tiny.make(architecture, "AutoModel", **({} if architecture == "t5" else {"initializer_range": 0.1}))
+
+
+def examples(count, problem="classification", seed=0):
+    """Texts of uneven length, labelled by the moods that they name."""
+    draw, rows = random.Random(seed), []
+    for _ in range(count):
+        moods = draw.sample(MOODS, draw.randint(0, 3)) if problem == "multi-label" else draw.choices(MOODS, [1, 2, 4])
+        words = moods + draw.choices(WORDS[:6], k=draw.randint(2, 9))
+        draw.shuffle(words)
+        label = {"multi-label": moods, "classification": "".join(moods)}.get(problem)
+        rows.append((" ".join(words), MOODS.index(moods[0]) + draw.random() / 4 if label is None else label))
+    return rows
+
+
+def make_recipe(folder, model, problem="classification", rows=33, validation=None, weights=None, **settings):
+    run = RunFolder(folder, folder / "attempt-1")
+    run.attempt.mkdir(parents=True)
+    extras = {name: settings.pop(name, None) for name in ("deepspeed", "checkpoint_steps")}
+    defaults = {"epochs": 2, "batch_size": 8, "learning_rate": 2e-3, "dropout": 0, "precision": "fp32"}
+    loop, objective = LoopSettings(**{**defaults, **settings}), OBJECTIVES[problem](NAMES[problem])
+    if weights:
+        objective.weigh(weights, {}, rows)
+    start = StartingModel(run.attempt / "model", "text-classification", False)
+    with resolve(ModelChoice(model=model)) as bundle:
+        start.write(bundle, objective, MAX_LENGTH)
+    task, shards = start.open_task(), []
+    for part in (examples(rows, problem), validation or examples(11, problem, seed=1)):
+        texts, labels = zip(*part, strict=True)
+        name, counts = ShardWriter(task, objective, False).write(
+            [pa.RecordBatch.from_pydict({"text": texts, "label": labels})], run.attempt
+        )
+        shards.append(Shards([(run.attempt / name, counts["rows"])]))
+    return Recipe(run, start, objective, *shards, loop, **extras)
+
+
+def lone_gang():
+    return Gang(Seat("single"), 1, choose_device("auto", turn=(0, 1)))
+
+
+def alone(recipe):
+    recipe.fit(lone_gang())
+    return recipe
+
+
+def elsewhere(recipe, folder, **changes):
+    """The same rows and starting model, for a run in another folder."""
+    (folder / "attempt-1").mkdir(parents=True)
+    return replace(recipe, run=RunFolder(folder, folder / "attempt-1"), **changes)
+
+
+def best_weights(recipe):
+    return load_file(recipe.run.path / recipe.run.state().best / "model.safetensors")
+
+
+def curve(recipe, name):
+    return [point[name] for point in recipe.run.state().curve]
+
+
+def assert_same_weights(weights, expected, within=1e-4):
+    assert weights.keys() == expected.keys()
+    assert max(float((weights[name].cpu() - expected[name].cpu()).abs().max()) for name in expected) <= within
+
+
+def assert_same_run(recipe, expected):
+    """Adam and clipping hide a gradient that is too large by some factor, so its norm is compared too."""
+    assert_same_weights(best_weights(recipe), best_weights(expected))
+    for name in ("loss", "grad_norm", "learning_rate"):
+        assert curve(recipe, name) == pytest.approx(curve(expected, name), rel=1e-3)
+    for metrics, theirs in zip(recipe.run.state().epochs, expected.run.state().epochs, strict=True):
+        assert metrics == pytest.approx(theirs, abs=1e-4)
+
+
+def plain_training(recipe):
+    """The weights after each epoch and the loss of each step, from whole batches of the recipe's rows."""
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer, get_scheduler
+
+    settings, names = recipe.settings, recipe.objective.names
+    torch.manual_seed(settings.seed)
+    # In transformers 4, that argument changes which random numbers the new head gets.
+    model = AutoModelForSequenceClassification.from_pretrained(recipe.model.folder, ignore_mismatched_sizes=True)
+    model.eval()  # no dropout
+    tokenizer = AutoTokenizer.from_pretrained(recipe.model.folder)
+    groups = [{"params": [], "weight_decay": decay} for decay in (settings.weight_decay, 0)]
+    for name, weight in model.named_parameters():
+        groups["bias" in name or "LayerNorm" in name]["params"].append(weight)
+    optimizer = torch.optim.AdamW(groups, settings.learning_rate)
+    kind = {"constant": "constant_with_warmup"}.get(settings.schedule, settings.schedule)
+    scheduler = get_scheduler(kind, optimizer, int(recipe.steps * settings.warmup_ratio), recipe.steps)
+    class_weights = torch.tensor([recipe.objective.weights[name] for name in names])
+    epochs, losses = [], []
+    for epoch in range(settings.epochs):
+        for rows in recipe.training.batches(settings.batch_size, settings.seed, epoch):
+            logits = model(**tokenizer.pad({"input_ids": [row.input.ids for row in rows]}, return_tensors="pt")).logits
+            if model.config.problem_type == "regression":
+                loss = torch.nn.MSELoss()(logits[:, 0], torch.tensor([row.label for row in rows]))
+            elif model.config.problem_type == "multi_label_classification":
+                hot = torch.tensor([[float(name in row.label) for name in names] for row in rows])
+                loss = torch.nn.BCEWithLogitsLoss(pos_weight=class_weights)(logits, hot)
+            else:
+                targets = torch.tensor([names.index(row.label) for row in rows])
+                loss = torch.nn.CrossEntropyLoss(class_weights)(logits, targets)
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), settings.max_grad_norm or float("inf"))
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+        epochs.append({name: weight.clone() for name, weight in model.state_dict().items()})
+    return epochs, losses

@@ -1,0 +1,74 @@
+"""Run by test_connect.py, in a process of its own: one that has a Connect session can have no classic one."""
+
+import pytest
+
+import sparkhf
+from sparkhf import UsageError
+from sparkhf.spark.connect import is_remote
+from tests.helpers.reference import assert_same_scores, plain_scores, singles
+from tests.helpers.tables import read, save
+from tests.helpers.tiny import TEXTS
+from tests.helpers.training import MOODS, examples
+
+
+@pytest.fixture(scope="module")
+def spark():
+    from pyspark import SparkContext
+
+    session = sparkhf.spark_session()
+    assert is_remote(session)
+    yield session
+    assert SparkContext._gateway is None
+
+
+@pytest.mark.parametrize("by_folder", [False, True])
+def test_udf(spark, tiny, tmp_path, by_folder):
+    model = tiny.make("distilbert" if by_folder else "bert")
+    spark.udf.register("classify", classify := sparkhf.predict_udf(model, work_dir=tmp_path if by_folder else None))
+    rows = spark.createDataFrame(singles(TEXTS), "text string")
+    results = (rows.selectExpr("classify(text)") if by_folder else rows.select(classify("text"))).collect()
+    assert_same_scores([result.asDict() for (result,) in results], plain_scores(model, singles(TEXTS)))
+    assert bool(list(tmp_path.glob("model-*/model.safetensors"))) == by_folder
+
+
+def test_job_scores_only_what_changed_and_guards_its_input(spark, tiny, tmp_path):
+    source = save(spark.createDataFrame(enumerate(TEXTS[:5]), "id int, text string"), tmp_path / "in", feed=True)
+    job = {"model": tiny.make(), "input": source, "output": tmp_path / "out", "key": "id"}
+    first = sparkhf.score_table(**job)
+    assert (first.scored, first.backend, first.version) == (5, "packed", 0)
+    changed = [(at, text, "new") for at, text in enumerate(["great", *TEXTS[1:4]])]
+    changed = spark.createDataFrame([*changed, (9, TEXTS[2], None)], "id int, text string, note string")
+    changed.write.format("delta").save(str(source), mode="overwrite", mergeSchema=True)
+    again = sparkhf.score_table(**job, stream="available-now")
+    assert (again.scored, again.written, again.deleted, again.version) == (1, 5, 1, 1)
+    rows = read(spark, job["output"]).orderBy("id").collect()
+    assert [(row.id, row.text, row.note) for row in rows] == list(map(tuple, changed.collect()))
+    assert rows[0].prediction.asDict().keys() == {"label", "score", "scores", "truncated", "error"}
+    assert_same_scores(
+        [row.prediction.asDict() for row in rows], plain_scores(tiny.make(), singles(r.text for r in rows))
+    )
+    assert not list(tmp_path.glob("out_*/*.parquet"))
+    assert spark.conf.get("spark.databricks.delta.write.txnAppId", None) is None
+
+    for changes, message in [
+        ({"input": read(spark, source), "output": source / "inner"}, "is the input, or one lies in the other"),
+        ({"output": "./out"}, "a path is the server's"),
+        ({"launcher": "torch"}, "Use a classic cluster"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            sparkhf.score_table(**{**job, **changes})
+
+
+def test_job_by_name_from_a_dataframe(spark, tiny):
+    ran = sparkhf.score_table(tiny.make(), input=spark.sql("SELECT 'good' AS text"), output="scored")
+    assert (ran.scored, [table.name for table in spark.catalog.listTables()]) == (1, ["scored"])
+
+
+def test_evaluate_works_and_training_says_what_it_needs(spark, tiny):
+    model, rows = tiny.make(id2label=dict(enumerate(MOODS))), examples(40)
+    table = spark.createDataFrame(rows, "text string, label string")
+    given = [next(iter(scores)) for scores in plain_scores(model, singles(text for text, _ in rows))]
+    right = sum(own == label for own, (_, label) in zip(given, rows, strict=True))
+    assert sparkhf.evaluate(model, input=table).metrics["accuracy"] == right / 40 > 0
+    with pytest.raises(UsageError, match='access mode "Dedicated"'):
+        sparkhf.train(model, input=table)

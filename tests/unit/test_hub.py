@@ -1,0 +1,86 @@
+"""Hub references, against a private mirror that has no file listings."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers.generating import loaded, writer
+from tests.helpers.servers import serve
+
+COMMITS = {"main": "a" * 40, "v1": "b" * 40, "adapter": "c" * 40}
+RESOLVE = """
+import json, sys
+from sparkhf.models import resolve
+from sparkhf.settings import ModelSettings
+try:
+    with resolve(ModelSettings(model="team/private", **json.loads(sys.argv[1]))) as bundle:
+        weights = (bundle.folder / "model.safetensors").stat().st_size
+        print(json.dumps({"name": bundle.name, "files": bundle.files, "weights": weights}))
+except (ValueError, OSError) as error:
+    print(json.dumps({"error": str(error)}))
+"""
+
+
+@pytest.fixture
+def hub(tiny, tmp_path):
+    folders = {COMMITS["main"]: tiny.make(), COMMITS["v1"]: tiny.make("distilbert")}
+    folders[COMMITS["adapter"]] = tmp_path / "adapter"
+    broken = set()
+
+    def answer(path, headers):
+        if headers["Authorization"] != "Bearer hf_secret":
+            return 401, {}, b""
+        revision, _, name = path.removeprefix("/team/private/resolve/").partition("/")
+        commit = COMMITS.get(revision, revision)
+        if name in broken:
+            return 400, {}, b""
+        if commit not in folders or not (folders[commit] / name).exists():
+            return 404, {}, b""
+        content = (folders[commit] / name).read_bytes()
+        return 200, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(content).hexdigest()}, content
+
+    with serve(answer) as url:
+
+        def resolve(offline="0", breaking=(), **settings):
+            broken.update(breaking)
+            environment = {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": offline, "HF_TOKEN": ""}
+            environment["HF_HUB_CACHE"] = str(tmp_path / "hub")
+            command = [sys.executable, "-c", RESOLVE, json.dumps(settings)]
+            return json.loads(subprocess.check_output(command, env={**os.environ, **environment}).splitlines()[-1])
+
+        yield resolve
+
+
+def test_revision_is_pinned_to_its_commit_and_then_works_offline(hub, tiny):
+    online = hub(token="hf_secret", revision="v1")
+    assert online["name"] == f"team/private@{COMMITS['v1']}"
+    assert online["weights"] == (tiny.make("distilbert") / "model.safetensors").stat().st_size
+    assert hub(offline="1", revision="v1") == online
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"token": "hf_wrong"}, "give a token"),
+        ({"token": "hf_secret", "revision": "v9"}, 'at revision "v9"'),
+        ({"token": "hf_secret", "breaking": ["modules.json"]}, "modules.json of team/private@"),
+    ],
+)
+def test_refusal_is_explained_without_the_token_and_never_taken_for_an_absent_file(hub, settings, message):
+    error = hub(**settings)["error"]
+    assert message in error
+    assert settings["token"] not in error
+
+
+def test_repository_with_only_an_adapter_gives_whole_weights(hub, tiny, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    model = loaded.__wrapped__(str(base := writer(tiny, "llama")))[1]
+    get_peft_model(model, LoraConfig(task_type="CAUSAL_LM")).save_pretrained(tmp_path / "adapter")
+    found = hub(token="hf_secret", revision="adapter")
+    assert found["name"] == f"team/private@{COMMITS['adapter']}"
+    assert found["weights"] == (base / "model.safetensors").stat().st_size

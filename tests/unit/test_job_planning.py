@@ -1,0 +1,32 @@
+"""The scoring job's decisions that need no Spark session."""
+
+from collections import Counter
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sparkhf.engine.tally import Tally
+from sparkhf.settings import InferSettings
+from sparkhf.spark.incremental.outcome import Outcome, too_many
+from sparkhf.spark.infer import remarks
+from sparkhf.spark.slots import MOST_TASK_ROWS, task_count
+
+
+def test_user_hears_of_fast_only_where_it_would_pay():
+    def said(precision, seconds, quicker=("int8",)):
+        outcome = Outcome(tally=Tally(Counter(microseconds=seconds * 10**6), quicker=set(quicker)))
+        return list(remarks(outcome, InferSettings(model="m", input="a", output="b", precision=precision)))
+
+    assert said("exact", 600) == ["Tip: --precision fast would be quicker here, with int8."]
+    assert said("exact", 5) == said("fp32", 600) == said("exact", 600, ()) == []
+
+
+@given(st.integers(0, 10**10), st.integers(1, 2000))
+def test_work_is_cut_into_whole_waves_of_bounded_tasks(rows, slots):
+    tasks = task_count(rows, slots)
+    assert tasks % slots == 0 if rows >= slots else tasks == max(rows, 1)
+    assert rows / tasks <= MOST_TASK_ROWS
+
+
+def test_default_error_rate_spares_small_tables():
+    assert [too_many(*case, None) for case in [(20, 20), (21, 100), (50, 1000), (51, 1000)]] == [False, True] * 2

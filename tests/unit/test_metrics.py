@@ -1,0 +1,94 @@
+"""Metrics, held against scikit-learn, SciPy, seqeval and SQuAD's definition."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from seqeval import metrics as seqeval
+
+from sparkhf.spark.labels import Labels
+from sparkhf.spark.measure import match_labels
+from sparkhf.tasks.metrics import entity_metrics
+from sparkhf.tasks.objectives import OBJECTIVES
+from sparkhf.tasks.span_objectives import Answers, Entities
+from sparkhf.tasks.token_classification import chunks
+from tests.helpers.metrics import class_reference, label_set_reference, number_reference
+from tests.helpers.training import MOODS
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
+TAGS = st.sampled_from(["O", "O", "B-a", "I-a", "B-b", "I-b", "E-b", "S-b"])
+
+
+def measured_by_ranks(problem, names, logits, labels):
+    objective = OBJECTIVES[problem](names)
+    return objective.measure(Counter(objective.outcomes(np.array(logits), labels)), len(labels))
+
+
+@given(st.integers(2, 3), st.lists(st.tuples(st.integers(0, 2), st.integers(0, 2)), min_size=1, max_size=20))
+def test_class_metrics(classes, pairs):
+    names, (true, predicted) = MOODS[:classes], np.array(pairs).T % classes
+    found = measured_by_ranks("classification", names, np.eye(classes)[predicted], [names[n] for n in true])
+    assert found == pytest.approx(class_reference(np.take(names, true), np.take(names, predicted), names))
+
+
+@given(st.lists(st.lists(st.booleans(), min_size=6, max_size=6), min_size=1, max_size=12))
+def test_multi_label_metrics(cells):
+    true, predicted = np.hsplit(np.array(cells), 2)
+    found = measured_by_ranks("multi-label", MOODS, predicted - 0.5, [np.compress(row, MOODS).tolist() for row in true])
+    assert found == pytest.approx(label_set_reference(true, predicted))
+
+
+@given(st.lists(st.tuples(st.integers(0, 4), st.integers(-3, 3)), min_size=2, max_size=12))
+def test_regression_metrics(pairs):
+    true, predicted = np.array(pairs, float).T
+    found = measured_by_ranks("regression", ["x"], predicted[:, None], true.tolist())
+    assert found == pytest.approx(number_reference(true, predicted), abs=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("table", "model", "expected"),
+    [
+        ({"yes": 0, "no": 1}, ["NO", "YES"], ["YES", "NO"]),
+        ({"1": 1, "2": 2}, ["2", "1"], ["1", "2"]),
+        ({"0": 0, "1": 1}, ["NEGATIVE", "POSITIVE"], ["NEGATIVE", "POSITIVE"]),
+        ({"bad": 0, "good": 1}, ["1", "0"], ["0", "1"]),
+        ({"false": 0, "true": 1}, ["LABEL_0", "LABEL_1"], ["LABEL_0", "LABEL_1"]),
+        ({"new": 0, "good": 1}, ["good", "bad"], ["new", "good"]),
+    ],
+)
+def test_labels_are_matched_by_name_before_number(table, model, expected):
+    assert list(match_labels(Labels("", None, "", numbers=table), list(table), model).values()) == expected
+
+
+def as_label(tags):
+    """For words of one letter."""
+    spans = [{"start": 2 * first, "end": 2 * last + 1, "label": name} for first, last, name in chunks(tags)]
+    return {"spans": spans, "words": list(range(0, 2 * len(tags) + 1, 2))}
+
+
+@given(st.lists(st.lists(st.tuples(TAGS, TAGS), min_size=1, max_size=8), min_size=1, max_size=5))
+def test_entity_metrics_equal_seqevals(sentences):
+    true, found = ([[pair[side] for pair in sentence] for sentence in sentences] for side in (0, 1))
+    outcomes = Counter()
+    for right, given_tags in zip(true, found, strict=True):
+        outcomes.update(Entities([]).compare({"entities": as_label(given_tags)["spans"]}, as_label(right)))
+    measured = entity_metrics(outcomes, [])
+    for name in ("f1", "precision", "recall"):
+        assert measured[name] == pytest.approx(getattr(seqeval, f"{name}_score")(true, found, zero_division=0))
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "exact_match", "f1"),
+    [
+        ("The Cat's  hat.", ["a cats hat"], 1, 1),
+        ("1,000 cats cats", ["theatre", "1000 cats"], 0, 0.8),
+        ("theatre", ["atre"], 0, 0),
+        ("", ["cat"], 0, 0),
+        ("the", [], 1, 1),
+    ],
+)
+def test_answer_metrics_follow_squads_definition(answer, right, exact_match, f1):
+    outcomes = Answers().compare({"answer": answer}, [{"text": text} for text in right])
+    assert (outcomes["exact_match"], outcomes["f1"]) == (exact_match, pytest.approx(f1))
