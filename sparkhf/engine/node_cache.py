@@ -1,5 +1,6 @@
 """Folders that are made once on a node and shared by its workers."""
 
+import json
 import os
 import shutil
 import tempfile
@@ -12,6 +13,11 @@ from filelock import FileLock, Timeout
 
 MANIFEST = ".manifest"
 KEEP_SECONDS = 7 * 24 * 3600
+
+# For each file of a folder, its size and modification time.
+Stamps = dict[str, list[int]]
+# The folders that this process has been given, as they were then.
+_opened: dict[Path, Stamps] = {}
 
 
 def cache_root() -> Path:
@@ -26,34 +32,71 @@ def cache_root() -> Path:
 
 
 def ensure(name: str, fill: Callable[[Path], None]) -> Path:
-    """The whole folder `name`. If it is not there, one process has `fill` write it while the others wait.
+    """Returns the folder `name`. If it is absent or damaged, one process has `fill` write it while the others wait.
 
     The folder gets its name only once it is whole, and the lock dies with its holder, so a worker that is killed
     half way leaves nothing that another would read or wait for.
     """
     folder = cache_root() / name
     with _lock(folder):
-        if not _is_whole(folder):
+        stamps = _read_manifest(folder)
+        if stamps is None or not _is_unchanged(folder, stamps):
             _remove(folder)
             _prune(folder.parent)
             partial = folder.with_suffix(".partial")
             partial.mkdir()
             fill(partial)
-            files = [str(path.relative_to(partial)) for path in partial.rglob("*") if path.is_file()]
-            (partial / MANIFEST).write_text("\n".join(files))
+            stamps = _write_manifest(partial)
             partial.rename(folder)
         os.utime(folder)
+    _opened[folder] = stamps
     return folder
+
+
+def forget_damaged() -> bool:
+    """Returns whether any folder that this process has been given has changed since, and forgets those that have.
+
+    A process that has mapped a file crashes when it reads past the place where the file was cut short.
+    """
+    damaged = [folder for folder, stamps in _opened.items() if not _is_unchanged(folder, stamps)]
+    for folder in damaged:
+        del _opened[folder]
+    return bool(damaged)
 
 
 def _lock(folder: Path, timeout: float = -1) -> FileLock:
     return FileLock(folder.with_suffix(".lock"), timeout=timeout)
 
 
-def _is_whole(folder: Path) -> bool:
-    # Cleaners of temporary folders delete old files one by one.
-    manifest = folder / MANIFEST
-    return manifest.exists() and all((folder / file).exists() for file in manifest.read_text().splitlines())
+def _stamp(file: Path) -> list[int]:
+    status = file.stat()
+    return [status.st_size, status.st_mtime_ns]
+
+
+def _write_manifest(folder: Path) -> Stamps:
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    for file in files:
+        # After a power cut, a file that had not reached the disk can have its full size and hold zeros.
+        with file.open("rb") as opened:
+            os.fsync(opened.fileno())
+    stamps = {str(file.relative_to(folder)): _stamp(file) for file in files}
+    (folder / MANIFEST).write_text(json.dumps(stamps))
+    return stamps
+
+
+def _read_manifest(folder: Path) -> Stamps | None:
+    try:
+        return json.loads((folder / MANIFEST).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def _is_unchanged(folder: Path, stamps: Stamps) -> bool:
+    """Stamps stand in for checksums, for which every new worker would have to read gigabytes."""
+    try:
+        return all(_stamp(folder / file) == stamp for file, stamp in stamps.items())
+    except FileNotFoundError:  # Cleaners of temporary folders delete old files one by one.
+        return False
 
 
 def _remove(folder: Path) -> None:

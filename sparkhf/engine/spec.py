@@ -1,11 +1,10 @@
 """All that a worker is told about a model besides its files."""
 
-import hashlib
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from sparkhf.engine.fingerprints import fingerprints
 from sparkhf.tasks import task_named
 from sparkhf.tasks.base import Task
 from sparkhf.tasks.parts import ModelParts
@@ -25,12 +24,17 @@ class Spec:
     device: str = "auto"
     kernel_inject: bool | None = None
     likelihood: bool = False  # of given text, instead of new text
+    option_defaults: dict[str, Any] = field(default_factory=dict, hash=False, repr=False)
 
     @property
     def fingerprint(self) -> str:
-        """Changes with whatever can change results, and with nothing else."""
-        facts = [self.files, self.task, self.options, self.max_length, self.precision]
-        return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+        """The fingerprint of new results. It changes with whatever can change results, and with nothing else."""
+        return self.accepted_fingerprints[0]
+
+    @property
+    def accepted_fingerprints(self) -> list[str]:
+        """The fingerprints of all stored results that this model would give too."""
+        return fingerprints(self.files, self.task, self.options, self.option_defaults, self.max_length, self.precision)
 
     def open(self, folder: Path) -> tuple[ModelParts, Task]:
         parts, task = ModelParts(folder, self.trust_remote_code), task_named(self.task)

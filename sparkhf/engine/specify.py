@@ -36,6 +36,7 @@ def specify(bundle: Bundle, settings: ModelSettings, options: Mapping[str, Any])
         trust_remote_code=settings.trust_remote_code,
         device=settings.device,
         kernel_inject=settings.kernel_inject,
+        option_defaults=task.option_defaults(parts),
     )
     return spec, task
 

@@ -111,7 +111,8 @@ def _through_folder(spark: SparkSession, bundle: Bundle, work_dir: Any) -> Shipm
     with shared_folder(spark, work_dir) as shared:
         paths = {name: shared / f"model-{bundle.fingerprint[:24]}" / name for name in bundle.files}
         for name, path in paths.items():
-            if not path.exists():
+            is_whole = path.exists() and path.stat().st_size == (bundle.folder / name).stat().st_size
+            if not is_whole:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(bundle.folder / name, path.with_name(f".{uuid.uuid4().hex}.partial")).replace(path)
     return Shipment(bundle.fingerprint, bundle.size, paths)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pyspark import StorageLevel
 from pyspark.sql import DataFrame
 
-from sparkhf.spark.session import setting
+from sparkhf.spark.overrides import setting
 
 
 @contextmanager

@@ -11,6 +11,13 @@ from pyspark.sql.types import StringType
 from sparkhf.errors import UsageError, did_you_mean
 from sparkhf.spark.tables import Input
 
+# Spark's default drops microseconds. With null fields left out, a new column changes only the rows that have it.
+AS_JSON = {
+    "timestampFormat": "yyyy-MM-dd'T'HH:mm:ss.SSSSSSXXX",
+    "timestampNTZFormat": "yyyy-MM-dd'T'HH:mm:ss.SSSSSS",
+    "ignoreNullFields": "true",
+}
+
 
 def in_backticks(name: str) -> str:
     return "`" + name.replace("`", "``") + "`"
@@ -19,6 +26,11 @@ def in_backticks(name: str) -> str:
 def quoted(name: str) -> Column:
     """The column of that very name, dots and all."""
     return sql.col(in_backticks(name))
+
+
+def digest_of(struct: Column) -> Column:
+    """SHA-256 of a struct's fields. Unlike the struct itself, it can be joined on even if a field holds a map."""
+    return sql.unhex(sql.sha2(sql.to_json(struct, AS_JSON), 256))
 
 
 def column_or_none(source: Input, name: str) -> Column | None:

@@ -8,11 +8,13 @@ from typing import Any
 
 from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as sql
 
 from sparkhf.errors import UsageError
 from sparkhf.spark.connect import is_remote
 
 MOST_LISTED = 1000
+SCHEME_AND_HOST = r"^\w+:(//[^/]*)?"
 
 
 def canonical(uri: str) -> str:
@@ -56,6 +58,11 @@ class Hadoop:
             found = files.listFiles(match.getPath(), True)
             while found.hasNext():
                 yield found.next().getPath().toString()
+
+    def folders_in(self, path: str) -> list[str]:
+        files, folder = self._open(path)
+        entries = files.listStatus(folder) if files.exists(folder) else []
+        return [entry.getPath().getName() for entry in entries if entry.isDirectory()]
 
     def delete(self, path: str, marker: str) -> None:
         """A file named `marker` stands in the folder until all else is gone."""
@@ -108,6 +115,16 @@ class Queried:
     def under(self, pattern: str) -> Iterator[str]:
         files = self._listing(pattern)
         return iter([] if files is None else [path for (path,) in files.take(MOST_LISTED)])
+
+    def folders_in(self, path: str) -> list[str]:
+        """Only the folders that hold data files can be seen."""
+        files = self._listing(_literal(path))
+        if files is None:
+            return []
+        depth = len(re.sub(SCHEME_AND_HOST, "", path).split("/"))
+        parts = sql.split(sql.regexp_replace(files.columns[0], SCHEME_AND_HOST, ""), "/")
+        names = files.where(sql.size(parts) > depth + 1).select(parts[depth]).distinct()
+        return [name for (name,) in names.collect()]
 
     def read_by(self, rows: DataFrame) -> list[str]:
         return sorted({canonical(file.rpartition("/")[0]) for file in rows.inputFiles()})

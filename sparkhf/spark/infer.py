@@ -18,7 +18,7 @@ from sparkhf.spark.incremental.on_ranks import RankScoring
 from sparkhf.spark.incremental.outcome import Cause, Outcome
 from sparkhf.spark.incremental.run import Run
 from sparkhf.spark.incremental.stream import follow
-from sparkhf.spark.progress import say
+from sparkhf.spark.progress import say, warn
 from sparkhf.spark.tables import Input, Table, job_session
 from sparkhf.spark.udf import ready_model
 from sparkhf.spark.work_dir import scratch_folder, shared_folder
@@ -89,6 +89,7 @@ def score_table(model: Any = None, **settings: Any) -> Summary:
             outcome = Run(rows, job, ready, scoring).finish()
             for remark in remarks(outcome, job):
                 say(remark)
+            warn(outcome.warnings)
             last = outcome.after(last)
 
         (partial(follow, run=run, for_ever=job.stream != "available-now") if job.stream else run)(source)
@@ -111,7 +112,7 @@ def score_table(model: Any = None, **settings: Any) -> Summary:
         launcher=scoring.launch.launcher if scoring.launch else None,
         workers=scoring.launch.workers if scoring.launch else None,
         output=job.output,
-        warnings=sorted(tally.warnings),
+        warnings=sorted({*tally.warnings, *last.warnings}),
     )
 
 

@@ -1,13 +1,12 @@
 """The job that turns a dataset or files into Delta tables, one for each split."""
 
-import re
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 from pyspark.sql import types as kinds
 
@@ -21,6 +20,7 @@ from sparkhf.spark.importing import read_splits
 from sparkhf.spark.labels import MAX_LABELS, names_as_metadata, names_in_metadata, read_labels
 from sparkhf.spark.output import Output
 from sparkhf.spark.progress import say, warn
+from sparkhf.spark.stale_splits import split_table_name, stale_tables
 from sparkhf.spark.stratify import SPLIT, with_split
 from sparkhf.spark.tables import FORGETFUL, Input, forgets_tables, is_path, job_session
 from sparkhf.spark.work_dir import scratch_folder
@@ -70,10 +70,16 @@ def prepare(input: Any = None, **settings: Any) -> Summary:
             raise UsageError(f"{name} has no rows to train on.")
         has_classes = not _has_no_classes(source, job)
         labels, warnings = _survey_labels(source, job) if has_classes else ([], [])
-        outputs = {split: Output(spark, _table_name(job.output, split)) for split in (*splits, *fractions)}
-        for output in outputs.values():
+        outputs = {split: _open_output(spark, job.output, split) for split in (*splits, *fractions)}
+        for split, output in outputs.items():
             for rows in splits.values():
                 output.check(Input(rows, name), job.overwrite, job="prepare")
+            added = output.ownership.users_columns(splits.get(split, source.rows).columns)
+            warnings += output.check_added_columns(added, job.overwrite)
+        stale = stale_tables(spark, job.output, outputs, job.overwrite)
+        for table in stale:
+            for rows in splits.values():
+                table.check_is_not_input(Input(rows, name))
         if fractions:
             marked = stack.enter_context(kept(_marked(source, job, fractions, has_classes)))
             splits.update({split: marked.where(marked[SPLIT] == split).drop(SPLIT) for split in ("train", *fractions)})
@@ -85,15 +91,28 @@ def prepare(input: Any = None, **settings: Any) -> Summary:
                 raise UsageError(
                     f'{name} has too few different rows for a {split} split. Change the fractions, or "column".'
                 )
+        # These go first, so that not even a killed run leaves them beside the new splits.
+        for table in stale:
+            table.remove()
+            warnings.append(f"{table.name} is removed: this run has no such split, and its rows may be in the others.")
         for split, rows in splits.items():
             outputs[split].replace(rows, {"job": "prepare", "input": name, "split": split, "seed": job.seed})
             say(f"{outputs[split].name}: {counts[split]:,} rows")
+            warnings += outputs[split].ownership.edit_warnings()
 
     # A name of three parts is in another catalog.
     if not is_path(job.output) and job.output.count(".") < 2 and forgets_tables(spark):
         warnings = [*warnings, FORGETFUL]
     tables = {split: output.name for split, output in outputs.items()}
     return Summary(tables, counts, labels, round(time.monotonic() - started, 1), warn(warnings))
+
+
+def _open_output(spark: SparkSession, output: str, split: str) -> Output:
+    name = split_table_name(output, split)
+    if (table := Output(spark, name)).is_half_removed():
+        table.remove()
+        return Output(spark, name)
+    return table
 
 
 def _fractions(job: PrepareSettings, splits: dict[str, DataFrame], name: str) -> dict[str, float]:
@@ -151,10 +170,3 @@ def _named(rows: DataFrame, job: PrepareSettings) -> DataFrame:
         metadata = {**column.metadata, **(names_as_metadata(names) if names else {})}
         columns.append(quoted(column.name).alias(column.name, metadata=metadata))
     return rows.select(*columns)
-
-
-def _table_name(output: str, split: str) -> str:
-    split = re.sub(r"\W", "_", split)
-    if is_path(output):
-        return f"{output.rstrip('/')}/{split}"
-    return f"{output[:-1]}_{split}`" if output.endswith("`") else f"{output}_{split}"

@@ -77,7 +77,7 @@ def promote(model: Any = None, **settings: Any) -> Promotion:
     with open_labelled(selected, job.model_copy(update={"label_names": names}), source.name) as rows:
         rows = rows.split(own["fraction"])[1] if own.get("fraction") else rows
         measured = measure(rows, shipped, job.metric, may_guess=False)
-        warnings = warn([*rows.labels.warnings, *measured.warnings])
+        warnings = warn([*_replaced_version_warnings(source, own), *rows.labels.warnings, *measured.warnings])
         promotion = replace(promotion, metric=job.metric, score=measured.metrics[job.metric], warnings=warnings)
         return challenge(registered, promotion, rows, shipped, job)
 
@@ -128,6 +128,16 @@ def _previous(registered: RegisteredModel, alias: str, holder: int | None) -> in
 
 def _shipped(spark: SparkSession, uri: str, trust_remote_code: bool) -> ShippedModel:
     return ship_model(spark, ModelSettings(model=uri, trust_remote_code=trust_remote_code), {})
+
+
+def _replaced_version_warnings(source: Input, recorded: Mapping[str, Any]) -> list[str]:
+    """A table that was made anew, or put back from a backup, has other commits under the same version numbers."""
+    if not (recorded.get("timestamp") and source.commit) or source.commit.timestamp == recorded["timestamp"]:
+        return []
+    return [
+        f"Version {source.version} of {source.name} has another time than the one that the model was validated on. If "
+        'the table was replaced and not just copied, its rows may differ: name the right ones with "validation".'
+    ]
 
 
 def _validation_table(job: PromoteSettings, record: Mapping[str, Any], uri: str) -> tuple[Input, Mapping[str, Any]]:

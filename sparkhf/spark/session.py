@@ -3,8 +3,8 @@
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -116,20 +116,6 @@ def require_delta(spark: SparkSession) -> None:
         raise UsageError(f"This Spark has no Delta Lake. Add to {where}: {' '.join(flags)}{own}")
     if find_spec("delta") is None and not is_remote(spark):
         raise UsageError("Delta's Python package is missing. Install it: pip install --no-deps delta-spark")
-
-
-@contextmanager
-def setting(spark: SparkSession, name: str, value: str) -> Iterator[None]:
-    """Changes a setting of the session while the block runs."""
-    before = spark.conf.get(name, None)
-    spark.conf.set(name, value)
-    try:
-        yield
-    finally:
-        if before is None:
-            spark.conf.unset(name)
-        else:
-            spark.conf.set(name, before)
 
 
 def is_local(spark: SparkSession) -> bool:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +16,21 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
 from sparkhf.errors import UsageError, did_you_mean, first_line
+from sparkhf.spark.commits import Commit, read_commits
 from sparkhf.spark.connect import is_frame, is_remote
 from sparkhf.spark.executors import send_code
 from sparkhf.spark.file_systems import file_system
-from sparkhf.spark.session import require_delta, session_with, setting
+from sparkhf.spark.overrides import setting
+from sparkhf.spark.session import require_delta, session_with
 
 FORGETFUL = (
     "This session's catalog lives in memory, and forgets its tables when the process ends. Start the session with "
     "spark.sql.catalogImplementation set to hive, or use paths."
 )
 
-
-# Operations in a Delta table's history that leave its rows as they are.
-UPKEEP = re.compile(
-    "OPTIMIZE|VACUUM|(UN)?SET TBLPROPERTIES|CLUSTER BY|UPGRADE PROTOCOL|REORG|COMPUTE STATS|CHANGE COLUMN"
-)
+# A history is read in steps: this many commits, and then this many times as many.
 RECENT_COMMITS = 10
+HISTORY_GROWTH = 10
 # Spark replaces ${...} anywhere in a statement, even inside a quoted path.
 SUBSTITUTION = "spark.sql.variable.substitute"
 
@@ -53,24 +52,6 @@ def is_path(reference: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Commit:
-    version: int
-    operation: str
-    metadata: str | None
-    metrics: dict[str, str] | None
-
-    @property
-    def changes_rows(self) -> bool:
-        return not UPKEEP.match(self.operation or "")
-
-    @property
-    def record(self) -> dict[str, Any] | None:
-        """What sparkhf wrote about the commit, if it made it."""
-        ours = self.changes_rows and self.metadata and self.metadata.startswith('{"sparkhf":')
-        return json.loads(self.metadata or "")["sparkhf"] if ours else None
-
-
-@dataclass(frozen=True)
 class Input:
     rows: DataFrame
     name: str
@@ -78,6 +59,17 @@ class Input:
     version: int | None = None
     reference: str | None = None  # opens the table again, from any working directory
     table: Table | None = None  # if it is a Delta table
+
+    @property
+    def commit(self) -> Commit | None:
+        """The commit of the version that is read, if the input is a Delta table and its history has that commit."""
+        return self.table.commit(self.version) if self.table and self.version is not None else None
+
+    def feed_has_all_changes(self, since: int) -> bool:
+        """Whether the commits after that version, up to the one that is read, are of kinds that the feed shows."""
+        assert self.table and self.version is not None
+        commits = takewhile(lambda commit: commit.version > since, self.table.commits())
+        return all(commit.is_shown_in_feed for commit in commits if commit.version <= self.version)
 
     def feed(self, since: int) -> DataFrame:
         """The change data feed after that version, up to the one that is read."""
@@ -100,8 +92,8 @@ class _DeltaBySql:
     def detail(self) -> DataFrame:
         return self.table.run_sql("DESCRIBE DETAIL")
 
-    def history(self, most: int | None) -> DataFrame:
-        return self.table.run_sql("DESCRIBE HISTORY", f"LIMIT {most}" if most else "")
+    def history(self, most: int) -> DataFrame:
+        return self.table.run_sql("DESCRIBE HISTORY", f"LIMIT {most}")
 
 
 class Table:
@@ -134,6 +126,21 @@ class Table:
         return _joined([*above, own + suffix])
 
     @property
+    def own_name(self) -> str:
+        """The table's name without its folder or schema."""
+        return self.path.rpartition("/")[2] if self.path else _parts(self.name)[-1]
+
+    def neighbours(self) -> list[str]:
+        """Returns the names in the folder or schema that holds this table, or would hold it."""
+        if self.path:
+            return self.file_system.folders_in(self.path.rpartition("/")[0])
+        schema = _joined(_parts(self.name)[:-1])
+        # Not `listTables`, which opens every table of the schema.
+        with setting(self.spark, SUBSTITUTION, "false"):
+            listed = self.spark.sql(f"SHOW TABLES IN {schema}" if schema else "SHOW TABLES")
+        return [entry.tableName for entry in listed.collect()]
+
+    @property
     def in_sql(self) -> str:
         return f"delta.`{self.path.replace('`', '``')}`" if self.path else self.beside("")
 
@@ -164,22 +171,29 @@ class Table:
         return self.delta.detail().first()
 
     @cached_property
-    def _recent(self) -> list[Commit]:
-        return list(self._history(RECENT_COMMITS)) if self.delta else []
-
-    def _history(self, most: int | None) -> Iterator[Commit]:
-        history = self.delta.history(most).select("version", "operation", "userMetadata", "operationMetrics")
-        return (Commit(*row) for row in history.collect())
+    def _known_commits(self) -> list[Commit]:
+        """The newest commits, as they were when first asked for. `commits` adds older ones when it needs them."""
+        return read_commits(self.delta.history(RECENT_COMMITS)) if self.delta else []
 
     def commits(self) -> Iterator[Commit]:
-        """The newest first, as they were when first asked for."""
-        yield from self._recent
-        if len(self._recent) == RECENT_COMMITS:
-            yield from (commit for commit in self._history(None) if commit.version < self._recent[-1].version)
+        """Yields the table's history, the newest commit first, and reads little more of it than is asked for."""
+        known = self._known_commits
+        yielded = 0
+        while yielded < len(known):
+            yield known[yielded]
+            yielded += 1
+            if yielded == len(known) >= RECENT_COMMITS and known[-1].version > 0:
+                longer = read_commits(self.delta.history(len(known) * HISTORY_GROWTH))
+                known += [commit for commit in longer if commit.version < known[-1].version]
+
+    def commit(self, version: int) -> Commit | None:
+        """Returns the commit of that version, if the history has it."""
+        reached = next((commit for commit in self.commits() if commit.version <= version), None)
+        return reached if reached and reached.version == version else None
 
     @property
     def version(self) -> int | None:
-        return self._recent[0].version if self._recent else None
+        return self._known_commits[0].version if self._known_commits else None
 
     def load(self, **options: Any) -> DataFrame:
         reader = self.spark.read.format("delta").options(**options)
@@ -224,10 +238,7 @@ class Table:
         why = f" {FORGETFUL}" if forgets_tables(self.spark) else ""
         if schema and not self.spark.catalog.databaseExists(schema):
             return f'The catalog has no schema "{schema}", so no table "{self.name}".{why}'
-        # Not `listTables`, which opens every table of the schema.
-        with setting(self.spark, SUBSTITUTION, "false"):
-            listed = self.spark.sql(f"SHOW TABLES IN {schema}" if schema else "SHOW TABLES")
-        known = [entry.tableName for entry in listed.collect()]
+        known = self.neighbours()
         near = did_you_mean(f"{table}_train" if f"{table}_train" in known else table, known)
         return f'The catalog has no table "{self.name}".{near or why}'
 

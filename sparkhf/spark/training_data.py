@@ -147,4 +147,9 @@ class Tables:
         """How to find the validation rows again."""
         source: Input = self.validation or self.input
         held_out = {} if self.validation else {"fraction": self.job.validation_fraction, "group": self.job.group}
-        return {"table": source.reference and without_password(source.reference), "version": source.version, **held_out}
+        return {
+            "table": source.reference and without_password(source.reference),
+            "version": source.version,
+            "timestamp": source.commit and source.commit.timestamp,
+            **held_out,
+        }

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 from pyspark import TaskContext
 
+from sparkhf.engine import node_cache
 from sparkhf.engine.devices import Device, choose_device
 from sparkhf.engine.process import collector_paused, set_up_process
 from sparkhf.engine.spec import Spec
@@ -88,6 +89,8 @@ class Predictor:
         if device.card:
             for spec in [spec for spec, (held, _) in _loaded.items() if held.device.card and held.device != device]:
                 del _loaded[spec]
+        if node_cache.forget_damaged():
+            _loaded.clear()
         if self.spec not in _loaded:
             _load(self.spec, self.shipment, device)
         _loaded.move_to_end(self.spec)

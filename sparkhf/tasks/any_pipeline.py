@@ -53,6 +53,9 @@ class AnyPipeline(Task):
         self.schema = Schema(options.schema) if options.schema else None
         self.fields = self.schema.fields if self.schema else {"json": "string"}
 
+    def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
+        return {"arguments": {}}
+
     def prepare(self, rows: Sequence[Row]) -> Iterator[Prepared | RowError]:
         """Pictures and sound are read here, since a pipeline would fetch a URL."""
         for first, *others in rows:

@@ -138,6 +138,13 @@ class Task(ABC):
         """Where it is not the model's limit."""
         return None
 
+    def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
+        """Returns, for each option, the value that gives the same results on this model as leaving the option out.
+
+        An option that is spelled out at that value does not change the fingerprint.
+        """
+        return {}
+
     def check_head(self, parts: ModelParts, cure: str = "") -> None:
         if parts.architecture and self.head not in parts.architecture:
             raise UsageError(

@@ -8,6 +8,9 @@ import numpy as np
 
 from sparkhf.errors import UsageError
 from sparkhf.tasks.base import Prepared, Result, Task, option, sigmoid, softmax
+from sparkhf.tasks.parts import ModelParts
+
+DEFAULT_THRESHOLD = 0.5
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class Classifier(Task):
         if options.threshold is not None and not multi_label:
             raise UsageError('"threshold" applies only to multi-label models, and this one gives one label a row.')
         self.labels, self.multi_label = list(labels), multi_label
-        self.top_k, self.threshold = options.top_k, options.threshold or 0.5
+        self.top_k, self.threshold = options.top_k, options.threshold or DEFAULT_THRESHOLD
         self.function = "sigmoid" if multi_label or len(labels) == 1 else "softmax"
         self.reads = "logits"
         self.fields = {"label": "string", "score": "float", "scores": "map<string,float>"}
@@ -36,6 +39,9 @@ class Classifier(Task):
         own = "none" if config.problem_type == "regression" else self.function
         self.function = getattr(config, "sparkhf_function_to_apply", own)
         self.trained_columns = getattr(config, "sparkhf_columns", None)
+
+    def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
+        return {"top_k": len(self.labels), **({"threshold": DEFAULT_THRESHOLD} if self.multi_label else {})}
 
     def logits(self, prepared: Prepared, lines: np.ndarray) -> np.ndarray:
         """One for each label."""

@@ -70,7 +70,9 @@ class Decoding:
         self.tokenizer, self.continues = parts.tokenizer, not parts.config.is_encoder_decoder
         given = {**_models_own(parts), **asked}
         given = {name: value for name, value in given.items() if value is not None and IDLE.get(name, ...) != value}
-        self.count, self.beams = count or given.get("num_return_sequences", 1), given.pop("num_beams", 1)
+        self.default_count = given.get("num_return_sequences", 1)
+        self.count = count or self.default_count
+        self.beams = given.pop("num_beams", 1)
         self.samples = bool(given.pop("do_sample", False))
         self.samples |= self.count > 1 and self.beams == 1 and "do_sample" not in asked
         self._check_uses(asked)
@@ -79,7 +81,8 @@ class Decoding:
         if not all(isinstance(stop, str) and stop for stop in self.stops):
             raise UsageError('"stop_strings" must be text, and none may be empty.')
         self.most_new, self.most_in_all = given.pop("max_new_tokens", None), given.pop("max_length", None)
-        if "max_length" in asked and "max_new_tokens" not in asked:
+        self.is_given_max_length = "max_length" in asked
+        if self.is_given_max_length and "max_new_tokens" not in asked:
             self.most_new = None
         elif self.continues:
             self.most_in_all = None  # a model's own would leave a long prompt no answer
@@ -97,6 +100,16 @@ class Decoding:
         self.ends: list[int] = [ends] if isinstance(ends, int) else list(ends)
         self.start: Any = given.get("decoder_start_token_id", given.get("bos_token_id"))
         self._check_values()
+
+    def argument_defaults(self, parts: ModelParts, trained: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns what the commonest arguments are when the user leaves them out. `trained` was saved by training."""
+        saved = {**_models_own(parts), **trained}
+        must_sample = self.count > 1 and self.beams == 1
+        defaults = {"num_beams": saved.get("num_beams") or 1, "do_sample": bool(saved.get("do_sample")) or must_sample}
+        # Beside a "max_length", spelling out "max_new_tokens" decides which of the two counts.
+        if self.most_in_all is None and not self.is_given_max_length:
+            defaults["max_new_tokens"] = saved.get("max_new_tokens") or USUAL_NEW_TOKENS
+        return defaults
 
     def _check_uses(self, asked: Mapping[str, Any]) -> None:
         """`generate` would pass over these in silence."""

@@ -65,6 +65,18 @@ class FeatureExtraction(TextTask):
         bare = parts.architecture.endswith("Model") and not parts.architecture.endswith(("HeadModel", "MTModel"))
         return (bare and not parts.has_processor) or (parts.folder / "modules.json").exists()
 
+    def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
+        saved = read_recipe(parts.folder, parts.architecture)
+        defaults: dict[str, Any] = {"long_text": "truncate", "prefix": saved.prefix}
+        if len(saved.pooling) == 1:
+            defaults["pooling"] = saved.pooling[0]
+        if None not in saved.steps:
+            defaults["normalize"] = False
+        elif saved.steps[-1] is None and saved.dimensions is None:
+            # A vector that is cut or projected after it was normalized no longer has unit length.
+            defaults["normalize"] = True
+        return defaults
+
     def encode(self, rows: Sequence[Row]) -> list[Prepared]:
         rows = [(self.recipe.prefix + text,) for (text,) in rows]
         return self.encoder.windows(rows, head=self.prefix_tokens) if self.windowed else self.encoder.cut(rows)

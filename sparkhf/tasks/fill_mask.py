@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from sparkhf.tasks.text_task import TextTask
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+DEFAULT_TOP_K = 5
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,11 @@ class FillMask(TextTask):
         if self.tokenizer.mask_token_id is None:
             raise UsageError(f"{self.name} needs a tokenizer with a mask token, and this one has none.")
         self.use(TextEncoder(parts, max_length), needs_offsets=True)
-        self.mask, self.top_k = self.tokenizer.mask_token, min(options.top_k or 5, parts.config.vocab_size)
+        self.mask, self.top_k = self.tokenizer.mask_token, min(options.top_k or DEFAULT_TOP_K, parts.config.vocab_size)
         self.fields = {"candidates": "array<struct<token:string,score:float>>"}
+
+    def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
+        return {"top_k": DEFAULT_TOP_K}
 
     def encode(self, rows: Sequence[Row]) -> list[Prepared | RowError]:
         # Of a very long text, only what is near the mask is tokenized.

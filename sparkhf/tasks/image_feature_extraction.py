@@ -37,6 +37,9 @@ class ImageFeatureExtraction(PictureTask):
         sees = any(hasattr(parts.config, name) for name in ("num_channels", "vision_config"))
         return parts.architecture.endswith("Model") and parts.has_processor and sees
 
+    def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
+        return {"normalize": False}
+
     def forward(self, model: Any, inputs: dict[str, Tensor]) -> Tensor:
         """The model's own pooled vector, else its first token, else the mean of its last feature map."""
         output = getattr(model, "get_image_features", model)(**inputs)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sparkhf.tasks.base import Prepared, Result, option
+from sparkhf.tasks.classifier import DEFAULT_THRESHOLD
 from sparkhf.tasks.parts import ModelParts
 from sparkhf.tasks.pictures import PictureTask
 
@@ -33,9 +34,12 @@ class ObjectDetection(PictureTask):
     def __init__(self, parts: ModelParts, options: DetectionOptions, max_length: int | None) -> None:
         self.check_head(parts, ", such as facebook/detr-resnet-50")
         self.use_processor(parts, max_length)
-        self.names, self.threshold = parts.config.id2label, options.threshold or 0.5
+        self.names, self.threshold = parts.config.id2label, options.threshold or DEFAULT_THRESHOLD
         box = ",".join(f"{edge}:int" for edge in EDGES)
         self.fields = {"objects": f"array<struct<label:string,score:float,box:struct<{box}>>>"}
+
+    def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
+        return {"threshold": DEFAULT_THRESHOLD}
 
     def forward(self, model: Any, inputs: dict[str, Tensor]) -> list[Tensor]:
         import torch

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -42,15 +42,22 @@ class QuestionAnswering(TextTask):
         self.check_head(parts, ", such as distilbert/distilbert-base-cased-distilled-squad")
         self.use(TextEncoder(parts, max_length, self.usual_length(parts)), needs_offsets=True)
         self.tokenizer, self.all_of_it = parts.tokenizer, options.long_text != "truncate"
-        trained_to = getattr(parts.config, "sparkhf_no_answer", False)
-        self.may_decline = trained_to if options.allow_no_answer is None else options.allow_no_answer
-        self.longest = options.max_answer_tokens or getattr(parts.config, "sparkhf_answer_tokens", ANSWER_TOKENS)
+        defaults = self.option_defaults(parts)
+        self.may_decline = defaults["allow_no_answer"] if options.allow_no_answer is None else options.allow_no_answer
+        self.longest = options.max_answer_tokens or defaults["max_answer_tokens"]
         self.fields = {"answer": "string", "start": "int", "end": "int", "score": "float"}
 
     @classmethod
     def usual_length(cls, parts: ModelParts) -> int | None:
         trained_here = hasattr(parts.config, "sparkhf_no_answer")
         return None if trained_here else min(USUAL_LENGTH, parts.tokenizer.model_max_length)
+
+    def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
+        return {
+            "long_text": "window",
+            "allow_no_answer": getattr(parts.config, "sparkhf_no_answer", False),
+            "max_answer_tokens": getattr(parts.config, "sparkhf_answer_tokens", ANSWER_TOKENS),
+        }
 
     def encode(self, rows: Sequence[Row]) -> list[Prepared]:
         # Models that pad on the left, such as XLNet, read the context first.

@@ -54,6 +54,10 @@ class SpeechRecognition(Task):
     def recognizes(cls, parts: ModelParts) -> bool:
         return parts.architecture.endswith(("ForCTC", "WhisperForConditionalGeneration"))
 
+    def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
+        saved = read_settings(parts.folder / "generation_config.json")
+        return {"generation": {"num_beams": saved.get("num_beams") or 1}}
+
     def prepare(self, rows: Sequence[Row]) -> Iterator[Prepared | RowError]:
         """The context is the spans of samples that the pieces hold. Silence has none, so no words are made up."""
         for (cell,) in rows:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +31,9 @@ class TextClassification(Classifier, TextTask):
         self.take_labels(parts.config, options)
         self.windowed = options.long_text == "window"
         self.use(TextEncoder(parts, max_length), self.windowed)
+
+    def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
+        return {**super().option_defaults(parts), "long_text": "truncate"}
 
     def encode(self, rows: Sequence[Row]) -> list[Prepared]:
         return self.encoder.windows(rows, which=None) if self.windowed else self.encoder.cut(rows)

@@ -58,8 +58,7 @@ class TextGeneration(Task):
         self.fields = {"text": "string", "texts": "array<string>", "finish_reason": "string"}
         self.fields |= {"input_tokens": "int", "output_tokens": "int"}
 
-        prompt = {"prefix": self._own_prefix(parts), "chat": bool(getattr(self.tokenizer, "chat_template", None))}
-        prompt |= getattr(config, "sparkhf_prompt", {})
+        prompt = self._default_prompt(parts)
         prompt |= {name: value for name in OF_THE_PROMPT if (value := getattr(options, name)) is not None}
         # What training writes into the config, so that the model is prompted as it was taught.
         self.kept = {"sparkhf_task": self.name, "sparkhf_prompt": prompt, "sparkhf_generation": generation}
@@ -93,6 +92,15 @@ class TextGeneration(Task):
                 f'The model has no task "{name}". It has {some(known)}; for any other, use "translation" and "prefix".'
             )
         return {"prefix": known[name].get("prefix", "")} if name in known else {}
+
+    def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
+        generation = self.decoding.argument_defaults(parts, getattr(parts.config, "sparkhf_generation", {}))
+        defaults = {**self._default_prompt(parts), "generation": generation}
+        return {**defaults, "num_generations": self.decoding.default_count}
+
+    def _default_prompt(self, parts: ModelParts) -> dict[str, Any]:
+        prompt = {"prefix": self._own_prefix(parts), "chat": bool(getattr(self.tokenizer, "chat_template", None))}
+        return prompt | getattr(parts.config, "sparkhf_prompt", {})
 
     def _own_prefix(self, parts: ModelParts) -> str:
         """Of several directions of translation, the first, as in the pipeline."""

@@ -1,6 +1,7 @@
 """How well a text answers a query, equal to sentence-transformers' CrossEncoder."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -38,6 +39,9 @@ class TextRanking(TextTask):
     @classmethod
     def recognizes(cls, parts: ModelParts) -> bool:
         return super().recognizes(parts) and parts.config.num_labels == 1 and bool(_activation(parts))
+
+    def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
+        return {"long_text": "truncate"}
 
     def encode(self, rows: Sequence[Row]) -> list[Prepared]:
         return self.encoder.windows(rows, which=1) if self.windowed else self.encoder.cut(rows)

@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from sparkhf.tasks.text_task import OVERLAP, TextOptions, TextTask
 from sparkhf.tasks.windows import Windows
 
 OUTSIDE = "O"
+DEFAULT_AGGREGATION = "first"
 # From here on, Unicode has the scripts that are written without spaces.
 FIRST_CJK = "\u2e80"
 
@@ -59,10 +60,13 @@ class TokenClassification(TextTask):
         self.use(TextEncoder(parts, max_length), needs_offsets=True)
         self.tags = [str(parts.config.id2label[index]) for index in range(parts.config.num_labels)]
         self.labels = sorted({parse_tag(tag)[1] for tag in self.tags} - {""})
-        self.aggregation, self.all_of_it = options.aggregation or "first", options.long_text != "truncate"
+        self.aggregation, self.all_of_it = options.aggregation or DEFAULT_AGGREGATION, options.long_text != "truncate"
         self.tokenizer, self.trained_columns = parts.tokenizer, getattr(parts.config, "sparkhf_columns", None)
         self.subword_mark = getattr(self.tokenizer.backend_tokenizer.model, "continuing_subword_prefix", None)
         self.fields = {"entities": "array<struct<label:string,text:string,start:int,end:int,score:float>>"}
+
+    def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
+        return {"long_text": "window", "aggregation": DEFAULT_AGGREGATION}
 
     def encode(self, rows: Sequence[Row]) -> list[Prepared]:
         return self.encoder.windows(rows, overlap=OVERLAP, all_of_it=self.all_of_it)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from sparkhf.tasks.text import TextEncoder
 from sparkhf.tasks.text_task import TextOptions, TextTask
 
 MAX_LABELS = 10_000
+DEFAULT_TEMPLATE = "This example is {}."
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class ZeroShotClassification(Classifier, TextTask):
 
     def __init__(self, parts: ModelParts, options: ZeroShotOptions, max_length: int | None) -> None:
         self.check_head(parts, ", such as facebook/bart-large-mnli")
-        labels, template = options.labels, options.hypothesis_template or "This example is {}."
+        labels, template = options.labels, options.hypothesis_template or DEFAULT_TEMPLATE
         if not labels:
             raise UsageError(f'{self.name} needs "labels" to choose from.')
         if len(set(labels)) < len(labels) or not all(map(str.strip, labels)):
@@ -42,6 +44,10 @@ class ZeroShotClassification(Classifier, TextTask):
         self.yes = _entailment([str(parts.config.id2label[index]) for index in range(parts.config.num_labels)])
         self.no = 0 if self.yes else -1
         self.use(TextEncoder(parts, max_length), needs_offsets=True)
+
+    def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
+        own = {"long_text": "truncate", "multi_label": False, "hypothesis_template": DEFAULT_TEMPLATE}
+        return {**super().option_defaults(parts), **own}
 
     def encode(self, rows: Sequence[Row]) -> list[Prepared]:
         """The context is the number of pieces for each label."""

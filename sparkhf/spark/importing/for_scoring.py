@@ -13,7 +13,7 @@ from sparkhf.errors import UsageError, some
 from sparkhf.settings import InferSettings, mounted
 from sparkhf.spark.importing import delimited, structured
 from sparkhf.spark.importing.files import DOCUMENTS, FORMATS, format_of, local_files
-from sparkhf.spark.session import setting
+from sparkhf.spark.overrides import setting
 from sparkhf.spark.tables import Input, Table, is_path, read_input
 
 KINDS = {**{suffix: kind for suffix, kind in FORMATS.items() if kind != "Arrow"}, **DOCUMENTS}

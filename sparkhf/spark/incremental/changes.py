@@ -99,7 +99,7 @@ def _before(layout: Layout, stored: DataFrame, in_scope: Column) -> DataFrame:
         *ids,
         layout.stored_digest(stored.schema).alias("old_digest"),
         (key.isNull() | (layout.usable(key) & result["error"].isNull())).alias("fresh"),
-        sql.when(key.startswith(layout.model), result["error"]).alias("old_error"),
+        sql.when(layout.is_own(key), result["error"]).alias("old_error"),
         in_scope.alias("may_go"),
     )
     return rows.groupBy(*(f"old_{name}" for name in layout.ids)).agg(

@@ -57,6 +57,9 @@ class Finder:
         has_feed = source.table and source.table.detail.properties.get(CHANGE_FEED, "").lower() == "true"
         if not (has_feed and layout.keys) or layout.job.narrows or layout.reads_files:
             return None
+        if not source.feed_has_all_changes(since):
+            say(f"The change feed of {source.name} may not show all that has changed: comparing the whole table.")
+            return None
         try:
             net = self.held.enter_context(kept(changes.net_of_feed(layout, source.feed(since))))
             net.count()

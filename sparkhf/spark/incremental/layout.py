@@ -8,7 +8,7 @@ from pyspark.sql.types import StringType, StructField, StructType
 
 from sparkhf.settings import InferSettings
 from sparkhf.spark.cells import MOST_BYTES, input_cells, stamp_of, type_of
-from sparkhf.spark.columns import check_is_free, column_or_none, find_column, quoted
+from sparkhf.spark.columns import check_is_free, column_or_none, digest_of, find_column, quoted
 from sparkhf.spark.output import check_storable
 from sparkhf.spark.tables import Input
 from sparkhf.spark.udf import ReadyModel
@@ -16,12 +16,6 @@ from sparkhf.tasks.base import MESSAGES, ROW_KEY
 
 # A prediction key is this many digits of the model's fingerprint, a colon, and the input's hash.
 MODEL_DIGITS = 16
-# Spark's default drops microseconds. With null fields left out, a new column changes only the rows that have it.
-AS_JSON = {
-    "timestampFormat": "yyyy-MM-dd'T'HH:mm:ss.SSSSSSXXX",
-    "timestampNTZFormat": "yyyy-MM-dd'T'HH:mm:ss.SSSSSS",
-    "ignoreNullFields": "true",
-}
 
 
 def input_hash(cells: Sequence[Column]) -> Column:
@@ -38,7 +32,8 @@ class Layout:
     def __init__(self, source: Input, job: InferSettings, model: ReadyModel) -> None:
         check_storable(StructType([StructField(name, StringType()) for name in source.rows.columns]), job.output)
         self.job, self.fields, self.result_type = job, model.fields, model.result_type
-        self.model = f"{model.spec.fingerprint[:MODEL_DIGITS]}:"
+        self.fingerprints = model.spec.accepted_fingerprints
+        self.key_prefix = f"{self.fingerprints[0][:MODEL_DIGITS]}:"
         self.cells = input_cells(source, job.column, model.task.columns)
         self.most_bytes = MOST_BYTES[model.task.columns.medium]
         # Then a row can change although the table does not.
@@ -93,7 +88,7 @@ class Layout:
         return self.keys or [self.stored_digest(schema)]
 
     def _digest(self, carried: Sequence[Column], hashed: Column) -> Column:
-        return sql.unhex(sql.sha2(sql.to_json(sql.struct(*carried, hashed.alias(self.key_column)), AS_JSON), 256))
+        return digest_of(sql.struct(*carried, hashed.alias(self.key_column)))
 
     def fits(self, schema: StructType) -> bool:
         """Whether a table with these columns lacks at most some new ones of the input."""
@@ -122,9 +117,15 @@ class Layout:
         assert found, "the table has this layout"
         return found
 
+    def is_own(self, key: Column) -> Column:
+        """Whether a prediction key is that of this run's model and options, under any of their fingerprints."""
+        # One literal: there may be hundreds of fingerprints, and each literal is a call to the JVM.
+        accepted = sql.split(sql.lit(" ".join(each[:MODEL_DIGITS] for each in self.fingerprints)), " ")
+        return sql.array_contains(accepted, sql.substring(key, 1, MODEL_DIGITS))
+
     def usable(self, key: Column) -> Column:
         """Whether a result under this key, if it is no error, spares scoring."""
-        return sql.lit(True) if self.job.on_model_change == "keep" else key.startswith(self.model)
+        return sql.lit(True) if self.job.on_model_change == "keep" else self.is_own(key)
 
     def final(self, change: Column) -> dict[str, Column]:
         """The output's columns, from a struct of row, key and result."""

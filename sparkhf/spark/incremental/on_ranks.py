@@ -17,10 +17,11 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.pandas.types import to_arrow_schema
 
 from sparkhf.engine.tally import Tally
-from sparkhf.errors import UsageError
+from sparkhf.errors import RunStopped, UsageError
 from sparkhf.ranks.scoring import Scoring, read_batches, write_batches
 from sparkhf.settings import InferSettings
 from sparkhf.spark.incremental.chunks import Keep
+from sparkhf.spark.incremental.layout import MODEL_DIGITS
 from sparkhf.spark.launchers import Launch, plan_launch
 from sparkhf.spark.progress import progress, warn
 from sparkhf.spark.slots import scheduled_slots, task_count, task_slots
@@ -28,6 +29,8 @@ from sparkhf.spark.udf import ReadyModel
 
 # Of the result files, and part of their folder's name.
 FORMAT_VERSION = 1
+# A run that takes over removes this file from an attempt's folder first, since the rest may go only in part.
+CLAIM = "claim"
 
 
 def plan_ranks(spark: SparkSession, job: InferSettings) -> Launch:
@@ -48,57 +51,87 @@ class RankScoring:
         # A dry run must not take a real one's files.
         owner = uuid.uuid4().hex if job.dry_run else output
         self.folder = shared / f"infer-{hashlib.sha256(owner.encode()).hexdigest()[:16]}"
-        self.results = self.folder / f"results{FORMAT_VERSION}-{model.spec.fingerprint[:16]}"
+        self.result_prefixes = tuple(
+            f"results{FORMAT_VERSION}-{fingerprint[:MODEL_DIGITS]}" for fingerprint in model.spec.accepted_fingerprints
+        )
 
     def recover(self, keep: Keep) -> bool:
-        """Stages what the ranks have finished. Removing an attempt's folder also calls off ranks that still run."""
-        for attempt in self.folder.glob("attempt-*"):
-            shutil.rmtree(attempt, ignore_errors=True)
-        return self._gather(keep)
+        """Takes over from earlier attempts, whose ranks may still run, and stages what those have finished.
+
+        Returns whether there was anything to stage.
+        """
+        for attempt in list(self.folder.glob("attempt-*")):
+            (attempt / CLAIM).unlink(missing_ok=True)
+            shutil.rmtree(attempt, ignore_errors=True)  # which calls its ranks off
+        folders = [folder for folder in self.folder.glob("results*") if folder.name.startswith(self.result_prefixes)]
+        return self._stage(folders, keep)
 
     def score(self, work: DataFrame, rows: int, keep: Keep) -> Tally:
         """`work` has a key and then the texts. `keep` stores their keys and results."""
-        job, attempt = self.job, self.folder / f"attempt-{uuid.uuid4().hex}"
+        name = uuid.uuid4().hex
+        attempt = self.folder / f"attempt-{name}"
+        results = self.folder / f"{self.result_prefixes[0]}-{name}"
+        attempt.mkdir(parents=True)
         try:
-            attempt.mkdir(parents=True)
-            self.results.mkdir(exist_ok=True)
-            scoring = Scoring(
-                self.model.spec,
-                shutil.copytree(self.model.bundle.folder, attempt / "model"),
-                _write_inputs(work.repartition(task_count(rows, self.lanes)), attempt),
-                self.results,
-                attempt,
-                to_arrow_schema(self.schema),
-                job.tensor_parallel,
-                self.model.fails,
-                job.checkpoint_rows and max(1, job.checkpoint_rows // self.lanes),
-            )
-            with progress("Scoring", rows, lambda: scoring.tally().counts["rows"], starts_late=True):
-                self.launch.run(self.spark, scoring.run, attempt, job.device)
-            tally = scoring.tally()
+            (attempt / CLAIM).touch()
+            results.mkdir()
+            tally = self._run_ranks(work, rows, attempt, results)
+            warn(sorted(tally.warnings))
+            self._stage([results], keep)
+        except Exception:
+            # A run that was taken over has lost its files, and may have failed in any way.
+            self._stop_if_taken_over(attempt)
+            raise
+        else:
+            self._stop_if_taken_over(attempt)
         finally:
             shutil.rmtree(attempt, ignore_errors=True)
-            self._tidy()
-        warn(sorted(tally.warnings))
-        self._gather(keep)
+            self._tidy(results)
         return tally
 
-    def _gather(self, keep: Keep) -> bool:
+    def _run_ranks(self, work: DataFrame, rows: int, attempt: Path, results: Path) -> Tally:
+        job = self.job
+        scoring = Scoring(
+            self.model.spec,
+            shutil.copytree(self.model.bundle.folder, attempt / "model"),
+            _write_inputs(work.repartition(task_count(rows, self.lanes)), attempt),
+            results,
+            attempt,
+            to_arrow_schema(self.schema),
+            job.tensor_parallel,
+            self.model.fails,
+            job.checkpoint_rows and max(1, job.checkpoint_rows // self.lanes),
+        )
+        with progress("Scoring", rows, lambda: scoring.tally().counts["rows"], starts_late=True):
+            self.launch.run(self.spark, scoring.run, attempt, job.device)
+        return scoring.tally()
+
+    def _stop_if_taken_over(self, attempt: Path) -> None:
+        if not (attempt / CLAIM).exists():
+            raise RunStopped(
+                f"Another run on {self.job.output} took over this one's ranks and their results, so this one published "
+                "nothing. Run it again if it has newer input or other settings."
+            ) from None
+
+    def _stage(self, folders: list[Path], keep: Keep) -> bool:
+        """Moves the result files in these folders to the staging table, and returns whether there were any."""
+
         def read(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             for batch in batches:
                 for path in batch["path"].to_pylist():
-                    yield from read_batches(Path(path))
+                    with suppress(FileNotFoundError):  # Another run has staged the file meanwhile.
+                        yield from read_batches(Path(path))
 
-        if files := sorted(self.results.glob("*.arrow")):
+        if files := sorted(file for folder in folders for file in folder.glob("*.arrow")):
             paths = self.spark.createDataFrame([(str(path),) for path in files], "path string")
             keep(paths.repartition(min(len(files), task_slots(self.spark))).mapInArrow(read, self.schema))
-        for path in (*files, *self.results.glob(".*.partial")):
+        for path in (*files, *(partial for folder in folders for partial in folder.glob(".*.partial"))):
             path.unlink(missing_ok=True)
-        self._tidy()
+        self._tidy(*folders)
         return bool(files)
 
-    def _tidy(self) -> None:
-        for folder in (self.results, self.folder):
+    def _tidy(self, *folders: Path) -> None:
+        for folder in (*folders, self.folder):
             with suppress(OSError):  # it holds results
                 folder.rmdir()
 

@@ -35,10 +35,11 @@ class Outcome:
     written: int = 0
     deleted: int = 0
     tally: Tally = field(default_factory=Tally)
+    warnings: list[str] = field(default_factory=list)  # about the output table
 
     def after(self, earlier: "Outcome") -> "Outcome":
         """For a stream: the table as it is now, and the work of all runs."""
-        work = ("to_score", "written", "deleted", "tally")
+        work = ("to_score", "written", "deleted", "tally", "warnings")
         return replace(self, **{name: getattr(self, name) + getattr(earlier, name) for name in work})
 
 

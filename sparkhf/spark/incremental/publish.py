@@ -13,11 +13,12 @@ from pyspark.sql import functions as sql
 
 from sparkhf.errors import RunStopped
 from sparkhf.spark.columns import in_backticks
+from sparkhf.spark.commits import Commit
 from sparkhf.spark.connect import is_remote
 from sparkhf.spark.incremental.layout import Layout
 from sparkhf.spark.output import CHANGE_FEED, Output, as_metadata, needed_properties
-from sparkhf.spark.session import setting
-from sparkhf.spark.tables import Commit, Table
+from sparkhf.spark.overrides import setting
+from sparkhf.spark.tables import Table
 
 FEED_COLUMNS = {"_change_type", "_commit_version", "_commit_timestamp"}
 
@@ -72,7 +73,7 @@ class Publisher:
         source = changes.select(sql.struct("*").alias(name), *added)
         deletes, inserts = change["action"] == "delete", change["action"] == "insert"
         matches = same & (change["action"] != "insert")
-        with self._own_session() as spark, self.output.writing():
+        with self.output.writing(), self._own_session() as spark:
             if is_remote(spark) and hasattr(source, "mergeInto"):
                 merge: Any = source.mergeInto(self.output.in_sql, matches).whenMatched(deletes).delete()
                 merge.whenMatched().update(values).whenNotMatched(inserts).insert(values).withSchemaEvolution().merge()
@@ -105,7 +106,9 @@ class Publisher:
     def _transaction(self) -> dict[str, str]:
         """Runs that start from the same write have the same number, and Delta silently skips all but the first."""
         table = self.output.detail.id if self.output.delta else "new"
-        return {"txnAppId": f"sparkhf-{table}", "txnVersion": str(self.before.version + 1 if self.before else 0)}
+        # Where the last write has expired from the history, Delta may still know its number.
+        last = self.before.version if self.before else self.output.version
+        return {"txnAppId": f"sparkhf-{table}", "txnVersion": str(0 if last is None else last + 1)}
 
     def _confirm(self) -> Published:
         since = self.before.version if self.before else -1

@@ -11,6 +11,7 @@ from pyspark.sql import functions as sql
 from sparkhf.errors import RunStopped, UsageError
 from sparkhf.settings import InferSettings
 from sparkhf.spark.columns import quoted
+from sparkhf.spark.incremental import guards
 from sparkhf.spark.incremental.chunks import UdfScoring, share_of
 from sparkhf.spark.incremental.finder import Finder
 from sparkhf.spark.incremental.layout import Layout, named
@@ -20,9 +21,9 @@ from sparkhf.spark.incremental.publish import Publisher
 from sparkhf.spark.incremental.staging import Staging
 from sparkhf.spark.incremental.work import UNANSWERED, Work, find_work, with_results
 from sparkhf.spark.output import Output
+from sparkhf.spark.overrides import setting
 from sparkhf.spark.progress import say
-from sparkhf.spark.session import setting
-from sparkhf.spark.tables import Input
+from sparkhf.spark.tables import Input, Table
 from sparkhf.spark.udf import ReadyModel
 
 SAMPLE_LANE_ROWS = 64
@@ -41,10 +42,14 @@ class Run:
         self.publisher = Publisher(self.output, self.layout, self._record(model))
         self.staging = Staging(self.output, model.result_type)
         self.stored = self.output.read().rows if self.output.delta else None
-        self.merges = self.stored is not None and self.output.is_ours() and self.layout.fits(self.stored.schema)
         self.held = ExitStack()
         self.finder = Finder(source, self.layout, self.held)
         self.outcome = Outcome(input_version=source.version, version=self.output.version)
+        self.merges = False
+        if self.stored is not None and self.output.is_ours():
+            losses = guards.check_columns(self.output, self.stored, self.layout, source.rows.columns)
+            self.outcome.warnings += losses
+            self.merges = not losses and self.layout.fits(self.stored.schema)
 
     def _record(self, model: ReadyModel) -> dict[str, Any]:
         source, job = self.source, self.job
@@ -56,6 +61,7 @@ class Run:
             "input": source.location,
             "input_id": source.table and source.table.detail.id,
             "input_version": source.version,
+            "input_timestamp": source.commit and source.commit.timestamp,
             **job.model_dump(include={"column", "key", "output_column"}),
             "settings": hashlib.sha256(repr(shape).encode()).hexdigest()[:16],
         }
@@ -77,6 +83,8 @@ class Run:
         stored = self._stored_results()
         found = self.finder.find(self.stored if self.merges else None, self._last_input_version())
         changes, actions, outcome.read = found.changes, found.actions, found.read
+        if self.stored is not None and job.narrows and "embedding" in layout.fields:
+            guards.check_one_embedding_model(self.output.name, self.stored, changes, layout)
         left = self.staging.open(changes_nothing=job.dry_run)
         if not job.dry_run and self.scoring.recover(self.staging.append):
             left = self.staging.open()
@@ -102,6 +110,7 @@ class Run:
             return
         if published:
             outcome.version, outcome.written, outcome.deleted = published.version, published.written, published.deleted
+            outcome.warnings += self.output.ownership.edit_warnings()
         self._report(left, whole=bool(published) and not job.narrows)
 
     def _stored_results(self) -> DataFrame | None:
@@ -112,7 +121,7 @@ class Run:
         found = layout.stored_result(stored.schema)
         if job.on_model_change == "fail" or (job.on_model_change == "keep" and not found):
             key = found[0] if found else quoted(layout.key_column) if layout.key_column in stored.columns else None
-            if key is not None and not stored.where(~key.startswith(layout.model)).isEmpty():
+            if key is not None and not stored.where(~layout.is_own(key)).isEmpty():
                 why = "" if found else ", in other fields,"
                 raise UsageError(
                     f'{name} holds results of another model or of other options{why} and "on_model_change" is '
@@ -123,13 +132,20 @@ class Run:
         return stored.select(found[0].alias("key"), found[1].alias("result")) if found else None
 
     def _last_input_version(self) -> int | None:
-        """That of the output's last write, if a run like this one made it."""
+        """Returns the input's version that the output stands for, if a run like this one last wrote the output."""
         last, own = (self.publisher.before and self.publisher.before.record) or {}, self.publisher.record
-        if own["input_id"] is None or last.get("input_id") != own["input_id"]:
+        table = self.source.table
+        if table is None or last.get("input_id") != own["input_id"]:
             return None
         if last["input_version"] > own["input_version"]:
+            if Table(table.spark, table.name).version < last["input_version"]:
+                return None  # The input has been put back from a backup.
             raise RunStopped(f"Another run published newer input to {self.output.name}, so this one published nothing.")
-        return last["input_version"] if last["settings"] == own["settings"] else None
+        if last["settings"] != own["settings"]:
+            return None
+        # After a backup was put back, the version's number belongs to another commit. sparkhf 0.1.0 recorded no time.
+        commit = table.commit(last["input_version"])
+        return commit.version if commit and commit.timestamp == last.get("input_timestamp") else None
 
     def _estimate(self, work: Work) -> None:
         lanes, outcome = self.scoring.lanes, self.outcome
@@ -187,6 +203,7 @@ class Run:
             if theirs is None or theirs.isEmpty():
                 self.staging.remove()
         if self.job.narrows:
+            outcome.warnings += guards.mixed_model_warnings(self.output, rows, layout, self.publisher.record["model"])
             ids = self.finder.rows().select(sql.struct(*layout.ids).alias(f"ids_{self.publisher.record['run']}"))
             rows = rows.join(ids, sql.struct(*named(layout.stored_ids(rows.schema), layout.ids)) == ids[0], "semi")
         outcome.rows, outcome.truncated, outcome.causes = survey(rows, result, layout.keys or [key])

@@ -9,17 +9,10 @@ from pyspark.sql import functions as sql
 
 from sparkhf.errors import UsageError
 from sparkhf.spark.connect import is_remote
-from sparkhf.spark.file_systems import Hadoop
 from sparkhf.spark.output import Output
-from sparkhf.spark.session import setting
 from sparkhf.spark.tables import Table
 
 SUFFIX = "_sparkhf_staging"
-# Stands in the folder while it is deleted, so that what a killed run leaves of it is not taken for a table.
-DELETING = "_sparkhf_deleting"
-RETENTION_CHECK = "spark.databricks.delta.retentionDurationCheck.enabled"
-# VACUUM would list the one folder in 10,000 tasks.
-LISTING_TASKS = "spark.sql.sources.parallelPartitionDiscovery.parallelism"
 
 
 class Staging:
@@ -31,7 +24,7 @@ class Staging:
     def open(self, changes_nothing: bool = False) -> DataFrame | None:
         """What earlier runs left: key and, unless only other tasks ran, result."""
         table = Output(self.spark, self.name)
-        if table.path and table.has_file(f"{table.path}/{DELETING}"):
+        if table.is_half_removed():
             if not changes_nothing:
                 self.remove()
             return None
@@ -61,13 +54,4 @@ class Staging:
         return False
 
     def remove(self) -> None:
-        table = Output(self.spark, self.name)
-        if not table.path:
-            table.run_sql("DROP TABLE IF EXISTS", "PURGE")
-        elif table.exists and isinstance(table.file_system, Hadoop):
-            table.file_system.delete(table.path, marker=DELETING)
-        elif table.delta:
-            # Spark Connect cannot delete a folder. The table stays, with no rows and no data files.
-            table.run_sql("DELETE FROM")
-            with setting(self.spark, RETENTION_CHECK, "false"), setting(self.spark, LISTING_TASKS, "2"):
-                table.run_sql("VACUUM", "RETAIN 0 HOURS")
+        Output(self.spark, self.name).remove()

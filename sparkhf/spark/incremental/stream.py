@@ -26,7 +26,7 @@ def follow(source: Input, run: Callable[[Input], None], for_ever: bool) -> None:
     def catch_up(batch: DataFrame | None = None, number: int = 0) -> None:
         nonlocal done
         try:
-            if (now := Table(spark, name).read()).version != done.version:
+            if (now := Table(spark, name).read()).commit != done.commit:
                 run(now)
                 done = now
         except Exception as error:

@@ -25,7 +25,7 @@ class Work:
 
     def todo(self) -> DataFrame:
         """The prediction key, and then the texts."""
-        key = sql.concat(sql.lit(self.layout.model), "hash").alias("key")
+        key = sql.concat(sql.lit(self.layout.key_prefix), "hash").alias("key")
         return self.inputs.where("NOT done").select(key, *self.layout.texts)
 
     def results(self, stored: DataFrame | None, staged: DataFrame | None) -> DataFrame:
@@ -33,10 +33,10 @@ class Work:
         layout, key, failed = self.layout, sql.col("key"), sql.col("result.error").isNotNull()
         found = self.inputs.sparkSession.createDataFrame([], f"key string, result {layout.result_type}, rank int")
         if stored is not None and self.stored:
-            rank = (~key.startswith(layout.model)).cast("int")
+            rank = (~layout.is_own(key)).cast("int")
             found = found.union(stored.where(layout.usable(key) & ~failed).withColumn("rank", rank))
         if staged is not None:
-            found = found.union(staged.where(key.startswith(layout.model)).withColumn("rank", failed.cast("int") + 2))
+            found = found.union(staged.where(layout.is_own(key)).withColumn("rank", failed.cast("int") + 2))
         needed = found.withColumn("hash", hash_in(key)).join(self.inputs.select("hash"), "hash", "semi")
         best = needed.groupBy("hash").agg(sql.min_by(sql.struct("key", "result"), "rank").alias("best"))
         return best.select("hash", "best.*")
@@ -55,7 +55,7 @@ def find_work(layout: Layout, changes: DataFrame, stored: DataFrame | None, stag
     facts = hashes.select("hash", sql.struct(*layout.texts).alias("texts"), sql.lit("wanted").alias("fact"))
     for known, fact in (
         (stored, sql.when(~sound, "failed").when(layout.usable(key), "stored")),
-        (staged, sql.when(sound & key.startswith(layout.model), "staged")),
+        (staged, sql.when(sound & layout.is_own(key), "staged")),
     ):
         if known is not None:
             told = known.select(hash_in(key).alias("hash"), fact.alias("fact"))
