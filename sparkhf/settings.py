@@ -122,7 +122,7 @@ class InferSettings(CsvSettings, ModelSettings):
     select: Names = Field([], description="the columns to carry over, besides the key; by default all")
     output_column: str = Field("prediction", min_length=1, description="the name of the result's column")
     flatten: bool = Field(False, description="a column for each field of the result, as in prediction_label")
-    overwrite: bool = Field(False, description="replace an output table that sparkhf did not write")
+    overwrite: bool = Field(False, description="replace rows and drop columns of the output that others wrote")
     where: str | None = Field(None, min_length=1, description="a SQL condition: only these rows are brought up to date")
     limit: int | None = Field(None, gt=0, lt=2**31, description="only this many rows are brought up to date")
     dry_run: bool = Field(False, description="count what would be scored, time a sample, and write nothing")

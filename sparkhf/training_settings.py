@@ -207,7 +207,7 @@ class PrepareSettings(CsvSettings):
     seed: int = Field(42, ge=0, lt=2**32, description="for the splits")
     decimal: Literal[".", ","] | None = Field(None, description="the decimal mark of labels in CSV files")
     work_dir: Reference = Field(None, description="a folder that all nodes share; on a cluster, for CSV and datasets")
-    overwrite: bool = Field(False, description="replace tables that prepare did not write")
+    overwrite: bool = Field(False, description="replace rows and drop columns of the tables that others wrote")
 
     @model_validator(mode="after")
     def _fit_together(self) -> "PrepareSettings":

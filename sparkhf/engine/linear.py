@@ -140,12 +140,13 @@ class Observer:
         return statistics
 
 
+@cache
 def measure_gains(over_plain: bool = False) -> dict[str, float]:
     """How many times quicker than fp32 each lower precision is here, the quickest first.
 
     `over_plain` compares with torch's own fp32, which training has.
     Timed, because a CPU's flags do not tell: bf16 runs everywhere, at a tenth of fp32's speed or at five times it.
-    A precision that this CPU or this torch cannot run is left out.
+    A precision that this CPU or this torch cannot run is left out. Timing takes up to a second, so it is done once.
     """
     generator = torch.Generator().manual_seed(0)
     x, weight = torch.randn(128, 768, generator=generator), torch.randn(1536, 768, generator=generator)

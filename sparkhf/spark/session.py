@@ -133,7 +133,7 @@ def allocates_dynamically(spark: SparkSession) -> bool:
 
 def cluster_setting(spark: SparkSession, name: str) -> str | None:
     if not is_remote(spark):
-        return spark.sparkContext.getConf().get(name)
+        return spark.sparkContext._conf.get(name)  # getConf() would first copy every setting from the JVM
     with suppress(PySparkException):
         return spark.conf.get(name, None)
     return None

@@ -88,9 +88,10 @@ class Predictor:
         # Spark may give a worker's next task another GPU, and the last one's memory to another task.
         if device.card:
             for spec in [spec for spec, (held, _) in _loaded.items() if held.device.card and held.device != device]:
-                del _loaded[spec]
+                _unload(spec)
         if node_cache.forget_damaged():
-            _loaded.clear()
+            for spec in list(_loaded):
+                _unload(spec)
         if self.spec not in _loaded:
             _load(self.spec, self.shipment, device)
         _loaded.move_to_end(self.spec)
@@ -98,16 +99,20 @@ class Predictor:
         return _loaded[self.spec][0]
 
 
-def _load(spec: Spec, shipment: Shipment, device: Device) -> None:
+def _unload(spec: Spec) -> None:
     import torch
 
-    from sparkhf.engine.scorer import Scorer
-
-    while _loaded and sum(size for _, size in _loaded.values()) + shipment.size > KEPT_MODEL_BYTES:
-        _loaded.popitem(last=False)
+    del _loaded[spec]
     gc.unfreeze()
     gc.collect()
     torch.cuda.empty_cache()
+
+
+def _load(spec: Spec, shipment: Shipment, device: Device) -> None:
+    from sparkhf.engine.scorer import Scorer
+
+    while _loaded and sum(size for _, size in _loaded.values()) + shipment.size > KEPT_MODEL_BYTES:
+        _unload(next(iter(_loaded)))
     scorer = Scorer(shipment.stage(), spec, device)
     if device.warning:
         # The driver hears of it only from a task that runs to its end, which one under `.show()` does not.
