@@ -1,0 +1,64 @@
+"""Tables and result files that release 0.1.0 wrote are used as they are, and nothing in them is scored again."""
+
+import shutil
+
+import sparkhf
+from sparkhf.spark.labels import names_in_metadata
+from tests.golden import scenarios
+from tests.helpers.reference import assert_same_scores, plain_scores, singles
+from tests.helpers.tables import edit, history, read
+from tests.helpers.training import MOODS
+
+ROWS = 13
+# One row is not valid UTF-8. An error is no result, so every run tries that row again.
+FAILING = 1
+
+
+def assert_right_results(rows, model):
+    scored = [row for row in rows.where("id < 12").collect() if row.text is not None]
+    texts = singles(row.text for row in scored)
+    assert_same_scores([row.prediction.asDict() for row in scored], plain_scores(model, texts))
+
+
+def test_keyed_output_is_up_to_date_and_takes_a_merge(spark, stores, tmp_path):
+    job = {**scenarios.keyed_job(stores), "input": shutil.copytree(stores / "reviews", tmp_path / "reviews")}
+    ran = sparkhf.score_table(**job, on_model_change="fail")
+    assert (ran.rows, ran.to_score, ran.scored, ran.written, ran.version) == (ROWS, FAILING, 0, 0, 0)
+
+    edit(spark, job["input"], "UPDATE {t} SET text = 'not bad' WHERE id = 2")
+    ran = sparkhf.score_table(**job)
+    assert (ran.scored, ran.written, history(spark, job["output"])[-1].operation) == (1, 1, "MERGE")
+    assert_right_results(read(spark, job["output"]), job["model"])
+
+
+def test_keyless_flattened_output_with_spelled_out_defaults_is_up_to_date(spark, stores):
+    job = scenarios.flattened_job(stores)
+    ran = sparkhf.score_table(**job, on_model_change="fail")
+    assert (ran.rows, ran.to_score, ran.scored, ran.written, ran.version) == (ROWS, FAILING, 0, 0, 0)
+    results = "struct(mood_label AS label, mood_score AS score, mood_scores AS scores) AS prediction"
+    assert_right_results(read(spark, job["output"]).selectExpr("*", results), job["model"])
+
+
+def test_staging_table_of_a_stopped_run_is_published(spark, stores):
+    job = scenarios.staged_job(stores)
+    ran = sparkhf.score_table(**job)
+    assert (ran.rows, ran.to_score, ran.scored, ran.written) == (ROWS, FAILING, 0, ROWS)
+    assert_right_results(read(spark, job["output"]), job["model"])
+    assert not (stores / "staged_sparkhf_staging").exists()
+
+
+def test_result_files_of_a_killed_runs_ranks_are_published(spark, stores):
+    job = scenarios.ranks_job(stores)
+    ran = sparkhf.score_table(**job, where="id < 12")
+    assert (ran.rows, ran.to_score) == (ROWS - FAILING, 0)
+    assert_right_results(spark.table(job["output"]), job["model"])
+    assert not list(job["work_dir"].iterdir())
+
+
+def test_prepared_tables_keep_their_label_names_and_are_still_prepares_own(spark, stores, tmp_path):
+    output = shutil.copytree(stores / "moods", tmp_path / "moods")
+    before = {split: read(spark, output / split) for split in ("train", "validation", "test")}
+    assert [names_in_metadata(rows.schema["label"]) for rows in before.values()] == [MOODS] * 3
+    rows_before = {split: sorted(rows.collect()) for split, rows in before.items()}
+    again = sparkhf.prepare(stores / "moods.csv", output=output, label_names=MOODS, test_fraction=0.2)
+    assert {split: sorted(read(spark, table).collect()) for split, table in again.tables.items()} == rows_before
