@@ -2,20 +2,39 @@ BIN := .venv/bin
 # Activates .venv for one command.
 RUN := env -u SPARK_HOME PATH="$(CURDIR)/$(BIN):$$PATH"
 
-.PHONY: test test-oldest quick lint benchmark pins setup horovod
+# Two processes take whole files, in the order given. Slow folders come first, so that both end together.
+PYTEST := pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-test: horovod
-	$(RUN) pytest -n 2 --dist loadfile --no-loadscope-reorder
+.PHONY: test test-distributed test-all test-real-models test-platforms test-long test-oldest
+.PHONY: quick lint benchmark pins setup horovod
+
+test: setup
+	$(RUN) $(PYTEST) -m "not long" tests/e2e tests/spark tests/golden tests/gpu tests/unit
+
+test-distributed: horovod
+	$(RUN) $(PYTEST) tests/distributed
+
+test-all: test test-distributed test-real-models test-platforms test-long test-oldest
+
+test-real-models: setup
+	$(RUN) $(PYTEST) tests/real_models
+
+test-platforms: horovod
+	$(RUN) $(PYTEST) tests/platforms
+
+test-long: setup
+	$(RUN) pytest -n 2 -m long tests/spark
 
 # The engine, the UDF, the scoring job and training, on Spark 3.5 and transformers 4.41.
-CORE := tests/test_core.py tests/test_engine.py tests/test_training_loop.py tests/gpu/test_training_on_gpu.py
+CORE := tests/spark/test_core.py tests/unit/test_engine.py tests/unit/test_training_loop.py
+CORE += tests/gpu/test_training_on_gpu.py
 
 test-oldest:
 	scripts/setup-oldest.sh
-	env -u SPARK_HOME -u PYTHONDONTWRITEBYTECODE PATH="$(CURDIR)/.venv-oldest/bin:$$PATH" pytest -n 2 --dist loadfile $(CORE)
+	env -u SPARK_HOME -u PYTHONDONTWRITEBYTECODE PATH="$(CURDIR)/.venv-oldest/bin:$$PATH" $(PYTEST) $(CORE)
 
 quick: setup
-	$(RUN) pytest -m "not slow"
+	$(RUN) $(PYTEST) tests/unit
 
 lint: setup
 	$(BIN)/ruff check .

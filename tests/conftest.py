@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers.jvm import QUICK_JVM, QUICK_SPARK
+from tests.helpers.jvm import QUICK_JVM, QUICK_SPARK, UNOPTIMIZED_SPARK
 from tests.helpers.tiny import TinyModels
 
-pytest.register_assert_rewrite("tests.helpers.generating", "tests.helpers.rank_work", "tests.helpers.reference")
+HELPERS_THAT_ASSERT = ["commands", "generating", "images", "rank_work", "reference", "tables", "text_tasks", "training"]
+pytest.register_assert_rewrite(*(f"tests.helpers.{name}" for name in HELPERS_THAT_ASSERT))
 
 gc.set_threshold(50_000)
 SCRATCH = Path(tempfile.mkdtemp(prefix="sparkhf-tests-"))
@@ -42,13 +43,8 @@ if find_spec("hypothesis"):
 
 def pytest_ignore_collect(collection_path, config):
     """The other tests import Spark and more, which a GPU machine need not have."""
-    return (config.option.markexpr == "gpu" and collection_path.match("tests/test_*.py")) or None
-
-
-def pytest_collection_modifyitems(items):
-    """Files with slow tests first, so that the two processes end together."""
-    slow = {item.path for item in items if item.get_closest_marker("slow")}
-    items.sort(key=lambda item: item.path not in slow)
+    is_other_folder = collection_path.parent == Path(__file__).parent and collection_path.name != "gpu"
+    return (config.option.markexpr == "gpu" and is_other_folder) or None
 
 
 def pytest_unconfigure():
@@ -67,6 +63,7 @@ def spark():
     session = sparkhf.spark_session(
         {
             **QUICK_SPARK,
+            **UNOPTIMIZED_SPARK,
             "spark.master": "local[2]",
             "spark.sql.warehouse.dir": str(SCRATCH / "warehouse"),
             "spark.python.daemon.module": "tests.helpers.warm_daemon",
@@ -90,3 +87,12 @@ def mlflow():
 @pytest.fixture
 def witness(tiny, tmp_path):
     return tiny.witness(tmp_path / "witness")
+
+
+@pytest.fixture
+def rank_in_this_process(monkeypatch):
+    """Trains on one worker without a new process, whose imports take longer than a tiny model's training."""
+    from sparkhf.spark.launchers import LAUNCHERS
+    from tests.helpers.training import launch_in_this_process
+
+    monkeypatch.setitem(LAUNCHERS, "single", launch_in_this_process)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from sparkhf import RunStopped, score_table
+from sparkhf import RunStopped, cli, score_table
 from sparkhf.spark import infer
 from sparkhf.spark.incremental.publish import Publisher
 from tests.helpers.commands import assert_all_end, command_of, users_environment
@@ -154,14 +154,32 @@ def test_of_two_runs_at_once_one_wins_whole(spark, tiny, job):
             return stop
 
     tiny.make("roberta"), tiny.make("bert")
+    settings = spark.conf.getAll
     with ThreadPoolExecutor(2) as threads:
         ends = list(threads.map(run, ["bert", "roberta"], [400, 40]))
     assert sorted(isinstance(end, RunStopped) for end in ends) == [False, True]
+    assert spark.conf.getAll == settings
     (commit,) = history(spark, job["output"])
     keys = read(spark, job["output"]).selectExpr("substring(prediction_key, 1, 16)").distinct().collect()
     assert keys == [(json.loads(commit.userMetadata)["sparkhf"]["fingerprint"][:16],)]
     assert_whole(spark, job["output"])
     assert run("bert", None).rows == ROWS
+
+
+def test_run_whose_ranks_are_taken_over_exits_with_code_3_and_loses_no_result(spark, witness, job, tmp_path, capsys):
+    edit_json(witness.folder / "config.json", seconds_a_row=0.02)
+    flags = ["infer", "--model", witness.folder, "--trust-remote-code", "--input", job["input"]]
+    flags += ["--output", job["output"], "--launcher", "single", "--work-dir", tmp_path / "work"]
+    flags = [*map(str, flags), "--checkpoint-rows", "20"]
+    with ThreadPoolExecutor(1) as thread:
+        first = thread.submit(cli.main, flags)
+        wait_until(lambda: any(tmp_path.glob("work/*/results*/*.arrow")), lambda: not first.done())
+        cli.main(flags)
+        assert first.exception().code == 3
+    shown = capsys.readouterr()
+    assert "took over this one's ranks" in shown.err
+    assert json.loads(shown.out.splitlines()[-1])["scored"] < ROWS
+    assert_whole(spark, job["output"])
 
 
 @pytest.mark.parametrize("key", [[], ["id"]])

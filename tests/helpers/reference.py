@@ -60,3 +60,9 @@ def shared_texts(dataset, split, column):
     if not path.exists():
         pytest.skip(f"needs the {dataset} dataset in ../shared/data")
     return pd.read_parquet(path)[column].tolist()
+
+
+def spec_of(model, **values):
+    settings, options = split_settings(ModelSettings, {"model": model, **values})
+    with resolve(settings) as bundle:
+        return specify(bundle, settings, options)[0]

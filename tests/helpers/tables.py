@@ -2,10 +2,19 @@
 
 from delta.tables import DeltaTable
 
+from tests.helpers.reference import assert_same_scores, plain_scores, singles
+
 
 def save(frame, path, feed=False, mode="error"):
     writer = frame.coalesce(1).write.format("delta").mode(mode)
     (writer.option("delta.enableChangeDataFeed", "true") if feed else writer).save(str(path))
+    return path
+
+
+def save_with_column_mapping(frame, path, feed):
+    """This takes two commits, since Delta refuses one that writes rows and turns on both mapping and the feed."""
+    save(frame, path, feed)
+    edit(frame.sparkSession, path, "ALTER TABLE {t} SET TBLPROPERTIES (delta.columnMapping.mode = 'name')")
     return path
 
 
@@ -20,3 +29,18 @@ def history(spark, path):
 def edit(spark, path, *statements):
     for statement in statements:
         spark.sql(statement.format(t=f"delta.`{path}`"))
+
+
+def reviews(spark, rows=30):
+    return spark.range(rows).selectExpr("id", "concat('film ', id % 20) AS text", "cast(id % 3 AS int) AS stars")
+
+
+def assert_in_step(spark, model, source, output):
+    """The output has the input's rows, each with the plain model's answer."""
+    expected, got = source.collect(), read(spark, output).select(*source.columns, "prediction").collect()
+    assert sorted(map(repr, map(tuple, expected))) == sorted(repr(row[:-1]) for row in got)
+    scored = [row for row in got if row.text is not None]
+    assert_same_scores(
+        [row.prediction.asDict() for row in scored], plain_scores(model, singles(r.text for r in scored))
+    )
+    assert all(set(row.prediction) == {None} for row in got if row.text is None)

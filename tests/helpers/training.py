@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from sparkhf.engine.devices import choose_device
 from sparkhf.models import resolve
 from sparkhf.ranks.gangs import Gang
+from sparkhf.ranks.notes import write_note
 from sparkhf.ranks.supervisor import Seat
 from sparkhf.settings import ModelChoice
 from sparkhf.tasks.objectives import OBJECTIVES
@@ -64,6 +65,11 @@ def make_recipe(folder, model, problem="classification", rows=33, validation=Non
 
 def lone_gang():
     return Gang(Seat("single"), 1, choose_device("auto", turn=(0, 1)))
+
+
+def launch_in_this_process(spark, assignment):
+    assignment.work(lone_gang())
+    write_note(assignment.note(0, "done"), True)
 
 
 def alone(recipe):
@@ -136,3 +142,12 @@ def plain_training(recipe):
             losses.append(loss.item())
         epochs.append({name: weight.clone() for name, weight in model.state_dict().items()})
     return epochs, losses
+
+
+def labelled_dataset():
+    import datasets
+
+    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["no", "yes", "maybe"]))
+    rows = {"text": [f"row {n}" for n in range(40)], "label": [n % 2 for n in range(40)]}
+    train = datasets.Dataset.from_dict(rows, features)
+    return datasets.DatasetDict(train=train, test=datasets.Dataset.from_dict({"text": ["x"], "label": [-1]}, features))

@@ -7,8 +7,12 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel, Field
 
+import sparkhf
 from sparkhf.errors import UsageError
-from tests.helpers.generating import assert_as_alone, loaded
+from tests.helpers.generating import (
+    assert_as_alone,
+    loaded,
+)
 from tests.helpers.reference import open_scorer, singles
 
 GPT2, CHAT, T5 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"
@@ -50,6 +54,7 @@ def test_auto_takes_ctranslate2_unless_there_is_a_long_instruction():
 
 def test_fast_translates_nearly_alike():
     exact, fast = (open_scorer(T5, task="translation", precision=how, backend="packed") for how in ("exact", "int8"))
+    assert (fast.plan.backend, fast.plan.precision) == ("packed", "int8")
     assert exact.score([(TEXTS[0],)])[0]["text"] == fast.score([(TEXTS[0],)])[0]["text"] == "Das Haus ist wunderbar."
 
 
@@ -85,3 +90,10 @@ def test_schema_that_is_cut_short_has_no_value_and_one_that_cannot_be_spelled_is
 def test_chat_model_picks_among_choices():
     scorer = open_scorer(CHAT, template="What is the capital of {country}?", choices=["Paris", "Tokyo", "São Paulo"])
     assert [result["text"] for result in scorer.score([("France",), ("Japan",)])] == ["Paris", "Tokyo"]
+
+
+def test_schema_gives_a_typed_column(spark):
+    ask = sparkhf.predict_udf("distilbert/distilgpt2", schema="stars int, good boolean", backend="packed")
+    scored = spark.createDataFrame([("A review, as JSON: ",)], ["text"]).coalesce(1).select(ask("text").value)
+    assert scored.schema[0].dataType.simpleString() == "struct<stars:int,good:boolean>"
+    assert list(map(type, scored.first()[0])) == [int, bool]

@@ -26,13 +26,21 @@ SAMPLES = {
 }
 
 
+def fast_scorer(model):
+    scorer = scorer_of(model, precision="fast")
+    assert (scorer.plan.backend, scorer.plan.warnings) == ("packed", [])
+    assert scorer.plan.precision in ("int8", "bf16", "fp16")
+    return scorer
+
+
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_sentiment_exact_equals_the_pipeline_and_fast_keeps_its_labels(sample):
     rows = singles(SAMPLES[sample]())
     expected = plain_scores(SST2_MODEL, rows)
     assert scorer_of(SST2_MODEL).plan.backend == "packed"
     assert_same_scores(scorer_of(SST2_MODEL).score(rows), expected)
-    fast = scorer_of(SST2_MODEL, precision="fast").score(rows)
+    fast = fast_scorer(SST2_MODEL).score(rows)
+    assert [result["score"] for result in fast] != pytest.approx([max(row.values()) for row in expected], abs=1e-6)
     kept = [result["label"] == next(iter(scores)) for result, scores in zip(fast, expected, strict=True)]
     assert np.mean(kept) >= 0.999
 
@@ -42,5 +50,15 @@ def test_embeddings_exact_equal_sentence_transformers_and_fast_stay_near(sample)
     texts = SAMPLES[sample]()
     expected = SentenceTransformer(MINILM, device="cpu").encode(texts)
     np.testing.assert_allclose(embeddings(scorer_of(MINILM).score(singles(texts))), expected, atol=1e-4)
-    fast = embeddings(scorer_of(MINILM, precision="fast").score(singles(texts)))
+    fast = embeddings(fast_scorer(MINILM).score(singles(texts)))
+    assert np.abs(fast - expected).max() > 1e-4
     assert (fast * expected).sum(axis=1).mean() >= 0.995
+
+
+def test_model_logged_as_a_reference_to_the_hub(mlflow):
+    from transformers import pipeline
+
+    classify, rows = pipeline("text-classification", SST2_MODEL, device="cpu"), singles(["Lovely.", "A dull film."])
+    with mlflow.start_run():
+        logged = mlflow.transformers.log_model(classify, save_pretrained=False, name="model", pip_requirements=[])
+    assert_same_scores(open_scorer(logged.model_uri).score(rows), plain_scores(classify, rows))

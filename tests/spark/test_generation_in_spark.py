@@ -74,13 +74,6 @@ def test_equal_prompts_get_their_own_samples_without_a_seed_or_a_key(spark, tiny
         assert len({row.prediction.text for row in scored.collect()}) > 4
 
 
-def test_schema_gives_a_typed_column(spark):
-    ask = sparkhf.predict_udf("distilbert/distilgpt2", schema="stars int, good boolean", backend="packed")
-    scored = spark.createDataFrame([("A review, as JSON: ",)], ["text"]).coalesce(1).select(ask("text").value)
-    assert scored.schema[0].dataType.simpleString() == "struct<stars:int,good:boolean>"
-    assert list(map(type, scored.first()[0])) == [int, bool]
-
-
 def pairs(spark, count=400):
     """A word's target is the two that follow it in the vocabulary."""
     draw = random.Random(0)
@@ -115,6 +108,7 @@ def test_evaluate_equals_transformers_loss_rouge_score_and_sacrebleu(spark, tiny
     assert summarized["rougeL"] == pytest.approx(sum(score.fmeasure for score in scores) / len(scores))
 
 
+@pytest.mark.usefixtures("rank_in_this_process")
 def test_completions_are_learned_with_lora_and_the_template_stays_with_the_model(spark, tiny, mlflow):
     from safetensors.torch import load_file
 
@@ -143,6 +137,7 @@ def test_completions_are_learned_with_lora_and_the_template_stays_with_the_model
     ("architecture", "task", "metric", "best"),
     [("bart", "summarization", "rougeL", 1), ("t5", "translation", "bleu", 100)],
 )
+@pytest.mark.usefixtures("rank_in_this_process")
 def test_summaries_and_translations_are_learned(spark, tiny, mlflow, architecture, task, metric, best):
     table = pairs(spark).union(spark.createDataFrame([("dull", "中")], "text string, target string"))
     job = {"task": task, "metric": metric, "generation": {"max_new_tokens": 9}, "register": task, "promote": "champion"}

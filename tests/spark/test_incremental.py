@@ -8,26 +8,10 @@ from delta.tables import DeltaTable
 
 from sparkhf import RunStopped, UsageError, score_table
 from sparkhf.spark.incremental.layout import input_hash
-from tests.helpers.reference import assert_same_scores, plain_scores, singles
-from tests.helpers.tables import edit, history, read, save
+from tests.helpers.tables import assert_in_step, edit, history, read, reviews, save
 from tests.helpers.tiny import WORDS, numbered
 
 BAD = "cast(unhex('FF{:02}') AS string)"
-
-
-def reviews(spark, rows=30):
-    return spark.range(rows).selectExpr("id", "concat('film ', id % 20) AS text", "cast(id % 3 AS int) AS stars")
-
-
-def assert_in_step(spark, model, source, output):
-    """The output has the input's rows, each with the plain model's answer."""
-    expected, got = source.collect(), read(spark, output).select(*source.columns, "prediction").collect()
-    assert sorted(map(repr, map(tuple, expected))) == sorted(repr(row[:-1]) for row in got)
-    scored = [row for row in got if row.text is not None]
-    assert_same_scores(
-        [row.prediction.asDict() for row in scored], plain_scores(model, singles(r.text for r in scored))
-    )
-    assert all(set(row.prediction) == {None} for row in got if row.text is None)
 
 
 @pytest.mark.parametrize(("key", "feed"), [([], False), (["id"], False), (["id"], True)])

@@ -37,7 +37,7 @@ def test_catalog_names_and_a_second_run_with_another_task(spark, tiny, reviews):
     read(spark, reviews).write.format("delta").saveAsTable("shop.reviews")
     tables = {"input": "shop.reviews", "output": "shop.scored"}
     sparkhf.score_table(model=tiny.make(), **tables)
-    sparkhf.score_table(model=tiny.make("bert", "AutoModel"), **tables, output_column="vector")
+    sparkhf.score_table(model=tiny.make("bert", "AutoModel"), **tables, output_column="vector", overwrite=True)
     assert spark.table("shop.scored").columns == ["id", "text", "stars", "extra", "vector", "vector_key"]
     assert spark.table("shop.scored").where("size(vector.embedding) = 32").count() == len(TEXTS)
     with pytest.raises(UsageError, match='Did you mean "reviews"'):

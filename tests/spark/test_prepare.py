@@ -1,11 +1,8 @@
 """Datasets and files into Delta tables."""
 
 import gzip
-import hashlib
 import json
-import sys
 from collections import Counter
-from urllib.parse import urlparse
 
 import pytest
 
@@ -14,10 +11,11 @@ from sparkhf import UsageError
 from sparkhf.spark.importing import read_splits
 from sparkhf.spark.importing.files import files_by_split
 from sparkhf.spark.labels import names_in_metadata
+from sparkhf.spark.output import Output
 from sparkhf.spark.stratify import SPLIT, with_split
+from sparkhf.spark.tables import Table
 from sparkhf.training_settings import PrepareSettings
-from tests.helpers.commands import run, summary
-from tests.helpers.servers import serve
+from tests.helpers.training import labelled_dataset
 
 ROWS = [('Good, "really"', 1), ("Naïve; dull", 0), ("007", None)]
 CLEAN = 'text,label\n"Good, ""really""",1\nNaïve; dull,0\n007,\n'
@@ -33,16 +31,6 @@ def read(spark, folder, name, content, **settings):
     job = PrepareSettings(input=folder / name, output="o", **settings)
     (rows,) = read_splits(spark, job, lambda: folder / "scratch").values()
     return [tuple(row) for row in rows.select("text", "label").collect()]
-
-
-@pytest.fixture(scope="module")
-def dataset():
-    import datasets
-
-    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["no", "yes", "maybe"]))
-    rows = {"text": [f"row {n}" for n in range(40)], "label": [n % 2 for n in range(40)]}
-    train = datasets.Dataset.from_dict(rows, features)
-    return datasets.DatasetDict(train=train, test=datasets.Dataset.from_dict({"text": ["x"], "label": [-1]}, features))
 
 
 @pytest.mark.parametrize(
@@ -132,7 +120,8 @@ def test_splits_are_stratified_seeded_and_keep_duplicates_together(spark):
     assert Counter(n // 90 for n, (_, name) in by_amount.items() if name == "validation") == dict.fromkeys(range(10), 9)
 
 
-def test_saved_dataset_keeps_its_label_names_and_is_replaced_only_by_prepare(spark, tiny, dataset, tmp_path):
+def test_saved_dataset_keeps_its_label_names_and_is_replaced_only_by_prepare(spark, tiny, tmp_path):
+    dataset = labelled_dataset()
     dataset.save_to_disk(tmp_path / "saved")
     settings = {"output": tmp_path / "out", "work_dir": tmp_path / "work"}
     done = sparkhf.prepare(tmp_path / "saved", **settings)
@@ -168,36 +157,28 @@ def test_csv_into_catalog_tables_with_given_names(spark, tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.iterdir()] == ["mail.csv"]
 
 
-def test_hub_dataset_with_a_subset(spark, dataset, tmp_path):
-    commit, files = "c" * 40, {}
-    for split, rows in dataset.items():
-        rows.to_parquet(tmp_path / "file")
-        files[f"small/{split}.parquet"] = (tmp_path / "file").read_bytes()
-    listed = [{"split": split, "path": f"small/{split}.parquet"} for split in dataset]
-    files["README.md"] = f"---\nconfigs: {json.dumps([{'config_name': 'small', 'data_files': listed}])}\n---\n".encode()
-
-    def answer(path, headers):
-        path = urlparse(path).path
-        name = path.partition("/resolve/")[2].partition("/")[2]
-        if name in files:
-            return 200, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(files[name]).hexdigest()}, files[name]
-        if "/api/datasets/team/moods" not in path:
-            return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, b""
-        entries = [{"type": "file", "path": file, "size": len(body), "oid": commit} for file, body in files.items()]
-        about = {"id": "team/moods", "sha": commit, "siblings": [{"rfilename": file} for file in files]}
-        return 200, {}, json.dumps(entries if "/tree/" in path or "/paths-info/" in path else about).encode()
-
-    # The library would also ask the hub's viewer, which is on another host.
-    code = "import datasets, sparkhf.cli; datasets.config.USE_PARQUET_EXPORT = False; sparkhf.cli.main()"
-    flags = ["prepare", "--input", "team/moods", "--subset", "small", "--output", "./moods"]
-    with serve(answer) as url:
-        home = {"HF_HOME": str(tmp_path / "home"), "HF_HUB_CACHE": str(tmp_path / "home"), "HF_TOKEN": ""}
-        done = summary(run([sys.executable, "-c", code, *flags], tmp_path, HF_ENDPOINT=url, **home))
-    assert done["rows"] == {"train": 36, "test": 1, "validation": 4}
-    assert names_in_metadata(load(spark, tmp_path / "moods/train").schema["label"]) == ["no", "yes", "maybe"]
-
-
 def test_rows_with_no_label_are_split_unstratified(spark, tmp_path):
     (tmp_path / "notes.csv").write_text("Notes\n\ntext;id\n" + "".join(f"note {n};{n}\n" for n in range(20)))
     summary = sparkhf.prepare(tmp_path / "notes.csv", output=tmp_path / "notes", stratify=False)
     assert (summary.rows, summary.labels) == ({"train": 18, "validation": 2}, [])
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_split_that_a_run_no_longer_has_is_removed_unless_someone_edited_it(spark, tmp_path, by_name):
+    rows = spark.range(20).selectExpr("concat('mail ', id) AS text", "id % 2 AS label")
+    output = "stale" if by_name else str(tmp_path / "stale")
+    tables = sparkhf.prepare(rows, output=output, test_fraction=0.2, stratify=False).tables
+    old_test = Table(spark, tables["test"])
+    if by_name:
+        # This table's name starts alike, but it is the training split of another output.
+        Output(spark, "stale_v2_train").replace(rows, {"job": "prepare", "split": "train"})
+    else:
+        old_test.run_sql("INSERT INTO", "VALUES ('mine', 1)")
+        with pytest.raises(UsageError, match=r"stale/test is from an earlier run.*--overwrite"):
+            sparkhf.prepare(rows, output=output, stratify=False)
+
+    again = sparkhf.prepare(rows, output=output, stratify=False, overwrite=not by_name)
+    assert again.rows == {"train": 18, "validation": 2}
+    assert any(f"{old_test.name} is removed" in warning for warning in again.warnings)
+    assert not Table(spark, old_test.name).exists
+    assert not by_name or spark.table("stale_v2_train").count() == 20

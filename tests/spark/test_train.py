@@ -81,6 +81,7 @@ def test_mlflow_loads_the_version_and_its_max_length_travels(spark, good, mlflow
     assert served.predict(TEXTS)["label"].tolist() == [result.label for result in results]
 
 
+@pytest.mark.usefixtures("rank_in_this_process")
 def test_promotion_needs_a_better_score_and_can_be_forced_and_rolled_back(spark, train, good, reviews, mlflow):
     def champion():
         return int(mlflow.MlflowClient().get_model_version_by_alias("moods", "champion").version)
@@ -97,6 +98,7 @@ def test_promotion_needs_a_better_score_and_can_be_forced_and_rolled_back(spark,
     narrow = sparkhf.promote("moods", version=1, metric="accuracy", min_improvement=0.99)
     assert (narrow.promoted, champion()) == (False, 2)
     assert (narrow.score, narrow.holder_score) == (good.metrics["accuracy"], weak.metrics["accuracy"])
+    assert not narrow.warnings
     spark.sql(f"RESTORE delta.`{reviews}` VERSION AS OF 1")
     numbered = spark.createDataFrame([("it is good", 2)], "text string, label int")
     with pytest.raises(UsageError, match=r'it is a guess if .*"2 as good"'):
@@ -120,6 +122,7 @@ def test_f1_is_of_one_label_for_versions_that_order_their_labels_differently(spa
     assert (tie.promoted, tie.score, tie.holder_score) == (False, 2 / 3, 2 / 3)
 
 
+@pytest.mark.usefixtures("rank_in_this_process")
 def test_regression_on_pairs_from_dataframes_within_the_users_run(spark, train, good, mlflow):
     def frame(count, seed):
         rows = [("the film", text, value) for text, value in examples(count, "regression", seed)]
@@ -139,6 +142,7 @@ def test_regression_on_pairs_from_dataframes_within_the_users_run(spark, train, 
     assert high > low + 1
 
 
+@pytest.mark.usefixtures("rank_in_this_process")
 def test_multi_label_with_odd_names_is_registered_but_cannot_beat_a_holder_of_another_kind(spark, train, good, mlflow):
     names = ["$5 to $10", "naïve/odd", "it's"]
     rows = [(text, np.isin(MOODS, label).astype(int).tolist()) for text, label in examples(80, "multi-label")]
@@ -163,6 +167,7 @@ def test_model_with_its_own_code_keeps_it_and_its_order_of_labels(spark, train, 
     assert sparkhf.evaluate(run.model_uri, input=table, trust_remote_code=True).metrics == pytest.approx(run.metrics)
 
 
+@pytest.mark.usefixtures("rank_in_this_process")
 def test_loss_that_is_not_finite_stops_the_run_and_registers_nothing(spark, train, mlflow, place):
     table = spark.range(40).selectExpr("cast(id AS string) AS text", "id * 1e30 AS label")
     with pytest.raises(UsageError, match=r"loss is not finite \(inf\) at step 1,"):

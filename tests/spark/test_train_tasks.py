@@ -91,6 +91,7 @@ def test_evaluate_gives_seqevals_f1_for_the_tags_that_the_udf_gives(spark, tiny)
     assert sparkhf.evaluate(tagger(tiny), input=table).metrics["f1"] == pytest.approx(expected) and expected > 0
 
 
+@pytest.mark.usefixtures("rank_in_this_process")
 def test_answers_are_learned_across_windows_and_so_is_having_none(spark, tiny, mlflow, tmp_path):
     draw, rows = random.Random(0), [("it ?", "the", "absent")]
     for number in range(500):

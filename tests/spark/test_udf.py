@@ -1,3 +1,4 @@
+import os
 import pickle
 
 import numpy as np
@@ -10,6 +11,7 @@ from transformers import pipeline
 
 import sparkhf
 from sparkhf import UsageError, predict_udf
+from sparkhf.engine.node_cache import cache_root
 from sparkhf.spark import broadcast, worker
 from tests.helpers.reference import assert_same_scores, embeddings, open_scorer, plain_scores, singles
 from tests.helpers.tiny import TEXTS, VOCABULARY, edit_json, numbered
@@ -189,3 +191,14 @@ def test_cuda_without_a_gpu_is_an_error_on_the_driver(spark, tiny):
     if not torch.cuda.is_available():
         with pytest.raises(UsageError, match=r'^"device" is "cuda", but torch sees no GPU'):
             predict_udf(tiny.make(), device="cuda")
+
+
+def test_weights_cut_short_in_the_node_cache_are_fetched_again_by_workers_that_had_loaded_them(spark, tiny):
+    folder = tiny.make(initializer_range=0.27)
+    classify = sparkhf.predict_udf(folder)
+    results(table(spark, TEXTS), classify("text"))
+    weights = (folder / "model.safetensors").read_bytes()
+    (cached,) = (file for file in cache_root().glob("files-*/model.safetensors") if file.read_bytes() == weights)
+    os.truncate(cached, 100)
+    assert_same_scores(results(table(spark, TEXTS), classify("text")), plain_scores(folder, singles(TEXTS)))
+    assert cached.read_bytes() == weights

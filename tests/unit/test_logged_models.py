@@ -6,7 +6,7 @@ import pytest
 from sparkhf import UsageError
 from sparkhf.models import resolve
 from sparkhf.settings import ModelChoice
-from tests.helpers.reference import SST2_MODEL, assert_same_scores, embeddings, open_scorer, plain_scores, singles
+from tests.helpers.reference import assert_same_scores, embeddings, open_scorer, plain_scores, singles
 from tests.helpers.tiny import TEXTS
 
 PLAIN = {"name": "model", "pip_requirements": []}
@@ -80,15 +80,6 @@ def test_logged_adapter_is_merged_into_its_base_model(mlflow, tiny):
     classify.model = get_peft_model(classify.model, LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)).eval()
     with mlflow.start_run():
         logged = mlflow.transformers.log_model(classify, **PLAIN)
-    assert_same_scores(open_scorer(logged.model_uri).score(rows), plain_scores(classify, rows))
-
-
-def test_model_logged_as_a_reference_to_the_hub(mlflow):
-    from transformers import pipeline
-
-    classify, rows = pipeline("text-classification", SST2_MODEL, device="cpu"), singles(["Lovely.", "A dull film."])
-    with mlflow.start_run():
-        logged = mlflow.transformers.log_model(classify, save_pretrained=False, **PLAIN)
     assert_same_scores(open_scorer(logged.model_uri).score(rows), plain_scores(classify, rows))
 
 

@@ -9,20 +9,12 @@ from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification, BertForSequenceClassification, pipeline
 
 from sparkhf import UsageError
-from sparkhf.engine.specify import specify
 from sparkhf.models import resolve
 from sparkhf.settings import ModelSettings
-from sparkhf.tasks.options import split_settings
-from tests.helpers.reference import assert_same_scores, open_scorer, plain_scores, singles
+from tests.helpers.reference import assert_same_scores, open_scorer, plain_scores, singles, spec_of
 from tests.helpers.tiny import TEXTS, edit_json, make_tokenizer
 
 ROWS = singles(TEXTS)
-
-
-def spec_of(model, **values):
-    settings, options = split_settings(ModelSettings, {"model": model, **values})
-    with resolve(settings) as bundle:
-        return specify(bundle, settings, options)[0]
 
 
 def test_pipeline_runs_with_its_weights_and_settings_as_they_are_in_memory(tiny):

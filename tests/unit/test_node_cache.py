@@ -60,3 +60,13 @@ def test_only_folders_long_unused_are_pruned(root):
         os.utime(folder, (0, 0))
     node_cache.ensure("new", write_one)
     assert (old.exists(), recent.exists(), foreign.exists()) == (False, True, True)
+
+
+@pytest.mark.parametrize("damaged", ["file", node_cache.MANIFEST])
+@pytest.mark.parametrize("length", [0, 3])
+def test_folder_with_a_file_cut_short_is_made_again(damaged, length):
+    os.truncate(node_cache.ensure("model", write_one) / damaged, length)
+    fills = []
+    for _ in range(2):
+        folder = node_cache.ensure("model", lambda folder: fills.append(write_one(folder)))
+    assert ((folder / "file").read_text(), len(fills)) == ("content", 1)

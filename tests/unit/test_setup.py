@@ -5,6 +5,8 @@ import os
 import shutil
 import subprocess
 from base64 import b64encode
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -110,7 +112,9 @@ def test_without_java_or_a_way_to_get_it_the_command_is_named(find_java):
     assert "apt-get install openjdk-17" in finished.stderr
 
 
-def test_java_is_installed_locally_and_named_to_spark(find_java, spark, tmp_path):
-    home = spark._jvm.System.getProperty("java.home")
+def test_java_is_installed_locally_and_named_to_spark(find_java, tmp_path):
+    home = (
+        (Path(find_spec("pyspark").origin).parent / "conf/spark-env.sh").read_text().strip().partition("JAVA_HOME=")[2]
+    )
     assert find_java(conda=f'ln -s "{home}" "$5"').returncode == 0
     assert (tmp_path / "spark-env.sh").read_text() == f"export JAVA_HOME={os.path.realpath(home)}\n"
