@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers.jvm import QUICK_JVM, QUICK_SPARK, UNOPTIMIZED_SPARK
+from tests.helpers.jvm import LONG_LIVED_JVM, QUICK_SPARK, UNOPTIMIZED_SPARK
 from tests.helpers.tiny import TinyModels
 
 HELPERS_THAT_ASSERT = ["commands", "generating", "images", "rank_work", "reference", "tables", "text_tasks", "training"]
@@ -25,7 +25,7 @@ os.environ.update(
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     HF_DATASETS_CACHE=str(SCRATCH / "datasets"),
     MLFLOW_DISABLE_TELEMETRY="true",
-    SPARK_SUBMIT_OPTS=QUICK_JVM,
+    SPARK_SUBMIT_OPTS=LONG_LIVED_JVM,
     GLOO_SOCKET_IFNAME="lo",
     PYSPARK_PYTHON=sys.executable,
 )

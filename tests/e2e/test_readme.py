@@ -28,7 +28,7 @@ def test_readme_examples(tmp_path):
     (_, python), (_, shell), (_, training) = blocks[1:]
     assert "POSITIVE" in run([sys.executable, "-c", python], tmp_path, **SPARKS_DEFAULTS).stdout
     assert summary(run(["bash", "-ec", shell], tmp_path, **SPARKS_DEFAULTS))["rows"] == 2
-    # Training a real model takes too long here; tests/distributed runs that chain on a tiny one.
+    # Training a real model takes too long here; tests/platforms runs that chain on a tiny one.
     for line in training.replace("\\\n", "").splitlines():
         _, script, *flags = shlex.split(line, comments=True)
         job, settings = cli._parse([Path(script).stem, *flags])

@@ -13,8 +13,10 @@ from pathlib import Path
 import psutil
 
 from tests.helpers.jvm import QUICK_JVM, QUICK_SPARK
+from tests.helpers.reference import ROOT
 
 BIN = Path(sys.executable).parent
+SUBMIT = [ROOT / "spark-submit.sh", "--properties-file", "conf/spark/local.conf", "--master", "local[2]"]
 QUICK_OPTIONS = " ".join([QUICK_JVM, *(f'"-D{name}={value}"' for name, value in QUICK_SPARK.items())])
 
 
@@ -24,6 +26,10 @@ def python_without_sparkhf(folder):
     (packages,) = folder.glob("lib/*/site-packages")
     (packages / "others.pth").write_text(sysconfig.get_path("purelib"))
     return folder / "bin/python"
+
+
+def as_flags(settings):
+    return [str(part) for name, value in settings.items() for part in (f"--{name.replace('_', '-')}", value)]
 
 
 def users_environment(**changes):

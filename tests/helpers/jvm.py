@@ -1,9 +1,15 @@
 """Settings that spare tests the JVM's fixed costs."""
 
+ANY_JVM = (
+    "-XX:ReservedCodeCacheSize=512m -XX:+UseSerialGC -XX:MetaspaceSize=1g -XX:+UseTransparentHugePages "
+    "-XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote -XX:-UsePerfData"
+)
 # Short jobs end before the optimizing compiler has paid for the core that it takes.
-QUICK_JVM = (
-    "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=512m -XX:+UseSerialGC -XX:MetaspaceSize=1g "
-    "-XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote -XX:-UsePerfData -XX:+UseTransparentHugePages"
+QUICK_JVM = f"{ANY_JVM} -XX:TieredStopAtLevel=1"
+# In the session that most tests share it pays, for methods that are ten times as hot as it usually asks.
+LONG_LIVED_JVM = (
+    f"{ANY_JVM} -XX:Tier4InvocationThreshold=50000 -XX:Tier4MinInvocationThreshold=6000 "
+    "-XX:Tier4CompileThreshold=150000 -XX:Tier4BackEdgeThreshold=200000 -XX:MaxInlineLevel=6"
 )
 # On tables this small, compiling and tasks are most of the time.
 QUICK_SPARK = {

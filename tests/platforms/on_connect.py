@@ -6,7 +6,7 @@ import sparkhf
 from sparkhf import UsageError
 from sparkhf.spark.connect import is_remote
 from tests.helpers.reference import assert_same_scores, plain_scores, singles
-from tests.helpers.tables import read, save
+from tests.helpers.tables import edit, read, save
 from tests.helpers.tiny import TEXTS
 from tests.helpers.training import MOODS, examples
 
@@ -62,6 +62,16 @@ def test_job_scores_only_what_changed_and_guards_its_input(spark, tiny, tmp_path
 def test_job_by_name_from_a_dataframe(spark, tiny):
     ran = sparkhf.score_table(tiny.make(), input=spark.sql("SELECT 'good' AS text"), output="scored")
     assert (ran.scored, [table.name for table in spark.catalog.listTables()]) == (1, ["scored"])
+
+
+def test_users_column_is_guarded_and_a_stale_split_is_emptied(spark, tmp_path):
+    rows = spark.range(20).selectExpr("concat('mail ', id) AS text", "id % 2 AS label")
+    sparkhf.prepare(rows, output=tmp_path / "mail", test_fraction=0.2)
+    again = sparkhf.prepare(rows, output=tmp_path / "mail")
+    assert (again.rows["train"], read(spark, tmp_path / "mail/test").count()) == (18, 0)
+    edit(spark, tmp_path / "mail/train", "ALTER TABLE {t} ADD COLUMN note string")
+    with pytest.raises(UsageError, match=r'added the column\(s\) "note"'):
+        sparkhf.prepare(rows, output=tmp_path / "mail")
 
 
 def test_evaluate_works_and_training_says_what_it_needs(spark, tiny):

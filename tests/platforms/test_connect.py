@@ -37,7 +37,7 @@ def test_udf_job_and_evaluate_on_spark_connect(tmp_path):
             f"--basetemp={tmp_path}/client",
             "tests/platforms/on_connect.py",
         ]
-        assert "5 passed" in run(client, ROOT, SPARK_REMOTE=f"sc://127.0.0.1:{port}").stdout
+        assert "6 passed" in run(client, ROOT, SPARK_REMOTE=f"sc://127.0.0.1:{port}").stdout
     finally:
         server.terminate()
         server.wait(60)

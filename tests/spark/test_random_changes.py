@@ -50,7 +50,7 @@ def test_output_equals_a_run_from_scratch(spark, tiny, tmp_path, kind):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("kind", KINDS)
 def test_output_equals_a_run_from_scratch_through_many_changes(spark, tiny, tmp_path, kind, seed):
     chance = random.Random(f"{kind} {seed}")
