@@ -47,8 +47,8 @@ class Output(Table):
             if commit := self.ownership.overwritten_by:
                 what = f"holds rows that sparkhf did not write, since a {commit.operation} in version {commit.version}"
             raise UsageError(
-                f"The output {self.name} {what}. Choose another, or replace its rows with --overwrite (in Python, "
-                "overwrite=True)."
+                f"The output {self.name} {what}. Choose another output, or replace its rows with --overwrite (in "
+                "Python, overwrite=True)."
             )
 
     def check_is_not_input(self, source: Input) -> None:

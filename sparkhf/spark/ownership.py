@@ -38,7 +38,7 @@ class Ownership:
     def overwritten_by(self) -> Commit | None:
         """The commit by which someone discarded sparkhf's rows, if the table now holds rows of their own.
 
-        A table that was only emptied, or overwritten with its own rows to compact it, has nothing of theirs.
+        A table that was only emptied, or overwritten with its own rows to compact it or to add a column, has none.
         """
         discarding = next((commit for commit in self.later_writes if commit.discards_old_rows), None)
         return discarding if self.own_commit and discarding and self._holds_other_rows() else None
@@ -47,10 +47,11 @@ class Ownership:
         present = self.table.read().rows
         if present.isEmpty():
             return False
-        if self._own_rows is None:
+        own = self._own_rows
+        if own is None or not set(own.columns) <= set(present.columns):
             return True
         try:
-            return not _digests(present).join(_digests(self._own_rows), "digest", "anti").isEmpty()
+            return not _digests(present, own.columns).join(_digests(own, own.columns), "digest", "anti").isEmpty()
         except (PySparkException, Py4JJavaError):  # VACUUM has removed the files to compare with.
             return True
 
@@ -97,8 +98,8 @@ class Ownership:
         ]
 
 
-def _digests(rows: DataFrame) -> DataFrame:
-    return rows.select(digest_of(sql.struct(*map(quoted, sorted(rows.columns)))).alias("digest"))
+def _digests(rows: DataFrame, columns: list[str]) -> DataFrame:
+    return rows.select(digest_of(sql.struct(*map(quoted, columns))).alias("digest"))
 
 
 def _paths(kind: DataType, above: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:

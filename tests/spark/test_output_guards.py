@@ -68,6 +68,12 @@ def test_column_that_came_with_an_append_and_a_nested_field_are_the_users_too(sp
     assert_refused(job, r'added the column\(s\) "meta.note", "stars" to')
 
 
+def test_column_that_came_by_writing_the_table_back_is_named(spark, job):
+    noted = read(spark, job["output"]).selectExpr("*", "'mine' AS note")
+    noted.write.save(str(job["output"]), "delta", "overwrite", overwriteSchema=True)
+    assert_refused(job, r'added the column\(s\) "note" to')
+
+
 @pytest.mark.parametrize(
     "statements",
     [
@@ -94,7 +100,7 @@ def test_narrowed_run_of_another_model_warns_with_the_rows_of_each(tiny, job):
     other = tiny.make("roberta")
     (warning,) = score_table(**{**job, "model": other}, where="id < 2").warnings
     assert f"4 row(s) from {tiny.make()} " in warning
-    assert f"2 row(s) from {other} " in warning
+    assert f"2 row(s) from this run's {other} " in warning
 
 
 def test_narrowed_run_never_leaves_two_models_embeddings(tiny, scored, tmp_path):

@@ -63,7 +63,7 @@ def mixed_model_warnings(output: Output, rows: DataFrame, layout: Layout, own_mo
     counts = Counter[str](dict(rows.where(key.isNotNull()).groupBy(fingerprint).count().collect()))
     if set(counts) <= {own}:
         return []
-    models = {own: own_model}
+    models = {own: f"this run's {own_model}"}
     for commit in output.commits():
         if commit.record and "fingerprint" in commit.record:
             models.setdefault(commit.record["fingerprint"][:MODEL_DIGITS], commit.record["model"])
