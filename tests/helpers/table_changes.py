@@ -28,7 +28,7 @@ class TableChanges:
         self.next_id = 1000
         self.backup = shutil.copytree(source, source.with_name("backup"))
         # For each table, the first version whose files no VACUUM has removed.
-        self.restorable_from = {source: 0, output: 0}
+        self.restorable_from = {table: self._first_version(table) for table in (source, output)}
 
     def insert_rows(self):
         self.next_id += 2
@@ -129,8 +129,12 @@ class TableChanges:
         folder.rename(self.source)
         self._forget(self.source)
 
+    def _first_version(self, table):
+        """The input's version 0 has no column mapping, without which no column can be dropped or renamed."""
+        return 1 if table == self.source else 0
+
     def _forget(self, table):
-        self.restorable_from[table] = 0
+        self.restorable_from[table] = self._first_version(table)
         self.spark._jvm.org.apache.spark.sql.delta.DeltaLog.clearCache()
 
 
