@@ -110,3 +110,8 @@ def test_narrowed_run_never_leaves_two_models_embeddings(tiny, scored, tmp_path)
     assert_refused(job, message, pooling="cls", where="id < 2")
     assert_refused(job, message, model=tiny.make("roberta", "AutoModel"), limit=2)
     assert score_table(**job, pooling="cls", where="id < 9", dry_run=True).to_score == 6
+
+
+def test_narrowed_run_for_embeddings_may_overwrite_a_table_of_the_users(spark, tiny, scored, tmp_path):
+    job = {**scored, "model": tiny.make("bert", "AutoModel"), "output": save(spark.range(3), tmp_path / "theirs")}
+    assert score_table(**job, limit=2, overwrite=True).rows == read(spark, job["output"]).count() == 2

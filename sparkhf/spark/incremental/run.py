@@ -83,7 +83,7 @@ class Run:
         stored = self._stored_results()
         found = self.finder.find(self.stored if self.merges else None, self._last_input_version())
         changes, actions, outcome.read = found.changes, found.actions, found.read
-        if self.stored is not None and job.narrows and "embedding" in layout.fields:
+        if self.stored is not None and self.merges and job.narrows and "embedding" in layout.fields:
             guards.check_one_embedding_model(self.output.name, self.stored, changes, layout)
         left = self.staging.open(changes_nothing=job.dry_run)
         if not job.dry_run and self.scoring.recover(self.staging.append):
