@@ -21,11 +21,8 @@ from pyspark.ml import Pipeline, PipelineModel
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import sparkhf
-from sparkhf.engine.devices import choose_device
-from sparkhf.ranks.gangs import Gang
-from sparkhf.ranks.supervisor import Seat
 from sparkhf.spark import launchers
-from sparkhf.spark.incremental.on_ranks import RankScoring
+from sparkhf.spark.incremental.staging import Staging
 from sparkhf.training.search import Search
 from tests.golden import scenarios
 from tests.golden.fingerprint_cases import fingerprint_cases
@@ -36,7 +33,7 @@ from tests.helpers.rank_work import fit_until
 from tests.helpers.tables import read, save
 from tests.helpers.text_tasks import NLI, TAGS
 from tests.helpers.tiny import TEXTS, VOCABULARY, TinyModels, make_tokenizer
-from tests.helpers.training import MOODS, examples
+from tests.helpers.training import MOODS, examples, lone_gang
 
 # Tables and logged models record their paths, so this one says nothing about the machine.
 STORES = Path("/tmp/sparkhf-golden")
@@ -126,7 +123,7 @@ def write_outputs(spark):
         sparkhf.score_table(**scenarios.staged_job(STORES), precision="fp32", max_error_rate=0)
 
     # The driver dies when the ranks have ended, before it has moved their results to the staging table.
-    with suppress(KeyboardInterrupt), patch.object(RankScoring, "_gather", side_effect=[False, KeyboardInterrupt]):
+    with suppress(KeyboardInterrupt), patch.object(Staging, "append", side_effect=KeyboardInterrupt):
         sparkhf.score_table(**scenarios.ranks_job(STORES))
 
 
@@ -166,7 +163,7 @@ def write_training(spark):
 
 def _die_at_step_8(spark, assignment):
     recipe = assignment.work.__self__
-    fit_until(recipe, Gang(Seat("single"), 1, choose_device("cpu")), step=8)
+    fit_until(recipe, lone_gang(), step=8)
     raise KeyboardInterrupt
 
 

@@ -6,11 +6,12 @@ import mlflow
 import pandas as pd
 
 from sparkhf.engine.specify import specify
-from sparkhf.models import Bundle, resolve
+from sparkhf.models import Bundle
 from sparkhf.models.bundle import fingerprint
 from sparkhf.settings import ModelSettings
 from sparkhf.tasks import files
 from sparkhf.tasks.options import split_settings
+from tests.helpers import reference
 
 SERVED_TEXTS = ["it was zq , and a dull plot", "the film is good"]
 
@@ -85,11 +86,11 @@ def file_stamp(stores):
 
 def spec_of(stores, model, settings):
     folder = stores / "models" / model
+    if model != "pipeline":
+        return reference.spec_of(folder, **settings)
+    # Only a pipeline object resolves to this task, so its stand-in files get a bundle by hand.
     job, options = split_settings(ModelSettings, {"model": folder, **settings})
-    if model == "pipeline":
-        return specify(Bundle(model, folder, fingerprint(folder), 0, {"task": "pipeline"}), job, options)[0]
-    with resolve(job) as bundle:
-        return specify(bundle, job, options)[0]
+    return specify(Bundle(model, folder, fingerprint(folder), 0, {"task": "pipeline"}), job, options)[0]
 
 
 def served(stores, flavor):

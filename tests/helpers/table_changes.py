@@ -5,14 +5,10 @@ from contextlib import suppress
 
 from pyspark.errors import PySparkException
 
+from sparkhf.spark.output import LISTING_TASKS, RETENTION_CHECK
 from sparkhf.spark.overrides import setting
 from tests.helpers.tables import edit, history, read, save_with_column_mapping
 from tests.helpers.tiny import WORDS
-
-VACUUM_SETTINGS = {
-    "spark.databricks.delta.retentionDurationCheck.enabled": "false",
-    "spark.sql.sources.parallelPartitionDiscovery.parallelism": "2",
-}
 
 
 class TableChanges:
@@ -119,8 +115,7 @@ class TableChanges:
             edit(self.spark, table, f"RESTORE TABLE {{t}} TO VERSION AS OF {version}")
 
     def _vacuum(self, table):
-        check, listing = (setting(self.spark, name, value) for name, value in VACUUM_SETTINGS.items())
-        with check, listing:
+        with setting(self.spark, RETENTION_CHECK, "false"), setting(self.spark, LISTING_TASKS, "2"):
             edit(self.spark, table, "VACUUM {t} RETAIN 0 HOURS")
         self.restorable_from[table] = history(self.spark, table)[-1].version
 
