@@ -10,11 +10,11 @@ from benchmarks import CLASSIFIER
 
 @cache
 def _scorer(precision):
-    from sparkhf.engine.process import set_up_process
+    from sparkhf.engine.runtime.process import set_up_process
     from sparkhf.engine.scorer import Scorer
     from sparkhf.engine.specify import specify
     from sparkhf.models import resolve
-    from sparkhf.settings import ModelSettings
+    from sparkhf.settings.scoring import ModelSettings
 
     set_up_process(threads=1)
     settings = ModelSettings(model=CLASSIFIER, precision=precision)

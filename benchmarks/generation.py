@@ -16,7 +16,7 @@ import transformers
 from benchmarks.measure import machine, note
 from benchmarks.task_cases import sample
 from benchmarks.tasks import seconds
-from sparkhf.engine.process import set_up_process
+from sparkhf.engine.runtime.process import set_up_process
 from tests.helpers.reference import open_scorer, singles
 
 INSTRUCTION = (

@@ -18,10 +18,10 @@ import torch
 import transformers
 
 from sparkhf.compat import has_fused_adamw, quiet_transformers
-from sparkhf.engine.devices import choose_device
-from sparkhf.engine.linear import HALF_TYPES
-from sparkhf.engine.padded import PaddedModel
-from sparkhf.engine.process import set_up_process
+from sparkhf.engine.forward.linear import HALF_TYPES
+from sparkhf.engine.forward.padded import PaddedModel
+from sparkhf.engine.runtime.devices import choose_device
+from sparkhf.engine.runtime.process import set_up_process
 from sparkhf.engine.scorer import Scorer
 from sparkhf.engine.spec import Spec
 from sparkhf.errors import UsageError

@@ -14,7 +14,7 @@ import psutil
 
 import sparkhf
 from benchmarks import CLASSIFIER, DATA
-from sparkhf.spark.incremental import chunks
+from sparkhf.spark.jobs.infer import on_udf as chunks
 from tests.helpers.tiny import TinyModels
 
 FEED = {"delta.enableChangeDataFeed": "true"}

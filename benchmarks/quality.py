@@ -13,10 +13,10 @@ import torch
 import sparkhf
 from benchmarks import DATA
 from benchmarks.runs import sample, session, sharded, show, side_by_side, table
-from sparkhf.ranks import codec
-from sparkhf.settings import ModelSettings
-from sparkhf.spark.measure import measure
-from sparkhf.spark.udf import ship_model
+from sparkhf.distributed import codec
+from sparkhf.settings.scoring import ModelSettings
+from sparkhf.spark.labels.measure import measure
+from sparkhf.spark.udf.predict import ship_model
 
 RATES = [2e-5, 2e-4, 2e-3, 2e-2]
 

@@ -11,13 +11,13 @@ import pandas as pd
 
 import sparkhf
 from benchmarks import DATA
-from sparkhf.models.tracking import connect
-from sparkhf.settings import check
+from sparkhf.models.mlflow.connection import connect
+from sparkhf.settings.scoring import check
+from sparkhf.settings.training import TrainSettings
+from sparkhf.spark.jobs.train.training_job import TrainingJob
 from sparkhf.spark.launchers import Launch
-from sparkhf.spark.training_job import TrainingJob
 from sparkhf.training.checkpoints import RunFolder
 from sparkhf.training.deepspeed_config import read_config
-from sparkhf.training_settings import TrainSettings
 
 
 @contextmanager

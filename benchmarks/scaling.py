@@ -13,7 +13,7 @@ import pandas as pd
 
 from benchmarks import DATA
 from benchmarks.runs import sample, session, sharded, show, side_by_side, table
-from sparkhf.spark.slots import scheduled_slots, task_cpus
+from sparkhf.spark.cluster.resources import scheduled_slots, task_cpus
 
 WORKER_ROWS, GIGABITS, PROJECTED = 8, (1, 10, 100), (4, 8, 16, 32, 64)
 WAYS = {

@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from benchmarks import DATA
-from sparkhf.tasks.metrics import entity_metrics
-from sparkhf.tasks.span_objectives import Answers, Entities
-from sparkhf.tasks.token_classification import chunks
+from sparkhf.tasks.builtin.token_classification import chunks
+from sparkhf.tasks.objectives.metrics import entity_metrics
+from sparkhf.tasks.objectives.spans import Answers, Entities
 
 MOODS, CANDIDATES = ["negative", "positive"], 4
 

@@ -11,7 +11,7 @@ import transformers
 
 from benchmarks.measure import machine, note
 from benchmarks.task_cases import CASES
-from sparkhf.engine.process import set_up_process
+from sparkhf.engine.runtime.process import set_up_process
 from tests.helpers.reference import embeddings, open_scorer
 
 

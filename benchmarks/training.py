@@ -13,7 +13,7 @@ import transformers
 
 from benchmarks.runs import sample, session, sharded, show, table
 from sparkhf.compat import quiet_transformers
-from sparkhf.engine.process import set_up_process
+from sparkhf.engine.runtime.process import set_up_process
 from sparkhf.training.loop import UNTIMED_STEPS
 
 MODEL, BATCH = "distilbert/distilbert-base-uncased", 16

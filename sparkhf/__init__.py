@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 from sparkhf.errors import RunStopped, UsageError
 
 if TYPE_CHECKING:
-    from sparkhf.spark.evaluate import evaluate
-    from sparkhf.spark.infer import score_table
+    from sparkhf.spark.cluster.session import spark_session
+    from sparkhf.spark.jobs.evaluate import evaluate
+    from sparkhf.spark.jobs.infer.job import score_table
+    from sparkhf.spark.jobs.prepare.job import prepare
+    from sparkhf.spark.jobs.promote import promote
+    from sparkhf.spark.jobs.train.job import train
+    from sparkhf.spark.jobs.tune import tune
     from sparkhf.spark.ml import Estimator, Transformer
-    from sparkhf.spark.prepare import prepare
-    from sparkhf.spark.promote import promote
-    from sparkhf.spark.session import spark_session
-    from sparkhf.spark.train import train
-    from sparkhf.spark.tune import tune
-    from sparkhf.spark.udf import predict_udf
+    from sparkhf.spark.udf.predict import predict_udf
 
 __all__ = [
     "Estimator",
@@ -35,10 +35,11 @@ __all__ = [
 _HOMES = {
     "Estimator": "spark.ml",
     "Transformer": "spark.ml",
-    "predict_udf": "spark.udf",
-    "score_table": "spark.infer",
-    "spark_session": "spark.session",
-    **{job: f"spark.{job}" for job in ("prepare", "train", "tune", "evaluate", "promote")},
+    "predict_udf": "spark.udf.predict",
+    "score_table": "spark.jobs.infer.job",
+    "spark_session": "spark.cluster.session",
+    **{job: f"spark.jobs.{job}" for job in ("tune", "evaluate", "promote")},
+    **{job: f"spark.jobs.{job}.job" for job in ("prepare", "train")},
 }
 
 

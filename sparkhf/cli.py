@@ -16,9 +16,9 @@ import yaml
 from pydantic.fields import FieldInfo
 
 from sparkhf.errors import RunStopped, UsageError, did_you_mean
-from sparkhf.settings import DoctorSettings, InferSettings, Settings, fields_of, mounted
+from sparkhf.settings.scoring import DoctorSettings, InferSettings, Settings, fields_of, mounted
+from sparkhf.settings.training import EvaluateSettings, PrepareSettings, PromoteSettings, TrainSettings, TuneSettings
 from sparkhf.tasks.options import TASK_OPTIONS
-from sparkhf.training_settings import EvaluateSettings, PrepareSettings, PromoteSettings, TrainSettings, TuneSettings
 
 
 class Job(NamedTuple):
@@ -35,9 +35,11 @@ class Job(NamedTuple):
 
 TRAINED, TO_TRAIN = "--model models:/spam@champion", "--model distilbert/distilbert-base-uncased --input ./mail/train"
 JOBS = {
-    "infer": Job(InferSettings, "infer", "score_table", f"{TRAINED} --input ./inbox --output ./scored", TASK_OPTIONS),
-    "prepare": Job(PrepareSettings, "prepare", "prepare", "--input mail.csv --output ./mail"),
-    "train": Job(TrainSettings, "train", "train", f"{TO_TRAIN} --register spam --promote champion"),
+    "infer": Job(
+        InferSettings, "infer.job", "score_table", f"{TRAINED} --input ./inbox --output ./scored", TASK_OPTIONS
+    ),
+    "prepare": Job(PrepareSettings, "prepare.job", "prepare", "--input mail.csv --output ./mail"),
+    "train": Job(TrainSettings, "train.job", "train", f"{TO_TRAIN} --register spam --promote champion"),
     "tune": Job(TuneSettings, "tune", "tune", f'{TO_TRAIN} --search "{{learning_rate: [2e-5, 5e-5]}}"'),
     "evaluate": Job(EvaluateSettings, "evaluate", "evaluate", f"{TRAINED} --input ./mail/validation"),
     "promote": Job(PromoteSettings, "promote", "promote", "--model spam --alias champion"),
@@ -55,7 +57,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     gc.set_threshold(50_000)  # at Python's 700, looking for garbage is a third of the time that imports take
     try:
         job, settings = _parse(sys.argv[1:] if arguments is None else arguments)
-        summary = getattr(import_module(f"sparkhf.spark.{job.module}"), job.function)(**settings)
+        summary = getattr(import_module(f"sparkhf.spark.jobs.{job.module}"), job.function)(**settings)
     except (UsageError, RunStopped) as error:
         print(f"sparkhf: {error}", file=sys.stderr)
         sys.exit(3 if isinstance(error, RunStopped) else 2)

@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from sparkhf.compat import INT8_STATISTICS, load_model
-from sparkhf.engine import node_cache
-from sparkhf.engine.devices import Device
-from sparkhf.engine.packed_weights import packed_weights
+from sparkhf.engine.forward.packed_weights import packed_weights
+from sparkhf.engine.runtime import node_cache
+from sparkhf.engine.runtime.devices import Device
 from sparkhf.engine.spec import Spec
 from sparkhf.errors import UsageError
 

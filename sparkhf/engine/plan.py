@@ -16,15 +16,16 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from sparkhf.compat import variable_length_attention
-from sparkhf.engine import node_cache, probes
-from sparkhf.engine.arrays import ArrayModel, is_mostly_linear
-from sparkhf.engine.backends import SIDES, Way, make_runner
-from sparkhf.engine.injection import why_not_injected
-from sparkhf.engine.linear import WORTHWHILE_GAIN, MakeLinear, Observer, Statistics, linear_maker, measure_gains
+from sparkhf.engine import calibration as probes
+from sparkhf.engine.backends.encoders import SIDES, Way, make_runner
+from sparkhf.engine.forward.arrays import ArrayModel, is_mostly_linear
+from sparkhf.engine.forward.injection import why_not_injected
+from sparkhf.engine.forward.linear import WORTHWHILE_GAIN, MakeLinear, Observer, Statistics, linear_maker, measure_gains
+from sparkhf.engine.forward.packed import why_not_packed
+from sparkhf.engine.forward.padded import PaddedModel
 from sparkhf.engine.model import CACHE_VERSION, Model
-from sparkhf.engine.packed import why_not_packed
-from sparkhf.engine.padded import PaddedModel
 from sparkhf.engine.runner import Runner, is_out_of_memory
+from sparkhf.engine.runtime import node_cache
 from sparkhf.errors import UsageError, first_line
 
 # How far a backend may be from the plain model, for each unit of the largest value. In half precision, only a gross

@@ -8,7 +8,7 @@ import pandas as pd
 
 from sparkhf.engine.scorer import Scorer
 from sparkhf.engine.spec import Spec
-from sparkhf.models.bundle import fingerprint
+from sparkhf.models.resolved import fingerprint
 from sparkhf.tasks import task_of
 from sparkhf.tasks.parts import ModelParts
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sparkhf.engine.batching import batches_by_tokens
-from sparkhf.engine.devices import Device, send
+from sparkhf.engine.runtime.devices import Device, send
 from sparkhf.tasks.base import PER_TOKEN, Task
 
 # Enough rows to keep a core's matrix products at their peak, and few enough to stay in its cache.

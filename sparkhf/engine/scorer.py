@@ -9,22 +9,22 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from sparkhf.engine.backends import Way
-from sparkhf.engine.devices import CPU, Device
+from sparkhf.engine.backends.encoders import Way
+from sparkhf.engine.forward.linear import linear_maker
+from sparkhf.engine.forward.padded import on_device, with_linears
+from sparkhf.engine.forward.pipelines import PipelineRunner
 from sparkhf.engine.generation.plan import GenerationPlanner
-from sparkhf.engine.generation.teacher import TeacherForced
-from sparkhf.engine.linear import linear_maker
+from sparkhf.engine.generation.teacher_forcing import TeacherForced
 from sparkhf.engine.model import ALONE, Model, Team
-from sparkhf.engine.padded import on_device, with_linears
-from sparkhf.engine.pipelines import PipelineRunner
 from sparkhf.engine.plan import Plan, Planner, plan_for
 from sparkhf.engine.runner import TOKENS_PER_THREAD, Fetch, Runner, is_out_of_memory
+from sparkhf.engine.runtime.devices import CPU, Device
 from sparkhf.engine.spec import Spec
-from sparkhf.engine.tally import Tally
+from sparkhf.engine.worker_metrics import Tally
 from sparkhf.errors import RowError, UsageError
-from sparkhf.tasks.any_pipeline import AnyPipeline
 from sparkhf.tasks.base import Prepared, Result
-from sparkhf.tasks.text_objectives import Likelihood
+from sparkhf.tasks.builtin.any_pipeline import AnyPipeline
+from sparkhf.tasks.objectives.generation import Likelihood
 
 Cells = tuple[str | bytes | None, ...]
 

@@ -7,9 +7,9 @@ from typing import Any
 from sparkhf.engine.fingerprints import fingerprints
 from sparkhf.tasks import task_named
 from sparkhf.tasks.base import Task
+from sparkhf.tasks.builtin.text_generation import TextGeneration
+from sparkhf.tasks.objectives.generation import Likelihood
 from sparkhf.tasks.parts import ModelParts
-from sparkhf.tasks.text_generation import TextGeneration
-from sparkhf.tasks.text_objectives import Likelihood
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from typing import Any
 from sparkhf.engine.spec import Spec
 from sparkhf.errors import UsageError
 from sparkhf.models import Bundle
-from sparkhf.settings import ModelSettings
+from sparkhf.settings.scoring import ModelSettings
 from sparkhf.tasks import task_named, task_of
-from sparkhf.tasks.any_pipeline import AnyPipeline
 from sparkhf.tasks.base import Task
+from sparkhf.tasks.builtin.any_pipeline import AnyPipeline
+from sparkhf.tasks.builtin.text_generation import TextGeneration
 from sparkhf.tasks.options import check_options
 from sparkhf.tasks.parts import ModelParts
-from sparkhf.tasks.text_generation import TextGeneration
 
 
 def specify(bundle: Bundle, settings: ModelSettings, options: Mapping[str, Any]) -> tuple[Spec, Task]:
@@ -54,7 +54,7 @@ def _check_backend(settings: ModelSettings, task: Task, parts: ModelParts) -> No
     elif settings.backend == "ctranslate2":
         raise UsageError(f'The backend "ctranslate2" generates text, and does not run {task.name}.')
     elif settings.backend == "packed":
-        from sparkhf.engine.packed import why_not_packed
+        from sparkhf.engine.forward.packed import why_not_packed
 
         if reason := why_not_packed(parts.config):
             raise UsageError(f'The backend "packed" cannot run this model: {reason}. Leave "backend" at "auto".')

@@ -12,8 +12,8 @@ from pyspark.ml.util import DefaultParamsReadable, DefaultParamsWritable
 from pyspark.sql import DataFrame
 
 from sparkhf.errors import UsageError
-from sparkhf.spark.columns import check_is_free, find_column, in_backticks
-from sparkhf.spark.tables import Input
+from sparkhf.spark.io.columns import check_is_free, find_column, in_backticks
+from sparkhf.spark.io.tables import Input
 
 FORMAT_VERSION = 1
 Stage = TypeVar("Stage", bound="_Stage")
@@ -83,8 +83,8 @@ class Transformer(_Stage, ml.Model):
         self._start(model, inputCols, outputCol, settings)
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
-        from sparkhf.spark.cells import input_cells
-        from sparkhf.spark.udf import udf_and_task
+        from sparkhf.spark.io.cells import input_cells
+        from sparkhf.spark.udf.predict import udf_and_task
 
         source, names = Input(dataset, "the DataFrame"), self.getInputCols()
         for name in names:
@@ -115,7 +115,7 @@ class Estimator(_Stage, HasLabelCol, ml.Estimator):
         return self._set(labelCol=value)
 
     def _fit(self, dataset: DataFrame) -> Transformer:
-        from sparkhf.spark.train import train
+        from sparkhf.spark.jobs.train.job import train
 
         arguments, columns = self._arguments(dataset), self.getInputCols()
         run = train(**{**arguments, "input": dataset, "column": columns, "label": self.getLabelCol()})

@@ -5,21 +5,21 @@ from collections.abc import Collection
 from dataclasses import fields
 
 from sparkhf.errors import UsageError, did_you_mean
-from sparkhf.tasks.any_pipeline import AnyPipeline
 from sparkhf.tasks.base import Task
-from sparkhf.tasks.feature_extraction import FeatureExtraction
-from sparkhf.tasks.fill_mask import FillMask
-from sparkhf.tasks.image_classification import ImageClassification
-from sparkhf.tasks.image_feature_extraction import ImageFeatureExtraction
-from sparkhf.tasks.object_detection import ObjectDetection
+from sparkhf.tasks.builtin.any_pipeline import AnyPipeline
+from sparkhf.tasks.builtin.feature_extraction import FeatureExtraction
+from sparkhf.tasks.builtin.fill_mask import FillMask
+from sparkhf.tasks.builtin.image_classification import ImageClassification
+from sparkhf.tasks.builtin.image_feature_extraction import ImageFeatureExtraction
+from sparkhf.tasks.builtin.object_detection import ObjectDetection
+from sparkhf.tasks.builtin.question_answering import QuestionAnswering
+from sparkhf.tasks.builtin.speech_recognition import SpeechRecognition
+from sparkhf.tasks.builtin.text_classification import TextClassification
+from sparkhf.tasks.builtin.text_generation import Summarization, TextGeneration, Translation
+from sparkhf.tasks.builtin.text_ranking import TextRanking
+from sparkhf.tasks.builtin.token_classification import TokenClassification
+from sparkhf.tasks.builtin.zero_shot_classification import ZeroShotClassification
 from sparkhf.tasks.parts import ModelParts
-from sparkhf.tasks.question_answering import QuestionAnswering
-from sparkhf.tasks.speech_recognition import SpeechRecognition
-from sparkhf.tasks.text_classification import TextClassification
-from sparkhf.tasks.text_generation import Summarization, TextGeneration, Translation
-from sparkhf.tasks.text_ranking import TextRanking
-from sparkhf.tasks.token_classification import TokenClassification
-from sparkhf.tasks.zero_shot_classification import ZeroShotClassification
 
 # A model's task is the first of these that recognizes it, and has the options that were given.
 TASKS: tuple[type[Task], ...] = (

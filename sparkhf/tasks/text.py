@@ -7,8 +7,8 @@ import numpy as np
 
 from sparkhf.errors import RowError, UsageError
 from sparkhf.tasks.base import Encoded, Prepared, Row
+from sparkhf.tasks.inputs.windows import Windows, spans_of
 from sparkhf.tasks.parts import ModelParts
-from sparkhf.tasks.windows import Windows, spans_of
 
 # These number their positions from the padding id up, which leaves fewer for text.
 POSITIONS_AFTER_PADDING = {"roberta", "xlm-roberta", "camembert", "mpnet", "longformer", "data2vec-text"}

@@ -11,8 +11,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from sparkhf.distributed.messages import read_note, write_note
 from sparkhf.errors import UsageError
-from sparkhf.ranks.notes import read_note, write_note
 
 FORMAT_VERSION = 1
 

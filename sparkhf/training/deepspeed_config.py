@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sparkhf.errors import UsageError
-from sparkhf.training_settings import LoopSettings
+from sparkhf.settings.training import LoopSettings
 
 STAGES = {"zero1": 1, "zero2": 2, "zero3": 3}
 

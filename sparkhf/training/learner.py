@@ -10,22 +10,22 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from sparkhf.compat import INT8_STATISTICS, load_weights, quiet_transformers
-from sparkhf.engine.arrays import ArrayModel
-from sparkhf.engine.generation.teacher import TeacherForced
-from sparkhf.engine.linear import Statistics, measure_gains
-from sparkhf.engine.packed import why_not_packed
-from sparkhf.engine.padded import PaddedModel
+from sparkhf.engine.forward.arrays import ArrayModel
+from sparkhf.engine.forward.linear import Statistics, measure_gains
+from sparkhf.engine.forward.packed import why_not_packed
+from sparkhf.engine.forward.padded import PaddedModel
+from sparkhf.engine.generation.teacher_forcing import TeacherForced
 from sparkhf.engine.runner import Backend
 from sparkhf.errors import UsageError, first_line
 from sparkhf.models.files import edit_json
+from sparkhf.settings.training import LoopSettings
 from sparkhf.tasks.base import Prepared, Task
-from sparkhf.tasks.text_generation import TextGeneration
+from sparkhf.tasks.builtin.text_generation import TextGeneration
 from sparkhf.training import lora
 from sparkhf.training.packed import PackedLearning
-from sparkhf.training.quantized import quantize
-from sparkhf.training.recipe import StartingModel
+from sparkhf.training.quantization_aware import quantize
 from sparkhf.training.schedule import micro_batches
-from sparkhf.training_settings import LoopSettings
+from sparkhf.training.spec import StartingModel
 
 # On a CPU, casting eats a smaller gain on the bare product, and all of it in a narrower model.
 WORTHWHILE_GAIN, LEAST_WIDTH = 2.0, 256

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparkhf.distributed.network import bytes_sent
+from sparkhf.distributed.process_groups import Gang
 from sparkhf.errors import UsageError
-from sparkhf.ranks.gangs import Gang
-from sparkhf.ranks.network import bytes_sent
-from sparkhf.tasks.metrics import Metrics, improvement
-from sparkhf.tasks.objectives import Judged
+from sparkhf.tasks.objectives.classification import Judged
+from sparkhf.tasks.objectives.metrics import Metrics, improvement
 from sparkhf.training.deepspeed_config import slices_weights
+from sparkhf.training.deepspeed_stepper import DeepSpeedStepper
 from sparkhf.training.learner import Learner
-from sparkhf.training.recipe import Recipe
 from sparkhf.training.schedule import deal, rate_factor
 from sparkhf.training.shards import Example
+from sparkhf.training.spec import Recipe
 from sparkhf.training.steppers import Pass, PlainStepper, Stepper
-from sparkhf.training.zero import DeepSpeedStepper
 
 SECONDS_BETWEEN_CHECKPOINTS, SECONDS_BETWEEN_NOTES = 300, 1
 CURVE_POINTS = 200

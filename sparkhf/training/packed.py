@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sparkhf.engine.attention import PaddedGroups
-from sparkhf.engine.devices import send
-from sparkhf.engine.packed import activation_name, token_indices
-from sparkhf.engine.packed_weights import FAMILIES
+from sparkhf.engine.forward.attention import PaddedGroups
+from sparkhf.engine.forward.packed import activation_name, token_indices
+from sparkhf.engine.forward.packed_weights import FAMILIES
+from sparkhf.engine.runtime.devices import send
 from sparkhf.tasks.base import PER_TOKEN, Encoded, Reads
 
 

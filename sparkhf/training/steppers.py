@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from sparkhf.compat import has_fused_adamw
-from sparkhf.engine.linear import HALF_TYPES
-from sparkhf.ranks.compression import CompressedExchange
-from sparkhf.ranks.gangs import Gang
+from sparkhf.distributed.compression import CompressedExchange
+from sparkhf.distributed.process_groups import Gang
+from sparkhf.engine.forward.linear import HALF_TYPES
+from sparkhf.settings.training import LoopSettings
 from sparkhf.training.learner import Learner
-from sparkhf.training_settings import LoopSettings
 
 # Runs the module on some rows. Over all passes and ranks, the results add up to the step's loss.
 Pass = Callable[[nn.Module], Tensor]

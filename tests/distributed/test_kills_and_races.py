@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from sparkhf import RunStopped, cli, score_table
-from sparkhf.spark import infer
-from sparkhf.spark.incremental.publish import Publisher
+from sparkhf.spark.jobs.infer import job as infer
+from sparkhf.spark.jobs.infer.publish import Publisher
 from tests.helpers.commands import assert_all_end, command_of, users_environment
 from tests.helpers.reference import ROOT
 from tests.helpers.tables import edit, history, read, save

@@ -12,10 +12,10 @@ import pytest
 import torch
 
 from sparkhf import UsageError
+from sparkhf.distributed.supervisor import Assignment, Seat, supervise
 from sparkhf.errors import RankError
-from sparkhf.ranks.supervisor import Assignment, Seat, supervise
+from sparkhf.spark.cluster.work_dir import shared_folder
 from sparkhf.spark.launchers import Launch, plan_launch
-from sparkhf.spark.work_dir import shared_folder
 from sparkhf.training.deepspeed_config import read_config
 from tests.helpers.commands import assert_all_end
 from tests.helpers.rank_work import assert_sound_exchange, fail_on_rank_1, fit_all, report_exchange

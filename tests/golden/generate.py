@@ -22,8 +22,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import sparkhf
 from sparkhf.spark import launchers
-from sparkhf.spark.incremental.staging import Staging
-from sparkhf.training.search import Search
+from sparkhf.spark.jobs.infer.staging import Staging
+from sparkhf.tuning.search import Search
 from tests.golden import scenarios
 from tests.golden.fingerprint_cases import fingerprint_cases
 from tests.helpers.entities import WORD_TAGS, tagged
@@ -99,7 +99,7 @@ def _write_chat_model(folder):
 
 def _write_pipeline_stub(folder):
     """A pipeline object is fingerprinted by its frozen files. These stand for them, since a pickle names paths."""
-    from sparkhf.tasks.any_pipeline import PIPELINE_FILE, PIPELINE_NOTE
+    from sparkhf.tasks.builtin.any_pipeline import PIPELINE_FILE, PIPELINE_NOTE
 
     folder.mkdir()
     shutil.copy(STORES / "models/classifier/config.json", folder)

@@ -7,9 +7,9 @@ import pandas as pd
 
 from sparkhf.engine.specify import specify
 from sparkhf.models import Bundle
-from sparkhf.models.bundle import fingerprint
-from sparkhf.settings import ModelSettings
-from sparkhf.tasks import files
+from sparkhf.models.resolved import fingerprint
+from sparkhf.settings.scoring import ModelSettings
+from sparkhf.tasks.inputs import files
 from sparkhf.tasks.options import split_settings
 from tests.helpers import reference
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from sparkhf.settings import InferSettings
-from sparkhf.spark.cells import usual_names
-from sparkhf.spark.incremental.layout import Layout
-from sparkhf.spark.tables import Input
-from sparkhf.spark.udf import ready_model
+from sparkhf.settings.scoring import InferSettings
+from sparkhf.spark.io.cells import usual_names
+from sparkhf.spark.io.tables import Input
+from sparkhf.spark.jobs.infer.layout import Layout
+from sparkhf.spark.udf.predict import ready_model
 from sparkhf.tasks.options import split_settings
 from tests.golden import scenarios
 

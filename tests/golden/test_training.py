@@ -7,7 +7,7 @@ import pytest
 from pyspark.ml import Pipeline, PipelineModel
 
 import sparkhf
-from sparkhf.training.logbook import read_record
+from sparkhf.tracking.run_logger import read_record
 from tests.golden import scenarios
 from tests.helpers.reference import open_scorer, plain_scores, singles
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from sparkhf.engine.devices import choose_device
+from sparkhf.engine.runtime.devices import choose_device
 from tests.helpers.bare_engine import CardOnCpu
 
 

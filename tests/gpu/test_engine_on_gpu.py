@@ -7,7 +7,7 @@ from transformers import AutoModelForSequenceClassification
 
 from sparkhf import UsageError
 from sparkhf.compat import variable_length_attention
-from sparkhf.engine.attention import PaddedGroups
+from sparkhf.engine.forward.attention import PaddedGroups
 from tests.helpers.bare_engine import ROWS, CardOnCpu, open_engine, plain_means, plain_probabilities, probabilities
 
 

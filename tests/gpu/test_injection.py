@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sparkhf import UsageError
-from sparkhf.engine import injection
+from sparkhf.engine.forward import injection
 from tests.helpers.bare_engine import CardOnCpu, open_engine, plain_probabilities, probabilities
 
 SHAPES = {"bert": {"intermediate_size": 128}, "roberta": {"intermediate_size": 128}, "distilbert": {"hidden_dim": 128}}

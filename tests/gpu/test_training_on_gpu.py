@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from sparkhf.ranks import codec
+from sparkhf.distributed import codec
 from sparkhf.tasks.base import Encoded
 from sparkhf.training.packed import PackedLearning
 from tests.helpers.tiny import PACKED, TEXTS

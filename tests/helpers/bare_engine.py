@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import transformers
 
-from sparkhf.engine.devices import Card, Device
+from sparkhf.engine.runtime.devices import Card, Device
 from sparkhf.engine.scorer import Scorer
 from sparkhf.engine.spec import Spec
 from tests.helpers.tiny import MAX_LENGTH, TEXTS, WORDS

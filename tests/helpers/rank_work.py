@@ -35,8 +35,8 @@ def try_exchange(gang):
     """Compresses made-up gradients for some steps, of which every rank can work out the true mean."""
     import torch
 
-    from sparkhf.ranks import compression
-    from sparkhf.ranks.network import bytes_sent
+    from sparkhf.distributed import compression
+    from sparkhf.distributed.network import bytes_sent
 
     shapes, steps = {"dense": (700, 300), "sparse": (900, 64), "zero": (5,), "unreached": (3, 7)}, 12
 

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from sparkhf.engine.node_cache import cache_root
+from sparkhf.engine.runtime.node_cache import cache_root
 from sparkhf.engine.scorer import Scorer
 from sparkhf.engine.specify import specify
 from sparkhf.models import resolve
-from sparkhf.settings import ModelSettings
+from sparkhf.settings.scoring import ModelSettings
 from sparkhf.tasks.options import split_settings
 
 ROOT = Path(__file__).parents[2]

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from pyspark.errors import PySparkException
 
-from sparkhf.spark.output import LISTING_TASKS, RETENTION_CHECK
-from sparkhf.spark.overrides import setting
+from sparkhf.spark.cluster.overrides import setting
+from sparkhf.spark.io.output import LISTING_TASKS, RETENTION_CHECK
 from tests.helpers.tables import edit, history, read, save_with_column_mapping
 from tests.helpers.tiny import WORDS
 

@@ -8,17 +8,17 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from sparkhf.engine.devices import choose_device
+from sparkhf.distributed.messages import write_note
+from sparkhf.distributed.process_groups import Gang
+from sparkhf.distributed.supervisor import Seat
+from sparkhf.engine.runtime.devices import choose_device
 from sparkhf.models import resolve
-from sparkhf.ranks.gangs import Gang
-from sparkhf.ranks.notes import write_note
-from sparkhf.ranks.supervisor import Seat
-from sparkhf.settings import ModelChoice
-from sparkhf.tasks.objectives import OBJECTIVES
+from sparkhf.settings.scoring import ModelChoice
+from sparkhf.settings.training import LoopSettings
+from sparkhf.tasks.objectives.classification import OBJECTIVES
 from sparkhf.training.checkpoints import RunFolder
-from sparkhf.training.recipe import Recipe, StartingModel
 from sparkhf.training.shards import Shards, ShardWriter
-from sparkhf.training_settings import LoopSettings
+from sparkhf.training.spec import Recipe, StartingModel
 from tests.helpers.tiny import MAX_LENGTH, WORDS
 
 MOODS = ["bad", "dull", "good"]

@@ -7,7 +7,7 @@ from importlib import import_module
 MODULES = [
     "pyarrow.parquet",
     "sparkhf.engine.scorer",
-    "sparkhf.spark.worker",
+    "sparkhf.spark.udf.worker",
     "transformers.generation.utils",
     "transformers.modeling_utils",
     "transformers.models.auto.modeling_auto",

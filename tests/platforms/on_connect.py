@@ -4,7 +4,7 @@ import pytest
 
 import sparkhf
 from sparkhf import UsageError
-from sparkhf.spark.connect import is_remote
+from sparkhf.spark.cluster.connect import is_remote
 from tests.helpers.reference import assert_same_scores, plain_scores, singles
 from tests.helpers.tables import edit, read, save
 from tests.helpers.tiny import TEXTS

@@ -7,7 +7,7 @@ import time
 
 import psutil
 
-from sparkhf.spark.session import DELTA_SETTINGS
+from sparkhf.spark.cluster.session import DELTA_SETTINGS
 from tests.helpers.commands import python_without_sparkhf, run, users_environment
 from tests.helpers.reference import ROOT
 

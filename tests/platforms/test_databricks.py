@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from sparkhf.settings import ModelSettings, check
-from sparkhf.spark.file_systems import Queried
+from sparkhf.settings.scoring import ModelSettings, check
+from sparkhf.spark.cluster.file_systems import Queried
 from tests.helpers.commands import run
 from tests.helpers.reference import ROOT, assert_same_scores, plain_scores, singles
 from tests.helpers.training import base_model, examples

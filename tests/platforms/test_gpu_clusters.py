@@ -9,7 +9,7 @@ from tests.helpers.reference import ROOT
 FIND_GPUS = ROOT / "conf/spark/find-gpus.sh"
 ON_SCHEDULED_GPUS = """
 import json, sys, sparkhf
-from sparkhf.spark.slots import gpu_share, task_gpu, task_slots
+from sparkhf.spark.cluster.resources import gpu_share, task_gpu, task_slots
 spark = sparkhf.spark_session()
 slots = task_slots(spark)
 tasks = spark.sparkContext.parallelize(range(slots), slots)

@@ -4,7 +4,7 @@ import json
 import shutil
 
 from sparkhf import cli
-from sparkhf.spark.doctor import problems_of
+from sparkhf.spark.jobs.doctor import problems_of
 from tests.helpers.commands import BIN, python_without_sparkhf, run, summary
 from tests.helpers.reference import ROOT
 from tests.helpers.tiny import numbered

@@ -11,7 +11,7 @@ import soxr
 from transformers import pipeline
 
 from sparkhf.errors import UsageError
-from sparkhf.tasks.span_objectives import Answers
+from sparkhf.tasks.objectives.spans import Answers
 from tests.helpers.images import assert_same_objects, plain_labels, plain_objects
 from tests.helpers.media import picture, recorded, saved
 from tests.helpers.reference import assert_same_scores, open_scorer, shared_texts, singles

@@ -7,7 +7,7 @@ from sklearn import metrics as theirs
 
 import sparkhf
 from sparkhf import UsageError
-from sparkhf.spark.ranking import with_rank
+from sparkhf.spark.labels.ranks import with_rank
 from tests.helpers.metrics import class_reference, label_set_reference, number_reference
 from tests.helpers.reference import plain_scores, singles
 from tests.helpers.training import MOODS, examples

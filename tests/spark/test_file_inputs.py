@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 from sparkhf import UsageError, score_table
-from sparkhf.settings import InferSettings
-from sparkhf.spark.importing.for_scoring import open_input
+from sparkhf.settings.scoring import InferSettings
+from sparkhf.spark.io.readers.for_scoring import open_input
 from tests.helpers.reference import assert_same_scores, plain_scores, singles
 from tests.helpers.tables import read
 

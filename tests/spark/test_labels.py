@@ -6,13 +6,13 @@ import pytest
 from pyspark.sql import functions as sql
 
 from sparkhf import UsageError
-from sparkhf.spark.labelled import open_labelled, select_labelled
-from sparkhf.spark.labels import names_as_metadata, read_labels
-from sparkhf.spark.sharding import survey, write_shards
-from sparkhf.spark.tables import Input
-from sparkhf.spark.training_data import Tables
-from sparkhf.tasks.text_classification import TextClassification
-from sparkhf.training_settings import LabelSettings, TrainSettings
+from sparkhf.settings.training import LabelSettings, TrainSettings
+from sparkhf.spark.io.tables import Input
+from sparkhf.spark.jobs.train.data import Tables
+from sparkhf.spark.labels.classes import names_as_metadata, read_labels
+from sparkhf.spark.labels.labelled import open_labelled, select_labelled
+from sparkhf.spark.labels.sharding import survey, write_shards
+from sparkhf.tasks.builtin.text_classification import TextClassification
 from tests.helpers.training import base_model, make_recipe
 
 NAN = float("nan")
@@ -120,7 +120,7 @@ def test_group_is_held_out_whole(spark):
 
 def test_shards_and_their_fingerprint_follow_the_rows_and_not_their_layout(spark, tiny, tmp_path, monkeypatch):
     recipe, settings = make_recipe(tmp_path, base_model(tiny)), LabelSettings()
-    monkeypatch.setattr("sparkhf.spark.sharding.EPOCH_VALIDATION_ROWS", 100)
+    monkeypatch.setattr("sparkhf.spark.labels.sharding.EPOCH_VALIDATION_ROWS", 100)
 
     def written(rows, to_validate=False):
         with open_labelled(select_labelled(Input(rows, ""), settings, TextClassification), settings, "") as labelled:
@@ -132,7 +132,7 @@ def test_shards_and_their_fingerprint_follow_the_rows_and_not_their_layout(spark
     one_file, fingerprint, order = written(rows)
     assert (one_file, len(order)) == (1, 800)
     assert 50 < len(written(rows, to_validate=True)[2]) < 150
-    monkeypatch.setattr("sparkhf.spark.sharding.MOST_SHARD_ROWS", 300)
+    monkeypatch.setattr("sparkhf.spark.labels.sharding.MOST_SHARD_ROWS", 300)
     assert written(rows.orderBy("author").repartition(5)) == (3, fingerprint, order)
     assert written(rows.replace("row 1", "row one"))[1] != fingerprint
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 from pyspark.sql import SparkSession
 
-from sparkhf.spark.overrides import setting
+from sparkhf.spark.cluster.overrides import setting
 
 NAME = "spark.sparkhf.test.setting"
 

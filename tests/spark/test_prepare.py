@@ -8,13 +8,13 @@ import pytest
 
 import sparkhf
 from sparkhf import UsageError
-from sparkhf.spark.importing import read_splits
-from sparkhf.spark.importing.files import files_by_split
-from sparkhf.spark.labels import names_in_metadata
-from sparkhf.spark.output import Output
-from sparkhf.spark.stratify import SPLIT, with_split
-from sparkhf.spark.tables import Table
-from sparkhf.training_settings import PrepareSettings
+from sparkhf.settings.training import PrepareSettings
+from sparkhf.spark.io.output import Output
+from sparkhf.spark.io.readers.files import files_by_split
+from sparkhf.spark.io.readers.for_prepare import read_splits
+from sparkhf.spark.io.tables import Table
+from sparkhf.spark.labels.classes import names_in_metadata
+from sparkhf.spark.labels.stratify import SPLIT, with_split
 from tests.helpers.training import labelled_dataset
 
 ROWS = [('Good, "really"', 1), ("Naïve; dull", 0), ("007", None)]

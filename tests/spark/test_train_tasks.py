@@ -8,10 +8,10 @@ from seqeval import metrics as seqeval
 
 import sparkhf
 from sparkhf.errors import UsageError
-from sparkhf.spark.labelled import open_labelled, select_labelled, settled
-from sparkhf.spark.tables import Input
+from sparkhf.settings.training import LabelSettings
+from sparkhf.spark.io.tables import Input
+from sparkhf.spark.labels.labelled import open_labelled, select_labelled, settled
 from sparkhf.tasks import task_named
-from sparkhf.training_settings import LabelSettings
 from tests.helpers.entities import PLAIN, SPANS, WORD_TAGS, encoder, tagged
 from tests.helpers.tables import save
 from tests.helpers.text_tasks import tagger

@@ -7,9 +7,9 @@ import pytest
 import sparkhf
 from sparkhf.compat import INT8_STATISTICS
 from sparkhf.models import resolve
-from sparkhf.settings import ModelChoice
-from sparkhf.spark import tune
-from sparkhf.training.search import Search
+from sparkhf.settings.scoring import ModelChoice
+from sparkhf.spark.jobs import tune
+from sparkhf.tuning.search import Search
 from tests.helpers.training import base_model, examples
 
 

@@ -11,8 +11,8 @@ from transformers import pipeline
 
 import sparkhf
 from sparkhf import UsageError, predict_udf
-from sparkhf.engine.node_cache import cache_root
-from sparkhf.spark import broadcast, worker
+from sparkhf.engine.runtime.node_cache import cache_root
+from sparkhf.spark.udf import broadcast, worker
 from tests.helpers.reference import assert_same_scores, embeddings, open_scorer, plain_scores, singles
 from tests.helpers.tiny import TEXTS, VOCABULARY, edit_json, numbered
 
@@ -174,8 +174,8 @@ def test_show_on_a_million_rows_does_not_wait_for_an_arrow_batch(spark, witness,
 def test_worker_lets_go_of_the_model_that_it_used_longest_ago(spark, tiny, monkeypatch):
     import pandas as pd
 
-    from sparkhf.settings import ModelSettings
-    from sparkhf.spark.udf import ship_model
+    from sparkhf.settings.scoring import ModelSettings
+    from sparkhf.spark.udf.predict import ship_model
 
     first, second, third = (
         ship_model(spark, ModelSettings(model=tiny.make()), {"top_k": k}).predictor for k in (1, 2, 3)

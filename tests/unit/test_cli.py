@@ -5,9 +5,9 @@ import sys
 import pytest
 
 from sparkhf import cli
-from sparkhf.settings import InferSettings, check
+from sparkhf.settings.scoring import InferSettings, check
 from sparkhf.tasks import task_named
-from sparkhf.tasks.metrics import check_metric
+from sparkhf.tasks.objectives.metrics import check_metric
 from sparkhf.tasks.options import check_options, split_settings
 from tests.helpers.reference import ROOT
 

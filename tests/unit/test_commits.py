@@ -2,7 +2,7 @@
 
 import pytest
 
-from sparkhf.spark.commits import Commit, lineage
+from sparkhf.spark.io.commits import Commit, lineage
 
 
 def commit(version, operation="WRITE", restored_timestamp=None, **parameters):

@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparkhf.ranks import codec
-from sparkhf.ranks.compression import CompressedExchange
+from sparkhf.distributed import codec
+from sparkhf.distributed.compression import CompressedExchange
 from tests.helpers.training import lone_gang
 
 

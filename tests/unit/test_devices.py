@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from sparkhf import UsageError
-from sparkhf.engine import devices
-from sparkhf.engine.devices import CPU, Card, choose_device, index_of
-from sparkhf.engine.injection import sole_builder
+from sparkhf.engine.forward.injection import sole_builder
 from sparkhf.engine.runner import MOST_GPU_TOKENS, is_out_of_memory, tokens_that_fit
-from sparkhf.spark.slots import slots_per_executor
+from sparkhf.engine.runtime import devices
+from sparkhf.engine.runtime.devices import CPU, Card, choose_device, index_of
+from sparkhf.spark.cluster.resources import slots_per_executor
 from tests.helpers.commands import run
 from tests.helpers.reference import ROOT
 

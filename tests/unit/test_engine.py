@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from transformers import AutoModelForSequenceClassification
 
 from sparkhf import UsageError
-from sparkhf.engine import packed, plan
+from sparkhf.engine import plan
 from sparkhf.engine.batching import batches_by_tokens
-from sparkhf.engine.linear import Int8Linear, linear_maker, measure_gains
+from sparkhf.engine.forward import packed
+from sparkhf.engine.forward.linear import Int8Linear, linear_maker, measure_gains
 from tests.helpers.reference import assert_same_scores, open_scorer, plain_scores, singles
 from tests.helpers.tiny import TEXTS, WORDS, edit_json
 
@@ -163,6 +164,6 @@ def test_rows_that_overflow_fp16_are_scored_again(tiny, tmp_path):
 @pytest.mark.parametrize("prepacks", [False, True])
 @pytest.mark.parametrize("rows", [0, 1, 37])
 def test_onednn_gives_torchs_own_product(monkeypatch, prepacks, rows):
-    monkeypatch.setattr("sparkhf.engine.linear.onednn_is_quicker", lambda: True)
+    monkeypatch.setattr("sparkhf.engine.forward.linear.onednn_is_quicker", lambda: True)
     layer, x = torch.nn.Linear(24, 40).requires_grad_(False), torch.randn(rows, 48)[:, ::2]
     torch.testing.assert_close(linear_maker("fp32", {}, prepacks)("", layer.weight, layer.bias)(x), layer(x))

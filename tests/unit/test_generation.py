@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 from transformers import pipeline
 
-from sparkhf.engine.generation.slots import Slots
+from sparkhf.engine.generation.kv_cache import Slots
 from sparkhf.errors import UsageError
-from sparkhf.tasks import json_schema
+from sparkhf.tasks.schemas import json_schema
 from tests.helpers.generating import (
     DECODERS,
     MOST,

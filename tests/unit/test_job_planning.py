@@ -5,11 +5,11 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparkhf.engine.tally import Tally
-from sparkhf.settings import InferSettings
-from sparkhf.spark.incremental.outcome import Outcome, too_many
-from sparkhf.spark.infer import remarks
-from sparkhf.spark.slots import MOST_TASK_ROWS, task_count
+from sparkhf.engine.worker_metrics import Tally
+from sparkhf.settings.scoring import InferSettings
+from sparkhf.spark.cluster.resources import MOST_TASK_ROWS, task_count
+from sparkhf.spark.jobs.infer.job import remarks
+from sparkhf.spark.jobs.infer.outcome import Outcome, too_many
 
 
 def test_user_hears_of_fast_only_where_it_would_pay():

@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from seqeval import metrics as seqeval
 
-from sparkhf.spark.labels import Labels
-from sparkhf.spark.measure import match_labels
-from sparkhf.tasks.metrics import entity_metrics
-from sparkhf.tasks.objectives import OBJECTIVES
-from sparkhf.tasks.span_objectives import Answers, Entities
-from sparkhf.tasks.token_classification import chunks
+from sparkhf.spark.labels.classes import Labels
+from sparkhf.spark.labels.measure import match_labels
+from sparkhf.tasks.builtin.token_classification import chunks
+from sparkhf.tasks.objectives.classification import OBJECTIVES
+from sparkhf.tasks.objectives.metrics import entity_metrics
+from sparkhf.tasks.objectives.spans import Answers, Entities
 from tests.helpers.metrics import class_reference, label_set_reference, number_reference
 from tests.helpers.training import MOODS
 

@@ -6,11 +6,11 @@ import time
 
 import pytest
 
-from sparkhf.engine import node_cache
+from sparkhf.engine.runtime import node_cache
 
 WORKER = """
 import os, sys, time
-from sparkhf.engine.node_cache import ensure
+from sparkhf.engine.runtime.node_cache import ensure
 
 def fill(folder):
     (folder / "first").write_text("1")

@@ -4,14 +4,14 @@ from types import ModuleType
 
 import pytest
 
-from sparkhf.spark.progress import progress
+from sparkhf.progress import progress
 
 
 @pytest.mark.parametrize("in_notebook", [True, False])
 def test_a_notebook_gets_one_line_redrawn_and_a_log_gets_whole_lines(monkeypatch, capsys, in_notebook):
     if in_notebook:
         monkeypatch.setitem(sys.modules, "ipykernel", ModuleType("ipykernel"))
-    monkeypatch.setattr("sparkhf.spark.progress.SECONDS_BETWEEN_LOG_LINES", 0.01)
+    monkeypatch.setattr("sparkhf.progress.SECONDS_BETWEEN_LOG_LINES", 0.01)
     done, shown, deadline = [5], "", time.monotonic() + 60
     with progress("Scoring", 20, lambda: done[-1]):
         done.append(12)

@@ -3,11 +3,11 @@
 import pytest
 
 from sparkhf import UsageError, cli
-from sparkhf.settings import check
+from sparkhf.settings.scoring import check
+from sparkhf.settings.training import TuneSettings
 from sparkhf.training.checkpoints import State, open_run
-from sparkhf.training.search import Search
-from sparkhf.training.space import Space
-from sparkhf.training_settings import TuneSettings
+from sparkhf.tuning.search import Search
+from sparkhf.tuning.space import Space
 
 
 def space_of(search, **settings):

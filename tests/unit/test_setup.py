@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from sparkhf import UsageError
-from sparkhf.spark import delta_jars
+from sparkhf.spark.cluster import delta_jars
 from tests.helpers.reference import ROOT
 from tests.helpers.servers import serve
 

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from transformers import CONFIG_MAPPING
 
 from sparkhf import UsageError
+from sparkhf.settings.training import LoopSettings
 from sparkhf.training import deepspeed_config, shards
 from sparkhf.training.checkpoints import State, open_run
 from sparkhf.training.schedule import deal, micro_batches
-from sparkhf.training_settings import LoopSettings
 from tests.helpers.rank_work import fit_until
 from tests.helpers.reference import assert_same_scores, open_scorer, plain_scores, singles
 from tests.helpers.tiny import ARCHITECTURES, edit_json

@@ -8,15 +8,15 @@ import torch
 
 from sparkhf import UsageError
 from sparkhf.compat import INT8_STATISTICS
-from sparkhf.engine import probes
+from sparkhf.engine import calibration as probes
 from sparkhf.engine.generation.base import CHECKED_TOKENS
+from sparkhf.settings.training import LoopSettings
 from sparkhf.tasks.base import Encoded
 from sparkhf.training import deepspeed_config
 from sparkhf.training.learner import Learner
 from sparkhf.training.packed import PackedLearning
-from sparkhf.training.quantized import check_quantizable
-from sparkhf.training.recipe import StartingModel
-from sparkhf.training_settings import LoopSettings
+from sparkhf.training.quantization_aware import check_quantizable
+from sparkhf.training.spec import StartingModel
 from tests.helpers.generating import writer
 from tests.helpers.rank_work import fit_until
 from tests.helpers.reference import open_scorer, plain_scores, singles

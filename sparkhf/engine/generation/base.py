@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from sparkhf.engine.runner import Fetch, is_out_of_memory
-from sparkhf.tasks.decoding import Prompt
-from sparkhf.tasks.text_generation import TextGeneration
+from sparkhf.tasks.builtin.text_generation import TextGeneration
+from sparkhf.tasks.generation.decoding import Prompt
 
 # For each text of a prompt, its new tokens. None stands for a prompt on which the model overflowed.
 Generated = list[list[int]] | None

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparkhf.engine.devices import Device
 from sparkhf.engine.generation.base import OPENING_TOKENS, Generated, Generator, by_opening
+from sparkhf.engine.generation.kv_cache import Room, Slots
 from sparkhf.engine.generation.networks import Network
-from sparkhf.engine.generation.slots import Room, Slots
 from sparkhf.engine.runner import TOKENS_PER_THREAD, free_bytes
-from sparkhf.tasks.constraints import Allowed
-from sparkhf.tasks.decoding import Prompt, only
-from sparkhf.tasks.text_generation import TextGeneration
+from sparkhf.engine.runtime.devices import Device
+from sparkhf.tasks.builtin.text_generation import TextGeneration
+from sparkhf.tasks.generation.constraints import Allowed
+from sparkhf.tasks.generation.decoding import Prompt, only
 
 # Rows in a step: enough that reading the weights is a small part of it.
 CPU_ROWS, GPU_ROWS = 128, 512

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 
 from sparkhf.compat import quiet_transformers
-from sparkhf.engine import node_cache
 from sparkhf.engine.generation.base import OPENING_TOKENS, Generated, Generator, by_opening
 from sparkhf.engine.model import CACHE_VERSION, Model
-from sparkhf.tasks.decoding import MARKS, Prompt
-from sparkhf.tasks.text_generation import TextGeneration
+from sparkhf.engine.runtime import node_cache
+from sparkhf.tasks.builtin.text_generation import TextGeneration
+from sparkhf.tasks.generation.decoding import MARKS, Prompt
 
 COMPUTE_TYPES = {"fp32": "float32", "int8": "int8", "bf16": "bfloat16", "fp16": "float16"}
 CPU_ROWS, GPU_ROWS, BATCH_TOKENS = 64, 256, 16_384

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sparkhf.engine.linear import Linear, MakeLinear
-from sparkhf.engine.packed import ACTIVATIONS
-from sparkhf.engine.padded import named_linears, weight_and_bias
+from sparkhf.engine.forward.linear import Linear, MakeLinear
+from sparkhf.engine.forward.packed import ACTIVATIONS
+from sparkhf.engine.forward.padded import named_linears, weight_and_bias
 
 Step = Callable[[Tensor], Tensor]
 _silu = partial(functional.silu, inplace=True)

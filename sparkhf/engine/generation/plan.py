@@ -5,17 +5,17 @@ from functools import cached_property
 
 import numpy as np
 
-from sparkhf.engine import probes
-from sparkhf.engine.backends import Way
+from sparkhf.engine import calibration as probes
+from sparkhf.engine.backends.encoders import Way
+from sparkhf.engine.forward.linear import MakeLinear
 from sparkhf.engine.generation.base import CHECKED_TOKENS, Generator
 from sparkhf.engine.generation.ctranslate import precisions, why_not_converted, why_not_greedy
 from sparkhf.engine.generation.networks import why_not_read
 from sparkhf.engine.generation.ways import SINGLY, make_generator
-from sparkhf.engine.linear import MakeLinear
 from sparkhf.engine.plan import HALF_TOLERANCE, TOLERANCE, Planner
 from sparkhf.errors import UsageError, first_line
-from sparkhf.tasks.decoding import Prompt
-from sparkhf.tasks.text_generation import TextGeneration
+from sparkhf.tasks.builtin.text_generation import TextGeneration
+from sparkhf.tasks.generation.decoding import Prompt
 
 # `fast` takes a precision that moves a token's log-probability by at most this, on average.
 TOLERATED_NATS = 0.2

@@ -2,17 +2,17 @@
 
 import torch
 
-from sparkhf.engine.backends import Way
-from sparkhf.engine.deepspeed_engine import DeepSpeedModel
+from sparkhf.engine.backends.encoders import Way
+from sparkhf.engine.forward.deepspeed_engine import DeepSpeedModel
+from sparkhf.engine.forward.linear import HALF_TYPES, MakeLinear, linear_maker
+from sparkhf.engine.forward.padded import on_device, with_linears
 from sparkhf.engine.generation.base import Generator
 from sparkhf.engine.generation.continuous import Continuous
 from sparkhf.engine.generation.ctranslate import Converted
 from sparkhf.engine.generation.networks import read_network
-from sparkhf.engine.generation.plain import Plain
-from sparkhf.engine.linear import HALF_TYPES, MakeLinear, linear_maker
+from sparkhf.engine.generation.transformers_generate import Plain
 from sparkhf.engine.model import Model
-from sparkhf.engine.padded import on_device, with_linears
-from sparkhf.tasks.text_generation import TextGeneration
+from sparkhf.tasks.builtin.text_generation import TextGeneration
 
 # The plain model, as it is, that all others are checked against.
 SINGLY = Way("reference", side=None, on_cpu=True)

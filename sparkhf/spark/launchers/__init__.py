@@ -11,13 +11,13 @@ from py4j.protocol import Py4JJavaError
 from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 
+from sparkhf.distributed.network import why_not_usable
+from sparkhf.distributed.supervisor import Assignment
 from sparkhf.errors import RankError, UsageError, first_line
-from sparkhf.ranks.network import why_not_usable
-from sparkhf.ranks.supervisor import Assignment
-from sparkhf.spark.executors import on_executors
+from sparkhf.spark.cluster.executors import on_executors
+from sparkhf.spark.cluster.resources import gpu_share, scheduled_slots, task_cpus
+from sparkhf.spark.cluster.session import allocates_dynamically, is_local
 from sparkhf.spark.launchers import horovod, single, torch
-from sparkhf.spark.session import allocates_dynamically, is_local
-from sparkhf.spark.slots import gpu_share, scheduled_slots, task_cpus
 
 LAUNCHERS = {"horovod": horovod.launch, "torch": torch.launch, "single": single.launch}
 INSTALL = {"horovod": "build it with scripts/build-horovod.sh", "deepspeed": 'pip install "sparkhf[deepspeed]"'}

@@ -9,10 +9,10 @@ from unittest.mock import patch
 
 from pyspark.sql import SparkSession
 
-from sparkhf.ranks.network import own_address
-from sparkhf.ranks.supervisor import Assignment, Seat, supervise
+from sparkhf.distributed.network import own_address
+from sparkhf.distributed.supervisor import Assignment, Seat, supervise
+from sparkhf.spark.cluster.session import stays_on_loopback
 from sparkhf.spark.launchers.patches import patched
-from sparkhf.spark.session import stays_on_loopback
 
 _own = threading.local()
 

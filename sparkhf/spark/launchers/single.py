@@ -4,8 +4,8 @@ import os
 
 from pyspark.sql import SparkSession
 
-from sparkhf.ranks.supervisor import Assignment, Seat, supervise
-from sparkhf.spark.slots import task_gpu
+from sparkhf.distributed.supervisor import Assignment, Seat, supervise
+from sparkhf.spark.cluster.resources import task_gpu
 
 
 def launch(spark: SparkSession, assignment: Assignment) -> None:

@@ -8,10 +8,10 @@ from unittest.mock import patch
 from pyspark import BarrierTaskContext
 from pyspark.sql import SparkSession
 
-from sparkhf.ranks.supervisor import Assignment, Seat, supervise
+from sparkhf.distributed.supervisor import Assignment, Seat, supervise
+from sparkhf.spark.cluster.resources import task_gpu
+from sparkhf.spark.cluster.session import stays_on_loopback
 from sparkhf.spark.launchers.patches import patched
-from sparkhf.spark.session import stays_on_loopback
-from sparkhf.spark.slots import task_gpu
 
 GPU_MASK = "CUDA_VISIBLE_DEVICES"
 
@@ -40,7 +40,7 @@ def launch(spark: SparkSession, assignment: Assignment) -> None:
         ranks = Distributor(assignment.size, local_mode=False, use_gpu=False)
         ranks.logger = ranks.logger.getChild("sparkhf")
         ranks.logger.setLevel("WARNING")
-        ranks._run("sparkhf.ranks.rank", run_rank)
+        ranks._run("sparkhf.distributed.rank", run_rank)
 
 
 def _leaving_no_trace(task: Callable[..., Any]) -> Callable[..., Any]:

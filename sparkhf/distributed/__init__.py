@@ -1,0 +1,1 @@
+"""The processes (ranks) that a launcher starts: their supervisors, process groups and gradient exchange."""

@@ -1,0 +1,130 @@
+"""Runs a rank as a child process and reports how it ended. Every launcher starts one of these for each rank.
+
+So under any launcher, the first failure stops all ranks at once, and the driver learns that failure and not the
+broken connections that follow from it.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sparkhf.distributed.messages import read_note, write_note
+from sparkhf.errors import RankError, UsageError
+
+if TYPE_CHECKING:
+    from sparkhf.distributed.process_groups import Gang
+
+# Launchers start all ranks together. The time allows for a network file system's cached listings.
+ROLL_CALL_SECONDS = 120
+LOG_TAIL_BYTES = 4000
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A rank's place, as its launcher gives it."""
+
+    launcher: str
+    rank: int = 0
+    local_rank: int = 0
+    gpu: str | None = None  # the address that Spark assigned
+    local_size: int = 1
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What all ranks are told. Removing `folder` calls them off."""
+
+    work: Callable[[Gang], None]
+    folder: Path
+    size: int
+    threads: int
+    device: str = "auto"
+    gpu_share: float = 1.0
+    interfaces: Sequence[str] = ()
+    environment: Mapping[str, str] = field(default_factory=dict)  # from the driver
+
+    def note(self, rank: int | str, event: str) -> Path:
+        return self.folder / f"rank-{rank}.{event}"
+
+    def notes(self, event: str) -> list[Path]:
+        return sorted(self.folder.glob(self.note("*", event).name))
+
+    def report_failure(self, rank: int, message: str, usage: bool = False, sudden: bool = False) -> None:
+        # Nodes' clocks differ, so failures are ordered by how many came before. One with no last words is the cause.
+        order = -1 if sudden else len(self.notes("failed"))
+        with suppress(FileNotFoundError):
+            write_note(self.note(rank, "failed"), {"order": order, "message": message, "usage": usage})
+
+    def raise_failure(self) -> None:
+        """Returns only if all ranks finished."""
+        if not self.folder.exists():
+            raise UsageError("Another run with the same data and settings took this one over, or its folder is gone.")
+        if failures := [read_note(path) for path in self.notes("failed")]:
+            first: dict[str, Any] = min(failures, key=lambda failure: failure["order"])
+            raise (UsageError if first["usage"] else RankError)(first["message"])
+        if len(self.notes("done")) < self.size:
+            raise UsageError(self.why_unseen())
+
+    def why_unseen(self) -> str:
+        absent = ", ".join(str(rank) for rank in range(self.size) if not self.note(rank, "here").exists())
+        return f'The node of rank {absent or "?"} cannot see {self.folder}. "work_dir" must be shared by all nodes.'
+
+
+def supervise(assignment: Assignment, seat: Seat, environment: Mapping[str, str]) -> None:
+    if not assignment.folder.exists():
+        return
+    write_note(assignment.note(seat.rank, "here"), socket.gethostname())
+    # Spark puts the files of --py-files on the path of its own workers only.
+    environment = {**environment, **assignment.environment, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    if names := assignment.interfaces:
+        # NCCL takes a name for a prefix unless "=" leads. Horovod's Gloo takes one interface.
+        listed = ",".join(names)
+        environment |= {
+            "NCCL_SOCKET_IFNAME": f"={listed}",
+            "GLOO_SOCKET_IFNAME": listed,
+            "HOROVOD_GLOO_IFACE": names[0],
+        }
+    command = [sys.executable, "-m", "sparkhf.distributed.rank"]
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=log, stderr=log) as child,
+    ):
+        try:
+            assert child.stdin
+            with suppress(BrokenPipeError):
+                pickle.dump((assignment, seat), child.stdin)
+                child.stdin.flush()
+            code = _wait(child, assignment, seat.rank)
+        finally:
+            child.kill()
+        if code == 0:
+            write_note(assignment.note(seat.rank, "done"), True)
+        elif code is not None and not assignment.note(seat.rank, "failed").exists():
+            log.seek(max(0, log.seek(0, os.SEEK_END) - LOG_TAIL_BYTES))
+            how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+            hint = " A lack of memory does that." if code == -signal.SIGKILL else ""
+            message = f"Rank {seat.rank} on {socket.gethostname()} {how}.{hint} Its last output:\n"
+            assignment.report_failure(seat.rank, message + log.read().decode(errors="replace"), sudden=code < 0)
+
+
+def _wait(child: subprocess.Popen[bytes], assignment: Assignment, rank: int) -> int | None:
+    """The child's exit code, or None if it is to be stopped."""
+    deadline = time.monotonic() + ROLL_CALL_SECONDS
+    while assignment.folder.exists() and not assignment.notes("failed"):
+        with suppress(subprocess.TimeoutExpired):
+            return child.wait(1)
+        if time.monotonic() > deadline and len(assignment.notes("here")) < assignment.size:
+            assignment.report_failure(rank, assignment.why_unseen(), usage=True)
+    return child.poll()

@@ -1,0 +1,48 @@
+"""A model in DeepSpeed's inference engine, whole or sliced over a team of ranks."""
+
+import os
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from sparkhf.engine.forward.padded import PaddedModel, Side
+from sparkhf.engine.model import Model
+from sparkhf.errors import require
+
+
+def import_deepspeed(device_kind: str) -> Any:
+    """DeepSpeed settles on one kind of device for each process, when it is first imported."""
+    require("deepspeed", 'The backend "deepspeed"')
+    os.environ["DS_ACCELERATOR"] = device_kind
+    # It builds its kernels with ninja, which pip puts beside Python.
+    if (programs := os.path.dirname(sys.executable)) not in (path := os.environ.get("PATH", os.defpath)):
+        os.environ["PATH"] = os.pathsep.join([path, programs])
+    import deepspeed
+
+    # On a CPU it would first spend a minute compiling an all-reduce that works only within one node.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if (taken := deepspeed.get_accelerator().device_name()) != device_kind:
+        raise RuntimeError(f"this process has already set DeepSpeed up for the device {taken}")
+    return deepspeed
+
+
+class DeepSpeedModel(PaddedModel):
+    """A rank that is alone joins no process group, and so opens no port."""
+
+    def __init__(self, model: Model, side: Side, dtype: torch.dtype) -> None:
+        # A copy of its own, since DeepSpeed casts, moves and slices the weights where they are.
+        super().__init__(model.load(), model.task.reads, side)
+        deepspeed, team = import_deepspeed(model.device.kind), model.team
+        whole, slicing = self._weight_count(), {}
+        if team.size > 1:
+            deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
+            teams = SimpleNamespace(get_model_parallel_group=lambda: team.group)
+            slicing = {"tp_size": team.size, "tp_group": team.group, "mpu": teams}
+        self.forward = deepspeed.init_inference(self.model, dtype=dtype, tensor_parallel=slicing)
+        if team.size > 1 and max(team.gather(self._weight_count())) >= whole:
+            raise ValueError("DeepSpeed left all of its weights whole")
+
+    def _weight_count(self) -> int:
+        return sum(weight.numel() for weight in self.model.parameters())

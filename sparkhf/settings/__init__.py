@@ -1,0 +1,1 @@
+"""Every setting, declared once as a pydantic field. A field is a Python keyword, a flag and a YAML key."""

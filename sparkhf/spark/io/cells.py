@@ -1,0 +1,87 @@
+"""A table's columns as the cells that a task reads. `batches` does the same for a UDF, which sees no schema."""
+
+from collections.abc import Sequence
+
+from pyspark.sql import Column, SparkSession
+from pyspark.sql import functions as sql
+from pyspark.sql import types as kinds
+
+from sparkhf.errors import UsageError
+from sparkhf.progress import say
+from sparkhf.spark.io.columns import column_or_none, find_column, text_column
+from sparkhf.spark.io.tables import Input
+from sparkhf.spark.udf.batches import TURN
+from sparkhf.tasks import text
+from sparkhf.tasks.base import MESSAGES, Columns
+from sparkhf.tasks.inputs import audio as sound
+from sparkhf.tasks.inputs import files
+from sparkhf.tasks.inputs import images as pictures
+
+MOST_BYTES = {"text": text.MAX_CELL_BYTES, "image": pictures.MAX_BYTES, "audio": sound.MAX_BYTES}
+ARROW_ROWS, ARROW_BYTES = (f"spark.sql.execution.arrow.max{what}PerBatch" for what in ("Records", "Bytes"))
+FILES_A_BATCH, BYTES_A_BATCH = 32, 64 << 20
+
+
+def usual_names(source: Input, candidates: Sequence[Sequence[str] | None]) -> list[str]:
+    """The first candidate that the table has; else the first of all, for the error to name."""
+    given = [list(names) for names in candidates if names]
+    return next((names for names in given if all(column_or_none(source, n) is not None for n in names)), given[0])
+
+
+def type_of(source: Input, column: Column) -> kinds.DataType:
+    return source.rows.select(column).schema[0].dataType
+
+
+def holds_words(source: Input, name: str) -> bool:
+    return type_of(source, find_column(source, name)).simpleString() == "array<string>"
+
+
+def holds_messages(source: Input, name: str) -> bool:
+    turn = getattr(type_of(source, find_column(source, name)), "elementType", None)
+    return isinstance(turn, kinds.MapType) or set(map(str.lower, getattr(turn, "names", ()))) >= set(TURN)
+
+
+def input_cells(source: Input, names: Sequence[str], columns: Columns) -> list[Column]:
+    """Bytes, but for paths. So text that is not valid UTF-8 fails its own row, and not Arrow's whole batch."""
+    if columns.by_name:
+        return [find_column(source, name).cast("string").cast("binary") for name in columns.ordered(names)]
+    if columns.takes_messages and holds_messages(source, names[0]):
+        turns = sql.transform(find_column(source, names[0]), lambda turn: sql.struct(*(turn[n].alias(n) for n in TURN)))
+        return [sql.concat(sql.lit(MESSAGES), sql.to_json(turns).cast("binary"))]
+    if columns.medium != "text":
+        first = _file(source, names[0], columns.medium)
+    elif columns.takes_words and holds_words(source, names[0]):
+        first = sql.array_join(find_column(source, names[0]), " ", "").cast("binary")
+    else:
+        first = text_column(source, names[0]).cast("binary")
+    return [first, *(text_column(source, name).cast("binary") for name in names[1:])]
+
+
+def _file(source: Input, name: str, medium: str) -> Column:
+    column = find_column(source, name)
+    kind = type_of(source, column)
+    if isinstance(kind, kinds.BinaryType | kinds.StringType):
+        return column
+    fields = set(kind.names) if isinstance(kind, kinds.StructType) else set()
+    if fields >= {*pictures.SPARK_SIZES, "data"}:
+        header = sql.concat(sql.concat_ws(" ", *(column[size] for size in pictures.SPARK_SIZES)), sql.lit(";"))
+        return sql.concat(sql.lit(pictures.SPARK_IMAGE), header.cast("binary"), column["data"])
+    for field in fields & set(files.CONTENT_FIELDS):
+        has_path = column["path"].isNotNull() if "path" in fields else sql.lit(False)
+        return sql.coalesce(column[field], sql.when(has_path, sql.lit(files.ONLY_A_PATH)))
+    raise UsageError(f'Column "{name}" of {source.name} is {kind.simpleString()}. {files.what_it_takes(medium)}')
+
+
+def stamp_of(path: Column) -> Column:
+    """The file's size and time."""
+    return sql.udf(lambda cell: None if cell is None else files.stamp(cell), "string")(path)
+
+
+def bound_arrow_batches(spark: SparkSession) -> None:
+    """Spark would hand a worker 10,000 files at once. What the user has set stays."""
+    if int(spark.version.split(".")[0]) >= 4:
+        if spark.sql(f"SET {ARROW_BYTES}").collect()[0].value in ("2147483647", "2147483647b"):
+            spark.conf.set(ARROW_BYTES, str(BYTES_A_BATCH))
+    elif spark.conf.get(ARROW_ROWS) == "10000":
+        spark.conf.set(ARROW_ROWS, str(FILES_A_BATCH))
+        say(f"{ARROW_ROWS} is now {FILES_A_BATCH} in this session, since Spark 3 does not bound a batch by bytes.")

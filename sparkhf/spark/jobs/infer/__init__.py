@@ -1,0 +1,1 @@
+"""The scoring job: it finds what changed, scores what has no result yet, and publishes in one commit."""

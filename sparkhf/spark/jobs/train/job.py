@@ -1,0 +1,60 @@
+"""The training job: shard the rows, run the ranks, then measure, log, register and promote the best model."""
+
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from sparkhf.errors import UsageError
+from sparkhf.progress import progress, say
+from sparkhf.settings.scoring import check
+from sparkhf.settings.training import TrainSettings
+from sparkhf.spark.jobs.train.training_job import Summary, TrainingJob
+from sparkhf.tracking.run_logger import Logbook
+from sparkhf.training.spec import Recipe
+
+
+def train(model: Any = None, **settings: Any) -> Summary:
+    """Fine-tunes `model` on `input`, a labelled table or DataFrame, and logs the best epoch's model to MLflow.
+
+    The settings are those of `sparkhf train --help`, with underscores.
+    """
+    with ExitStack() as stack:
+        job = TrainingJob(check(TrainSettings, settings if model is None else {"model": model, **settings}), stack)
+        recipe = job.shard(job.loop())
+        logbook, resumed_from = job.open_logbook(), recipe.run.state().step
+        logbook.log_settings(job.described(recipe.settings))
+        _fit(job, recipe, logbook)
+        return job.finish(recipe, logbook, resumed_from)
+
+
+def _fit(job: TrainingJob, recipe: Recipe, logbook: Logbook) -> None:
+    """Runs the ranks, and meanwhile passes their news on to the user and to MLflow."""
+    seen, settings, data, launch = recipe.run.state(), recipe.settings, job.data, job.launch
+
+    def follow() -> int:
+        nonlocal seen
+        state = recipe.run.shown() or seen
+        for number, metrics in enumerate(state.epochs[len(seen.epochs) :], len(seen.epochs) + 1):
+            overall = (
+                f"{name} {value:.4f}" for name, value in metrics.items() if "/" not in name and value is not None
+            )
+            say(f"Epoch {number}: validation {', '.join(overall)}")
+        seen = state
+        with suppress(UsageError):  # A tracking server's hiccup does not end the run: the next call sends it all.
+            logbook.log_curves(state, recipe.epoch_steps)
+        return state.rows
+
+    def note() -> str:
+        return "" if seen.loss is None else f"loss {seen.loss:.4f}"
+
+    say(
+        f"Training on {data.rows:,} rows, validating on {data.validation_rows:,}; {data.unlabelled:,} are "
+        f"unlabelled. Each of {launch.workers} worker(s) ({launch.launcher}, {launch.threads} thread(s)) takes "
+        f"{settings.batch_size / launch.workers:.3g} of a step's {settings.batch_size} rows."
+    )
+    if seen.step:
+        say(f"Going on from the checkpoint at step {seen.step:,} of {recipe.steps:,}.")
+    if not seen.finished:
+        total = len(recipe.training) * settings.epochs
+        with progress("Training", total, follow, note, starts_late=True):
+            launch.run(job.spark, recipe.fit, recipe.run.attempt)
+    logbook.log_curves(recipe.run.state(), recipe.epoch_steps)

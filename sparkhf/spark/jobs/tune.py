@@ -1,0 +1,199 @@
+"""The search job: trials side by side in the cluster's slots, each a training run on the same shards."""
+
+import shutil
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sparkhf.errors import RankError, UsageError, first_line, require
+from sparkhf.progress import say, warn
+from sparkhf.settings.scoring import check
+from sparkhf.settings.training import TuneSettings
+from sparkhf.spark.cluster.resources import scheduled_slots
+from sparkhf.spark.cluster.session import is_local
+from sparkhf.spark.jobs.train.training_job import Summary, TrainingJob
+from sparkhf.tracking.plots import curves_picture
+from sparkhf.tracking.run_logger import Logbook
+from sparkhf.training.spec import Recipe
+from sparkhf.tuning.search import Search, Trial
+from sparkhf.tuning.space import Space
+
+SECONDS_BETWEEN_LOOKS = 0.2
+# A lost executor is no fault of a trial's settings; a lack of memory is, and comes again.
+TRIES = 2
+MLFLOW_STATUS = {"finished": "FINISHED", "stopped": "FINISHED", "failed": "FAILED"}
+
+
+@dataclass(frozen=True)
+class TrialSummary:
+    number: int
+    settings: dict[str, Any]
+    status: str
+    epochs: int
+    score: float | None
+    error: str | None
+    run_id: str
+
+
+@dataclass(frozen=True)
+class TuneSummary(Summary):
+    best: dict[str, Any]
+    trials: list[TrialSummary]
+
+
+def tune(model: Any = None, **settings: Any) -> TuneSummary:
+    """Fine-tunes `model` with each of the settings in `search`, stops poor trials early, and logs the best model.
+
+    The settings are those of `sparkhf tune --help`, with underscores.
+    """
+    given = settings if model is None else {"model": model, **settings}
+    asked = check(TuneSettings, given)
+    space = Space(asked)
+    require("optuna", "A search", extra="tune")
+    with ExitStack() as stack:
+        job = TrainingJob(asked, stack)
+        loops = [job.loop(corner) for corner in space.corners()]  # each is checked before any trial runs
+        shared = job.shard(loops[0], "search", space.facts(), asked.halving, asked.min_epochs)
+        search = Search(shared.run, space, job.settings.metric, asked.halving, asked.min_epochs)
+        trials = Trials(job, shared, search, job.open_logbook())
+        trials.run(asked.parallel)
+        if not (ranking := search.ranking()):
+            # Nothing is worth keeping, and a run that finds these failures would not try again.
+            (shared.run.path / "state.json").unlink()
+            raise UsageError(f"All {len(search.trials)} trials failed. The first: {search.trials[0].error}")
+        best, summaries = trials.recipe(ranking[0]), trials.report(ranking)
+        trials.logbook.log_settings(job.described(best.settings))
+        summary = job.finish(best, trials.logbook, trials.resumed_from)
+        return TuneSummary(**vars(summary), best=space.settings_at(ranking[0].point), trials=summaries)
+
+
+class Trials:
+    """Only the launches run in threads. Optuna and MLflow are called from this one."""
+
+    def __init__(self, job: TrainingJob, shared: Recipe, search: Search, logbook: Logbook) -> None:
+        self.job, self.shared, self.search, self.logbook = job, shared, search, logbook
+        self.recipes: dict[int, Recipe] = {}
+        self.books: dict[int, Logbook] = {}
+        self.running: dict[int, Future[None]] = {}
+        self.resumed_from = sum(search.folder(trial).state().step for trial in search.trials)
+
+    def recipe(self, trial: Trial) -> Recipe:
+        if trial.number not in self.recipes:
+            job, shared, own = self.job, self.shared, self.search.space.settings_at(trial.point)
+            objective = shared.objective
+            if "class_weights" in own:
+                objective = job.data.objective(job.settings.model_copy(update=own), job.parts.config, job.taught)
+            changes: Any = {"run": self.search.folder(trial), "settings": job.loop(own), "objective": objective}
+            self.recipes[trial.number] = replace(shared, **changes, is_trial=True)
+        return self.recipes[trial.number]
+
+    def run(self, most: int | None) -> None:
+        job, search, launch = self.job, self.search, self.job.launch
+        waiting = [trial for trial in search.trials if trial.status == "running"]
+        left = len(waiting) + search.space.trials - len(search.trials)
+        at_once = max(1, min(scheduled_slots(job.spark) // launch.workers, left, most or left))
+        self.launch = replace(launch, threads=launch.threads // at_once or 1) if is_local(job.spark) else launch
+        say(f"The search has {left} trial(s) to run, {at_once} at a time, on {job.data.rows:,} rows.")
+        for trial in search.trials:
+            if trial.status != "running":
+                self._close_book(trial)
+        with ThreadPoolExecutor(at_once) as pool:
+            try:
+                while True:
+                    while len(self.running) < at_once and (new := waiting.pop(0) if waiting else search.new_trial()):
+                        self._book(new)
+                        self.running[new.number] = pool.submit(self._fit, self.recipe(new), len(new.scores))
+                    if not self.running:
+                        return
+                    time.sleep(SECONDS_BETWEEN_LOOKS)
+                    for number in list(self.running):
+                        self._follow(search.trials[number])
+            finally:
+                for number in self.running:
+                    shutil.rmtree(self.recipes[number].run.attempt, ignore_errors=True)  # calls its ranks off
+                    with suppress(UsageError):
+                        self.books[number].end_trial("interrupted", "KILLED")
+
+    def _fit(self, recipe: Recipe, judged: int) -> None:
+        run = recipe.run
+        run.path.mkdir(exist_ok=True)
+        run.attempt.mkdir()
+        run.allow(judged, True)
+        for tries_left in reversed(range(TRIES)):
+            (notes := run.attempt / f"ranks-{tries_left}").mkdir()
+            try:
+                return None if run.state().finished else self.launch.run(self.job.spark, recipe.fit, notes)
+            except RankError:
+                if not tries_left:
+                    raise
+
+    def _follow(self, trial: Trial) -> None:
+        recipe, launched, search = self.recipes[trial.number], self.running[trial.number], self.search
+        if not search.run.attempt.exists():
+            raise UsageError(
+                "Another search with the same data and settings took this one over, or its folder is gone."
+            )
+        has_ended = launched.done()  # before the state is read, which is then the last
+        if len((state := recipe.run.state()).epochs) > len(trial.scores) and recipe.run.attempt.exists():
+            search.judge(trial, state)
+            recipe.run.allow(len(trial.scores), trial.status == "running")
+            score = "undefined" if trial.scores[-1] is None else f"{trial.scores[-1]:.4f}"
+            say(f"{self._name(trial)}, epoch {len(trial.scores)}: validation {trial.metric} {score}")
+            with suppress(UsageError):  # A tracking server's hiccup does not end the search.
+                self.books[trial.number].log_curves(state, recipe.epoch_steps)
+        if not has_ended:
+            return
+        try:
+            launched.result()
+            error = None
+        except (UsageError, RankError) as failure:
+            # If Spark itself is gone, this raises, and the trial stays as it is for the next attempt.
+            self.job.spark.range(1).count()
+            error = str(failure).strip().splitlines()[-1] if "Traceback" in str(failure) else first_line(failure)
+        if trial.status == "running":
+            search.end(trial, "failed" if error else "finished", error)
+        del self.running[trial.number]
+        search.tidy()
+        self._close_book(trial)
+        why = "Others did better." if trial.status == "stopped" else trial.error or ""
+        say(f"{self._name(trial)} {trial.status} after {len(trial.scores)} epoch(s). {why}".strip())
+
+    def _name(self, trial: Trial) -> str:
+        own = self.search.space.settings_at(trial.point).items()
+        shown = (f"{name} {value:.3g}" if isinstance(value, float) else f"{name} {value}" for name, value in own)
+        return f"Trial {trial.number} ({', '.join(shown)})"
+
+    def _book(self, trial: Trial) -> Logbook:
+        if trial.number not in self.books:
+            self.books[trial.number] = self.logbook.start_trial(self._name(trial), self.job.key)
+            self.books[trial.number].log_settings(self.job.described(self.recipe(trial).settings))
+        return self.books[trial.number]
+
+    def _close_book(self, trial: Trial) -> None:
+        recipe, book = self.recipe(trial), self._book(trial)
+        book.log_curves(recipe.run.state(), recipe.epoch_steps)
+        book.end_trial(trial.status, MLFLOW_STATUS[trial.status])
+
+    def report(self, ranking: list[Trial]) -> list[TrialSummary]:
+        """Also logs the table and the picture."""
+        space, metric = self.search.space, ranking[0].metric
+        say(f"{self._name(ranking[0])} is the best.")
+        summaries = [
+            TrialSummary(
+                *(trial.number, space.settings_at(trial.point), trial.status, len(trial.scores)),
+                *(trial.best_score, trial.error, self.books[trial.number].run_id),
+            )
+            for trial in self.search.trials
+        ]
+        lines = [
+            {"trial": one.number, **one.settings, "status": one.status, "epochs run": one.epochs} for one in summaries
+        ]
+        table = {name: [line[name] for line in lines] for name in lines[0]}
+        table |= {metric: [one.score for one in summaries], "error": [one.error for one in summaries]}
+        failed = [trial for trial in self.search.trials if trial.status == "failed"]
+        curves = {self._name(trial): trial.scores for trial in (*ranking, *failed)}
+        self.logbook.log_search(table, curves_picture(curves, metric))
+        self.job.warnings += warn(f"{self._name(trial)} failed. {trial.error}" for trial in failed)
+        return summaries

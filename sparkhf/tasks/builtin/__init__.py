@@ -1,0 +1,1 @@
+"""The tasks that come with sparkhf, one in each file. `sparkhf.tasks.TASKS` lists them."""

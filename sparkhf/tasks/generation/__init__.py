@@ -1,0 +1,1 @@
+"""What the tasks that generate text share: prompts, decoding rules and constraints."""

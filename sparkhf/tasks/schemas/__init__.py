@@ -1,0 +1,1 @@
+"""The schemas that users give for a result, as Spark types or as JSON Schema."""

@@ -1,0 +1,1 @@
+"""What a training run leaves in MLflow: parameters, curves, plots and the logged model."""

@@ -1,0 +1,82 @@
+"""Steps through DeepSpeed's engine, which may spread the optimizer, gradients and weights over the ranks."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor
+
+from sparkhf.compat import has_fused_adamw
+from sparkhf.distributed.process_groups import Gang
+from sparkhf.engine.forward.deepspeed_engine import import_deepspeed
+from sparkhf.errors import UsageError
+from sparkhf.training.deepspeed_config import completed
+from sparkhf.training.learner import Learner
+from sparkhf.training.spec import Recipe
+from sparkhf.training.steppers import Pass
+
+
+class DeepSpeedStepper:
+    def __init__(self, learner: Learner, gang: Gang, recipe: Recipe, precision: str) -> None:
+        gang.start_process_group()
+        deepspeed = import_deepspeed(gang.device.type)
+        self.model, self.gang, self.settings = learner.model, gang, recipe.settings
+        config = completed(recipe.deepspeed or {}, self.settings, recipe.steps, gang.size, precision)
+        self.precision = next((half for half in ("bf16", "fp16") if config[half]["enabled"]), "fp32")
+        if gang.device.type == "cpu" and str(config.get("optimizer", {}).get("type")).lower() in ("adam", "adamw"):
+            # Else it spends minutes compiling its own, and needs a compiler on every node.
+            config["optimizer"].setdefault("params", {}).setdefault("torch_adam", True)
+        groups = learner.groups(self.settings.weight_decay)
+        # An offloaded optimizer steps on the CPU, wherever the model is.
+        fused = has_fused_adamw("cpu")
+        optimizer = (
+            None if "optimizer" in config else torch.optim.AdamW(groups, self.settings.learning_rate, fused=fused)
+        )
+        try:
+            self.module, *_ = deepspeed.initialize(
+                model=learner, optimizer=optimizer, model_parameters=groups, config=config
+            )
+        except (ValidationError, AssertionError, ValueError) as error:
+            raise UsageError(f"DeepSpeed refuses its config: {' '.join(str(error).split())}") from error
+
+    def step(self, passes: Sequence[Pass], rate_factor: float) -> dict[str, float]:
+        engine, losses = self.module, []
+        if engine.lr_scheduler is None:
+            for group in engine.optimizer.param_groups:
+                group["lr"] = self.settings.learning_rate * rate_factor
+        rate = engine.get_lr()[0]
+        for run in passes:
+            loss = run(engine)
+            # The engine averages over ranks and passes, and steps after the last pass.
+            engine.backward(loss * self.gang.size * len(passes))
+            engine.step()
+            losses.append(loss.detach())
+        norm = engine.get_global_grad_norm()
+        return {
+            "loss": float(sum(losses)),
+            "learning_rate": rate,
+            **({} if norm is None else {"grad_norm": float(norm)}),
+        }
+
+    def weights(self) -> dict[str, Tensor]:
+        import deepspeed
+
+        whole: dict[int, Tensor] = {}
+        for weight in self.model.parameters():
+            # The optimizer has the fp32 original of a weight that it trains. ZeRO-3 leaves a rank a slice of any.
+            value = deepspeed.utils.safe_get_full_fp32_param(weight) if weight.requires_grad else None
+            with deepspeed.zero.GatheredParameters([weight], enabled=value is None):
+                if self.gang.rank == 0:
+                    whole[id(weight)] = (
+                        (weight if value is None else value).detach().to("cpu", torch.float32, copy=True)
+                    )
+        named = self.model.state_dict(keep_vars=True).items()
+        return {name: whole.get(id(tensor), tensor) for name, tensor in named}
+
+    def save(self, folder: Path) -> None:
+        self.module.save_checkpoint(str(folder), "step", save_latest=False)
+
+    def load(self, folder: Path) -> None:
+        if self.module.load_checkpoint(str(folder), "step")[0] is None:
+            raise FileNotFoundError(f"DeepSpeed found no checkpoint in {folder}.")
