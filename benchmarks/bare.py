@@ -14,7 +14,7 @@ def _scorer(precision):
     from sparkhf.engine.scorer import Scorer
     from sparkhf.engine.specify import specify
     from sparkhf.models import resolve
-    from sparkhf.settings.scoring import ModelSettings
+    from sparkhf.settings.model import ModelSettings
 
     set_up_process(threads=1)
     settings = ModelSettings(model=CLASSIFIER, precision=precision)

@@ -14,7 +14,7 @@ import sparkhf
 from benchmarks import DATA
 from benchmarks.runs import sample, session, sharded, show, side_by_side, table
 from sparkhf.distributed import codec
-from sparkhf.settings.scoring import ModelSettings
+from sparkhf.settings.model import ModelSettings
 from sparkhf.spark.labels.measure import measure
 from sparkhf.spark.udf.predict import ship_model
 

@@ -5,6 +5,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -12,12 +13,13 @@ import pandas as pd
 import sparkhf
 from benchmarks import DATA
 from sparkhf.models.mlflow.connection import connect
-from sparkhf.settings.scoring import check
+from sparkhf.settings.base import check
 from sparkhf.settings.training import TrainSettings
 from sparkhf.spark.jobs.train.training_job import TrainingJob
 from sparkhf.spark.launchers import Launch
 from sparkhf.training.checkpoints import RunFolder
 from sparkhf.training.deepspeed_config import read_config
+from sparkhf.training.rank_entry import train_on_rank
 
 
 @contextmanager
@@ -53,7 +55,7 @@ class Runs:
         config = deepspeed and read_config(deepspeed)
         recipe = replace(self.recipe, run=run, settings=self.job.loop(changes), deepspeed=config)
         try:
-            Launch(launcher, workers, threads).run(self.job.spark, recipe.fit, run.attempt)
+            Launch(launcher, workers, threads).run(self.job.spark, partial(train_on_rank, recipe), run.attempt)
             yield run
         finally:
             shutil.rmtree(path)

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks import DATA
-from sparkhf.tasks.builtin.token_classification import chunks
+from sparkhf.tasks.inputs.tags import chunks
 from sparkhf.tasks.objectives.metrics import entity_metrics
 from sparkhf.tasks.objectives.spans import Answers, Entities
 

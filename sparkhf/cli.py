@@ -16,7 +16,8 @@ import yaml
 from pydantic.fields import FieldInfo
 
 from sparkhf.errors import RunStopped, UsageError, did_you_mean
-from sparkhf.settings.scoring import DoctorSettings, InferSettings, Settings, fields_of, mounted
+from sparkhf.settings.base import Settings, fields_of, mounted
+from sparkhf.settings.scoring import DoctorSettings, InferSettings
 from sparkhf.settings.training import EvaluateSettings, PrepareSettings, PromoteSettings, TrainSettings, TuneSettings
 from sparkhf.tasks.options import TASK_OPTIONS
 

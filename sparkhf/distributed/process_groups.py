@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from sparkhf.distributed.exchanges import DdpExchange, Exchange, HorovodExchange
 from sparkhf.distributed.network import own_address
-from sparkhf.distributed.supervisor import Seat
+from sparkhf.distributed.rank_info import Seat
 from sparkhf.engine.runtime.devices import Device
 from sparkhf.errors import UsageError, first_line
 

@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sparkhf.distributed.messages import read_note, write_note
+from sparkhf.distributed.rank_info import Seat
 from sparkhf.errors import RankError, UsageError
 
 if TYPE_CHECKING:
@@ -29,17 +30,6 @@ if TYPE_CHECKING:
 # Launchers start all ranks together. The time allows for a network file system's cached listings.
 ROLL_CALL_SECONDS = 120
 LOG_TAIL_BYTES = 4000
-
-
-@dataclass(frozen=True)
-class Seat:
-    """A rank's place, as its launcher gives it."""
-
-    launcher: str
-    rank: int = 0
-    local_rank: int = 0
-    gpu: str | None = None  # the address that Spark assigned
-    local_size: int = 1
 
 
 @dataclass(frozen=True)

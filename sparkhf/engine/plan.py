@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from sparkhf.compat import variable_length_attention
-from sparkhf.engine import calibration as probes
+from sparkhf.engine import calibration
 from sparkhf.engine.backends.encoders import SIDES, Way, make_runner
 from sparkhf.engine.forward.arrays import ArrayModel, is_mostly_linear
 from sparkhf.engine.forward.injection import why_not_injected
@@ -93,7 +93,7 @@ class Planner:
 
     @cached_property
     def rows(self) -> list[Any]:
-        return probes.check_rows(self.task)
+        return calibration.check_rows(self.task)
 
     def make(self, way: Way, make_linear: MakeLinear | None) -> Any:
         """A Runner, or what stands for one."""
@@ -105,7 +105,7 @@ class Planner:
         return Runner(task, singly, 1)(self.rows)
 
     def trial_rows(self) -> list[Any]:
-        return probes.typical_rows(self.task) + probes.muddled_rows(self.task)
+        return calibration.typical_rows(self.task) + calibration.muddled_rows(self.task)
 
     def tolerates(self, exact: np.ndarray, rough: np.ndarray) -> bool:
         return self.task.tolerates(exact, rough)
@@ -161,7 +161,7 @@ class Planner:
 
     def _observe(self, exact: Way) -> None:
         observer = Observer()
-        self.make(replace(exact, precision="int8"), observer)(probes.typical_rows(self.task))
+        self.make(replace(exact, precision="int8"), observer)(calibration.typical_rows(self.task))
         trained = self.model.trained_statistics
         self.statistics = {name: trained.get(name, seen) for name, seen in observer.statistics().items()}
 

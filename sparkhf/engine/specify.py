@@ -7,7 +7,7 @@ from typing import Any
 from sparkhf.engine.spec import Spec
 from sparkhf.errors import UsageError
 from sparkhf.models import Bundle
-from sparkhf.settings.scoring import ModelSettings
+from sparkhf.settings.model import ModelSettings
 from sparkhf.tasks import task_named, task_of
 from sparkhf.tasks.base import Task
 from sparkhf.tasks.builtin.any_pipeline import AnyPipeline

@@ -15,7 +15,7 @@ from sparkhf.models.files import Gatherer
 from sparkhf.models.in_memory import AS_IT_IS, own_task, pipeline_settings, save_pipeline, save_tokenizer
 from sparkhf.models.mlflow.logged import is_mlflow_uri, open_logged
 from sparkhf.models.sources import Source, open_source
-from sparkhf.settings.scoring import ModelChoice
+from sparkhf.settings.model import ModelChoice
 
 MAX_MODEL_BYTES = 64 << 30
 

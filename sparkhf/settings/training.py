@@ -5,19 +5,18 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_validator
 
-from sparkhf.settings.scoring import (
+from sparkhf.settings.base import (
     COLUMN_HELP,
     INTERFACES_HELP,
     Arguments,
-    CsvSettings,
     Location,
-    ModelChoice,
-    ModelSettings,
     Names,
     OutputLocation,
     Reference,
     Settings,
 )
+from sparkhf.settings.model import ModelChoice, ModelSettings
+from sparkhf.settings.scoring import CsvSettings
 
 Problem = Literal["classification", "multi-label", "regression"]
 

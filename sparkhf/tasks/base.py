@@ -29,6 +29,9 @@ HEADLESS = ("first_token", "tokens")
 # Cells that start with these are no text, as no UTF-8 has the first byte: a conversation as JSON, and a row's identity.
 MESSAGES, ROW_KEY = b"\xffmessages", b"\xffkey"
 
+# What sparkhf reads of a chat message.
+TURN = ("role", "content")
+
 # `fast` takes a precision whose mean error is at most this share of how much the model's outputs vary.
 TOLERATED_ERROR = 0.1
 

@@ -9,7 +9,7 @@ from typing import Any, get_type_hints
 from pydantic import Field, create_model
 
 from sparkhf.errors import UsageError
-from sparkhf.settings.scoring import Arguments, Names, S, Settings, check, fields_of
+from sparkhf.settings.base import Arguments, Names, S, Settings, check, fields_of
 from sparkhf.tasks import TASKS
 from sparkhf.tasks.base import Task
 

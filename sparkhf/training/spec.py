@@ -6,7 +6,7 @@ import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sparkhf.models import Bundle
 from sparkhf.models.files import SENTENCE_TRANSFORMERS_FILES, edit_json
@@ -17,9 +17,6 @@ from sparkhf.tasks.objectives.classification import Objective
 from sparkhf.tasks.parts import ModelParts
 from sparkhf.training.checkpoints import RunFolder
 from sparkhf.training.shards import Shards
-
-if TYPE_CHECKING:
-    from sparkhf.distributed.process_groups import Gang
 
 OF_THE_OLD_HEAD = (
     *("architectures", "num_labels", "_num_labels", "sentence_transformers", "sbert_ce_default_activation_function"),
@@ -87,8 +84,3 @@ class Recipe:
     @property
     def steps(self) -> int:
         return self.epoch_steps * self.settings.epochs
-
-    def fit(self, gang: Gang) -> None:
-        from sparkhf.training.loop import Loop
-
-        Loop(self, gang).run()

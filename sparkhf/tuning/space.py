@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from sparkhf.errors import UsageError, did_you_mean, some
-from sparkhf.settings.scoring import Settings, check
+from sparkhf.settings.base import Settings, check
 from sparkhf.settings.training import LoopSettings, TuneSettings
 
 # Trials are compared by one metric, and share the tokenized rows and the starting model.

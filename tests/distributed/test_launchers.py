@@ -12,11 +12,13 @@ import pytest
 import torch
 
 from sparkhf import UsageError
-from sparkhf.distributed.supervisor import Assignment, Seat, supervise
+from sparkhf.distributed.rank_info import Seat
+from sparkhf.distributed.supervisor import Assignment, supervise
 from sparkhf.errors import RankError
 from sparkhf.spark.cluster.work_dir import shared_folder
 from sparkhf.spark.launchers import Launch, plan_launch
 from sparkhf.training.deepspeed_config import read_config
+from sparkhf.training.rank_entry import train_on_rank
 from tests.helpers.commands import assert_all_end
 from tests.helpers.rank_work import assert_sound_exchange, fail_on_rank_1, fit_all, report_exchange
 from tests.helpers.reference import ROOT
@@ -135,7 +137,7 @@ def test_bytes_sent_are_at_least_the_gradients(two_workers):
 
 def test_deepspeed_on_one_worker(spark, one_worker, tmp_path):
     recipe = elsewhere(one_worker, tmp_path, deepspeed=read_config("zero3"))
-    Launch("single", 1, 2).run(spark, recipe.fit, recipe.run.attempt)
+    Launch("single", 1, 2).run(spark, partial(train_on_rank, recipe), recipe.run.attempt)
     assert_same_run(recipe, one_worker)
 
 

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from sparkhf import cli
-from sparkhf.settings.scoring import check
+from sparkhf.settings.base import check
 from tests.helpers.commands import run, summary
 from tests.helpers.jvm import QUICK_JVM
 from tests.helpers.reference import ROOT

@@ -8,7 +8,7 @@ import pandas as pd
 from sparkhf.engine.specify import specify
 from sparkhf.models import Bundle
 from sparkhf.models.resolved import fingerprint
-from sparkhf.settings.scoring import ModelSettings
+from sparkhf.settings.model import ModelSettings
 from sparkhf.tasks.inputs import files
 from sparkhf.tasks.options import split_settings
 from tests.helpers import reference

@@ -3,7 +3,7 @@
 import shutil
 
 import sparkhf
-from sparkhf.spark.labels.classes import names_in_metadata
+from sparkhf.spark.io.label_metadata import names_in_metadata
 from tests.golden import scenarios
 from tests.helpers.reference import assert_same_scores, plain_scores, singles
 from tests.helpers.tables import edit, history, read

@@ -7,6 +7,8 @@ from unittest.mock import patch
 
 import psutil
 
+from sparkhf.training.rank_entry import train_on_rank
+
 
 class Interrupted(Exception):
     pass
@@ -25,7 +27,7 @@ def fit_until(recipe, gang, step):
 
     try:
         with patch.object(loop, "rate_factor", or_stop):
-            recipe.fit(gang)
+            train_on_rank(recipe, gang)
     except Interrupted:
         return
     raise AssertionError(f"the run never came to step {step}")
@@ -105,7 +107,7 @@ def fit_all(recipes, interrupted, tests_pid, report, gang):
     names = ("NCCL_DEBUG", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME", "HOROVOD_GLOO_IFACE")
     found["variables"] = gang.gather({name: os.environ.get(name) for name in names})[-1]
     for recipe in (*recipes, *interrupted):
-        recipe.fit(gang)
+        train_on_rank(recipe, gang)
     if gang.rank == 0:
         tests = psutil.Process(tests_pid)
         sockets = [each for process in (tests, *tests.children(recursive=True)) for each in _sockets(process)]

@@ -11,7 +11,7 @@ from sparkhf.engine.runtime.node_cache import cache_root
 from sparkhf.engine.scorer import Scorer
 from sparkhf.engine.specify import specify
 from sparkhf.models import resolve
-from sparkhf.settings.scoring import ModelSettings
+from sparkhf.settings.model import ModelSettings
 from sparkhf.tasks.options import split_settings
 
 ROOT = Path(__file__).parents[2]

@@ -10,13 +10,14 @@ from safetensors.torch import load_file
 
 from sparkhf.distributed.messages import write_note
 from sparkhf.distributed.process_groups import Gang
-from sparkhf.distributed.supervisor import Seat
+from sparkhf.distributed.rank_info import Seat
 from sparkhf.engine.runtime.devices import choose_device
 from sparkhf.models import resolve
-from sparkhf.settings.scoring import ModelChoice
+from sparkhf.settings.model import ModelChoice
 from sparkhf.settings.training import LoopSettings
 from sparkhf.tasks.objectives.classification import OBJECTIVES
 from sparkhf.training.checkpoints import RunFolder
+from sparkhf.training.rank_entry import train_on_rank
 from sparkhf.training.shards import Shards, ShardWriter
 from sparkhf.training.spec import Recipe, StartingModel
 from tests.helpers.tiny import MAX_LENGTH, WORDS
@@ -73,7 +74,7 @@ def launch_in_this_process(spark, assignment):
 
 
 def alone(recipe):
-    recipe.fit(lone_gang())
+    train_on_rank(recipe, lone_gang())
     return recipe
 
 

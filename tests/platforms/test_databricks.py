@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from sparkhf.settings.scoring import ModelSettings, check
+from sparkhf.settings.base import check
+from sparkhf.settings.model import ModelSettings
 from sparkhf.spark.cluster.file_systems import Queried
 from tests.helpers.commands import run
 from tests.helpers.reference import ROOT, assert_same_scores, plain_scores, singles

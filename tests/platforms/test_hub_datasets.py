@@ -5,7 +5,7 @@ import json
 import sys
 from urllib.parse import urlparse
 
-from sparkhf.spark.labels.classes import names_in_metadata
+from sparkhf.spark.io.label_metadata import names_in_metadata
 from tests.helpers.commands import run, summary
 from tests.helpers.servers import serve
 from tests.helpers.tables import read

@@ -88,7 +88,7 @@ def test_result_that_does_not_fit_the_schema_fails_the_task(spread):
 PROGRAM = """
 import sys, transformers
 from sparkhf.models import resolve
-from sparkhf.settings.scoring import ModelChoice
+from sparkhf.settings.model import ModelChoice
 for answer in (1, 2):
     class Own(transformers.TextClassificationPipeline):
         def postprocess(self, output, **how):

@@ -7,9 +7,10 @@ from pyspark.sql import functions as sql
 
 from sparkhf import UsageError
 from sparkhf.settings.training import LabelSettings, TrainSettings
+from sparkhf.spark.io.label_metadata import names_as_metadata
 from sparkhf.spark.io.tables import Input
 from sparkhf.spark.jobs.train.data import Tables
-from sparkhf.spark.labels.classes import names_as_metadata, read_labels
+from sparkhf.spark.labels.classes import read_labels
 from sparkhf.spark.labels.labelled import open_labelled, select_labelled
 from sparkhf.spark.labels.sharding import survey, write_shards
 from sparkhf.tasks.builtin.text_classification import TextClassification

@@ -9,11 +9,11 @@ import pytest
 import sparkhf
 from sparkhf import UsageError
 from sparkhf.settings.training import PrepareSettings
+from sparkhf.spark.io.label_metadata import names_in_metadata
 from sparkhf.spark.io.output import Output
 from sparkhf.spark.io.readers.files import files_by_split
 from sparkhf.spark.io.readers.for_prepare import read_splits
 from sparkhf.spark.io.tables import Table
-from sparkhf.spark.labels.classes import names_in_metadata
 from sparkhf.spark.labels.stratify import SPLIT, with_split
 from tests.helpers.training import labelled_dataset
 

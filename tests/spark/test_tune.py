@@ -7,7 +7,7 @@ import pytest
 import sparkhf
 from sparkhf.compat import INT8_STATISTICS
 from sparkhf.models import resolve
-from sparkhf.settings.scoring import ModelChoice
+from sparkhf.settings.model import ModelChoice
 from sparkhf.spark.jobs import tune
 from sparkhf.tuning.search import Search
 from tests.helpers.training import base_model, examples

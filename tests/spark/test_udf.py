@@ -174,7 +174,7 @@ def test_show_on_a_million_rows_does_not_wait_for_an_arrow_batch(spark, witness,
 def test_worker_lets_go_of_the_model_that_it_used_longest_ago(spark, tiny, monkeypatch):
     import pandas as pd
 
-    from sparkhf.settings.scoring import ModelSettings
+    from sparkhf.settings.model import ModelSettings
     from sparkhf.spark.udf.predict import ship_model
 
     first, second, third = (

@@ -5,7 +5,8 @@ import sys
 import pytest
 
 from sparkhf import cli
-from sparkhf.settings.scoring import InferSettings, check
+from sparkhf.settings.base import check
+from sparkhf.settings.scoring import InferSettings
 from sparkhf.tasks import task_named
 from sparkhf.tasks.objectives.metrics import check_metric
 from sparkhf.tasks.options import check_options, split_settings

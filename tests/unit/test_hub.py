@@ -15,7 +15,7 @@ COMMITS = {"main": "a" * 40, "v1": "b" * 40, "adapter": "c" * 40}
 RESOLVE = """
 import json, sys
 from sparkhf.models import resolve
-from sparkhf.settings.scoring import ModelSettings
+from sparkhf.settings.model import ModelSettings
 try:
     with resolve(ModelSettings(model="team/private", **json.loads(sys.argv[1]))) as bundle:
         weights = (bundle.folder / "model.safetensors").stat().st_size

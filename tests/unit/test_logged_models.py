@@ -5,7 +5,7 @@ import pytest
 
 from sparkhf import UsageError
 from sparkhf.models import resolve
-from sparkhf.settings.scoring import ModelChoice
+from sparkhf.settings.model import ModelChoice
 from tests.helpers.reference import assert_same_scores, embeddings, open_scorer, plain_scores, singles
 from tests.helpers.tiny import TEXTS
 

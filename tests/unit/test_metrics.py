@@ -10,7 +10,7 @@ from seqeval import metrics as seqeval
 
 from sparkhf.spark.labels.classes import Labels
 from sparkhf.spark.labels.measure import match_labels
-from sparkhf.tasks.builtin.token_classification import chunks
+from sparkhf.tasks.inputs.tags import chunks
 from sparkhf.tasks.objectives.classification import OBJECTIVES
 from sparkhf.tasks.objectives.metrics import entity_metrics
 from sparkhf.tasks.objectives.spans import Answers, Entities

@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification, BertForSequenceClas
 
 from sparkhf import UsageError
 from sparkhf.models import resolve
-from sparkhf.settings.scoring import ModelSettings
+from sparkhf.settings.model import ModelSettings
 from tests.helpers.reference import assert_same_scores, open_scorer, plain_scores, singles, spec_of
 from tests.helpers.tiny import TEXTS, edit_json, make_tokenizer
 

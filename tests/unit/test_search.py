@@ -3,7 +3,7 @@
 import pytest
 
 from sparkhf import UsageError, cli
-from sparkhf.settings.scoring import check
+from sparkhf.settings.base import check
 from sparkhf.settings.training import TuneSettings
 from sparkhf.training.checkpoints import State, open_run
 from sparkhf.tuning.search import Search

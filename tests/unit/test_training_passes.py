@@ -8,7 +8,7 @@ import torch
 
 from sparkhf import UsageError
 from sparkhf.compat import INT8_STATISTICS
-from sparkhf.engine import calibration as probes
+from sparkhf.engine import calibration
 from sparkhf.engine.generation.base import CHECKED_TOKENS
 from sparkhf.settings.training import LoopSettings
 from sparkhf.tasks.base import Encoded
@@ -101,8 +101,8 @@ def assert_rounded_alike(simulated, engine, exact):
 def test_simulated_rounding_is_the_engines(tiny, tmp_path, architecture, head, task):
     folder = tiny.make(architecture, f"AutoModelFor{head}", **WIDE)
     # Observed on other rows than the engine's own probes.
-    learner = rounding_learner(tmp_path, folder, task, probes.muddled_rows)
-    rows = probes.typical_rows(learner.task)
+    learner = rounding_learner(tmp_path, folder, task, calibration.muddled_rows)
+    rows = calibration.typical_rows(learner.task)
     engine, exact = (open_scorer(tmp_path, precision=how).runner(rows) for how in ("int8", "exact"))
     assert_rounded_alike(learner(rows).numpy(), engine, exact)
 
@@ -118,9 +118,9 @@ def test_gpt2_generates_through_the_rounding_that_it_learned(tiny, tmp_path):
 
     folder = writer(tiny, "gpt2", **WIDE, n_positions=200)
     learner = rounding_learner(
-        tmp_path, folder, "text-generation", lambda task: taught(short(probes.muddled_rows(task)))
+        tmp_path, folder, "text-generation", lambda task: taught(short(calibration.muddled_rows(task)))
     )
-    prompts = short(probes.typical_rows(learner.task))
+    prompts = short(calibration.typical_rows(learner.task))
     engine, exact = (open_scorer(tmp_path, precision="int8"), open_scorer(tmp_path, backend="packed"))
     assert engine.plan.backend == "packed"
     losses = (-scorer.runner(prompts).sum(axis=1) for scorer in (engine, exact))

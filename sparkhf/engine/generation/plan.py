@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from sparkhf.engine import calibration as probes
+from sparkhf.engine import calibration
 from sparkhf.engine.backends.encoders import Way
 from sparkhf.engine.forward.linear import MakeLinear
 from sparkhf.engine.generation.base import CHECKED_TOKENS, Generator
@@ -46,7 +46,7 @@ class GenerationPlanner(Planner):
         return self.make(SINGLY, None)(self.rows)
 
     def trial_rows(self) -> list[Prompt]:
-        return probes.typical_rows(self.task)
+        return calibration.typical_rows(self.task)
 
     def tolerates(self, exact: np.ndarray, rough: np.ndarray) -> bool:
         return bool(np.abs(exact - rough).mean() <= TOLERATED_NATS)

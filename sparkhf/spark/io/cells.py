@@ -2,24 +2,18 @@
 
 from collections.abc import Sequence
 
-from pyspark.sql import Column, SparkSession
+from pyspark.sql import Column
 from pyspark.sql import functions as sql
 from pyspark.sql import types as kinds
 
 from sparkhf.errors import UsageError
-from sparkhf.progress import say
 from sparkhf.spark.io.columns import column_or_none, find_column, text_column
 from sparkhf.spark.io.tables import Input
-from sparkhf.spark.udf.batches import TURN
 from sparkhf.tasks import text
-from sparkhf.tasks.base import MESSAGES, Columns
-from sparkhf.tasks.inputs import audio as sound
-from sparkhf.tasks.inputs import files
-from sparkhf.tasks.inputs import images as pictures
+from sparkhf.tasks.base import MESSAGES, TURN, Columns
+from sparkhf.tasks.inputs import audio, files, images
 
-MOST_BYTES = {"text": text.MAX_CELL_BYTES, "image": pictures.MAX_BYTES, "audio": sound.MAX_BYTES}
-ARROW_ROWS, ARROW_BYTES = (f"spark.sql.execution.arrow.max{what}PerBatch" for what in ("Records", "Bytes"))
-FILES_A_BATCH, BYTES_A_BATCH = 32, 64 << 20
+MOST_BYTES = {"text": text.MAX_CELL_BYTES, "image": images.MAX_BYTES, "audio": audio.MAX_BYTES}
 
 
 def usual_names(source: Input, candidates: Sequence[Sequence[str] | None]) -> list[str]:
@@ -63,9 +57,9 @@ def _file(source: Input, name: str, medium: str) -> Column:
     if isinstance(kind, kinds.BinaryType | kinds.StringType):
         return column
     fields = set(kind.names) if isinstance(kind, kinds.StructType) else set()
-    if fields >= {*pictures.SPARK_SIZES, "data"}:
-        header = sql.concat(sql.concat_ws(" ", *(column[size] for size in pictures.SPARK_SIZES)), sql.lit(";"))
-        return sql.concat(sql.lit(pictures.SPARK_IMAGE), header.cast("binary"), column["data"])
+    if fields >= {*images.SPARK_SIZES, "data"}:
+        header = sql.concat(sql.concat_ws(" ", *(column[size] for size in images.SPARK_SIZES)), sql.lit(";"))
+        return sql.concat(sql.lit(images.SPARK_IMAGE), header.cast("binary"), column["data"])
     for field in fields & set(files.CONTENT_FIELDS):
         has_path = column["path"].isNotNull() if "path" in fields else sql.lit(False)
         return sql.coalesce(column[field], sql.when(has_path, sql.lit(files.ONLY_A_PATH)))
@@ -75,13 +69,3 @@ def _file(source: Input, name: str, medium: str) -> Column:
 def stamp_of(path: Column) -> Column:
     """The file's size and time."""
     return sql.udf(lambda cell: None if cell is None else files.stamp(cell), "string")(path)
-
-
-def bound_arrow_batches(spark: SparkSession) -> None:
-    """Spark would hand a worker 10,000 files at once. What the user has set stays."""
-    if int(spark.version.split(".")[0]) >= 4:
-        if spark.sql(f"SET {ARROW_BYTES}").collect()[0].value in ("2147483647", "2147483647b"):
-            spark.conf.set(ARROW_BYTES, str(BYTES_A_BATCH))
-    elif spark.conf.get(ARROW_ROWS) == "10000":
-        spark.conf.set(ARROW_ROWS, str(FILES_A_BATCH))
-        say(f"{ARROW_ROWS} is now {FILES_A_BATCH} in this session, since Spark 3 does not bound a batch by bytes.")

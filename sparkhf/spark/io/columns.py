@@ -85,3 +85,9 @@ def check_key(keys: DataFrame, names: Sequence[str], owner: str) -> None:
             for *key, count in examples
         )
         raise UsageError(f"The key ({', '.join(names)}) must be unique and not null, but {owner} has {shown}.")
+
+
+def trimmed(cell: Column) -> Column:
+    """As text with no space around it, or null if it is blank."""
+    text = sql.regexp_replace(cell.cast("string"), r"(?U)^\s+|\s+$", "")
+    return sql.when(text != "", text)

@@ -7,7 +7,8 @@ from typing import Any
 
 from sparkhf.errors import UsageError
 from sparkhf.progress import say
-from sparkhf.settings.scoring import DoctorSettings, check
+from sparkhf.settings.base import check
+from sparkhf.settings.scoring import DoctorSettings
 from sparkhf.spark.cluster.connect import is_remote
 from sparkhf.spark.cluster.executors import on_executors
 from sparkhf.spark.cluster.node_report import NEEDED, survey

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sparkhf.progress import warn
-from sparkhf.settings.scoring import check
+from sparkhf.settings.base import check
 from sparkhf.settings.training import EvaluateSettings
 from sparkhf.spark.io.tables import job_session, read_input
 from sparkhf.spark.labels.labelled import open_labelled, select_labelled, settled

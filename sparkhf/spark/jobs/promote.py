@@ -9,7 +9,8 @@ from pyspark.sql import SparkSession
 from sparkhf.errors import UsageError
 from sparkhf.models.mlflow.registry import URI, RegisteredModel, check_alias
 from sparkhf.progress import say, warn
-from sparkhf.settings.scoring import ModelSettings, check
+from sparkhf.settings.base import check
+from sparkhf.settings.model import ModelSettings
 from sparkhf.settings.training import PromoteSettings, TrainSettings
 from sparkhf.spark.io.tables import Input, Table, job_session, read_input
 from sparkhf.spark.labels.classes import names_for

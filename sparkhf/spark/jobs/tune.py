@@ -5,17 +5,19 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from sparkhf.errors import RankError, UsageError, first_line, require
 from sparkhf.progress import say, warn
-from sparkhf.settings.scoring import check
+from sparkhf.settings.base import check
 from sparkhf.settings.training import TuneSettings
 from sparkhf.spark.cluster.resources import scheduled_slots
 from sparkhf.spark.cluster.session import is_local
 from sparkhf.spark.jobs.train.training_job import Summary, TrainingJob
 from sparkhf.tracking.plots import curves_picture
 from sparkhf.tracking.run_logger import Logbook
+from sparkhf.training.rank_entry import train_on_rank
 from sparkhf.training.spec import Recipe
 from sparkhf.tuning.search import Search, Trial
 from sparkhf.tuning.space import Space
@@ -124,7 +126,9 @@ class Trials:
         for tries_left in reversed(range(TRIES)):
             (notes := run.attempt / f"ranks-{tries_left}").mkdir()
             try:
-                return None if run.state().finished else self.launch.run(self.job.spark, recipe.fit, notes)
+                if not run.state().finished:
+                    self.launch.run(self.job.spark, partial(train_on_rank, recipe), notes)
+                return
             except RankError:
                 if not tries_left:
                     raise

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
@@ -12,6 +11,8 @@ from pyspark.sql import types as kinds
 
 from sparkhf.errors import UsageError, some
 from sparkhf.settings.training import LabelSettings
+from sparkhf.spark.io.columns import trimmed
+from sparkhf.spark.io.label_metadata import names_in_metadata
 
 MAX_LABELS = 50_000
 # So few whole numbers in a float column may well be classes.
@@ -30,15 +31,6 @@ class Labels:
     numbers: dict[str, int] = field(default_factory=dict)  # by name, where the table holds numbers for its classes
     warnings: list[str] = field(default_factory=list)
     given_names: list[str] = field(default_factory=list)  # by the setting or the column's metadata
-
-
-def names_as_metadata(names: Sequence[str]) -> dict[str, Any]:
-    """In Spark ML's own form, which StringIndexer writes and IndexToString reads."""
-    return {"ml_attr": {"type": "nominal", "vals": list(names)}}
-
-
-def names_in_metadata(column: kinds.StructField) -> list[str]:
-    return list((column.metadata or {}).get("ml_attr", {}).get("vals", []))
 
 
 def names_for(rows: DataFrame, asked: list[str], trained_with: list[str]) -> list[str]:
@@ -112,12 +104,6 @@ def read_labels(rows: DataFrame, settings: LabelSettings, owner: str) -> Labels:
     value = sql.transform(key, lambda each: looked_up(each, name_of)) if is_array else looked_up(key, name_of)
     ordered = list(name_of.values())
     return Labels(problem, value, minus_one, ordered, numbers, warnings + list(_slips(list(name_of), what)), names)
-
-
-def trimmed(cell: Column) -> Column:
-    """As text with no space around it, or null if it is blank."""
-    text = sql.regexp_replace(cell.cast("string"), r"(?U)^\s+|\s+$", "")
-    return sql.when(text != "", text)
 
 
 def _key(cell: Column, kind: kinds.DataType) -> Column:

@@ -19,7 +19,8 @@ from sparkhf.spark.labels.classes import Labels, looked_up
 from sparkhf.spark.labels.labelled import NAMELESS, Labelled
 from sparkhf.spark.labels.ranks import with_rank
 from sparkhf.spark.udf.counting import add_from, tally_counter
-from sparkhf.spark.udf.predict import ShippedModel, workers_usage_errors
+from sparkhf.spark.udf.predict import ShippedModel
+from sparkhf.spark.udf.worker_errors import workers_usage_errors
 from sparkhf.tasks import trainable_task
 from sparkhf.tasks.base import Task
 from sparkhf.tasks.classifier import Classifier

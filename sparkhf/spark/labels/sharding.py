@@ -12,7 +12,7 @@ from pyspark.sql import functions as sql
 
 from sparkhf.spark.cluster.resources import task_slots
 from sparkhf.spark.labels.labelled import Labelled
-from sparkhf.spark.udf.predict import workers_usage_errors
+from sparkhf.spark.udf.worker_errors import workers_usage_errors
 from sparkhf.tasks.objectives.classification import Objective
 from sparkhf.training.shards import Shards, ShardWriter
 from sparkhf.training.spec import StartingModel

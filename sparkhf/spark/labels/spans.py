@@ -10,8 +10,10 @@ from pyspark.sql import types as kinds
 
 from sparkhf.errors import UsageError, some
 from sparkhf.settings.training import LabelSettings
-from sparkhf.spark.labels.classes import MAX_LABELS, Labels, names_in_metadata, trimmed
-from sparkhf.tasks.builtin.token_classification import chunks
+from sparkhf.spark.io.columns import trimmed
+from sparkhf.spark.io.label_metadata import names_in_metadata
+from sparkhf.spark.labels.classes import MAX_LABELS, Labels
+from sparkhf.tasks.inputs.tags import chunks
 
 # `words` has where each word starts, and where one more would; it is null for character spans.
 ENTITIES = "struct<spans:array<struct<start:int,end:int,label:string>>,words:array<int>>"

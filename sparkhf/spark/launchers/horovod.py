@@ -10,7 +10,8 @@ from unittest.mock import patch
 from pyspark.sql import SparkSession
 
 from sparkhf.distributed.network import own_address
-from sparkhf.distributed.supervisor import Assignment, Seat, supervise
+from sparkhf.distributed.rank_info import Seat
+from sparkhf.distributed.supervisor import Assignment, supervise
 from sparkhf.spark.cluster.session import stays_on_loopback
 from sparkhf.spark.launchers.patches import patched
 

@@ -4,7 +4,8 @@ import os
 
 from pyspark.sql import SparkSession
 
-from sparkhf.distributed.supervisor import Assignment, Seat, supervise
+from sparkhf.distributed.rank_info import Seat
+from sparkhf.distributed.supervisor import Assignment, supervise
 from sparkhf.spark.cluster.resources import task_gpu
 
 

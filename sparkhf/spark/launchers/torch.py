@@ -8,7 +8,8 @@ from unittest.mock import patch
 from pyspark import BarrierTaskContext
 from pyspark.sql import SparkSession
 
-from sparkhf.distributed.supervisor import Assignment, Seat, supervise
+from sparkhf.distributed.rank_info import Seat
+from sparkhf.distributed.supervisor import Assignment, supervise
 from sparkhf.spark.cluster.resources import task_gpu
 from sparkhf.spark.cluster.session import stays_on_loopback
 from sparkhf.spark.launchers.patches import patched

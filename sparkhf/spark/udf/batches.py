@@ -8,14 +8,11 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from sparkhf.errors import UsageError
-from sparkhf.tasks.base import MESSAGES, Columns
-from sparkhf.tasks.inputs import files
-from sparkhf.tasks.inputs import images as pictures
+from sparkhf.tasks.base import MESSAGES, TURN, Columns
+from sparkhf.tasks.inputs import files, images
 
 if TYPE_CHECKING:
     from sparkhf.engine.scorer import Cells
-
-TURN = ("role", "content")
 
 
 def rows_of(batch: tuple[Any, ...], columns: Columns) -> list[Cells]:
@@ -48,10 +45,10 @@ def _from_struct(struct: pd.DataFrame, medium: str) -> list[str | bytes | None]:
     if medium == "text":
         raise UsageError('The model takes text, and was given a struct. Name its text field, as in "review.body".')
     fields, any_file = set(struct.columns), Columns("image")
-    if fields >= {*pictures.SPARK_SIZES, "data"}:
+    if fields >= {*images.SPARK_SIZES, "data"}:
         # Null rows have turned the sizes into floats.
-        sizes = struct[list(pictures.SPARK_SIZES)].fillna(-1).astype(int).to_numpy().tolist()
-        headers = (pictures.SPARK_IMAGE + b"%d %d %d;" % tuple(own) for own in sizes)
+        sizes = struct[list(images.SPARK_SIZES)].fillna(-1).astype(int).to_numpy().tolist()
+        headers = (images.SPARK_IMAGE + b"%d %d %d;" % tuple(own) for own in sizes)
         pixels: list[Any] = _cells(struct["data"], any_file)
         return [None if own is None else header + own for header, own in zip(headers, pixels, strict=True)]
     for field in fields & set(files.CONTENT_FIELDS):

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,7 +9,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
-from py4j.protocol import Py4JJavaError
 from pyspark.errors import PySparkException
 from pyspark.sql import Column, SparkSession
 from pyspark.sql.functions import col, pandas_udf
@@ -22,11 +20,11 @@ from sparkhf.engine.worker_metrics import Tally
 from sparkhf.errors import UsageError, first_line
 from sparkhf.models import Bundle, resolve
 from sparkhf.models.in_memory import GENERATING, own_task
-from sparkhf.settings.scoring import ModelSettings, UdfSettings
+from sparkhf.settings.model import ModelSettings, UdfSettings
 from sparkhf.spark.cluster.executors import on_executors
 from sparkhf.spark.cluster.resources import gpu_share
 from sparkhf.spark.cluster.session import spark_session
-from sparkhf.spark.io.cells import bound_arrow_batches
+from sparkhf.spark.udf.arrow_limits import bound_arrow_batches
 from sparkhf.spark.udf.broadcast import Shipment, ship
 from sparkhf.spark.udf.counting import FIELD, RowCounter, tally_counter
 from sparkhf.spark.udf.worker import Predictor
@@ -171,19 +169,3 @@ def _as_json(schema: Any) -> str:
 def ship_model(spark: SparkSession, settings: ModelSettings, task_options: Mapping[str, Any]) -> ShippedModel:
     with ready_model(settings, task_options) as model:
         return model.ship(spark)
-
-
-@contextmanager
-def workers_usage_errors() -> Iterator[None]:
-    """Raises a mistake that only a worker could see as itself, without the traces that Spark wraps it in."""
-    try:
-        yield
-    except (PySparkException, Py4JJavaError) as error:
-        if found := re.search(r"^sparkhf\.errors\.UsageError: (.*)$", str(error), re.MULTILINE):
-            raise UsageError(found[1]) from None
-        if found := re.search(r"^ModuleNotFoundError: No module named '(\w+)", str(error), re.MULTILINE):
-            raise UsageError(
-                f"An executor's Python lacks {found[1]}. Install sparkhf there, with the extras that the driver has, "
-                "or name another Python in PYSPARK_PYTHON. `sparkhf doctor` lists what each node has."
-            ) from error
-        raise

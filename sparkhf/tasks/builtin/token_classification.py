@@ -9,12 +9,12 @@ from typing import Any, Literal
 import numpy as np
 
 from sparkhf.tasks.base import Columns, Prepared, Result, Row, option, softmax
+from sparkhf.tasks.inputs.tags import OUTSIDE, chunks, parse_tag
 from sparkhf.tasks.inputs.windows import Windows
 from sparkhf.tasks.parts import ModelParts
 from sparkhf.tasks.text import TextEncoder
 from sparkhf.tasks.text_task import OVERLAP, TextOptions, TextTask
 
-OUTSIDE = "O"
 DEFAULT_AGGREGATION = "first"
 # From here on, Unicode has the scripts that are written without spaces.
 FIRST_CJK = "\u2e80"
@@ -25,26 +25,6 @@ class EntityOptions(TextOptions):
     aggregation: Literal["first", "average", "max", "simple", "none"] | None = option(
         "how tokens' tags become entities; by default first, which keeps words whole"
     )
-
-
-def parse_tag(tag: str) -> tuple[str, str]:
-    """Its place in an entity, as one of BIES or O, and the entity's label. A bare label counts as inside."""
-    if tag[1:2] == "-" and tag[0] in "BIESLU":
-        return {"L": "E", "U": "S"}.get(tag[0], tag[0]), tag[2:]
-    return (OUTSIDE, "") if tag == OUTSIDE else ("I", tag)
-
-
-def chunks(tags: Sequence[str]) -> list[tuple[int, int, str]]:
-    """The first and last place of each entity, and its label."""
-    found: list[tuple[int, int, str]] = []
-    open_label = None
-    for place, (position, label) in enumerate(map(parse_tag, tags)):
-        if position in "IE" and label == open_label:
-            found[-1] = (found[-1][0], place, label)
-        elif position != OUTSIDE:
-            found.append((place, place, label))
-        open_label = label if position in "BI" else None
-    return found
 
 
 class TokenClassification(TextTask):

@@ -15,7 +15,7 @@ import numpy as np
 
 from sparkhf.errors import RowError, UsageError
 from sparkhf.tasks.base import Prepared, Result
-from sparkhf.tasks.builtin.token_classification import OUTSIDE
+from sparkhf.tasks.inputs.tags import OUTSIDE
 from sparkhf.tasks.inputs.windows import Windows
 from sparkhf.tasks.objectives import metrics
 from sparkhf.tasks.objectives.classification import Judged, Objective

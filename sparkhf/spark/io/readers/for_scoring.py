@@ -10,7 +10,8 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
 from sparkhf.errors import UsageError, some
-from sparkhf.settings.scoring import InferSettings, mounted
+from sparkhf.settings.base import mounted
+from sparkhf.settings.scoring import InferSettings
 from sparkhf.spark.cluster.overrides import setting
 from sparkhf.spark.io.readers import delimited, structured
 from sparkhf.spark.io.readers.files import DOCUMENTS, FORMATS, format_of, local_files

@@ -7,8 +7,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 
 from sparkhf.errors import UsageError
-from sparkhf.spark.io.columns import quoted
-from sparkhf.spark.labels.classes import trimmed
+from sparkhf.spark.io.columns import quoted, trimmed
 
 INTEGER = r"^[+-]?(0|[1-9]\d{0,17})$"
 NUMBER = r"^[+-]?((0|[1-9]\d{0,17})(MARK\d*)?|MARK\d+)([eE][+-]?\d+)?$"

@@ -15,7 +15,7 @@ from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, DataFrameReader, SparkSession
 
 from sparkhf.errors import UsageError, first_line
-from sparkhf.spark.labels.classes import names_as_metadata
+from sparkhf.spark.io.label_metadata import names_as_metadata
 
 
 def read_parquet(spark: SparkSession, files: Sequence[str], folder: str | None = None) -> DataFrame:

@@ -11,7 +11,8 @@ from sparkhf.progress import progress
 from sparkhf.spark.cluster.resources import task_count, task_slots
 from sparkhf.spark.jobs.infer.layout import hash_in
 from sparkhf.spark.udf.counting import counted, tally_counter
-from sparkhf.spark.udf.predict import ReadyModel, workers_usage_errors
+from sparkhf.spark.udf.predict import ReadyModel
+from sparkhf.spark.udf.worker_errors import workers_usage_errors
 
 Keep = Callable[[DataFrame], None]
 

@@ -12,18 +12,19 @@ from pyspark.sql import types as kinds
 
 from sparkhf.errors import UsageError, some, without_password
 from sparkhf.progress import say, warn
-from sparkhf.settings.scoring import check
+from sparkhf.settings.base import check
 from sparkhf.settings.training import LabelSettings, PrepareSettings
 from sparkhf.spark.cluster.caching import kept
 from sparkhf.spark.cluster.connect import is_frame
 from sparkhf.spark.cluster.work_dir import scratch_folder
 from sparkhf.spark.io.cells import holds_words, type_of, usual_names
 from sparkhf.spark.io.columns import find_column, quoted
+from sparkhf.spark.io.label_metadata import names_as_metadata, names_in_metadata
 from sparkhf.spark.io.output import Output
 from sparkhf.spark.io.readers.for_prepare import read_splits
 from sparkhf.spark.io.tables import FORGETFUL, Input, forgets_tables, is_path, job_session
 from sparkhf.spark.jobs.prepare.stale_splits import split_table_name, stale_tables
-from sparkhf.spark.labels.classes import MAX_LABELS, names_as_metadata, names_in_metadata, read_labels
+from sparkhf.spark.labels.classes import MAX_LABELS, read_labels
 from sparkhf.spark.labels.stratify import SPLIT, with_split
 from sparkhf.tasks import TASKS
 

@@ -17,7 +17,7 @@ from sparkhf.spark.labels.labelled import Labelled, open_labelled, select_labell
 from sparkhf.spark.labels.sharding import survey
 from sparkhf.tasks.base import Task
 from sparkhf.tasks.builtin.text_generation import TextGeneration
-from sparkhf.tasks.builtin.token_classification import OUTSIDE
+from sparkhf.tasks.inputs.tags import OUTSIDE
 from sparkhf.tasks.objectives.classification import OBJECTIVES, Objective
 from sparkhf.tasks.objectives.generation import Texts
 from sparkhf.tasks.objectives.metrics import check_metric

@@ -1,14 +1,16 @@
 """The training job: shard the rows, run the ranks, then measure, log, register and promote the best model."""
 
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from sparkhf.errors import UsageError
 from sparkhf.progress import progress, say
-from sparkhf.settings.scoring import check
+from sparkhf.settings.base import check
 from sparkhf.settings.training import TrainSettings
 from sparkhf.spark.jobs.train.training_job import Summary, TrainingJob
 from sparkhf.tracking.run_logger import Logbook
+from sparkhf.training.rank_entry import train_on_rank
 from sparkhf.training.spec import Recipe
 
 
@@ -56,5 +58,5 @@ def _fit(job: TrainingJob, recipe: Recipe, logbook: Logbook) -> None:
     if not seen.finished:
         total = len(recipe.training) * settings.epochs
         with progress("Training", total, follow, note, starts_late=True):
-            launch.run(job.spark, recipe.fit, recipe.run.attempt)
+            launch.run(job.spark, partial(train_on_rank, recipe), recipe.run.attempt)
     logbook.log_curves(recipe.run.state(), recipe.epoch_steps)

@@ -10,17 +10,17 @@ from sparkhf.errors import UsageError, require
 from sparkhf.models import resolve
 from sparkhf.models.mlflow.registry import RegisteredModel, check_alias
 from sparkhf.progress import warn
-from sparkhf.settings.scoring import ModelSettings
+from sparkhf.settings.model import ModelSettings
 from sparkhf.settings.training import LoopSettings, TrainSettings
 from sparkhf.spark.cluster.connect import require_classic
 from sparkhf.spark.cluster.work_dir import shared_folder
-from sparkhf.spark.io.cells import bound_arrow_batches
 from sparkhf.spark.io.tables import job_session
 from sparkhf.spark.jobs.promote import Promotion, challenge
 from sparkhf.spark.jobs.train.data import Tables
 from sparkhf.spark.labels.measure import measure
 from sparkhf.spark.labels.sharding import write_shards
 from sparkhf.spark.launchers import Launch, plan_launch
+from sparkhf.spark.udf.arrow_limits import bound_arrow_batches
 from sparkhf.spark.udf.broadcast import shipped_briefly
 from sparkhf.spark.udf.predict import ShippedModel, ready_model
 from sparkhf.tasks import task_to_train, trainable_task
