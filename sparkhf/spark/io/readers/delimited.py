@@ -7,12 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
-from math import inf
 from pathlib import Path
 from typing import IO, Any
 from uuid import uuid4
 
-import charset_normalizer
+import chardet
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pyspark.sql import DataFrame, SparkSession
@@ -29,8 +28,11 @@ DELIMITERS = ",\t;|"
 HEAD_LINES = 100
 ROWS_AT_ONCE = 10_000
 NO_DELIMITER = "\x1f"
-# What spreadsheets save, as told from the start of a file.
-ENCODINGS, SAMPLE_BYTES = ["utf_8", "utf_16", "cp1252"], 16 << 20
+# The encodings that spreadsheets save, by chardet's name for each, with the codec that reads it.
+CODECS = {"ascii": "utf-8-sig", "utf-8": "utf-8-sig", "utf-8-sig": "utf-8-sig", "utf-16": "utf-16", "cp1252": "cp1252"}
+DETECTED_BYTES = 16 << 20
+# chardet calls a file binary if it has many control characters, as logs and files with the delimiter \x01 do.
+CONTROLS_TO_SPACES = bytes.maketrans(bytes(range(32)), b" " * 32)
 
 
 @dataclass(frozen=True)
@@ -97,12 +99,12 @@ def read_files(spark: SparkSession, files: Sequence[str], reading: Reading, fold
 
 
 def _encoding_of(file: str) -> str:
+    """Returns the codec for the file's encoding, as chardet detects it."""
+    detector = chardet.UniversalDetector(max_bytes=DETECTED_BYTES, include_encodings=CODECS, compat_names=False)
     with _open(file, "latin-1") as text:
-        sample = (text.read(SAMPLE_BYTES) + text.readline(SAMPLE_BYTES)).encode("latin-1")
-    sample = sample.removesuffix(b"\n") if len(sample) > SAMPLE_BYTES else sample  # half a UTF-16 character
-    # Its ranking by how natural the text looks takes some UTF-8 for cp1252, so the first that fits is taken.
-    fitting = {match.encoding for match in charset_normalizer.from_bytes(sample, threshold=inf, cp_isolation=ENCODINGS)}
-    return next((name for name in ENCODINGS if name in fitting), "utf_8").replace("utf_8", "utf-8-sig")
+        while not detector.done and (block := text.read(1 << 20)):
+            detector.feed(block.encode("latin-1").translate(CONTROLS_TO_SPACES))
+    return CODECS[detector.close()["encoding"] or ""]
 
 
 @contextmanager
