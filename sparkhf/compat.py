@@ -1,4 +1,7 @@
-"""The one place that knows how versions of transformers and torch differ."""
+"""How the versions of transformers and torch differ, and every use of their private names.
+
+DeepSpeed's and cloudpickle's private names are here too. PySpark's are in `sparkhf.spark.cluster.compat`.
+"""
 
 import json
 from collections.abc import Iterator
@@ -8,6 +11,8 @@ from typing import Any
 
 from sparkhf.errors import UsageError
 
+# The method in which a transformers pipeline runs its model, as a traceback names it.
+PIPELINE_FORWARD_METHOD = "_forward"
 # A pipeline object travels as these, and only between processes that have the same versions.
 PIPELINE_FILE, PIPELINE_NOTE = "pipeline.pickle", "pipeline.json"
 # Beside the weights of a model trained with "qat": what its rounding was set by. The number is the format's.
@@ -85,3 +90,67 @@ def has_fused_adamw(device_type: str) -> bool:
     import torch
 
     return device_type == "cuda" or torch.__version__ >= "2.4"
+
+
+def scale_in_place(tensors: list[Any], factor: float) -> None:
+    """Multiplies all tensors by a number, in one kernel launch on a GPU."""
+    import torch
+
+    torch._foreach_mul_(tensors, factor)
+
+
+def onednn_supports_bf16() -> bool:
+    """Returns whether oneDNN has bf16 kernels for this CPU."""
+    import torch
+
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def onednn_prepack(weight: Any, expected_rows: int) -> Any:
+    """Returns a copy of a linear layer's weight, in the layout in which oneDNN multiplies that many rows fastest."""
+    import torch
+
+    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), expected_rows)
+
+
+def onednn_linear() -> Any:
+    """Returns oneDNN's linear operator. It takes the input, weight, bias, and a fused activation with its options."""
+    import torch
+
+    return torch.ops.mkldnn._linear_pointwise
+
+
+def disable_deepspeed_op(deepspeed: Any, name: str) -> None:
+    """Keeps the imported DeepSpeed module from compiling one of its optional operators."""
+    deepspeed.ops.__compatible_ops__[name] = False
+
+
+def is_cloudpickle_class_id(text: str) -> bool:
+    """Returns whether the text is one of the random ids that cloudpickle gives the classes that it pickles by value."""
+    import cloudpickle
+
+    return text in cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID
+
+
+def pipeline_preprocess_arguments(pipeline: Any) -> dict[str, Any]:
+    """Returns the arguments that a transformers pipeline was built with, for its `preprocess`."""
+    return pipeline._preprocess_params
+
+
+def pipeline_postprocess_arguments(pipeline: Any) -> dict[str, Any]:
+    """Returns the arguments that a transformers pipeline was built with, for its `postprocess`."""
+    return pipeline._postprocess_params
+
+
+def pipeline_generate_arguments(pipeline: Any) -> dict[str, Any]:
+    """Returns the arguments of `generate` that a pipeline was built with. Each version keeps them in another place."""
+    given = {**getattr(pipeline, "_generate_kwargs", {}), **pipeline._forward_params}
+    config = given.pop("generation_config", None)
+    from_config = config.to_diff_dict() if config else {}
+    nested = given.pop("generate_kwargs", {})
+    return {**from_config, **nested, **given}
+
+
+def pipeline_generation_defaults(pipeline: Any) -> dict[str, Any]:
+    """Returns the defaults, such as sampling, that a pipeline's class puts over those of its model."""
+    return getattr(pipeline, "_generation_defaults", {})

@@ -19,7 +19,15 @@ class RowError(ValueError):
 
 
 class RankError(RuntimeError):
-    """A rank of a distributed run failed or died. The message holds that rank's own error."""
+    """A rank of a distributed run failed or died. The message holds that rank's own error, and its last output."""
+
+    def __init__(self, *args: object, output: str = "") -> None:
+        super().__init__(*args)
+        self.output = output
+
+    def __str__(self) -> str:
+        error = super().__str__()
+        return f"{error.rstrip()}\nIts last output:\n{self.output}" if self.output else error
 
 
 def require(package: str, purpose: str, extra: str | None = None) -> None:

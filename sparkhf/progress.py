@@ -3,10 +3,12 @@
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tqdm import tqdm
+
+from sparkhf.log import is_interactive
 
 SECONDS_BETWEEN_LOG_LINES = 15
 LAYOUT = (
@@ -25,25 +27,6 @@ class _Lines:
         pass
 
 
-def say(message: str) -> None:
-    if _is_live():
-        tqdm.write(message, file=sys.stderr)  # above any bar
-    else:
-        print(message, file=sys.stderr, flush=True)
-
-
-def warn(warnings: Iterable[str]) -> list[str]:
-    """Shows the warnings, and returns them for the summary."""
-    distinct = list(dict.fromkeys(warnings))
-    for warning in distinct:
-        say(f"Warning: {warning}")
-    return distinct
-
-
-def _is_live() -> bool:
-    return sys.stderr.isatty() or "ipykernel" in sys.modules
-
-
 @contextmanager
 def progress(
     title: str, total: int, done: Callable[[], int], note: Callable[[], str] = str, starts_late: bool = False
@@ -52,7 +35,7 @@ def progress(
 
     If it `starts_late`, the clock starts with the first rows done, so that start-up does not skew the time left.
     """
-    live = _is_live()
+    live = is_interactive()
     stop, waiting = threading.Event(), starts_late
     file = sys.stderr if live else _Lines()
     with tqdm(

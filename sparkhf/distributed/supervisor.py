@@ -18,11 +18,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from sparkhf.distributed.messages import read_note, write_note
 from sparkhf.distributed.rank_info import Seat
 from sparkhf.errors import RankError, UsageError
+from sparkhf.log import logger
 
 if TYPE_CHECKING:
     from sparkhf.distributed.process_groups import Gang
@@ -55,7 +56,7 @@ class Assignment:
         # Nodes' clocks differ, so failures are ordered by how many came before. One with no last words is the cause.
         order = -1 if sudden else len(self.notes("failed"))
         with suppress(FileNotFoundError):
-            write_note(self.note(rank, "failed"), {"order": order, "message": message, "usage": usage})
+            write_note(self.note(rank, "failed"), {"rank": rank, "order": order, "message": message, "usage": usage})
 
     def raise_failure(self) -> None:
         """Returns only if all ranks finished."""
@@ -63,7 +64,12 @@ class Assignment:
             raise UsageError("Another run with the same data and settings took this one over, or its folder is gone.")
         if failures := [read_note(path) for path in self.notes("failed")]:
             first: dict[str, Any] = min(failures, key=lambda failure: failure["order"])
-            raise (UsageError if first["usage"] else RankError)(first["message"])
+            output = (read_note(self.note(first["rank"], "output")) or "").strip()
+            if not first["usage"]:
+                raise RankError(first["message"], output=output)
+            if output:
+                logger.info(f"The last output of rank {first['rank']}:\n{output}")
+            raise UsageError(first["message"])
         if len(self.notes("done")) < self.size:
             raise UsageError(self.why_unseen())
 
@@ -78,6 +84,8 @@ def supervise(assignment: Assignment, seat: Seat, environment: Mapping[str, str]
     write_note(assignment.note(seat.rank, "here"), socket.gethostname())
     # Spark puts the files of --py-files on the path of its own workers only.
     environment = {**environment, **assignment.environment, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    # What a rank has printed must be in its log even if it is killed.
+    environment["PYTHONUNBUFFERED"] = "1"
     if names := assignment.interfaces:
         # NCCL takes a name for a prefix unless "=" leads. Horovod's Gloo takes one interface.
         listed = ",".join(names)
@@ -101,12 +109,27 @@ def supervise(assignment: Assignment, seat: Seat, environment: Mapping[str, str]
             child.kill()
         if code == 0:
             write_note(assignment.note(seat.rank, "done"), True)
-        elif code is not None and not assignment.note(seat.rank, "failed").exists():
-            log.seek(max(0, log.seek(0, os.SEEK_END) - LOG_TAIL_BYTES))
-            how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-            hint = " A lack of memory does that." if code == -signal.SIGKILL else ""
-            message = f"Rank {seat.rank} on {socket.gethostname()} {how}.{hint} Its last output:\n"
-            assignment.report_failure(seat.rank, message + log.read().decode(errors="replace"), sudden=code < 0)
+            return
+        has_reported = assignment.note(seat.rank, "failed").exists()
+        if code is not None and not has_reported:
+            assignment.report_failure(seat.rank, _describe_exit(seat.rank, code), sudden=code < 0)
+        if code is not None or has_reported:
+            _leave_output(assignment, seat.rank, log)
+
+
+def _describe_exit(rank: int, code: int) -> str:
+    """Returns the error for a rank that ended without reporting one of its own."""
+    how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+    hint = " A lack of memory does that." if code == -signal.SIGKILL else ""
+    return f"Rank {rank} on {socket.gethostname()} {how}.{hint}"
+
+
+def _leave_output(assignment: Assignment, rank: int, log: IO[bytes]) -> None:
+    """Passes the end of what a failed rank wrote to stdout and stderr on to the driver."""
+    size = log.seek(0, os.SEEK_END)
+    log.seek(max(0, size - LOG_TAIL_BYTES))
+    with suppress(FileNotFoundError):  # Another run has taken this one over, and removed its folder.
+        write_note(assignment.note(rank, "output"), log.read().decode(errors="replace"))
 
 
 def _wait(child: subprocess.Popen[bytes], assignment: Assignment, rank: int) -> int | None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from sparkhf import compat
 from sparkhf.compat import quiet_transformers
 from sparkhf.errors import UsageError
 from sparkhf.models.files import edit_json
@@ -64,16 +65,19 @@ def save_pipeline(pipeline: Any, folder: Path) -> Folder:
                 processor.save_pretrained(folder)
     if pipeline.tokenizer is not None:
         save_tokenizer(pipeline.tokenizer, folder)
-    if function := pipeline._postprocess_params.get("function_to_apply"):
+    if function := compat.pipeline_postprocess_arguments(pipeline).get("function_to_apply"):
         edit_json(folder / "config.json", sparkhf_function_to_apply=getattr(function, "value", function))
     return Folder(folder)
 
 
 def pipeline_settings(pipeline: Any) -> dict[str, Any]:
     """The settings that a pipeline was built with, under sparkhf's names."""
-    task, arguments = own_task(pipeline), {**pipeline._preprocess_params, **pipeline._postprocess_params}
+    task, arguments = (
+        own_task(pipeline),
+        {**compat.pipeline_preprocess_arguments(pipeline), **compat.pipeline_postprocess_arguments(pipeline)},
+    )
     if task == "automatic-speech-recognition":
-        arguments["generate_kwargs"] = _generate_arguments(pipeline) or None
+        arguments["generate_kwargs"] = compat.pipeline_generate_arguments(pipeline) or None
     if task in GENERATING:
         task = pipeline.task if str(pipeline.task).startswith("translation_") else task
         return _generating(task, pipeline)
@@ -85,25 +89,18 @@ def pipeline_settings(pipeline: Any) -> dict[str, Any]:
     return settings_of(task, {**arguments, **arguments.get("tokenize_kwargs", {})})
 
 
-def _generate_arguments(pipeline: Any) -> dict[str, Any]:
-    """Versions of transformers keep them in different places."""
-    given = {**getattr(pipeline, "_generate_kwargs", {}), **pipeline._forward_params}
-    config = given.pop("generation_config", None)
-    return {**(config.to_diff_dict() if config else {}), **given.pop("generate_kwargs", {}), **given}
-
-
 def _generating(task: str | None, pipeline: Any) -> dict[str, Any]:
     """A pipeline has defaults of its own, such as sampling, over the model's."""
     config = getattr(pipeline, "generation_config", None) or pipeline.model.generation_config
     own, given = (
-        {**getattr(pipeline, "_generation_defaults", {}), **config.to_diff_dict()},
-        _generate_arguments(pipeline),
+        {**compat.pipeline_generation_defaults(pipeline), **config.to_diff_dict()},
+        compat.pipeline_generate_arguments(pipeline),
     )
     given.pop("prefix_length", None)
     generation = {name: value for name, value in {**own, **given}.items() if not name.startswith(("_", "transformers"))}
     if "max_length" in given and "max_new_tokens" not in given:
         generation.pop("max_new_tokens", None)
-    prefix = pipeline._preprocess_params.get("prefix") or getattr(pipeline, "prefix", None)
+    prefix = compat.pipeline_preprocess_arguments(pipeline).get("prefix") or getattr(pipeline, "prefix", None)
     generation = {"do_sample": False, "num_beams": 1, **generation}
     return {"task": task, "options": {"generation": generation, **({"prefix": prefix} if prefix else {})}}
 

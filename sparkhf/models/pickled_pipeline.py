@@ -14,7 +14,7 @@ from typing import Any
 
 import cloudpickle
 
-from sparkhf.compat import PIPELINE_FILE, PIPELINE_NOTE
+from sparkhf.compat import PIPELINE_FILE, PIPELINE_NOTE, is_cloudpickle_class_id
 from sparkhf.errors import UsageError, first_line
 
 WEIGHTS = "pipeline.safetensors"
@@ -90,7 +90,7 @@ class _Pickler(cloudpickle.Pickler):
             return type(value).__name__, self.tensors.setdefault(id(value), (str(len(self.tensors)), value))[0]
         if type(value) is set and all(type(each) is str for each in value):
             return "set", sorted(value)
-        if type(value) is str and value in cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID:
+        if type(value) is str and is_cloudpickle_class_id(value):
             return "random id of a class", None
         return None
 

@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from pyspark import ml
-from pyspark.ml.param import Param, Params, TypeConverters
+from pyspark.ml.param import Param, TypeConverters
 from pyspark.ml.param.shared import HasInputCols, HasLabelCol, HasOutputCol
 from pyspark.ml.util import DefaultParamsReadable, DefaultParamsWritable
 from pyspark.sql import DataFrame
 
 from sparkhf.errors import UsageError
+from sparkhf.spark.cluster import compat
 from sparkhf.spark.io.columns import check_is_free, find_column, in_backticks
 from sparkhf.spark.io.tables import Input
 
@@ -37,9 +38,9 @@ def _as_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class _Stage(HasInputCols, HasOutputCol, DefaultParamsReadable, DefaultParamsWritable):
-    model: Param = Param(Params._dummy(), "model", "a hub id, a folder or an MLflow URI", _as_reference)
-    settings: Param = Param(Params._dummy(), "settings", "sparkhf's other settings", _as_settings)
-    format: Param = Param(Params._dummy(), "format", "of the saved stage", TypeConverters.toInt)
+    model: Param = Param(compat.param_placeholder(), "model", "a hub id, a folder or an MLflow URI", _as_reference)
+    settings: Param = Param(compat.param_placeholder(), "settings", "sparkhf's other settings", _as_settings)
+    format: Param = Param(compat.param_placeholder(), "format", "of the saved stage", TypeConverters.toInt)
 
     def _start(self, model: Any, columns: str | Sequence[str], output: str, settings: Mapping[str, Any]) -> None:
         for name in settings:
@@ -47,17 +48,17 @@ class _Stage(HasInputCols, HasOutputCol, DefaultParamsReadable, DefaultParamsWri
                 own = (param.name for param in self.params if "Col" in param.name)
                 raise UsageError(f'A stage has no "{name}". Its columns are named by {", ".join(own)}.')
         given = dict(settings)
-        self._setDefault(outputCol="prediction")
+        compat.set_param_defaults(self, outputCol="prediction")
         self.setInputCols(columns).setOutputCol(output)
-        self._set(settings=_as_settings({**given.pop("settings", {}), **given}), format=FORMAT_VERSION)
+        compat.set_params(self, settings=_as_settings({**given.pop("settings", {}), **given}), format=FORMAT_VERSION)
         if model is not None:  # Spark makes a stage with no arguments, and then loads them
-            self._set(model=_as_reference(model))
+            compat.set_params(self, model=_as_reference(model))
 
     def setInputCols(self: Stage, value: str | Sequence[str]) -> Stage:
-        return self._set(inputCols=[value] if isinstance(value, str) else list(value))
+        return compat.set_params(self, inputCols=[value] if isinstance(value, str) else list(value))
 
     def setOutputCol(self: Stage, value: str) -> Stage:
-        return self._set(outputCol=value)
+        return compat.set_params(self, outputCol=value)
 
     def _arguments(self, dataset: DataFrame) -> dict[str, Any]:
         if (found := self.getOrDefault(self.format)) > FORMAT_VERSION:
@@ -112,7 +113,7 @@ class Estimator(_Stage, HasLabelCol, ml.Estimator):
         self.setLabelCol(labelCol)
 
     def setLabelCol(self, value: str) -> "Estimator":
-        return self._set(labelCol=value)
+        return compat.set_params(self, labelCol=value)
 
     def _fit(self, dataset: DataFrame) -> Transformer:
         from sparkhf.spark.jobs.train.job import train

@@ -4,9 +4,9 @@ Unlike the engine's packed encoder, it calls the model's own modules, so that ad
 hooks all take part. It needs only torch and transformers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -72,8 +72,22 @@ class PackedLearning:
         base = self.model.base_model
         pooler = None if self.per_token else getattr(base, "pooler", None)
         given = BodyOutput(last_hidden_state=hidden, pooler_output=pooler and pooler(hidden))
-        with patch.object(base, "forward", lambda *_, **__: given):
+        with _answering_with(base, given):
             output = self.model(input_ids=None, return_dict=True)
         if "start_logits" in output:
             return torch.stack([output.start_logits[0], output.end_logits[0]], dim=1)
         return output.logits[0] if self.per_token else output.logits
+
+
+@contextmanager
+def _answering_with(module: torch.nn.Module, output: Any) -> Iterator[None]:
+    """Makes the module return `output` from every call while the block runs, without computing anything."""
+    instance_forward = vars(module).get("forward")
+    module.forward = lambda *_, **__: output
+    try:
+        yield
+    finally:
+        if instance_forward is None:
+            del module.forward
+        else:
+            module.forward = instance_forward

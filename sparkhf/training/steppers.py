@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from sparkhf.compat import has_fused_adamw
+from sparkhf.compat import has_fused_adamw, scale_in_place
 from sparkhf.distributed.compression import CompressedExchange
 from sparkhf.distributed.process_groups import Gang
 from sparkhf.engine.forward.linear import HALF_TYPES
@@ -61,7 +61,7 @@ class PlainStepper:
         gradients = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
         norm = float(torch.stack([flat.dot(flat) for flat in map(torch.flatten, gradients)]).sum().sqrt())
         if 0 < self.settings.max_grad_norm < norm:
-            torch._foreach_mul_(gradients, self.settings.max_grad_norm / (norm + 1e-6))
+            scale_in_place(gradients, self.settings.max_grad_norm / (norm + 1e-6))
         rate = self.settings.learning_rate * rate_factor
         for group in self.optimizer.param_groups:
             group["lr"] = rate

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from sparkhf.compat import disable_deepspeed_op
 from sparkhf.engine.forward.padded import PaddedModel, Side
 from sparkhf.engine.model import Model
 from sparkhf.errors import require
@@ -22,7 +23,7 @@ def import_deepspeed(device_kind: str) -> Any:
     import deepspeed
 
     # On a CPU it would first spend a minute compiling an all-reduce that works only within one node.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    disable_deepspeed_op(deepspeed, "deepspeed_shm_comm")
     if (taken := deepspeed.get_accelerator().device_name()) != device_kind:
         raise RuntimeError(f"this process has already set DeepSpeed up for the device {taken}")
     return deepspeed

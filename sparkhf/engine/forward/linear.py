@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sparkhf import compat
+
 Linear = Callable[[Tensor], Tensor]
 # From a layer's name, weight and bias.
 MakeLinear = Callable[[str, Tensor, Tensor], Linear]
@@ -77,12 +79,12 @@ class Int8Linear:
 
 def _in_onednn(weight: Tensor, bias: Tensor, prepacks: bool) -> Linear:
     """A weight that is not prepacked stays where it is mapped, and is as quick for many tokens."""
-    own = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 64) if prepacks else weight
+    own = compat.onednn_prepack(weight, expected_rows=64) if prepacks else weight
 
     def linear(x: Tensor) -> Tensor:
         if not len(x):
             return bias.new_empty(0, len(bias))
-        return torch.ops.mkldnn._linear_pointwise(x.to(bias.dtype), own, bias, "none", [], "")
+        return compat.onednn_linear()(x.to(bias.dtype), own, bias, "none", [], "")
 
     return linear
 
@@ -103,7 +105,7 @@ def linear_maker(precision: str, statistics: Statistics, prepacks: bool = False)
     def make(name: str, weight: Tensor, bias: Tensor) -> Linear:
         if precision == "int8" and name in statistics:
             return Int8Linear(weight, bias, statistics[name])
-        if precision == "bf16" and weight.is_cpu and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        if precision == "bf16" and weight.is_cpu and compat.onednn_supports_bf16():
             return _in_onednn(weight.bfloat16(), bias.bfloat16(), prepacks=True)
         if dtype := HALF_TYPES.get(precision):
             half_weight, half_bias = weight.to(dtype), bias.to(dtype)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sparkhf.compat import quiet_transformers
+from sparkhf.compat import PIPELINE_FORWARD_METHOD, quiet_transformers
 from sparkhf.engine.model import Model
 from sparkhf.engine.runner import Fetch
 from sparkhf.errors import RowError
@@ -43,7 +43,7 @@ class PipelineRunner:
             # Without its message, which may quote the row.
             if "preprocess" in steps and not isinstance(error, RuntimeError):
                 return RowError(f"The pipeline's preprocess refused the row with {type(error).__name__}.")
-            if "_forward" in steps and self._is_too_long(cells):
+            if PIPELINE_FORWARD_METHOD in steps and self._is_too_long(cells):
                 return RowError("The text has more tokens than the model reads, and the pipeline does not cut it.")
             raise
 

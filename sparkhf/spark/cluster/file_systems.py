@@ -11,6 +11,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
 from sparkhf.errors import UsageError
+from sparkhf.spark.cluster import compat
 from sparkhf.spark.cluster.connect import is_remote
 
 MOST_LISTED = 1000
@@ -37,8 +38,8 @@ class Hadoop:
         self.spark = spark
 
     def _open(self, path: str) -> tuple[Any, Any]:
-        hadoop_path = self.spark._jvm.org.apache.hadoop.fs.Path(path)
-        return hadoop_path.getFileSystem(self.spark._jsparkSession.sessionState().newHadoopConf()), hadoop_path
+        hadoop_path = compat.jvm().org.apache.hadoop.fs.Path(path)
+        return hadoop_path.getFileSystem(compat.java_session(self.spark).sessionState().newHadoopConf()), hadoop_path
 
     def qualify(self, path: str) -> str:
         files, hadoop_path = self._open(_as_spark_has_it(path))
@@ -75,8 +76,8 @@ class Hadoop:
 
     def read_by(self, rows: DataFrame) -> list[str]:
         """Read from the query itself, because `inputFiles` is empty once it is cached."""
-        of_files = self.spark._jvm.Class.forName("org.apache.spark.sql.execution.datasources.HadoopFsRelation")
-        plan = rows._jdf.queryExecution().analyzed()
+        of_files = compat.jvm().Class.forName("org.apache.spark.sql.execution.datasources.HadoopFsRelation")
+        plan = compat.analyzed_plan(rows)
         leaves = [
             leaf for part in (plan, *_scala_items(plan.subqueriesAll())) for leaf in _scala_items(part.collectLeaves())
         ]

@@ -8,6 +8,7 @@ from typing import Any
 
 from pyspark.sql import SparkSession
 
+from sparkhf.spark.cluster import compat
 from sparkhf.spark.cluster.connect import is_remote
 
 
@@ -28,7 +29,8 @@ _remote_writes_lock = threading.RLock()
 def setting(spark: SparkSession, name: str, value: str) -> Iterator[None]:
     """Changes a setting of the session while the block runs. The last such block to end puts the original back."""
     # Many Python objects can stand for one session.
-    key = (getattr(spark, "client" if is_remote(spark) else "_jsparkSession"), name)
+    session: Any = spark.client if is_remote(spark) else compat.java_session(spark)  # type: ignore[operator]
+    key = (session, name)
     with _overrides_lock:
         override = _overrides.get(key) or _Override(spark.conf.get(name, None))
         spark.conf.set(name, value)

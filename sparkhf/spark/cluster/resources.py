@@ -6,6 +6,7 @@ from pyspark import TaskContext
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as sql
 
+from sparkhf.spark.cluster import compat
 from sparkhf.spark.cluster.connect import is_remote
 from sparkhf.spark.cluster.session import allocates_dynamically, cluster_setting, is_local
 
@@ -71,7 +72,7 @@ def scheduled_slots(spark: SparkSession, wanted: int = 1) -> int:
 
 
 def _registered_slots(spark: SparkSession) -> int:
-    context = spark.sparkContext._jsc.sc()
+    context = compat.java_context(spark).sc()
     return context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile())
 
 

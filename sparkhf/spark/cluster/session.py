@@ -9,13 +9,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pyspark
-from pyspark import SparkConf, SparkContext
+from pyspark import SparkConf
 from pyspark.errors import PySparkException
-from pyspark.find_spark_home import _find_spark_home
 from pyspark.sql import SparkSession
 
 from sparkhf.errors import UsageError
-from sparkhf.spark.cluster import delta_jars
+from sparkhf.spark.cluster import compat, delta_jars
 from sparkhf.spark.cluster.connect import is_remote
 from sparkhf.spark.cluster.executors import send_code
 
@@ -41,7 +40,9 @@ def spark_session(conf: Mapping[str, str] | None = None) -> SparkSession:
 def session_with(conf: Mapping[str, str], defaults: Mapping[str, str]) -> SparkSession:
     """`conf` beats what spark-submit was given, and that beats `defaults`."""
     # The active session belongs to one thread; a notebook's other threads find it as the default one.
-    spark = SparkSession.getActiveSession() or (SparkSession.builder.getOrCreate() if _has_default() else None)
+    spark = SparkSession.getActiveSession() or (
+        SparkSession.builder.getOrCreate() if compat.has_default_session() else None
+    )
     if spark is None and ("spark.remote" in conf or "SPARK_REMOTE" in os.environ):
         spark = SparkSession.builder.config(map={**conf}).getOrCreate()
     spark = spark or _new_session(conf, defaults)
@@ -53,16 +54,11 @@ def session_with(conf: Mapping[str, str], defaults: Mapping[str, str]) -> SparkS
     return spark
 
 
-def _has_default() -> bool:
-    connect = sys.modules.get("pyspark.sql.connect.session")
-    return bool(SparkContext._active_spark_context or (connect and connect.SparkSession._default_session))
-
-
 def _new_session(conf: Mapping[str, str], defaults: Mapping[str, str]) -> SparkSession:
-    own_jars = Path(_find_spark_home(), "jars")
+    own_jars = compat.spark_home() / "jars"
     launch = dict(conf)
     # Under spark-submit the JVM is up already, and its class path can no longer change.
-    if "PYSPARK_GATEWAY_PORT" not in os.environ and SparkContext._gateway is None:
+    if not compat.is_jvm_running():
         _require_java(own_jars.parent)
         os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
         if "ipykernel" in sys.modules:  # Spark's bar would draw over a job's, on the same line of the cell
@@ -71,7 +67,7 @@ def _new_session(conf: Mapping[str, str], defaults: Mapping[str, str]) -> SparkS
         if not any(own_jars.glob("*delta-spark*.jar")) and "delta-spark" not in named:
             fetched = delta_jars.fetch(Path.home() / ".cache/sparkhf" / pyspark.__version__, pyspark.__version__)
             launch["spark.jars"] = ",".join(filter(None, [launch.get("spark.jars"), *map(str, fetched)]))
-    SparkContext._ensure_initialized(conf=SparkConf(loadDefaults=False).setAll(list(launch.items())))
+    compat.start_jvm(launch)
 
     settings = {**defaults, **dict(SparkConf().getAll()), **conf}
     if _has_delta_classes():
@@ -83,7 +79,7 @@ def _new_session(conf: Mapping[str, str], defaults: Mapping[str, str]) -> SparkS
     if not is_local(spark):
         # Executors elsewhere have a Spark of their own, without the JARs that were added to this one.
         for jar in delta_jars.listed(own_jars):
-            spark.sparkContext._jsc.addJar(jar.as_uri())
+            compat.java_context(spark).addJar(jar.as_uri())
     return spark
 
 
@@ -95,8 +91,7 @@ def _require_java(spark_home: Path) -> None:
 
 
 def _has_delta_classes() -> bool:
-    assert SparkContext._jvm is not None
-    loader = SparkContext._jvm.Thread.currentThread().getContextClassLoader()
+    loader = compat.jvm().Thread.currentThread().getContextClassLoader()
     return loader.getResource(DELTA_SETTINGS[EXTENSIONS].replace(".", "/") + ".class") is not None
 
 
@@ -119,7 +114,7 @@ def require_delta(spark: SparkSession) -> None:
 
 
 def is_local(spark: SparkSession) -> bool:
-    return not is_remote(spark) and spark.sparkContext._jsc.sc().isLocal()
+    return not is_remote(spark) and compat.java_context(spark).sc().isLocal()
 
 
 def stays_on_loopback(spark: SparkSession) -> bool:
@@ -133,7 +128,7 @@ def allocates_dynamically(spark: SparkSession) -> bool:
 
 def cluster_setting(spark: SparkSession, name: str) -> str | None:
     if not is_remote(spark):
-        return spark.sparkContext._conf.get(name)  # getConf() would first copy every setting from the JVM
+        return compat.context_setting(spark, name)
     with suppress(PySparkException):
         return spark.conf.get(name, None)
     return None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sparkhf.errors import UsageError
-from sparkhf.progress import say
+from sparkhf.log import logger
 from sparkhf.settings.base import check
 from sparkhf.settings.scoring import DoctorSettings
 from sparkhf.spark.cluster.connect import is_remote
@@ -49,11 +49,11 @@ def doctor(**settings: Any) -> Summary:
         )
     nodes = {f"The driver ({socket.gethostname()})": driver, **{f"Executor {one['host']}": one for one in executors}}
     for name, node in nodes.items():
-        say(f"{name}: {_described(node)}")
+        logger.info(f"{name}: {_described(node)}")
         problems += [f"{name} {problem}" for problem in problems_of(node, driver)]
     how = " through Spark Connect, so no training" if is_remote(spark) else ""
-    say(f"Spark {spark.version}{how}; {slots} task slot(s); {'with' if has_delta else 'without'} Delta.")
-    say("\n".join(f"Problem: {problem}" for problem in problems) or "No problems were found.")
+    logger.info(f"Spark {spark.version}{how}; {slots} task slot(s); {'with' if has_delta else 'without'} Delta.")
+    logger.info("\n".join(f"Problem: {problem}" for problem in problems) or "No problems were found.")
     return Summary(spark.version, is_remote(spark), slots, has_delta, driver, executors, problems)
 
 

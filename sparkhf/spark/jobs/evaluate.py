@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from sparkhf.progress import warn
+from sparkhf.log import log_warnings
 from sparkhf.settings.base import check
 from sparkhf.settings.training import EvaluateSettings
 from sparkhf.spark.io.tables import job_session, read_input
@@ -60,5 +60,5 @@ def evaluate(model: Any = None, **settings: Any) -> Summary:
         truncated=measured.truncated,
         seconds=round(time.monotonic() - started, 1),
         model=shipped.name,
-        warnings=warn([*labelled.labels.warnings, *measured.warnings]),
+        warnings=log_warnings([*labelled.labels.warnings, *measured.warnings]),
     )

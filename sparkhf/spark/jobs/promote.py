@@ -7,8 +7,8 @@ from typing import Any
 from pyspark.sql import SparkSession
 
 from sparkhf.errors import UsageError
+from sparkhf.log import log_warnings, logger
 from sparkhf.models.mlflow.registry import URI, RegisteredModel, check_alias
-from sparkhf.progress import say, warn
 from sparkhf.settings.base import check
 from sparkhf.settings.model import ModelSettings
 from sparkhf.settings.training import PromoteSettings, TrainSettings
@@ -61,7 +61,7 @@ def promote(model: Any = None, **settings: Any) -> Promotion:
     )
     promotion = Promotion(False, job.alias, registered.uri(version), version, holder)
     if version == holder:
-        say(f'Version {version} already has the alias "{job.alias}".')
+        logger.info(f'Version {version} already has the alias "{job.alias}".')
         return promotion
     if job.force or job.rollback or holder is None:
         return _move(registered, promotion, remember=not job.rollback)
@@ -78,7 +78,7 @@ def promote(model: Any = None, **settings: Any) -> Promotion:
     with open_labelled(selected, job.model_copy(update={"label_names": names}), source.name) as rows:
         rows = rows.split(own["fraction"])[1] if own.get("fraction") else rows
         measured = measure(rows, shipped, job.metric, may_guess=False)
-        warnings = warn([*_replaced_version_warnings(source, own), *rows.labels.warnings, *measured.warnings])
+        warnings = log_warnings([*_replaced_version_warnings(source, own), *rows.labels.warnings, *measured.warnings])
         promotion = replace(promotion, metric=job.metric, score=measured.metrics[job.metric], warnings=warnings)
         return challenge(registered, promotion, rows, shipped, job)
 
@@ -97,12 +97,16 @@ def challenge(
     holder = _shipped(rows.rows.sparkSession, registered.uri(promotion.holder), job.trust_remote_code)
     measured = measure(rows, holder, metric, may_guess=False)
     to_beat = measured.metrics[_holders_name(metric, challenger.task, holder.task)]
-    promotion = replace(promotion, holder_score=to_beat, warnings=[*promotion.warnings, *warn(measured.warnings)])
-    say(f"{metric}: {promotion.score} for version {promotion.version}, {to_beat} for version {promotion.holder}.")
+    promotion = replace(
+        promotion, holder_score=to_beat, warnings=[*promotion.warnings, *log_warnings(measured.warnings)]
+    )
+    logger.info(
+        f"{metric}: {promotion.score} for version {promotion.version}, {to_beat} for version {promotion.holder}."
+    )
     gain = improvement(metric, promotion.score, to_beat)
     if gain > LEAST_IMPROVEMENT and gain >= job.min_improvement - LEAST_IMPROVEMENT:
         return _move(registered, promotion)
-    say(f'Version {promotion.holder} keeps the alias "{promotion.alias}".')
+    logger.info(f'Version {promotion.holder} keeps the alias "{promotion.alias}".')
     return promotion
 
 
@@ -115,7 +119,7 @@ def _holders_name(metric: str, challenger: Task, holder: Task) -> str:
 
 def _move(registered: RegisteredModel, promotion: Promotion, remember: bool = True) -> Promotion:
     registered.move(promotion.alias, promotion.version, promotion.holder, remember)
-    say(f"models:/{registered.name}@{promotion.alias} is now version {promotion.version}.")
+    logger.info(f"models:/{registered.name}@{promotion.alias} is now version {promotion.version}.")
     return replace(promotion, promoted=True)
 
 

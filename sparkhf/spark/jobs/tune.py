@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from sparkhf.errors import RankError, UsageError, first_line, require
-from sparkhf.progress import say, warn
+from sparkhf.log import log_warnings, logger
 from sparkhf.settings.base import check
 from sparkhf.settings.training import TuneSettings
 from sparkhf.spark.cluster.resources import scheduled_slots
@@ -97,7 +97,7 @@ class Trials:
         left = len(waiting) + search.space.trials - len(search.trials)
         at_once = max(1, min(scheduled_slots(job.spark) // launch.workers, left, most or left))
         self.launch = replace(launch, threads=launch.threads // at_once or 1) if is_local(job.spark) else launch
-        say(f"The search has {left} trial(s) to run, {at_once} at a time, on {job.data.rows:,} rows.")
+        logger.info(f"The search has {left} trial(s) to run, {at_once} at a time, on {job.data.rows:,} rows.")
         for trial in search.trials:
             if trial.status != "running":
                 self._close_book(trial)
@@ -144,7 +144,7 @@ class Trials:
             search.judge(trial, state)
             recipe.run.allow(len(trial.scores), trial.status == "running")
             score = "undefined" if trial.scores[-1] is None else f"{trial.scores[-1]:.4f}"
-            say(f"{self._name(trial)}, epoch {len(trial.scores)}: validation {trial.metric} {score}")
+            logger.info(f"{self._name(trial)}, epoch {len(trial.scores)}: validation {trial.metric} {score}")
             with suppress(UsageError):  # A tracking server's hiccup does not end the search.
                 self.books[trial.number].log_curves(state, recipe.epoch_steps)
         if not has_ended:
@@ -155,14 +155,15 @@ class Trials:
         except (UsageError, RankError) as failure:
             # If Spark itself is gone, this raises, and the trial stays as it is for the next attempt.
             self.job.spark.range(1).count()
-            error = str(failure).strip().splitlines()[-1] if "Traceback" in str(failure) else first_line(failure)
+            message = str(failure.args[0])  # This leaves out the rank's output.
+            error = message.strip().splitlines()[-1] if "Traceback" in message else first_line(failure)
         if trial.status == "running":
             search.end(trial, "failed" if error else "finished", error)
         del self.running[trial.number]
         search.tidy()
         self._close_book(trial)
         why = "Others did better." if trial.status == "stopped" else trial.error or ""
-        say(f"{self._name(trial)} {trial.status} after {len(trial.scores)} epoch(s). {why}".strip())
+        logger.info(f"{self._name(trial)} {trial.status} after {len(trial.scores)} epoch(s). {why}".strip())
 
     def _name(self, trial: Trial) -> str:
         own = self.search.space.settings_at(trial.point).items()
@@ -183,7 +184,7 @@ class Trials:
     def report(self, ranking: list[Trial]) -> list[TrialSummary]:
         """Also logs the table and the picture."""
         space, metric = self.search.space, ranking[0].metric
-        say(f"{self._name(ranking[0])} is the best.")
+        logger.info(f"{self._name(ranking[0])} is the best.")
         summaries = [
             TrialSummary(
                 *(trial.number, space.settings_at(trial.point), trial.status, len(trial.scores)),
@@ -199,5 +200,5 @@ class Trials:
         failed = [trial for trial in self.search.trials if trial.status == "failed"]
         curves = {self._name(trial): trial.scores for trial in (*ranking, *failed)}
         self.logbook.log_search(table, curves_picture(curves, metric))
-        self.job.warnings += warn(f"{self._name(trial)} failed. {trial.error}" for trial in failed)
+        self.job.warnings += log_warnings(f"{self._name(trial)} failed. {trial.error}" for trial in failed)
         return summaries

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 from pyspark.sql import SparkSession
 
@@ -13,7 +12,7 @@ from sparkhf.distributed.network import own_address
 from sparkhf.distributed.rank_info import Seat
 from sparkhf.distributed.supervisor import Assignment, supervise
 from sparkhf.spark.cluster.session import stays_on_loopback
-from sparkhf.spark.launchers.patches import patched
+from sparkhf.spark.launchers.patches import patched, restoring_environment
 
 _own = threading.local()
 
@@ -30,7 +29,7 @@ def launch(spark: SparkSession, assignment: Assignment) -> None:
         mapper = make_mapper(*arguments, **keywords)
 
         def bound(index: int, rows: Any) -> Iterator[Any]:
-            with _servers_on(host), patch.dict(os.environ):
+            with _servers_on(host), restoring_environment():
                 yield from mapper(index, rows)
 
         return bound

@@ -1,5 +1,6 @@
 """Changes to a launcher's library that last while any thread needs them: a search has several launches at once."""
 
+import os
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -27,3 +28,15 @@ def patched(module: Any, name: str, value: Any) -> Iterator[None]:
             _users[key] -= 1
             if not _users[key]:
                 setattr(module, name, _originals.pop(key))
+
+
+@contextmanager
+def restoring_environment() -> Iterator[None]:
+    """Undoes the block's changes to os.environ, since Spark uses a Python worker again for other tasks."""
+    original = dict(os.environ)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - original.keys():
+            del os.environ[name]
+        os.environ.update(original)

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest.mock import patch
 
 from pyspark import BarrierTaskContext
 from pyspark.sql import SparkSession
@@ -12,7 +11,7 @@ from sparkhf.distributed.rank_info import Seat
 from sparkhf.distributed.supervisor import Assignment, supervise
 from sparkhf.spark.cluster.resources import task_gpu
 from sparkhf.spark.cluster.session import stays_on_loopback
-from sparkhf.spark.launchers.patches import patched
+from sparkhf.spark.launchers.patches import patched, restoring_environment
 
 GPU_MASK = "CUDA_VISIBLE_DEVICES"
 
@@ -48,7 +47,9 @@ def _leaving_no_trace(task: Callable[..., Any]) -> Callable[..., Any]:
     """The task sets ranks' variables and hides all GPUs, in a Python worker that Spark will use again."""
 
     def restoring(rows: Any) -> Iterator[Any]:
-        with patch.dict(os.environ, {f"SPARKHF_{GPU_MASK}": os.environ[GPU_MASK]} if GPU_MASK in os.environ else {}):
+        with restoring_environment():
+            if GPU_MASK in os.environ:
+                os.environ[f"SPARKHF_{GPU_MASK}"] = os.environ[GPU_MASK]
             yield from task(rows)
 
     return restoring

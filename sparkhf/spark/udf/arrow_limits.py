@@ -2,7 +2,7 @@
 
 from pyspark.sql import SparkSession
 
-from sparkhf.progress import say
+from sparkhf.log import logger
 
 ARROW_ROWS, ARROW_BYTES = (f"spark.sql.execution.arrow.max{what}PerBatch" for what in ("Records", "Bytes"))
 FILES_A_BATCH, BYTES_A_BATCH = 32, 64 << 20
@@ -15,4 +15,6 @@ def bound_arrow_batches(spark: SparkSession) -> None:
             spark.conf.set(ARROW_BYTES, str(BYTES_A_BATCH))
     elif spark.conf.get(ARROW_ROWS) == "10000":
         spark.conf.set(ARROW_ROWS, str(FILES_A_BATCH))
-        say(f"{ARROW_ROWS} is now {FILES_A_BATCH} in this session, since Spark 3 does not bound a batch by bytes.")
+        logger.info(
+            f"{ARROW_ROWS} is now {FILES_A_BATCH} in this session, since Spark 3 does not bound a batch by bytes."
+        )

@@ -16,6 +16,7 @@ from pyspark.sql import SparkSession
 from sparkhf.engine.runtime import node_cache
 from sparkhf.errors import UsageError, first_line
 from sparkhf.models import Bundle
+from sparkhf.spark.cluster import compat
 from sparkhf.spark.cluster.connect import is_remote
 from sparkhf.spark.cluster.work_dir import shared_folder
 
@@ -48,9 +49,7 @@ class _Broadcasts(Shipment):
         with target.open("wb") as file:
             for piece in source:
                 file.write(piece.value)
-                # `.value` would keep the bytes for the worker's life. The piece can be read from disk again.
-                if piece._path is not None:
-                    del piece._value
+                compat.release_value(piece)
 
 
 class _Artifacts(Shipment):

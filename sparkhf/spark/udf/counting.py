@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
 from sparkhf.engine.worker_metrics import Tally
-from sparkhf.progress import warn
+from sparkhf.log import log_warnings
 from sparkhf.spark.cluster.caching import kept
 from sparkhf.spark.cluster.connect import is_remote
 
@@ -26,7 +26,7 @@ class _Adding(AccumulatorParam[Tally]):
 
     def addInPlace(self, value1: Tally, value2: Tally) -> Tally:
         if self.shows_warnings and TaskContext.get() is None:
-            warn(sorted(value2.warnings - value1.warnings))
+            log_warnings(sorted(value2.warnings - value1.warnings))
         return value1 + value2
 
 

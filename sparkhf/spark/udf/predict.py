@@ -12,7 +12,7 @@ import pandas as pd
 from pyspark.errors import PySparkException
 from pyspark.sql import Column, SparkSession
 from pyspark.sql.functions import col, pandas_udf
-from pyspark.sql.types import DataType, _parse_datatype_string
+from pyspark.sql.types import DataType
 
 from sparkhf.engine.spec import Spec
 from sparkhf.engine.specify import specify
@@ -21,6 +21,7 @@ from sparkhf.errors import UsageError, first_line
 from sparkhf.models import Bundle, resolve
 from sparkhf.models.in_memory import GENERATING, own_task
 from sparkhf.settings.model import ModelSettings, UdfSettings
+from sparkhf.spark.cluster import compat
 from sparkhf.spark.cluster.executors import on_executors
 from sparkhf.spark.cluster.resources import gpu_share
 from sparkhf.spark.cluster.session import spark_session
@@ -159,7 +160,7 @@ def _as_json(schema: Any) -> str:
     try:
         if isinstance(schema, dict) or str(schema).lstrip().startswith("{"):
             return json.dumps(schema if isinstance(schema, dict) else json.loads(schema))
-        return (schema if isinstance(schema, DataType) else _parse_datatype_string(str(schema))).json()
+        return (schema if isinstance(schema, DataType) else compat.parse_ddl(str(schema))).json()
     except (PySparkException, ValueError) as error:
         raise UsageError(
             f'"schema" is no JSON Schema and no Spark type, such as "label string, score float": {first_line(error)}'

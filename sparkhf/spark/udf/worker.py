@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import json
-import logging
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from sparkhf.engine.runtime.devices import Device, choose_device
 from sparkhf.engine.runtime.process import collector_paused, set_up_process
 from sparkhf.engine.spec import Spec
 from sparkhf.engine.worker_metrics import count_results
+from sparkhf.log import logger
 from sparkhf.spark.cluster.resources import task_gpu
 from sparkhf.spark.udf.batches import rows_of
 from sparkhf.spark.udf.broadcast import Shipment
@@ -116,7 +116,7 @@ def _load(spec: Spec, shipment: Shipment, device: Device) -> None:
     scorer = Scorer(shipment.stage(), spec, device)
     if device.warning:
         # The driver hears of it only from a task that runs to its end, which one under `.show()` does not.
-        logging.getLogger("sparkhf").warning(device.warning)
+        logger.warning(device.warning)
     _loaded[spec] = scorer, shipment.size
     # Spark collects garbage after every task: a quarter of a second, if it has all of torch's objects to walk.
     gc.collect()

@@ -9,7 +9,7 @@ from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
-from sparkhf.progress import say
+from sparkhf.log import logger
 from sparkhf.spark.cluster.caching import kept
 from sparkhf.spark.io.columns import check_key
 from sparkhf.spark.io.output import CHANGE_FEED
@@ -58,13 +58,17 @@ class Finder:
         if not (has_feed and layout.keys) or layout.job.narrows or layout.reads_files:
             return None
         if not source.feed_has_all_changes(since):
-            say(f"The change feed of {source.name} may not show all that has changed: comparing the whole table.")
+            logger.info(
+                f"The change feed of {source.name} may not show all that has changed: comparing the whole table."
+            )
             return None
         try:
             net = self.held.enter_context(kept(changes.net_of_feed(layout, source.feed(since))))
             net.count()
         except (PySparkException, Py4JJavaError):
-            say(f"The change feed of {source.name} does not reach back to the last run: comparing the whole table.")
+            logger.info(
+                f"The change feed of {source.name} does not reach back to the last run: comparing the whole table."
+            )
             return None
         found = self._counted(changes.from_feed(layout, net, stored, source), "change feed")
         return None if found.actions[changes.CONFLICT] else found

@@ -9,7 +9,7 @@ from typing import Any
 
 from sparkhf.engine.worker_metrics import Tally
 from sparkhf.errors import UsageError
-from sparkhf.progress import say, warn
+from sparkhf.log import log_warnings, logger
 from sparkhf.settings.scoring import InferSettings
 from sparkhf.spark.cluster.connect import require_classic
 from sparkhf.spark.cluster.work_dir import scratch_folder, shared_folder
@@ -88,8 +88,8 @@ def score_table(model: Any = None, **settings: Any) -> Summary:
             nonlocal last
             outcome = Run(rows, job, ready, scoring).finish()
             for remark in remarks(outcome, job):
-                say(remark)
-            warn(outcome.warnings)
+                logger.info(remark)
+            log_warnings(outcome.warnings)
             last = outcome.after(last)
 
         (partial(follow, run=run, for_ever=job.stream != "available-now") if job.stream else run)(source)

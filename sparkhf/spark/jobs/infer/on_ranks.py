@@ -19,7 +19,8 @@ from pyspark.sql.pandas.types import to_arrow_schema
 from sparkhf.distributed.scoring import Scoring, read_batches, write_batches
 from sparkhf.engine.worker_metrics import Tally
 from sparkhf.errors import RunStopped, UsageError
-from sparkhf.progress import progress, warn
+from sparkhf.log import log_warnings
+from sparkhf.progress import progress
 from sparkhf.settings.scoring import InferSettings
 from sparkhf.spark.cluster.resources import scheduled_slots, task_count, task_slots
 from sparkhf.spark.jobs.infer.layout import MODEL_DIGITS
@@ -76,7 +77,7 @@ class RankScoring:
             (attempt / CLAIM).touch()
             results.mkdir()
             tally = self._run_ranks(work, rows, attempt, results)
-            warn(sorted(tally.warnings))
+            log_warnings(sorted(tally.warnings))
             self._stage([results], keep)
         except Exception:
             # A run that was taken over has lost its files, and may have failed in any way.

@@ -12,6 +12,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
 from sparkhf.errors import RunStopped
+from sparkhf.spark.cluster import compat
 from sparkhf.spark.cluster.connect import is_remote
 from sparkhf.spark.cluster.overrides import setting
 from sparkhf.spark.io.columns import in_backticks
@@ -88,7 +89,7 @@ class Publisher:
         """A MERGE takes its options from the session, where they would reach other threads' writes too."""
         spark = self.output.spark
         if not is_remote(spark):  # a remote DataFrame cannot move to a clone
-            spark = SparkSession(spark.sparkContext, spark._jsparkSession.cloneSession())
+            spark = SparkSession(spark.sparkContext, compat.java_session(spark).cloneSession())
         options = {f"write.{option}": value for option, value in self._transaction().items()}
         with ExitStack() as stack:
             for name, value in {"commitInfo.userMetadata": as_metadata(self.record), **options}.items():

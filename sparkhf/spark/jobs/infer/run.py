@@ -9,7 +9,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
 from sparkhf.errors import RunStopped, UsageError
-from sparkhf.progress import say
+from sparkhf.log import logger
 from sparkhf.settings.scoring import InferSettings
 from sparkhf.spark.cluster.overrides import setting
 from sparkhf.spark.io.columns import quoted
@@ -156,7 +156,7 @@ class Run:
             counts = outcome.tally.counts
             seconds_a_row = counts["microseconds"] / 1e6 / max(counts["rows"], 1)
             outcome.estimated_seconds = round(work.to_score * seconds_a_row / lanes, 1)
-        say(
+        logger.info(
             f"A run would score {work.to_score:,} input(s), in about {outcome.estimated_seconds:,.0f} s after start-up."
         )
 

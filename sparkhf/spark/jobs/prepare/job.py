@@ -11,7 +11,7 @@ from pyspark.sql import functions as sql
 from pyspark.sql import types as kinds
 
 from sparkhf.errors import UsageError, some, without_password
-from sparkhf.progress import say, warn
+from sparkhf.log import log_warnings, logger
 from sparkhf.settings.base import check
 from sparkhf.settings.training import LabelSettings, PrepareSettings
 from sparkhf.spark.cluster.caching import kept
@@ -98,14 +98,14 @@ def prepare(input: Any = None, **settings: Any) -> Summary:
             warnings.append(f"{table.name} is removed: this run has no such split, and its rows may be in the others.")
         for split, rows in splits.items():
             outputs[split].replace(rows, {"job": "prepare", "input": name, "split": split, "seed": job.seed})
-            say(f"{outputs[split].name}: {counts[split]:,} rows")
+            logger.info(f"{outputs[split].name}: {counts[split]:,} rows")
             warnings += outputs[split].ownership.edit_warnings()
 
     # A name of three parts is in another catalog.
     if not is_path(job.output) and job.output.count(".") < 2 and forgets_tables(spark):
         warnings = [*warnings, FORGETFUL]
     tables = {split: output.name for split, output in outputs.items()}
-    return Summary(tables, counts, labels, round(time.monotonic() - started, 1), warn(warnings))
+    return Summary(tables, counts, labels, round(time.monotonic() - started, 1), log_warnings(warnings))
 
 
 def _open_output(spark: SparkSession, output: str, split: str) -> Output:

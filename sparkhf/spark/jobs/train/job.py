@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any
 
 from sparkhf.errors import UsageError
-from sparkhf.progress import progress, say
+from sparkhf.log import logger
+from sparkhf.progress import progress
 from sparkhf.settings.base import check
 from sparkhf.settings.training import TrainSettings
 from sparkhf.spark.jobs.train.training_job import Summary, TrainingJob
@@ -39,7 +40,7 @@ def _fit(job: TrainingJob, recipe: Recipe, logbook: Logbook) -> None:
             overall = (
                 f"{name} {value:.4f}" for name, value in metrics.items() if "/" not in name and value is not None
             )
-            say(f"Epoch {number}: validation {', '.join(overall)}")
+            logger.info(f"Epoch {number}: validation {', '.join(overall)}")
         seen = state
         with suppress(UsageError):  # A tracking server's hiccup does not end the run: the next call sends it all.
             logbook.log_curves(state, recipe.epoch_steps)
@@ -48,13 +49,13 @@ def _fit(job: TrainingJob, recipe: Recipe, logbook: Logbook) -> None:
     def note() -> str:
         return "" if seen.loss is None else f"loss {seen.loss:.4f}"
 
-    say(
+    logger.info(
         f"Training on {data.rows:,} rows, validating on {data.validation_rows:,}; {data.unlabelled:,} are "
         f"unlabelled. Each of {launch.workers} worker(s) ({launch.launcher}, {launch.threads} thread(s)) takes "
         f"{settings.batch_size / launch.workers:.3g} of a step's {settings.batch_size} rows."
     )
     if seen.step:
-        say(f"Going on from the checkpoint at step {seen.step:,} of {recipe.steps:,}.")
+        logger.info(f"Going on from the checkpoint at step {seen.step:,} of {recipe.steps:,}.")
     if not seen.finished:
         total = len(recipe.training) * settings.epochs
         with progress("Training", total, follow, note, starts_late=True):

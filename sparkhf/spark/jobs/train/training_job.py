@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from sparkhf.errors import UsageError, require
+from sparkhf.log import log_warnings
 from sparkhf.models import resolve
 from sparkhf.models.mlflow.registry import RegisteredModel, check_alias
-from sparkhf.progress import warn
 from sparkhf.settings.model import ModelSettings
 from sparkhf.settings.training import LoopSettings, TrainSettings
 from sparkhf.spark.cluster.connect import require_classic
@@ -110,7 +110,7 @@ class TrainingJob:
 
             check_quantizable(self.parts.config)
         if loop.gcq and workers == 1 and not self.warnings:
-            self.warnings += warn(['"gcq" has nothing to compress on one worker. Set "workers".'])
+            self.warnings += log_warnings(['"gcq" has nothing to compress on one worker. Set "workers".'])
         if loop.batch_size < workers * loop.gradient_accumulation:
             raise UsageError(
                 f'"batch_size" counts a step\'s rows over all workers and passes, and {loop.batch_size} is too few for '
@@ -124,7 +124,7 @@ class TrainingJob:
         work_dir = stack.enter_context(shared_folder(self.spark, job.work_dir))
         self.data = data = stack.enter_context(self.tables.read())
         objective = data.objective(job, self.parts.config, self.taught)
-        self.warnings += warn(data.warnings)
+        self.warnings += log_warnings(data.warnings)
 
         # Only DeepSpeed's checkpoints depend on the number of workers. Defaults are left out so that new settings
         # do not orphan old checkpoints.
@@ -219,7 +219,7 @@ class TrainingJob:
             return challenge(registered, promotion, self.data.validation, model, job)
         except UsageError as error:
             # The version stands registered, and a failed job would be tried again and register it twice.
-            self.warnings += warn([f"Version {version} is registered but not promoted. {error}"])
+            self.warnings += log_warnings([f"Version {version} is registered but not promoted. {error}"])
             return promotion
 
 

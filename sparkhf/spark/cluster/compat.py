@@ -1,0 +1,90 @@
+"""Every use of PySpark's private names, but for the launchers' patches. Look here first when Spark is upgraded.
+
+Most of these reach the JVM, so they work only on a classic session, and not on Spark Connect.
+"""
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pyspark import Broadcast, SparkConf, SparkContext
+from pyspark.find_spark_home import _find_spark_home
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.types import DataType, _parse_datatype_string
+
+
+def spark_home() -> Path:
+    """Returns the folder of the Spark that PySpark would start."""
+    return Path(_find_spark_home())
+
+
+def has_default_session() -> bool:
+    """Returns whether any thread of this process has started a session, classic or remote."""
+    connect = sys.modules.get("pyspark.sql.connect.session")
+    return bool(SparkContext._active_spark_context or (connect and connect.SparkSession._default_session))
+
+
+def is_jvm_running() -> bool:
+    """Returns whether Spark's JVM is up, as it is from the start under spark-submit."""
+    return "PYSPARK_GATEWAY_PORT" in os.environ or SparkContext._gateway is not None
+
+
+def start_jvm(conf: Mapping[str, str]) -> None:
+    """Starts the JVM with these settings, or connects to the running one. It starts no Spark context yet."""
+    SparkContext._ensure_initialized(conf=SparkConf(loadDefaults=False).setAll(list(conf.items())))
+
+
+def jvm() -> Any:
+    """Returns py4j's view of the running JVM."""
+    assert SparkContext._jvm is not None
+    return SparkContext._jvm
+
+
+def java_context(spark: SparkSession) -> Any:
+    """Returns the session's JavaSparkContext. Its `sc()` is the Scala one."""
+    return spark.sparkContext._jsc
+
+
+def java_session(spark: SparkSession) -> Any:
+    """Returns the JVM's SparkSession. Several Python objects can stand for the same one."""
+    return spark._jsparkSession
+
+
+def analyzed_plan(rows: DataFrame) -> Any:
+    """Returns Catalyst's analyzed logical plan of a DataFrame."""
+    return rows._jdf.queryExecution().analyzed()
+
+
+def context_setting(spark: SparkSession, name: str) -> str | None:
+    """Returns one setting of the Spark context. The public `getConf()` would first copy every setting from the JVM."""
+    return spark.sparkContext._conf.get(name)
+
+
+def parse_ddl(ddl: str) -> DataType:
+    """Returns the Spark type that a text such as "label string, score float" describes."""
+    return _parse_datatype_string(ddl)
+
+
+def release_value(broadcast: Broadcast[Any]) -> None:
+    """Frees the copy that a worker would keep for its whole life. The value can be read from the disk again."""
+    if broadcast._path is not None:
+        del broadcast._value
+
+
+def param_placeholder() -> Any:
+    """Returns the parent that Spark ML wants for a `Param` that is declared on a class."""
+    from pyspark.ml.param import Params
+
+    return Params._dummy()
+
+
+def set_params(stage: Any, **values: Any) -> Any:
+    """Sets parameters of a Spark ML stage by name, and returns the stage."""
+    return stage._set(**values)
+
+
+def set_param_defaults(stage: Any, **values: Any) -> None:
+    """Sets the defaults of a Spark ML stage's parameters by name."""
+    stage._setDefault(**values)
