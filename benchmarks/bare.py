@@ -12,14 +12,14 @@ from benchmarks import CLASSIFIER
 def _scorer(precision):
     from sparkhf.engine.runtime.process import set_up_process
     from sparkhf.engine.scorer import Scorer
-    from sparkhf.engine.specify import specify
-    from sparkhf.models import resolve
+    from sparkhf.engine.specify import build_spec
+    from sparkhf.models import resolve_model
     from sparkhf.settings.model import ModelSettings
 
     set_up_process(threads=1)
     settings = ModelSettings(model=CLASSIFIER, precision=precision)
-    with resolve(settings) as bundle:
-        return Scorer(bundle.folder, specify(bundle, settings, {})[0])
+    with resolve_model(settings) as resolved:
+        return Scorer(resolved.folder, build_spec(resolved, settings, {})[0])
 
 
 def _score(precision, texts):

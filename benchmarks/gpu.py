@@ -23,10 +23,10 @@ from sparkhf.engine.forward.padded import PaddedModel
 from sparkhf.engine.runtime.devices import choose_device
 from sparkhf.engine.runtime.process import set_up_process
 from sparkhf.engine.scorer import Scorer
-from sparkhf.engine.spec import Spec
+from sparkhf.engine.spec import ModelSpec
 from sparkhf.errors import UsageError
 from sparkhf.tasks.base import Encoded
-from sparkhf.training.packed import PackedLearning
+from sparkhf.training.packed import PackedTrainingPass
 
 MAX_LENGTH, NEW_TOKENS = 512, 32
 SHAPES = {
@@ -119,7 +119,7 @@ def operations(config, lengths, backend):
 
 
 def open_engines(folder, precision, device):
-    spec = partial(Spec, folder.name, "text-classification", {}, MAX_LENGTH, precision)
+    spec = partial(ModelSpec, folder.name, "text-classification", {}, MAX_LENGTH, precision)
     scorers = [Scorer(folder, spec(), device)]
     if find_spec("deepspeed"):
         try:
@@ -138,12 +138,12 @@ def compare(name, shape, folder, device, options):
     model = transformers.AutoModelForSequenceClassification.from_config(config).eval()
     for part in (model, tokenizer):
         part.save_pretrained(folder)
-    precision = device.half_precisions[0] if device.card else "fp32"
+    precision = device.half_precisions[0] if device.gpu else "fp32"
     scorers = open_engines(folder, precision, device)
     model.to(HALF_TYPES.get(precision, torch.float32))
-    classify = transformers.pipeline("text-classification", model, tokenizer=tokenizer, device=device.place)
+    classify = transformers.pipeline("text-classification", model, tokenizer=tokenizer, device=device.torch_device)
     for kind, (quantiles, target) in TEXTS.items():
-        texts, lengths = make_texts(words, quantiles, MOST_TOKENS if device.card else 50_000)
+        texts, lengths = make_texts(words, quantiles, MOST_TOKENS if device.gpu else 50_000)
         size = best_batch_size(classify, texts, options.seconds / 4)
         plain = partial(with_pipeline, classify, size)
         expected, baseline = np.array(plain(texts[:64])), rate(plain, texts, options.seconds, least=size)
@@ -166,19 +166,19 @@ def compare_generation(folder, device, options):
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**shape)).eval()
     for part in (model, tokenizer):
         part.save_pretrained(folder)
-    precision, new = device.half_precisions[0] if device.card else "fp32", {"max_new_tokens": NEW_TOKENS}
+    precision, new = device.half_precisions[0] if device.gpu else "fp32", {"max_new_tokens": NEW_TOKENS}
     scorer = Scorer(
-        folder, Spec("GPT-2", "text-generation", {"generation": new}, MAX_LENGTH, precision, "packed"), device
+        folder, ModelSpec("GPT-2", "text-generation", {"generation": new}, MAX_LENGTH, precision, "packed"), device
     )
-    model.to(device.place, HALF_TYPES.get(precision, torch.float32))
+    model.to(device.torch_device, HALF_TYPES.get(precision, torch.float32))
     tokenizer.padding_side, (texts, _) = "left", make_texts(words, TEXTS["short"][0], MOST_TOKENS // 10)
 
     def generate(size, some):
         for start in range(0, len(some), size):
-            batch = tokenizer(some[start : start + size], padding=True, return_tensors="pt").to(device.place)
+            batch = tokenizer(some[start : start + size], padding=True, return_tensors="pt").to(device.torch_device)
             tokenizer.batch_decode(model.generate(**batch, **new, pad_token_id=0)[:, -NEW_TOKENS:].cpu())
 
-    sizes = (32, 128, 512) if device.card else (32,)
+    sizes = (32, 128, 512) if device.gpu else (32,)
     rates = {f"generate, batch {n}": rate(partial(generate, n), texts, options.seconds, least=n) for n in sizes}
     best = max(rates.values())
     rates["packed"] = rate(lambda some: scorer.score([(text,) for text in some]), texts, options.seconds)
@@ -192,9 +192,9 @@ def compare_training(device, options):
     """A step of AdamW on short texts in their natural order, with mixed precision and dropout."""
     architecture, shape = REHEARSAL["tiny"] if options.rehearse else SHAPES["DistilBERT"]
     config = transformers.AutoConfig.for_model(architecture, **shape)
-    model = transformers.AutoModelForSequenceClassification.from_config(config).to(device.place).train()
+    model = transformers.AutoModelForSequenceClassification.from_config(config).to(device.torch_device).train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=has_fused_adamw(device.kind))
-    precision, (tokenizer, words) = device.half_precisions[0] if device.card else "bf16", make_tokenizer()
+    precision, (tokenizer, words) = device.half_precisions[0] if device.gpu else "bf16", make_tokenizer()
     rows = [Encoded(ids, None) for ids in tokenizer(make_texts(words, TEXTS["short"][0], 1_000_000)[0])["input_ids"]]
 
     def train(way, size, some):
@@ -207,7 +207,7 @@ def compare_training(device, options):
             optimizer.zero_grad()
         float(loss.detach())  # waits for the card
 
-    ways = {"padded": PaddedModel(model, "logits", "right"), "packed": PackedLearning(model, "logits")}
+    ways = {"padded": PaddedModel(model, "logits", "right"), "packed": PackedTrainingPass(model, "logits")}
     for size in (16, 256):
         rates = {name: rate(partial(train, way, size), rows, options.seconds, size) for name, way in ways.items()}
         for name, speed in rates.items():
@@ -227,8 +227,8 @@ def main():
         device = choose_device("cpu" if options.rehearse else "cuda", turn=(0, 1))
     except UsageError as error:
         parser.error(f"{error} To try the benchmark without one, add --rehearse.")
-    card = device.card.name if device.card else "CPU"
-    options.peak_tflops = options.peak_tflops or next((peak for name, peak in PEAKS.items() if name in card), None)
+    gpu = device.gpu.name if device.gpu else "CPU"
+    options.peak_tflops = options.peak_tflops or next((peak for name, peak in PEAKS.items() if name in gpu), None)
     lines = []
     with tempfile.TemporaryDirectory() as scratch, quiet_transformers():
         # DeepSpeed's kernels take minutes to build, and so are kept.
@@ -238,7 +238,7 @@ def main():
             lines += compare(name, shape, Path(scratch, name), device, options)
         lines += compare_generation(Path(scratch, "GPT-2"), device, options)
         lines += compare_training(device, options)
-    print(f"{card}, torch {torch.__version__}, transformers {transformers.__version__}\n")
+    print(f"{gpu}, torch {torch.__version__}, transformers {transformers.__version__}\n")
     print("| Model | Text | Precision | Way | Rows/s | Over the peer | TFLOP/s | Of peak | Worst score difference |")
     print("| --- " * 9 + "|", *lines, sep="\n")
 

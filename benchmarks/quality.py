@@ -16,7 +16,7 @@ from benchmarks.runs import sample, session, sharded, show, side_by_side, table
 from sparkhf.distributed import codec
 from sparkhf.settings.model import ModelSettings
 from sparkhf.spark.labels.measure import measure
-from sparkhf.spark.udf.predict import ship_model
+from sparkhf.spark.udf.predict import deploy_model
 
 RATES = [2e-5, 2e-4, 2e-3, 2e-2]
 
@@ -73,8 +73,8 @@ def qat(spark, options):
                 def scores(rounds, runs=runs, metric=metric):
                     with runs.trained(qat=rounds) as run:
                         state, job = run.state(), runs.job
-                        runs.recipe.model.complete(folder := run.path / state.best)
-                        model = ship_model(spark, ModelSettings(model=folder, task=job.task, precision="int8"), {})
+                        runs.spec.model.complete(folder := run.path / state.best)
+                        model = deploy_model(spark, ModelSettings(model=folder, task=job.task, precision="int8"), {})
                         in_int8 = measure(job.data.validation, model).metrics[metric]
                         return state.epochs[state.best_epoch - 1][metric], in_int8, state.rows_per_second
 

@@ -12,8 +12,8 @@ import pandas as pd
 
 import sparkhf
 from benchmarks import DATA
-from sparkhf.models.mlflow.connection import connect
-from sparkhf.settings.base import check
+from sparkhf.models.mlflow.connection import import_mlflow
+from sparkhf.settings.base import parse_settings
 from sparkhf.settings.training import TrainSettings
 from sparkhf.spark.jobs.train.training_job import TrainingJob
 from sparkhf.spark.launchers import Launch
@@ -26,7 +26,7 @@ from sparkhf.training.rank_entry import train_on_rank
 def session():
     """Spark, with an MLflow store that is thrown away."""
     with tempfile.TemporaryDirectory() as scratch:
-        mlflow = connect()
+        mlflow = import_mlflow()
         mlflow.set_tracking_uri(f"sqlite:///{scratch}/mlflow.db")
         mlflow.set_experiment(experiment_id=mlflow.create_experiment("benchmark", scratch))
         yield sparkhf.spark_session({"spark.ui.enabled": "false", "spark.ui.showConsoleProgress": "false"})
@@ -44,18 +44,18 @@ def table(spark, frame):
 
 
 class Runs:
-    def __init__(self, job, recipe):
-        self.job, self.recipe = job, recipe
+    def __init__(self, job, spec):
+        self.job, self.spec = job, spec
 
     @contextmanager
     def trained(self, launcher="single", workers=1, threads=1, deepspeed=None, **changes):
         """The finished run's folder."""
-        path = Path(tempfile.mkdtemp(dir=self.recipe.run.attempt))
+        path = Path(tempfile.mkdtemp(dir=self.spec.run.attempt))
         (run := RunFolder(path, path / "attempt")).attempt.mkdir()
         config = deepspeed and read_config(deepspeed)
-        recipe = replace(self.recipe, run=run, settings=self.job.loop(changes), deepspeed=config)
+        spec = replace(self.spec, run=run, settings=self.job.loop(changes), deepspeed=config)
         try:
-            Launch(launcher, workers, threads).run(self.job.spark, partial(train_on_rank, recipe), run.attempt)
+            Launch(launcher, workers, threads).run(self.job.spark, partial(train_on_rank, spec), run.attempt)
             yield run
         finally:
             shutil.rmtree(path)
@@ -68,7 +68,7 @@ class Runs:
 @contextmanager
 def sharded(**settings):
     with ExitStack() as stack:
-        job = TrainingJob(check(TrainSettings, settings), stack)
+        job = TrainingJob(parse_settings(TrainSettings, settings), stack)
         yield Runs(job, job.shard(job.loop()))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks import DATA
-from sparkhf.tasks.inputs.tags import chunks
+from sparkhf.tasks.inputs.tags import entity_spans
 from sparkhf.tasks.objectives.metrics import entity_metrics
 from sparkhf.tasks.objectives.spans import Answers, Entities
 
@@ -69,7 +69,7 @@ def tagged():
     labels = []
     for words, tags in zip(table["tokens"], table["ner_tags"], strict=True):
         starts = [0, *accumulate(len(word) + 1 for word in words)]
-        spans = [{"start": starts[a], "end": starts[b + 1] - 1, "label": name} for a, b, name in chunks(tags)]
+        spans = [{"start": starts[a], "end": starts[b + 1] - 1, "label": name} for a, b, name in entity_spans(tags)]
         labels.append({"spans": spans, "words": starts})
     return [(" ".join(words),) for words in table["tokens"]], labels
 

@@ -16,7 +16,7 @@ import yaml
 from pydantic.fields import FieldInfo
 
 from sparkhf.errors import RunStopped, UsageError, did_you_mean
-from sparkhf.settings.base import Settings, fields_of, mounted
+from sparkhf.settings.base import Settings, dbfs_to_local_path, fields_of
 from sparkhf.settings.scoring import DoctorSettings, InferSettings
 from sparkhf.settings.training import EvaluateSettings, PrepareSettings, PromoteSettings, TrainSettings, TuneSettings
 from sparkhf.tasks.options import TASK_OPTIONS
@@ -80,7 +80,7 @@ def _parse(arguments: Sequence[str]) -> tuple[Job, dict[str, Any]]:
         )
         command.add_argument(
             "--config",
-            type=lambda name: Path(mounted(name)),
+            type=lambda name: Path(dbfs_to_local_path(name)),
             metavar="FILE",
             help="a YAML file of settings; flags beat it",
         )

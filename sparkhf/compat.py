@@ -14,7 +14,7 @@ from sparkhf.errors import UsageError
 # The method in which a transformers pipeline runs its model, as a traceback names it.
 PIPELINE_FORWARD_METHOD = "_forward"
 # A pipeline object travels as these, and only between processes that have the same versions.
-PIPELINE_FILE, PIPELINE_NOTE = "pipeline.pickle", "pipeline.json"
+PIPELINE_FILE, PIPELINE_INFO_FILE = "pipeline.pickle", "pipeline.json"
 # Beside the weights of a model trained with "qat": what its rounding was set by. The number is the format's.
 INT8_STATISTICS = "sparkhf-int8-1.safetensors"
 

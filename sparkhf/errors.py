@@ -40,11 +40,14 @@ def without_password(text: str) -> str:
     return re.sub(r"(://)[^/@\s]*:[^@\s]*@", r"\1***@", text)
 
 
-def some(names: Iterable[str], most: int = 8) -> str:
+def quote_names(names: Iterable[str], most: int = 8) -> str:
     """The first few names in quotes, for a message."""
     quoted = [f'"{name[:60]}"' for name in names]
     most += len(quoted) == most + 1
     return ", ".join(quoted[:most]) + (f" and {len(quoted) - most:,} more" if len(quoted) > most else "")
+
+
+some = quote_names  # Its name in sparkhf 0.1.0.
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from sparkhf.distributed import codec
-from sparkhf.distributed.exchanges import Exchange
-from sparkhf.distributed.process_groups import Gang
+from sparkhf.distributed.exchanges import GradientExchange
+from sparkhf.distributed.process_groups import ProcessGroup
 
 # Buckets go out one after another, while the backward pass makes the next. Part of a checkpoint's format.
 BUCKET_ROWS = 8192
@@ -36,26 +36,26 @@ class _Bucket:
             yield weight, own.view(-1)[: weight.numel()].view_as(weight)
 
 
-class CompressedExchange(Exchange):
-    def __init__(self, module: nn.Module, gang: Gang, quantile: float) -> None:
+class CompressedExchange(GradientExchange):
+    def __init__(self, module: nn.Module, group: ProcessGroup, quantile: float) -> None:
         super().__init__(module)
-        self.gang, self.quantile = gang, quantile
+        self.group, self.quantile = group, quantile
         weights: list[Tensor] = [weight for weight in module.parameters() if weight.requires_grad]
-        gang.broadcast(weights)
+        group.broadcast(weights)
         groups: list[list[Tensor]] = [[]]
         for weight in reversed(weights):
             if sum(map(_rows_of, groups[-1])) >= BUCKET_ROWS:
                 groups.append([])
             groups[-1].append(weight)
             weight.register_post_accumulate_grad_hook(self._note)
-        self.buckets = [_Bucket(group, gang.size) for group in groups]
+        self.buckets = [_Bucket(members, group.size) for members in groups]
         # One thread, so that all ranks make their calls in one order.
-        self.sender = ThreadPoolExecutor(1, initializer=gang.chosen.activate)
+        self.sender = ThreadPoolExecutor(1, initializer=group.model_device.activate)
         self.ready: set[Tensor] | None = None
         self.sent: list[Future[None]] = []
 
     @contextmanager
-    def passing(self, last: bool) -> Iterator[None]:
+    def backward_pass(self, last: bool) -> Iterator[None]:
         self.ready, self.sent = set() if last else None, []
         yield
         if last:
@@ -73,25 +73,25 @@ class CompressedExchange(Exchange):
                 self.sent.append(self.sender.submit(self._average, bucket))
 
     def _average(self, bucket: _Bucket) -> None:
-        gang = self.gang
+        group = self.group
         for weight, owed in bucket.views(bucket.residual):
             if weight.grad is not None:
                 owed += weight.grad
                 weight.grad = None
-        mean, left = codec.average(gang.all_to_all(codec.encode(bucket.residual, self.quantile)), gang.size)
+        mean, left = codec.average(group.all_to_all(codec.encode(bucket.residual, self.quantile)), group.size)
         # The next average divides it by the number of ranks again.
-        bucket.residual.chunk(gang.size)[gang.rank].add_(left, alpha=gang.size)
-        for weight, gradient in bucket.views(codec.decode(gang.all_gather(mean), torch.empty_like(bucket.residual))):
+        bucket.residual.chunk(group.size)[group.rank].add_(left, alpha=group.size)
+        for weight, gradient in bucket.views(codec.decode(group.all_gather(mean), torch.empty_like(bucket.residual))):
             weight.grad = gradient
 
     def save(self, folder: Path) -> None:
-        with (folder / f"residual-{self.gang.rank}.pt").open("wb") as file:
+        with (folder / f"residual-{self.group.rank}.pt").open("wb") as file:
             torch.save([bucket.residual for bucket in self.buckets], file)
 
     def load(self, folder: Path) -> None:
         """After a change in the number of ranks, each takes the mean of all: only that reaches the weights."""
         files = sorted(folder.glob("residual-*.pt"))
-        files = [folder / f"residual-{self.gang.rank}.pt"] if len(files) == self.gang.size else files
+        files = [folder / f"residual-{self.group.rank}.pt"] if len(files) == self.group.size else files
         for file in files:
             for bucket, saved in zip(self.buckets, torch.load(file, "cpu", weights_only=True), strict=True):
-                bucket.residual[: bucket.rows] += saved[: bucket.rows].to(self.gang.device) / len(files)
+                bucket.residual[: bucket.rows] += saved[: bucket.rows].to(self.group.device) / len(files)

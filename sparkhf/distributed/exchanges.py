@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 
-class Exchange:
+class GradientExchange:
     """For a rank that is alone."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
 
-    def passing(self, last: bool) -> AbstractContextManager[Any]:
+    def backward_pass(self, last: bool) -> AbstractContextManager[Any]:
         """Surrounds a forward and backward pass. After a step's `last` one, the gradients are the averages."""
         return nullcontext()
 
@@ -26,17 +26,17 @@ class Exchange:
         pass
 
 
-class DdpExchange(Exchange):
+class DdpExchange(GradientExchange):
     def __init__(self, module: nn.Module) -> None:
         self.module = self.ddp = nn.parallel.DistributedDataParallel(
             module, find_unused_parameters=True, broadcast_buffers=False, gradient_as_bucket_view=True
         )
 
-    def passing(self, last: bool) -> AbstractContextManager[Any]:
+    def backward_pass(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext() if last else self.ddp.no_sync()
 
 
-class HorovodExchange(Exchange):
+class HorovodExchange(GradientExchange):
     """Sends each gradient as soon as the last backward pass has made it."""
 
     def __init__(self, module: nn.Module, hvd: Any) -> None:
@@ -55,7 +55,7 @@ class HorovodExchange(Exchange):
             self.handles[weight] = self.hvd.allreduce_async_(weight.grad, name=self.names[weight])
 
     @contextmanager
-    def passing(self, last: bool) -> Iterator[None]:
+    def backward_pass(self, last: bool) -> Iterator[None]:
         self.sending = last
         yield
         # Weights that this rank's rows did not reach, and another's may have.

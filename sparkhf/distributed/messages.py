@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 
-def write_note(path: Path, content: Any) -> None:
+def write_message(path: Path, content: Any) -> None:
     partial = path.with_name(f".{path.name}.partial")
     partial.write_text(json.dumps(content))
     partial.replace(path)
 
 
-def read_note(path: Path) -> Any:
+def read_message(path: Path) -> Any:
     """None if there is no such note."""
     try:
         return json.loads(path.read_bytes())

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import psutil
 
-from sparkhf.errors import some
+from sparkhf.errors import quote_names
 
 # Of tcpi_bytes_acked in Linux's struct tcp_info.
 BYTES_ACKED_AT = 120
@@ -27,7 +27,7 @@ def own_address(peer: str) -> tuple[str, str]:
 def why_not_usable(interfaces: Sequence[str]) -> str | None:
     own = [name for name, entries in psutil.net_if_addrs().items() if any(e.family == socket.AF_INET for e in entries)]
     for name in set(interfaces).difference(own):
-        return f'{socket.gethostname()} has no interface "{name}" with an IPv4 address. It has {some(own)}.'
+        return f'{socket.gethostname()} has no interface "{name}" with an IPv4 address. It has {quote_names(own)}.'
     return None
 
 

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from sparkhf.distributed.exchanges import DdpExchange, Exchange, HorovodExchange
+from sparkhf.distributed.exchanges import DdpExchange, GradientExchange, HorovodExchange
 from sparkhf.distributed.network import own_address
-from sparkhf.distributed.rank_info import Seat
+from sparkhf.distributed.rank_info import RankInfo
 from sparkhf.engine.runtime.devices import Device
 from sparkhf.errors import UsageError, first_line
 
@@ -20,13 +20,13 @@ from sparkhf.errors import UsageError, first_line
 TIMEOUT = timedelta(minutes=30)
 
 
-class Gang:
+class ProcessGroup:
     """A rank that is alone."""
 
-    def __init__(self, seat: Seat, size: int, device: Device) -> None:
-        self.chosen = device
-        self.rank, self.size, self.device = seat.rank, size, self.chosen.place
-        self.chosen.activate()
+    def __init__(self, rank_info: RankInfo, size: int, device: Device) -> None:
+        self.model_device = device
+        self.rank, self.size, self.device = rank_info.rank, size, self.model_device.torch_device
+        self.model_device.activate()
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value. No rank goes on before all have come here."""
@@ -42,8 +42,8 @@ class Gang:
     def all_gather(self, rows: Tensor) -> Tensor:
         return rows
 
-    def exchange(self, module: nn.Module) -> Exchange:
-        return Exchange(module)
+    def exchange(self, module: nn.Module) -> GradientExchange:
+        return GradientExchange(module)
 
     def start_process_group(self) -> None:
         """Makes torch.distributed ready, which DeepSpeed needs under any launcher."""
@@ -73,9 +73,9 @@ class Gang:
         self.gather(None)
 
 
-class TorchGang(Gang):
-    def __init__(self, seat: Seat, size: int, device: Device) -> None:
-        super().__init__(seat, size, device)
+class TorchProcessGroup(ProcessGroup):
+    def __init__(self, rank_info: RankInfo, size: int, device: Device) -> None:
+        super().__init__(rank_info, size, device)
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         self._join(host, lambda own: own if self.rank == 0 else (host, port), port)
         # NCCL refuses ranks that share a GPU, as those that score may.
@@ -99,13 +99,13 @@ class TorchGang(Gang):
         dist.all_gather(list(received), rows)
         return received.flatten(0, 1)
 
-    def exchange(self, module: nn.Module) -> Exchange:
+    def exchange(self, module: nn.Module) -> GradientExchange:
         return DdpExchange(module)
 
 
-class HorovodGang(Gang):
-    def __init__(self, seat: Seat, size: int, device: Device) -> None:
-        super().__init__(seat, size, device)
+class HorovodProcessGroup(ProcessGroup):
+    def __init__(self, rank_info: RankInfo, size: int, device: Device) -> None:
+        super().__init__(rank_info, size, device)
         os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(TIMEOUT.seconds))
         # At the default of 1 ms, the ranks' talk about what is ready takes time from a CPU that also computes.
         os.environ.setdefault("HOROVOD_CYCLE_TIME", "1" if self.device.type == "cuda" else "10")
@@ -132,7 +132,7 @@ class HorovodGang(Gang):
     def all_gather(self, rows: Tensor) -> Tensor:
         return self.hvd.allgather(rows, name="means")
 
-    def exchange(self, module: nn.Module) -> Exchange:
+    def exchange(self, module: nn.Module) -> GradientExchange:
         self.broadcast([weight for weight in module.parameters() if weight.requires_grad])
         return HorovodExchange(module, self.hvd)
 
@@ -144,4 +144,8 @@ class HorovodGang(Gang):
         self.hvd.shutdown()
 
 
-GANGS: dict[str, type[Gang]] = {"single": Gang, "torch": TorchGang, "horovod": HorovodGang}
+PROCESS_GROUPS: dict[str, type[ProcessGroup]] = {
+    "single": ProcessGroup,
+    "torch": TorchProcessGroup,
+    "horovod": HorovodProcessGroup,
+}

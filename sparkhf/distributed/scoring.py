@@ -12,13 +12,13 @@ from uuid import uuid4
 
 import pyarrow as pa
 
-from sparkhf.distributed.messages import read_note, write_note
-from sparkhf.engine.spec import Spec
-from sparkhf.engine.worker_metrics import Tally, count_results
+from sparkhf.distributed.messages import read_message, write_message
+from sparkhf.engine.spec import ModelSpec
+from sparkhf.engine.worker_metrics import WorkerMetrics, count_results
 
 if TYPE_CHECKING:
-    from sparkhf.distributed.process_groups import Gang
-    from sparkhf.engine.model import Team
+    from sparkhf.distributed.process_groups import ProcessGroup
+    from sparkhf.engine.model import TensorParallelGroup
 
 CHECKPOINT_SECONDS, MOST_FILE_ROWS = 60, 100_000
 
@@ -42,31 +42,31 @@ def read_batches(path: Path) -> Iterator[pa.RecordBatch]:
 
 
 @dataclass(frozen=True)
-class Scoring:
+class RankScoringSpec:
     """An input file has a key and then the texts. Its results have that key, and a struct."""
 
-    spec: Spec
+    spec: ModelSpec
     model: Path
     inputs: list[Path]
     results: Path  # a folder
     notes: Path  # a folder
     schema: pa.Schema  # of the results
-    team_size: int
+    tensor_parallel_size: int
     fail_on_error: bool
     checkpoint_rows: int | None  # for each team
 
-    def run(self, gang: Gang) -> None:
+    def run(self, group: ProcessGroup) -> None:
         from sparkhf.engine.scorer import Scorer
 
-        scorer = Scorer(self.model, self.spec, gang.chosen, self._team(gang))
-        team, place = divmod(gang.rank, self.team_size)
+        scorer = Scorer(self.model, self.spec, group.model_device, self._team(group))
+        team, place = divmod(group.rank, self.tensor_parallel_size)
         counts: Counter[str] = Counter()
         keys: deque[str] = deque()
         unsaved: list[pa.RecordBatch] = []
         saved_at = time.monotonic()
 
         def batches() -> Iterator[list[Any]]:
-            for path in self.inputs[team :: gang.size // self.team_size]:
+            for path in self.inputs[team :: group.size // self.tensor_parallel_size]:
                 wholes = (pa.Table.from_batches([whole]) for whole in read_batches(path))
                 for batch in (part for whole in wholes for part in whole.to_batches(self.checkpoint_rows)):
                     own, *texts = (column.to_pylist() for column in batch.columns)
@@ -80,7 +80,7 @@ class Scoring:
                 write_batches(self.results / f"{uuid4().hex}.arrow", unsaved)
                 unsaved.clear()
                 saved_at = time.monotonic()
-            write_note(self.notes / f"team-{team}.tally", scorer.report(counts).as_json())
+            write_message(self.notes / f"team-{team}.tally", scorer.report(counts).as_json())
 
         for results in scorer.stream(batches(), counts):
             count_results(results, counts, self.fail_on_error)
@@ -92,16 +92,18 @@ class Scoring:
         if place == 0:
             save(last=True)
 
-    def tally(self) -> Tally:
-        return sum((Tally.from_json(read_note(path)) for path in self.notes.glob("team-*.tally")), Tally())
+    def worker_metrics(self) -> WorkerMetrics:
+        return sum(
+            (WorkerMetrics.from_json(read_message(path)) for path in self.notes.glob("team-*.tally")), WorkerMetrics()
+        )
 
-    def _team(self, gang: Gang) -> Team:
+    def _team(self, group: ProcessGroup) -> TensorParallelGroup:
         import torch.distributed as dist
 
-        from sparkhf.engine.model import ALONE, Team
+        from sparkhf.engine.model import NO_TENSOR_PARALLELISM, TensorParallelGroup
 
-        if self.team_size == 1:
-            return ALONE
-        gang.start_process_group()
-        group, _ = dist.new_subgroups(self.team_size)
-        return Team(self.team_size, group, gang.gather)
+        if self.tensor_parallel_size == 1:
+            return NO_TENSOR_PARALLELISM
+        group.start_process_group()
+        subgroup, _ = dist.new_subgroups(self.tensor_parallel_size)
+        return TensorParallelGroup(self.tensor_parallel_size, subgroup, group.gather)

@@ -20,13 +20,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from sparkhf.distributed.messages import read_note, write_note
-from sparkhf.distributed.rank_info import Seat
+from sparkhf.distributed.messages import read_message, write_message
+from sparkhf.distributed.rank_info import RankInfo
 from sparkhf.errors import RankError, UsageError
 from sparkhf.log import logger
 
 if TYPE_CHECKING:
-    from sparkhf.distributed.process_groups import Gang
+    from sparkhf.distributed.process_groups import ProcessGroup
 
 # Launchers start all ranks together. The time allows for a network file system's cached listings.
 ROLL_CALL_SECONDS = 120
@@ -37,7 +37,7 @@ LOG_TAIL_BYTES = 4000
 class Assignment:
     """What all ranks are told. Removing `folder` calls them off."""
 
-    work: Callable[[Gang], None]
+    work: Callable[[ProcessGroup], None]
     folder: Path
     size: int
     threads: int
@@ -46,42 +46,44 @@ class Assignment:
     interfaces: Sequence[str] = ()
     environment: Mapping[str, str] = field(default_factory=dict)  # from the driver
 
-    def note(self, rank: int | str, event: str) -> Path:
+    def message_path(self, rank: int | str, event: str) -> Path:
         return self.folder / f"rank-{rank}.{event}"
 
-    def notes(self, event: str) -> list[Path]:
-        return sorted(self.folder.glob(self.note("*", event).name))
+    def message_paths(self, event: str) -> list[Path]:
+        return sorted(self.folder.glob(self.message_path("*", event).name))
 
     def report_failure(self, rank: int, message: str, usage: bool = False, sudden: bool = False) -> None:
         # Nodes' clocks differ, so failures are ordered by how many came before. One with no last words is the cause.
-        order = -1 if sudden else len(self.notes("failed"))
+        order = -1 if sudden else len(self.message_paths("failed"))
         with suppress(FileNotFoundError):
-            write_note(self.note(rank, "failed"), {"rank": rank, "order": order, "message": message, "usage": usage})
+            write_message(
+                self.message_path(rank, "failed"), {"rank": rank, "order": order, "message": message, "usage": usage}
+            )
 
     def raise_failure(self) -> None:
         """Returns only if all ranks finished."""
         if not self.folder.exists():
             raise UsageError("Another run with the same data and settings took this one over, or its folder is gone.")
-        if failures := [read_note(path) for path in self.notes("failed")]:
+        if failures := [read_message(path) for path in self.message_paths("failed")]:
             first: dict[str, Any] = min(failures, key=lambda failure: failure["order"])
-            output = (read_note(self.note(first["rank"], "output")) or "").strip()
+            output = (read_message(self.message_path(first["rank"], "output")) or "").strip()
             if not first["usage"]:
                 raise RankError(first["message"], output=output)
             if output:
                 logger.info(f"The last output of rank {first['rank']}:\n{output}")
             raise UsageError(first["message"])
-        if len(self.notes("done")) < self.size:
+        if len(self.message_paths("done")) < self.size:
             raise UsageError(self.why_unseen())
 
     def why_unseen(self) -> str:
-        absent = ", ".join(str(rank) for rank in range(self.size) if not self.note(rank, "here").exists())
+        absent = ", ".join(str(rank) for rank in range(self.size) if not self.message_path(rank, "here").exists())
         return f'The node of rank {absent or "?"} cannot see {self.folder}. "work_dir" must be shared by all nodes.'
 
 
-def supervise(assignment: Assignment, seat: Seat, environment: Mapping[str, str]) -> None:
+def supervise(assignment: Assignment, rank_info: RankInfo, environment: Mapping[str, str]) -> None:
     if not assignment.folder.exists():
         return
-    write_note(assignment.note(seat.rank, "here"), socket.gethostname())
+    write_message(assignment.message_path(rank_info.rank, "here"), socket.gethostname())
     # Spark puts the files of --py-files on the path of its own workers only.
     environment = {**environment, **assignment.environment, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     # What a rank has printed must be in its log even if it is killed.
@@ -102,19 +104,19 @@ def supervise(assignment: Assignment, seat: Seat, environment: Mapping[str, str]
         try:
             assert child.stdin
             with suppress(BrokenPipeError):
-                pickle.dump((assignment, seat), child.stdin)
+                pickle.dump((assignment, rank_info), child.stdin)
                 child.stdin.flush()
-            code = _wait(child, assignment, seat.rank)
+            code = _wait(child, assignment, rank_info.rank)
         finally:
             child.kill()
         if code == 0:
-            write_note(assignment.note(seat.rank, "done"), True)
+            write_message(assignment.message_path(rank_info.rank, "done"), True)
             return
-        has_reported = assignment.note(seat.rank, "failed").exists()
+        has_reported = assignment.message_path(rank_info.rank, "failed").exists()
         if code is not None and not has_reported:
-            assignment.report_failure(seat.rank, _describe_exit(seat.rank, code), sudden=code < 0)
+            assignment.report_failure(rank_info.rank, _describe_exit(rank_info.rank, code), sudden=code < 0)
         if code is not None or has_reported:
-            _leave_output(assignment, seat.rank, log)
+            _leave_output(assignment, rank_info.rank, log)
 
 
 def _describe_exit(rank: int, code: int) -> str:
@@ -129,15 +131,15 @@ def _leave_output(assignment: Assignment, rank: int, log: IO[bytes]) -> None:
     size = log.seek(0, os.SEEK_END)
     log.seek(max(0, size - LOG_TAIL_BYTES))
     with suppress(FileNotFoundError):  # Another run has taken this one over, and removed its folder.
-        write_note(assignment.note(rank, "output"), log.read().decode(errors="replace"))
+        write_message(assignment.message_path(rank, "output"), log.read().decode(errors="replace"))
 
 
 def _wait(child: subprocess.Popen[bytes], assignment: Assignment, rank: int) -> int | None:
     """The child's exit code, or None if it is to be stopped."""
     deadline = time.monotonic() + ROLL_CALL_SECONDS
-    while assignment.folder.exists() and not assignment.notes("failed"):
+    while assignment.folder.exists() and not assignment.message_paths("failed"):
         with suppress(subprocess.TimeoutExpired):
             return child.wait(1)
-        if time.monotonic() > deadline and len(assignment.notes("here")) < assignment.size:
+        if time.monotonic() > deadline and len(assignment.message_paths("here")) < assignment.size:
             assignment.report_failure(rank, assignment.why_unseen(), usage=True)
     return child.poll()

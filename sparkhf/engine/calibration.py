@@ -16,18 +16,18 @@ SENTENCES = files(__package__).joinpath("calibration.txt").read_text(encoding="u
 TEXTS_A_PICTURE = 8
 
 
-def check_rows(task: Task) -> list[Any]:
+def check_inputs(task: Task) -> list[Any]:
     """A few pieces of unequal length, two of them equal, and pairs if the task takes them."""
     texts = [SENTENCES[2], SENTENCES[5], SENTENCES[5], "", " ".join(SENTENCES[6:9])]
     pairs: list[Row] = [(SENTENCES[0], SENTENCES[3]), (SENTENCES[4], SENTENCES[1])]
     return _probes(task, texts) + (_pieces(task, pairs) if task.columns.most > 1 else [])
 
 
-def typical_rows(task: Task) -> list[Any]:
+def typical_inputs(task: Task) -> list[Any]:
     return _probes(task, [*SENTENCES, " ".join(SENTENCES[:12])])
 
 
-def muddled_rows(task: Task) -> list[Any]:
+def ambiguous_inputs(task: Task) -> list[Any]:
     """Halves of different sentences, joined. A model is unsure of them, and rounding moves it most when unsure."""
     chance = random.Random(0)
     texts = []
@@ -51,4 +51,4 @@ def _probes(task: Task, texts: Sequence[str]) -> list[Any]:
 def _pieces(task: Task, rows: list[Row]) -> list[Any]:
     """One for each row, however many labels or windows it has."""
     prepared = [one for one in task.prepare(rows) if isinstance(one, Prepared)]
-    return [one.pieces[place % len(one.pieces)] for place, one in enumerate(prepared)]
+    return [one.model_inputs[place % len(one.model_inputs)] for place, one in enumerate(prepared)]

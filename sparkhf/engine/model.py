@@ -13,15 +13,15 @@ from sparkhf.compat import INT8_STATISTICS, load_model
 from sparkhf.engine.forward.packed_weights import packed_weights
 from sparkhf.engine.runtime import node_cache
 from sparkhf.engine.runtime.devices import Device
-from sparkhf.engine.spec import Spec
+from sparkhf.engine.spec import ModelSpec
 from sparkhf.errors import UsageError
 
 # Part of the names in the node's cache: raise it when what is stored there, or how it is chosen, changes.
-CACHE_VERSION = 5
+CACHE_VERSION = 6
 
 
 @dataclass(frozen=True)
-class Team:
+class TensorParallelGroup:
     """The ranks that each hold a slice of one model. They must run the same batches, in the same order."""
 
     size: int = 1
@@ -29,14 +29,20 @@ class Team:
     gather: Callable[[Any], list[Any]] = lambda value: [value]  # every rank's value, from all teams
 
 
-ALONE = Team()
+NO_TENSOR_PARALLELISM = TensorParallelGroup()
 
 
-class Model:
+class LocalModel:
     """Weights are read only in the form that is asked for."""
 
-    def __init__(self, folder: Path, spec: Spec, device: Device, team: Team = ALONE) -> None:
-        self.spec, self.device, self.team = spec, device, team
+    def __init__(
+        self,
+        folder: Path,
+        spec: ModelSpec,
+        device: Device,
+        tensor_parallel: TensorParallelGroup = NO_TENSOR_PARALLELISM,
+    ) -> None:
+        self.spec, self.device, self.tensor_parallel = spec, device, tensor_parallel
         self.parts, self.task = spec.open(folder)
 
     def load(self) -> Any:
@@ -66,7 +72,7 @@ class Model:
     @cached_property
     def packed(self) -> dict[str, Tensor]:
         """Mapped from a file, so that a node's workers share one copy and a new one skips transformers' models."""
-        folder = node_cache.ensure(
+        folder = node_cache.get_or_create(
             f"packed{CACHE_VERSION}-{self.spec.files}-{self.task.auto_class}",
             lambda target: save_file(packed_weights(self.plain, self.task.reads), target / "weights.safetensors"),
         )

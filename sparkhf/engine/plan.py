@@ -17,14 +17,21 @@ from safetensors.torch import load_file, save_file
 
 from sparkhf.compat import variable_length_attention
 from sparkhf.engine import calibration
-from sparkhf.engine.backends.encoders import SIDES, Way, make_runner
+from sparkhf.engine.backends.encoders import SIDES, BackendChoice, make_runner
 from sparkhf.engine.forward.arrays import ArrayModel, is_mostly_linear
 from sparkhf.engine.forward.injection import why_not_injected
-from sparkhf.engine.forward.linear import WORTHWHILE_GAIN, MakeLinear, Observer, Statistics, linear_maker, measure_gains
+from sparkhf.engine.forward.linear import (
+    WORTHWHILE_SPEEDUP,
+    ActivationObserver,
+    ActivationStatistics,
+    LinearFactory,
+    linear_factory,
+    measure_speedups,
+)
 from sparkhf.engine.forward.packed import why_not_packed
 from sparkhf.engine.forward.padded import PaddedModel
-from sparkhf.engine.model import CACHE_VERSION, Model
-from sparkhf.engine.runner import Runner, is_out_of_memory
+from sparkhf.engine.model import CACHE_VERSION, LocalModel
+from sparkhf.engine.runner import BatchRunner, is_out_of_memory
 from sparkhf.engine.runtime import node_cache
 from sparkhf.errors import UsageError, first_line
 
@@ -41,42 +48,42 @@ MOST_FOR_WEIGHTS = 0.6
 
 @dataclass
 class Plan:
-    way: Way
-    exact: Way  # for a second look, where `way` is not in fp32
+    choice: BackendChoice
+    exact: BackendChoice  # for a second look, where `choice` is not in fp32
     close_margin: float = 0.0
-    quicker: str | None = None  # a precision that would pay on this node
+    faster_precision: str | None = None  # a precision that would pay on this node
     warnings: list[str] = field(default_factory=list)
 
     @property
     def backend(self) -> str:
-        return self.way.backend
+        return self.choice.backend
 
     @property
     def precision(self) -> str:
-        return self.way.precision
+        return self.choice.precision
 
 
-def plan_for(model: Model, kind: "type[Planner]") -> tuple[Plan, Statistics]:
-    if model.team.size > 1:
+def plan_for(model: LocalModel, kind: "type[Planner]") -> tuple[Plan, ActivationStatistics]:
+    if model.tensor_parallel.size > 1:
         # Every rank has to take part in the trials, so none can wait for another's.
         planner = kind(model)
-        return model.team.gather(planner.plan())[0], planner.statistics
+        return model.tensor_parallel.gather(planner.plan())[0], planner.statistics
 
     def write(folder: Path) -> None:
         planner = kind(model)
         (folder / "plan.json").write_text(json.dumps(asdict(planner.plan())))
         save_file(planner.statistics, folder / "statistics.safetensors")
 
-    folder = node_cache.ensure(f"plan{CACHE_VERSION}-{_key(model)}", write)
+    folder = node_cache.get_or_create(f"plan{CACHE_VERSION}-{_key(model)}", write)
     stored = json.loads((folder / "plan.json").read_bytes())
-    plan = Plan(Way(**stored.pop("way")), Way(**stored.pop("exact")), **stored)
+    plan = Plan(BackendChoice(**stored.pop("choice")), BackendChoice(**stored.pop("exact")), **stored)
     return plan, load_file(folder / "statistics.safetensors")
 
 
-def _key(model: Model) -> str:
-    card = model.device.card
+def _key(model: LocalModel) -> str:
+    gpu = model.device.gpu
     facts = [model.spec, platform.machine(), torch.backends.cpu.get_cpu_capability(), torch.__version__]
-    facts += [version("transformers"), card and (card.name, card.capability, card.memory * model.device.share)]
+    facts += [version("transformers"), gpu and (gpu.name, gpu.capability, gpu.memory * model.device.share)]
     if model.task.generates:
         facts += [find_spec("ctranslate2") and version("ctranslate2")]
     if model.spec.backend == "deepspeed":
@@ -85,27 +92,27 @@ def _key(model: Model) -> str:
 
 
 class Planner:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: LocalModel) -> None:
         self.model, self.spec, self.task = model, model.spec, model.task
         self.warnings: list[str] = []
-        self.statistics: Statistics = {}
+        self.statistics: ActivationStatistics = {}
         self.reads_text = self.task.columns.medium == "text"
 
     @cached_property
     def rows(self) -> list[Any]:
-        return calibration.check_rows(self.task)
+        return calibration.check_inputs(self.task)
 
-    def make(self, way: Way, make_linear: MakeLinear | None) -> Any:
+    def make(self, choice: BackendChoice, make_linear: LinearFactory | None) -> Any:
         """A Runner, or what stands for one."""
-        return make_runner(self.model, way, make_linear)
+        return make_runner(self.model, choice, make_linear)
 
     def plain_lines(self) -> np.ndarray:
         plain, task = self.model.plain, self.task
         singly = PaddedModel(plain, task.reads, None) if self.reads_text else ArrayModel(plain, task)
-        return Runner(task, singly, 1)(self.rows)
+        return BatchRunner(task, singly, 1)(self.rows)
 
     def trial_rows(self) -> list[Any]:
-        return calibration.typical_rows(self.task) + calibration.muddled_rows(self.task)
+        return calibration.typical_inputs(self.task) + calibration.ambiguous_inputs(self.task)
 
     def tolerates(self, exact: np.ndarray, rough: np.ndarray) -> bool:
         return self.task.tolerates(exact, rough)
@@ -123,7 +130,7 @@ class Planner:
     def plan(self) -> Plan:
         asked, (possible, worthwhile) = self.spec.precision, self.precisions()
         if asked not in ("exact", "fp32", "fast", *possible):
-            what = self.model.device.card.name if self.model.device.card else "This CPU"
+            what = self.model.device.gpu.name if self.model.device.gpu else "This CPU"
             raise UsageError(f'{what} cannot run {asked} with this torch and backend. Try the precision "fast".')
         exact = self.exact_way()
         if asked in ("exact", "fp32"):
@@ -139,95 +146,97 @@ class Planner:
         expected = self._runner(exact)(rows) if rows else np.empty(0)
         for precision in worthwhile:
             before = list(self.warnings)
-            way = self.best(exact, precision)
-            rough = self._runner(way)(rows)
+            choice = self.best(exact, precision)
+            rough = self._runner(choice)(rows)
             if self.tolerates(expected, rough):
                 margin = CLOSE_CALL_FACTOR * float(self.task.margin_errors(expected, rough).max())
-                return Plan(way, exact, margin, warnings=self.warnings)
+                return Plan(choice, exact, margin, warnings=self.warnings)
             self.warnings = [*before, f'"fast" does not use {precision}: it moves this model\'s answers too far.']
         return Plan(self.best(exact, "fp32"), exact, warnings=self.warnings)
 
     def precisions(self) -> tuple[list[str], list[str]]:
         """The lower precisions that can run here, and those that pay, the best first."""
-        if self.model.device.card:
+        if self.model.device.gpu:
             return (halves := self.model.device.half_precisions), halves if self.task.has_fast else []
-        gains = self.model.team.gather(measure_gains())[0]
+        gains = self.model.tensor_parallel.gather(measure_speedups())[0]
         possible = [name for name in gains if self.spec.backend != "deepspeed" or name != "int8"]
         may_pay = self.task.has_fast and (self.reads_text or is_mostly_linear(self.model.plain))
         trusted = [
             name for name in possible if name != "int8" or self.task.has_fast_int8 or self.model.trained_statistics
         ]
-        return possible, [name for name in trusted if may_pay and gains[name] >= WORTHWHILE_GAIN]
+        return possible, [name for name in trusted if may_pay and gains[name] >= WORTHWHILE_SPEEDUP]
 
-    def _observe(self, exact: Way) -> None:
-        observer = Observer()
-        self.make(replace(exact, precision="int8"), observer)(calibration.typical_rows(self.task))
+    def _observe(self, exact: BackendChoice) -> None:
+        observer = ActivationObserver()
+        self.make(replace(exact, precision="int8"), observer)(calibration.typical_inputs(self.task))
         trained = self.model.trained_statistics
         self.statistics = {name: trained.get(name, seen) for name, seen in observer.statistics().items()}
 
-    def exact_way(self) -> Way:
+    def exact_way(self) -> BackendChoice:
         """The first of sparkhf's own backends that gives the plain model's answers."""
         on_cpu = self.second_look_on_cpu
         if self.spec.backend in ("auto", "packed") and not why_not_packed(self.model.parts.config):
-            way = Way("packed", on_cpu=on_cpu)
-            if not (problem := self.problem(way, TOLERANCE * self.scale)):
-                return way
+            choice = BackendChoice("packed", on_cpu=on_cpu)
+            if not (problem := self.problem(choice, TOLERANCE * self.scale)):
+                return choice
             if self.spec.backend == "packed":
                 raise UsageError(f'The backend "packed" cannot be used: {problem}. Leave "backend" at "auto".')
             self.warnings.append(f"The packed encoder is not used: {problem}.")
         if not self.reads_text:
-            return Way("equal-shapes", on_cpu=on_cpu)
+            return BackendChoice("equal-shapes", on_cpu=on_cpu)
         for name, side in SIDES.items():
-            way = Way(name, side=side, on_cpu=on_cpu)
-            if not (problem := self.problem(way, TOLERANCE * self.scale)):
-                return way
+            choice = BackendChoice(name, side=side, on_cpu=on_cpu)
+            if not (problem := self.problem(choice, TOLERANCE * self.scale)):
+                return choice
         raise UsageError(f"The model cannot be run in batches, even of equally long rows: {problem}.")
 
     @property
     def second_look_on_cpu(self) -> bool:
-        return self.model.team.size > 1 or (self.spec.precision not in ("exact", "fp32") and not self._fits_twice())
+        return self.model.tensor_parallel.size > 1 or (
+            self.spec.precision not in ("exact", "fp32") and not self._fits_twice()
+        )
 
     def _fits_twice(self) -> bool:
         device, weights = self.model.device, sum(weight.numel() for weight in self.model.plain.parameters())
-        return device.card is None or weights * (4 + 2) <= MOST_FOR_WEIGHTS * device.card.memory * device.share
+        return device.gpu is None or weights * (4 + 2) <= MOST_FOR_WEIGHTS * device.gpu.memory * device.share
 
-    def best(self, exact: Way, precision: str) -> Way:
-        way = replace(exact, precision=precision, on_cpu=False)
+    def best(self, exact: BackendChoice, precision: str) -> BackendChoice:
+        choice = replace(exact, precision=precision, on_cpu=False)
         if self.spec.backend == "deepspeed":
-            return self.through_deepspeed(replace(way, backend="deepspeed"))
-        card, varlen = self.model.device.card, replace(way, backend="packed-varlen")
-        has_flash = card and card.capability >= 8 and precision != "fp32" and variable_length_attention()
-        if way.backend == "packed" and has_flash:
-            if not (problem := self.problem(varlen, self._limit(way))):
+            return self.through_deepspeed(replace(choice, backend="deepspeed"))
+        gpu, varlen = self.model.device.gpu, replace(choice, backend="packed-varlen")
+        has_flash = gpu and gpu.capability >= 8 and precision != "fp32" and variable_length_attention()
+        if choice.backend == "packed" and has_flash:
+            if not (problem := self.problem(varlen, self._limit(choice))):
                 return varlen
             self.warnings.append(f"Variable-length attention is not used: {problem}.")
-        return way
+        return choice
 
-    def through_deepspeed(self, way: Way, may_inject: bool = True) -> Way:
-        if problem := self.problem(way, (TOLERANCE if way.precision == "fp32" else HALF_TOLERANCE) * self.scale):
-            if (ranks := self.model.team.size) > 1:
+    def through_deepspeed(self, choice: BackendChoice, may_inject: bool = True) -> BackendChoice:
+        if problem := self.problem(choice, (TOLERANCE if choice.precision == "fp32" else HALF_TOLERANCE) * self.scale):
+            if (ranks := self.model.tensor_parallel.size) > 1:
                 raise UsageError(
                     f'DeepSpeed cannot slice this model over {ranks} ranks, so leave out "tensor_parallel". In '
-                    f"{way.precision}, {problem}."
+                    f"{choice.precision}, {problem}."
                 )
-            raise UsageError(f"DeepSpeed cannot run this model in {way.precision}: {problem}.")
-        if self.spec.kernel_inject is False or self.model.team.size > 1:
-            return way
-        injected = replace(way, backend="deepspeed-injected")
+            raise UsageError(f"DeepSpeed cannot run this model in {choice.precision}: {problem}.")
+        if self.spec.kernel_inject is False or self.model.tensor_parallel.size > 1:
+            return choice
+        injected = replace(choice, backend="deepspeed-injected")
         problem = why_not_injected(self.model) if may_inject else "sparkhf does not generate with its kernels"
-        if not (problem := problem or self.problem(injected, self._limit(way))):
+        if not (problem := problem or self.problem(injected, self._limit(choice))):
             return injected
         if self.spec.kernel_inject:
             raise UsageError(f'"kernel_inject" is true, but kernel injection cannot be used: {problem}.')
         self.warnings.append(f"DeepSpeed runs the model without kernel injection: {problem}.")
-        return way
+        return choice
 
-    def _limit(self, sound: Way) -> float:
+    def _limit(self, sound: BackendChoice) -> float:
         return max(TOLERANCE * self.scale, ROUNDING_FACTOR * self._difference(sound))
 
-    def problem(self, way: Way, limit: float) -> str | None:
+    def problem(self, choice: BackendChoice, limit: float) -> str | None:
         try:
-            difference = self._difference(way)
+            difference = self._difference(choice)
         except UsageError:
             raise
         except Exception as error:
@@ -237,11 +246,11 @@ class Planner:
             return f"it fails on this model ({first_line(error)})"
         return None if difference <= limit else f"it differs from the plain model by {difference:.2g}"
 
-    def _difference(self, way: Way) -> float:
-        differences = np.abs(self._runner(way)(self.rows) - self.expected).max(axis=1)
-        if way.precision == "fp16" and (finite := np.isfinite(differences)).any():
+    def _difference(self, choice: BackendChoice) -> float:
+        differences = np.abs(self._runner(choice)(self.rows) - self.expected).max(axis=1)
+        if choice.precision == "fp16" and (finite := np.isfinite(differences)).any():
             differences = differences[finite]  # rows that overflow get a second look
         return float(differences.max())
 
-    def _runner(self, way: Way) -> Runner:
-        return self.make(way, linear_maker(way.precision, self.statistics))
+    def _runner(self, choice: BackendChoice) -> BatchRunner:
+        return self.make(choice, linear_factory(choice.precision, self.statistics))

@@ -7,8 +7,8 @@ from typing import Any
 import pandas as pd
 
 from sparkhf.engine.scorer import Scorer
-from sparkhf.engine.spec import Spec
-from sparkhf.models.resolved import fingerprint
+from sparkhf.engine.spec import ModelSpec
+from sparkhf.models.resolved import fingerprint_folder
 from sparkhf.tasks import task_of
 from sparkhf.tasks.parts import ModelParts
 
@@ -16,7 +16,7 @@ from sparkhf.tasks.parts import ModelParts
 class Pyfunc:
     def __init__(self, folder: Path) -> None:
         kind = task_of(ModelParts(folder, trust_remote_code=False))
-        self.scorer = Scorer(folder, Spec(fingerprint(folder), kind.name, {}, max_length=0))
+        self.scorer = Scorer(folder, ModelSpec(fingerprint_folder(folder), kind.name, {}, max_length=0))
 
     def predict(self, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
         """The result's fields, with arrays and maps as JSON."""

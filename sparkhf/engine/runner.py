@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sparkhf.engine.batching import batches_by_tokens
-from sparkhf.engine.runtime.devices import Device, send
+from sparkhf.engine.runtime.devices import Device, to_device
 from sparkhf.tasks.base import PER_TOKEN, Task
 
 # Enough rows to keep a core's matrix products at their peak, and few enough to stay in its cache.
@@ -25,7 +25,7 @@ Reduce = Callable[[Tensor, Tensor], Tensor]
 Fetch = Callable[[], list[np.ndarray]]
 
 
-class Backend(Protocol):
+class ForwardPass(Protocol):
     pads: bool
     ragged: bool
 
@@ -35,17 +35,17 @@ class Backend(Protocol):
 
 def token_budget(device: Device, config: Any, precision: str) -> int:
     """For a model that is already on the device."""
-    if device.card is None or device.index is None:
+    if device.gpu is None or device.index is None:
         return TOKENS_PER_THREAD * torch.get_num_threads()
     return tokens_that_fit(free_bytes(device), getattr(config, "hidden_size", 1024), precision)
 
 
 def free_bytes(device: Device) -> float:
     """Of this process's share of a GPU."""
-    assert device.card
+    assert device.gpu
     free, _ = torch.cuda.mem_get_info(device.index)
     held, in_use = torch.cuda.memory_reserved(device.index), torch.cuda.memory_allocated(device.index)
-    return min(free + held, device.card.memory * device.share) - in_use
+    return min(free + held, device.gpu.memory * device.share) - in_use
 
 
 def tokens_that_fit(room: float, width: int, precision: str) -> int:
@@ -53,26 +53,28 @@ def tokens_that_fit(room: float, width: int, precision: str) -> int:
     return int(min(max(room // token_bytes, TOKENS_PER_THREAD), MOST_GPU_TOKENS))
 
 
-class Runner:
+class BatchRunner:
     """Sorts pieces into batches for a backend, and returns their lines in the order given."""
 
-    def __init__(self, task: Task, backend: Backend, token_budget: int, may_shrink: bool = True) -> None:
+    def __init__(self, task: Task, backend: ForwardPass, token_budget: int, may_shrink: bool = True) -> None:
         self.task, self.backend, self.token_budget, self.may_shrink = task, backend, token_budget, may_shrink
 
-    def __call__(self, pieces: Sequence[Any]) -> np.ndarray:
+    def __call__(self, model_inputs: Sequence[Any]) -> np.ndarray:
         """All lines, in the form in which two backends can be compared."""
-        return np.concatenate(self.start(pieces, self.task.reduce_to_compare)())
+        return np.concatenate(self.start(model_inputs, self.task.reduce_to_compare)())
 
     @torch.inference_mode()
-    def start(self, pieces: Sequence[Any], reduce: Reduce | None = None) -> Fetch:
+    def start(self, model_inputs: Sequence[Any], reduce: Reduce | None = None) -> Fetch:
         """Queues all batches on the device. What it returns waits for them, and fetches their lines in one copy."""
         counts: dict[int, int] = {}  # of each piece's lines, in the order of `values`
         values: list[Tensor] = []
-        while waiting := [index for index in range(len(pieces)) if index not in counts]:
-            sizes = [pieces[index].size for index in waiting]
+        while waiting := [index for index in range(len(model_inputs)) if index not in counts]:
+            sizes = [model_inputs[index].size for index in waiting]
             for batch in batches_by_tokens(sizes, self.token_budget, self.backend.pads, self.backend.ragged):
                 try:
-                    lines, own = self._run([pieces[waiting[place]] for place in batch], reduce or self.task.reduce)
+                    lines, own = self._run(
+                        [model_inputs[waiting[place]] for place in batch], reduce or self.task.reduce
+                    )
                 except (MemoryError, RuntimeError) as error:
                     if len(batch) == 1 or not (self.may_shrink and is_out_of_memory(error)):
                         raise
@@ -84,7 +86,7 @@ class Runner:
 
         def fetch() -> list[np.ndarray]:
             lines, ends = joined.cpu().numpy(), dict(zip(counts, accumulate(counts.values()), strict=True))
-            return [lines[ends[index] - counts[index] : ends[index]] for index in range(len(pieces))]
+            return [lines[ends[index] - counts[index] : ends[index]] for index in range(len(model_inputs))]
 
         return fetch
 
@@ -93,8 +95,8 @@ class Runner:
         if isinstance(outputs, list):
             outputs, counts = torch.cat(outputs), [len(own) for own in outputs]
         else:
-            counts = [piece.size if self.task.reads in PER_TOKEN else 1 for piece in batch]
-        lines = reduce(outputs.float(), send(np.array(counts), outputs.device))
+            counts = [model_input.size if self.task.reads in PER_TOKEN else 1 for model_input in batch]
+        lines = reduce(outputs.float(), to_device(np.array(counts), outputs.device))
         return lines, counts if len(lines) == len(outputs) else [1] * len(batch)
 
 

@@ -9,18 +9,18 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from sparkhf.engine.backends.encoders import Way
-from sparkhf.engine.forward.linear import linear_maker
-from sparkhf.engine.forward.padded import on_device, with_linears
+from sparkhf.engine.backends.encoders import BackendChoice
+from sparkhf.engine.forward.linear import linear_factory
+from sparkhf.engine.forward.padded import copy_to_device, replace_linears
 from sparkhf.engine.forward.pipelines import PipelineRunner
 from sparkhf.engine.generation.plan import GenerationPlanner
 from sparkhf.engine.generation.teacher_forcing import TeacherForced
-from sparkhf.engine.model import ALONE, Model, Team
+from sparkhf.engine.model import NO_TENSOR_PARALLELISM, LocalModel, TensorParallelGroup
 from sparkhf.engine.plan import Plan, Planner, plan_for
-from sparkhf.engine.runner import TOKENS_PER_THREAD, Fetch, Runner, is_out_of_memory
+from sparkhf.engine.runner import TOKENS_PER_THREAD, BatchRunner, Fetch, is_out_of_memory
 from sparkhf.engine.runtime.devices import CPU, Device
-from sparkhf.engine.spec import Spec
-from sparkhf.engine.worker_metrics import Tally
+from sparkhf.engine.spec import ModelSpec
+from sparkhf.engine.worker_metrics import WorkerMetrics
 from sparkhf.errors import RowError, UsageError
 from sparkhf.tasks.base import Prepared, Result
 from sparkhf.tasks.builtin.any_pipeline import AnyPipeline
@@ -48,56 +48,62 @@ class _Slice:
             return
         self.inputs.append(prepared)
         self.waiting.append(result)
-        for piece in prepared.pieces:
-            self.tokens += piece.size
-            self.nbytes += piece.nbytes
+        for model_input in prepared.model_inputs:
+            self.tokens += model_input.size
+            self.nbytes += model_input.nbytes
 
 
 class Starts(Protocol):
-    def start(self, pieces: Sequence[Any]) -> Fetch: ...
+    def start(self, model_inputs: Sequence[Any]) -> Fetch: ...
 
 
 class Scorer:
     runner: Starts
     exact: Starts
 
-    def __init__(self, folder: Path, spec: Spec, device: Device = CPU, team: Team = ALONE) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        spec: ModelSpec,
+        device: Device = CPU,
+        tensor_parallel: TensorParallelGroup = NO_TENSOR_PARALLELISM,
+    ) -> None:
         device.activate()
-        model = Model(folder, spec, device, team)
-        self.task, self.device, self.looks_ahead = model.task, device, device.card is not None
+        model = LocalModel(folder, spec, device, tensor_parallel)
+        self.task, self.device, self.looks_ahead = model.task, device, device.gpu is not None
         if isinstance(self.task, AnyPipeline):
             self.runner = self.exact = PipelineRunner(model)
-            self.plan = Plan(way := Way("pipeline", "own"), way)
+            self.plan = Plan(choice := BackendChoice("pipeline", "own"), choice)
             return
         if isinstance(self.task, Likelihood):
-            plain, way = on_device(model.plain, device.place, None), Way("padded")
-            if spec.precision == "int8" and model.trained_statistics and not device.card:
-                plain = with_linears(plain, linear_maker("int8", model.trained_statistics), with_head=True)
-                way = Way("padded", "int8")
-            self.runner = self.exact = Runner(self.task, TeacherForced(plain, self.task.task), TOKENS_PER_THREAD)
-            self.plan = Plan(way, way)
+            plain, choice = copy_to_device(model.plain, device.torch_device, None), BackendChoice("padded")
+            if spec.precision == "int8" and model.trained_statistics and not device.gpu:
+                plain = replace_linears(plain, linear_factory("int8", model.trained_statistics), with_head=True)
+                choice = BackendChoice("padded", "int8")
+            self.runner = self.exact = BatchRunner(self.task, TeacherForced(plain, self.task.task), TOKENS_PER_THREAD)
+            self.plan = Plan(choice, choice)
             return
         kind = GenerationPlanner if self.task.generates else Planner
         try:
             self.plan, statistics = plan_for(model, kind)
             second = None if self.plan.precision == "fp32" else kind(model).make(self.plan.exact, None)
-            self.runner = kind(model).make(self.plan.way, linear_maker(self.plan.precision, statistics))
+            self.runner = kind(model).make(self.plan.choice, linear_factory(self.plan.precision, statistics))
         except RuntimeError as error:
-            if device.card and is_out_of_memory(error):
+            if device.gpu and is_out_of_memory(error):
                 raise UsageError(
-                    f'The model does not fit in the free memory of the {device.card.name}. Try the precision "fast", '
+                    f'The model does not fit in the free memory of the {device.gpu.name}. Try the precision "fast", '
                     'fewer tasks on each GPU, or "tensor_parallel".'
                 ) from error
             raise
         self.exact = second or self.runner
 
-    def report(self, counts: Counter[str]) -> Tally:
+    def report(self, counts: Counter[str]) -> WorkerMetrics:
         """What really ran."""
-        plan, card = self.plan, self.device.card
+        plan, gpu = self.plan, self.device.gpu
         quicker, warnings = (
-            set(filter(None, some)) for some in ([plan.quicker], [*plan.warnings, self.device.warning])
+            set(filter(None, some)) for some in ([plan.faster_precision], [*plan.warnings, self.device.warning])
         )
-        return Tally(counts, {plan.backend}, {plan.precision}, {card.name if card else "cpu"}, quicker, warnings)
+        return WorkerMetrics(counts, {plan.backend}, {plan.precision}, {gpu.name if gpu else "cpu"}, quicker, warnings)
 
     def score(self, rows: Sequence[Cells], counts: Counter[str] | None = None) -> list[Result]:
         return [result for results in self.stream([rows], counts) for result in results]
@@ -177,12 +183,12 @@ class Scorer:
 
 
 def _by_input(runner: Starts, inputs: Sequence[Prepared]) -> Fetch:
-    pieces = [piece for one in inputs for piece in one.pieces]
-    fetch: Fetch = runner.start(pieces) if pieces else list
+    model_inputs = [model_input for one in inputs for model_input in one.model_inputs]
+    fetch: Fetch = runner.start(model_inputs) if model_inputs else list
 
     def joined() -> list[np.ndarray]:
         lines = iter(fetch())
-        own = ([next(lines) for _ in one.pieces] for one in inputs)
+        own = ([next(lines) for _ in one.model_inputs] for one in inputs)
         return [some[0] if len(some) == 1 else np.concatenate(some or [np.empty(0)]) for some in own]
 
     return joined

@@ -13,7 +13,7 @@ from sparkhf.tasks.parts import ModelParts
 
 
 @dataclass(frozen=True)
-class Spec:
+class ModelSpec:
     files: str  # their fingerprint
     task: str
     options: dict[str, Any] = field(hash=False)

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
-from sparkhf.engine.spec import Spec
+from sparkhf.engine.spec import ModelSpec
 from sparkhf.errors import UsageError
-from sparkhf.models import Bundle
+from sparkhf.models import ResolvedModel
 from sparkhf.settings.model import ModelSettings
 from sparkhf.tasks import task_named, task_of
 from sparkhf.tasks.base import Task
@@ -16,18 +16,18 @@ from sparkhf.tasks.options import check_options
 from sparkhf.tasks.parts import ModelParts
 
 
-def specify(bundle: Bundle, settings: ModelSettings, options: Mapping[str, Any]) -> tuple[Spec, Task]:
+def build_spec(resolved: ResolvedModel, settings: ModelSettings, options: Mapping[str, Any]) -> tuple[ModelSpec, Task]:
     """Checks the settings against the model, as far as that can be done without loading its weights."""
-    parts = ModelParts(bundle.folder, settings.trust_remote_code)
-    name = settings.task or bundle.defaults.get("task")
+    parts = ModelParts(resolved.folder, settings.trust_remote_code)
+    name = settings.task or resolved.defaults.get("task")
     kind = task_named(name) if name else task_of(parts, options)
     own = {one.name for one in fields(kind.Options)}
-    brought = {name: value for name, value in bundle.defaults.get("options", {}).items() if name in own}
+    brought = {name: value for name, value in resolved.defaults.get("options", {}).items() if name in own}
     checked = check_options(kind, {**brought, **kind.options_in(name or kind.name, parts), **options})
-    task = kind(parts, kind.Options(**checked), settings.max_length or bundle.defaults.get("max_length"))
+    task = kind(parts, kind.Options(**checked), settings.max_length or resolved.defaults.get("max_length"))
     _check_backend(settings, task, parts)
-    spec = Spec(
-        files=bundle.fingerprint,
+    spec = ModelSpec(
+        files=resolved.fingerprint,
         task=kind.name,
         options=dict(sorted(checked.items())),
         max_length=task.max_length,

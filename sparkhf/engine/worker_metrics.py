@@ -12,25 +12,25 @@ from sparkhf.tasks.base import Result
 
 
 @dataclass
-class Tally:
+class WorkerMetrics:
     counts: Counter[str] = field(default_factory=Counter)
     # Sets, because nodes with different hardware may choose differently.
     backends: set[str] = field(default_factory=set)
     precisions: set[str] = field(default_factory=set)
     devices: set[str] = field(default_factory=set)
-    quicker: set[str] = field(default_factory=set)
+    faster_precision: set[str] = field(default_factory=set)
     warnings: set[str] = field(default_factory=set)
 
-    def __add__(self, other: Tally) -> Tally:
+    def __add__(self, other: WorkerMetrics) -> WorkerMetrics:
         sets = {one.name: getattr(self, one.name) | getattr(other, one.name) for one in fields(self)[1:]}
-        return Tally(self.counts + other.counts, **sets)
+        return WorkerMetrics(self.counts + other.counts, **sets)
 
     def as_json(self) -> list[Any]:
         return [self.counts, *(sorted(getattr(self, one.name)) for one in fields(self)[1:])]
 
     @staticmethod
-    def from_json(stored: list[Any]) -> Tally:
-        return Tally(Counter(stored[0]), *map(set, stored[1:]))
+    def from_json(stored: list[Any]) -> WorkerMetrics:
+        return WorkerMetrics(Counter(stored[0]), *map(set, stored[1:]))
 
 
 def count_results(results: Sequence[Result], counts: Counter[str], fail_on_error: bool) -> None:

@@ -1,5 +1,5 @@
 """Turns a model reference into a local folder of just the files that scoring needs, and a fingerprint."""
 
-from sparkhf.models.resolved import Bundle, resolve
+from sparkhf.models.resolved import ResolvedModel, resolve_model
 
-__all__ = ["Bundle", "resolve"]
+__all__ = ["ResolvedModel", "resolve_model"]

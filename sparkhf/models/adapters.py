@@ -5,8 +5,8 @@ from pathlib import Path
 
 from sparkhf.compat import load_weights, quiet_transformers
 from sparkhf.errors import UsageError, first_line, require
-from sparkhf.models.files import Gatherer, read_json
-from sparkhf.models.sources import ADAPTER, Folder, Source, open_source
+from sparkhf.models.files import FileGatherer, read_json
+from sparkhf.models.sources import ADAPTER_CONFIG, FolderSource, Source, open_source
 
 AUTO_CLASSES = {
     "CAUSAL_LM": "AutoModelForCausalLM",
@@ -18,9 +18,9 @@ AUTO_CLASSES = {
 }
 
 
-def merged(adapter: Source, folder: Path, token: str | None, trust_remote_code: bool) -> Source:
+def merge_adapter(adapter: Source, folder: Path, token: str | None, trust_remote_code: bool) -> Source:
     """A source that is no adapter comes back as it is."""
-    if adapter.fetch("config.json") or not (path := adapter.fetch(ADAPTER)):
+    if adapter.fetch("config.json") or not (path := adapter.fetch(ADAPTER_CONFIG)):
         return adapter
     require("peft", "An adapter", extra="generation")
     from peft import PeftModel
@@ -28,15 +28,18 @@ def merged(adapter: Source, folder: Path, token: str | None, trust_remote_code: 
 
     settings, base, own = read_json(path, adapter.name), folder / "base", folder / "adapter"
     if not (name := settings.get("base_model_name_or_path")):
-        raise UsageError(f'{ADAPTER} of {adapter.name} has no "base_model_name_or_path".')
+        raise UsageError(f'{ADAPTER_CONFIG} of {adapter.name} has no "base_model_name_or_path".')
     if not (weights := adapter.fetch("adapter_model.safetensors")):
         raise UsageError(f"{adapter.name} has no adapter_model.safetensors.")
-    gatherer, original = Gatherer(base, token, trust_remote_code), open_source(name, settings.get("revision"), token)
+    gatherer, original = (
+        FileGatherer(base, token, trust_remote_code),
+        open_source(name, settings.get("revision"), token),
+    )
     gatherer.add_model(original)
     gatherer.add_tokenizer(adapter if adapter.fetch("tokenizer_config.json") else original)
     own.mkdir()
     for file in (path, weights):
-        shutil.copy(file, own / (ADAPTER if file is path else "adapter_model.safetensors"))
+        shutil.copy(file, own / (ADAPTER_CONFIG if file is path else "adapter_model.safetensors"))
 
     config, changes = read_json(base / "config.json", name), {}
     # An adapter brings a classifier's head, and not the number of its labels.
@@ -56,6 +59,6 @@ def merged(adapter: Source, folder: Path, token: str | None, trust_remote_code: 
         raise UsageError(f"{adapter.name} cannot be merged into {name}: {first_line(error)}") from error
     for file in base.glob("model*.safetensors*"):
         file.unlink()
-    whole = Folder(folder / "merged", base)
+    whole = FolderSource(folder / "merged", base)
     whole.name = adapter.name
     return whole

@@ -38,7 +38,7 @@ def edit_json(path: Path, without: Iterable[str] = (), **changes: Any) -> None:
     path.write_text(json.dumps({**kept, **changes}))
 
 
-class Gatherer:
+class FileGatherer:
     def __init__(self, folder: Path, token: str | None, trust_remote_code: bool) -> None:
         self.folder, self.token, self.trust_remote_code = folder, token, trust_remote_code
 

@@ -8,9 +8,9 @@ from sparkhf import compat
 from sparkhf.compat import quiet_transformers
 from sparkhf.errors import UsageError
 from sparkhf.models.files import edit_json
-from sparkhf.models.sources import Folder
+from sparkhf.models.sources import FolderSource
 
-AS_IT_IS = "pipeline"
+PIPELINE_TASK = "pipeline"
 # The classes of transformers that a task of sparkhf stands for.
 TASK_OF_CLASS = {
     "TextClassificationPipeline": "text-classification",
@@ -28,7 +28,7 @@ TASK_OF_CLASS = {
     "SummarizationPipeline": "summarization",
     "TranslationPipeline": "translation",
 }
-GENERATING = ("text-generation", "summarization", "translation")
+GENERATION_TASKS = ("text-generation", "summarization", "translation")
 OPTION_OF_ARGUMENT = {
     "aggregation_strategy": "aggregation",
     "candidate_labels": "labels",
@@ -40,7 +40,7 @@ OPTION_OF_ARGUMENT = {
 NO_OPTION_FOR = {"target_ids": "targets", "ignore_labels": "ignore_labels", "return_timestamps": "return_timestamps"}
 
 
-def own_task(pipeline: Any) -> str | None:
+def builtin_task_for(pipeline: Any) -> str | None:
     """None for a pipeline that no task stands for, or whose behaviour lives in a class of the user's."""
     from transformers import Pipeline
 
@@ -57,7 +57,7 @@ def own_task(pipeline: Any) -> str | None:
     return None
 
 
-def save_pipeline(pipeline: Any, folder: Path) -> Folder:
+def save_pipeline(pipeline: Any, folder: Path) -> FolderSource:
     with quiet_transformers():
         pipeline.model.save_pretrained(folder)
         for processor in (getattr(pipeline, "image_processor", None), pipeline.feature_extractor):
@@ -67,26 +67,26 @@ def save_pipeline(pipeline: Any, folder: Path) -> Folder:
         save_tokenizer(pipeline.tokenizer, folder)
     if function := compat.pipeline_postprocess_arguments(pipeline).get("function_to_apply"):
         edit_json(folder / "config.json", sparkhf_function_to_apply=getattr(function, "value", function))
-    return Folder(folder)
+    return FolderSource(folder)
 
 
 def pipeline_settings(pipeline: Any) -> dict[str, Any]:
     """The settings that a pipeline was built with, under sparkhf's names."""
     task, arguments = (
-        own_task(pipeline),
+        builtin_task_for(pipeline),
         {**compat.pipeline_preprocess_arguments(pipeline), **compat.pipeline_postprocess_arguments(pipeline)},
     )
     if task == "automatic-speech-recognition":
         arguments["generate_kwargs"] = compat.pipeline_generate_arguments(pipeline) or None
-    if task in GENERATING:
+    if task in GENERATION_TASKS:
         task = pipeline.task if str(pipeline.task).startswith("translation_") else task
         return _generating(task, pipeline)
     for kept_as, name in NO_OPTION_FOR.items():
         if str(arguments.get(kept_as)) not in ("None", "False", "['O']"):
             raise UsageError(
-                f'The pipeline has "{name}", which {task} lacks. To run it as it is, set task="{AS_IT_IS}".'
+                f'The pipeline has "{name}", which {task} lacks. To run it as it is, set task="{PIPELINE_TASK}".'
             )
-    return settings_of(task, {**arguments, **arguments.get("tokenize_kwargs", {})})
+    return settings_from_arguments(task, {**arguments, **arguments.get("tokenize_kwargs", {})})
 
 
 def _generating(task: str | None, pipeline: Any) -> dict[str, Any]:
@@ -105,7 +105,7 @@ def _generating(task: str | None, pipeline: Any) -> dict[str, Any]:
     return {"task": task, "options": {"generation": generation, **({"prefix": prefix} if prefix else {})}}
 
 
-def settings_of(task: str | None, arguments: Mapping[str, Any]) -> dict[str, Any]:
+def settings_from_arguments(task: str | None, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """From a pipeline's arguments. A classifier's `top_k` only shapes the pipeline's output, and is left behind."""
     names = {**OPTION_OF_ARGUMENT, **({"top_k": "top_k"} if task == "fill-mask" else {})}
     options = {name: arguments[theirs] for theirs, name in names.items() if arguments.get(theirs) is not None}
@@ -113,7 +113,7 @@ def settings_of(task: str | None, arguments: Mapping[str, Any]) -> dict[str, Any
     return {"task": task, "max_length": arguments.get("max_length"), "options": options}
 
 
-def save_tokenizer(tokenizer: Any, folder: Path) -> Folder:
+def save_tokenizer(tokenizer: Any, folder: Path) -> FolderSource:
     from transformers import PreTrainedTokenizerBase
 
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
@@ -124,4 +124,4 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> Folder:
     if tokenizer.is_fast:
         # The last call's padding and truncation are saved too, and would change the fingerprint from call to call.
         edit_json(folder / "tokenizer.json", padding=None, truncation=None)
-    return Folder(folder)
+    return FolderSource(folder)

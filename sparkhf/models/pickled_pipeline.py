@@ -14,13 +14,13 @@ from typing import Any
 
 import cloudpickle
 
-from sparkhf.compat import PIPELINE_FILE, PIPELINE_NOTE, is_cloudpickle_class_id
+from sparkhf.compat import PIPELINE_FILE, PIPELINE_INFO_FILE, is_cloudpickle_class_id
 from sparkhf.errors import UsageError, first_line
 
 WEIGHTS = "pipeline.safetensors"
 
 
-def freeze(pipeline: Any, folder: Path) -> None:
+def pickle_pipeline(pipeline: Any, folder: Path) -> None:
     from safetensors.torch import save_file
 
     shell = copy.copy(pipeline)
@@ -52,10 +52,10 @@ def freeze(pipeline: Any, folder: Path) -> None:
     rate = getattr(pipeline.feature_extractor, "sampling_rate", None)
     sees = any(getattr(pipeline, name, None) is not None for name in ("image_processor", "processor"))
     note = {"sampling_rate": None if takes_text else rate, "sees": sees and not takes_text}
-    (folder / PIPELINE_NOTE).write_text(json.dumps(note))
+    (folder / PIPELINE_INFO_FILE).write_text(json.dumps(note))
 
 
-def thaw(folder: Path) -> Any:
+def unpickle_pipeline(folder: Path) -> Any:
     import torch
     from safetensors.torch import load_file
 

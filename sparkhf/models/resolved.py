@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from sparkhf.errors import UsageError
-from sparkhf.models.adapters import merged
-from sparkhf.models.files import Gatherer
-from sparkhf.models.in_memory import AS_IT_IS, own_task, pipeline_settings, save_pipeline, save_tokenizer
+from sparkhf.models.adapters import merge_adapter
+from sparkhf.models.files import FileGatherer
+from sparkhf.models.in_memory import PIPELINE_TASK, builtin_task_for, pipeline_settings, save_pipeline, save_tokenizer
 from sparkhf.models.mlflow.logged import is_mlflow_uri, open_logged
 from sparkhf.models.sources import Source, open_source
 from sparkhf.settings.model import ModelChoice
@@ -21,7 +21,7 @@ MAX_MODEL_BYTES = 64 << 30
 
 
 @dataclass(frozen=True)
-class Bundle:
+class ResolvedModel:
     name: str
     folder: Path
     fingerprint: str
@@ -34,18 +34,18 @@ class Bundle:
 
 
 @contextmanager
-def resolve(settings: ModelChoice) -> Iterator[Bundle]:
+def resolve_model(settings: ModelChoice) -> Iterator[ResolvedModel]:
     """The bundle's folder lasts as long as the `with` block."""
     with tempfile.TemporaryDirectory(prefix="sparkhf-model-") as scratch:
         folder = Path(scratch, "bundle")
-        if isinstance(settings.model, str) or (own_task(settings.model) and settings.task != AS_IT_IS):
+        if isinstance(settings.model, str) or (builtin_task_for(settings.model) and settings.task != PIPELINE_TASK):
             name, defaults = _gather(settings, folder)
         else:
             name, defaults = _freeze(settings, folder)
         size = sum((folder / file).stat().st_size for file in _files(folder))
         if size > MAX_MODEL_BYTES:
             raise UsageError(f"{name} is {size >> 30} GiB, and at most {MAX_MODEL_BYTES >> 30} GiB are broadcast.")
-        yield Bundle(name, folder, fingerprint(folder), size, defaults)
+        yield ResolvedModel(name, folder, fingerprint_folder(folder), size, defaults)
 
 
 def _gather(settings: ModelChoice, folder: Path) -> tuple[str, dict[str, Any]]:
@@ -65,8 +65,8 @@ def _gather(settings: ModelChoice, folder: Path) -> tuple[str, dict[str, Any]]:
         source = save_pipeline(settings.model, folder.with_name("pipeline"))
         source.name = name
 
-    source = merged(source, folder.with_name("adapted"), token, settings.trust_remote_code)
-    gatherer = Gatherer(folder, token, settings.trust_remote_code)
+    source = merge_adapter(source, folder.with_name("adapted"), token, settings.trust_remote_code)
+    gatherer = FileGatherer(folder, token, settings.trust_remote_code)
     gatherer.add_model(source)
     if isinstance(settings.tokenizer, str):
         source = open_source(settings.tokenizer, None, token, marker="tokenizer_config.json")
@@ -77,14 +77,14 @@ def _gather(settings: ModelChoice, folder: Path) -> tuple[str, dict[str, Any]]:
 
 
 def _freeze(settings: ModelChoice, folder: Path) -> tuple[str, dict[str, Any]]:
-    from sparkhf.models.pickled_pipeline import freeze
+    from sparkhf.models.pickled_pipeline import pickle_pipeline
 
-    if settings.revision or settings.tokenizer is not None or settings.task not in (None, AS_IT_IS):
+    if settings.revision or settings.tokenizer is not None or settings.task not in (None, PIPELINE_TASK):
         raise UsageError(
             f'This {type(settings.model).__name__} runs as it is, so "task", "revision" and "tokenizer" do not apply.'
         )
-    freeze(settings.model, folder)
-    return _name_of(settings.model), {"task": AS_IT_IS}
+    pickle_pipeline(settings.model, folder)
+    return _name_of(settings.model), {"task": PIPELINE_TASK}
 
 
 def _name_of(pipeline: Any) -> str:
@@ -95,7 +95,7 @@ def _files(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
 
-def fingerprint(folder: Path) -> str:
+def fingerprint_folder(folder: Path) -> str:
     return hashlib.sha256(json.dumps([(file, _digest(folder / file)) for file in _files(folder)]).encode()).hexdigest()
 
 

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from sparkhf.errors import UsageError, first_line
 
-ADAPTER = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 class Source(Protocol):
@@ -16,7 +16,7 @@ class Source(Protocol):
         """The local path of one of the model's files, or None if the model has no such file."""
 
 
-class Folder:
+class FolderSource:
     """A folder, and others that are looked in for the files that it lacks."""
 
     def __init__(self, path: Path, *others: Path) -> None:
@@ -27,7 +27,7 @@ class Folder:
         return next((path / file for path in self.paths if (path / file).is_file()), None)
 
 
-class HubRepository:
+class HubSource:
     """Pins the revision to a commit at once, so that all files belong together even if the branch moves."""
 
     def __init__(self, repository: str, revision: str | None, token: str | None, marker: str) -> None:
@@ -82,7 +82,7 @@ def open_source(reference: str, revision: str | None, token: str | None, marker:
     if reference and path.is_dir():
         if revision:
             raise UsageError(f'"revision" is for hub models, and {reference} is a folder.')
-        return Folder(path)
+        return FolderSource(path)
     if path.is_file():
         raise UsageError(f"{reference} is a file. Give the folder that holds the model's config.json.")
     if "@" in reference and not reference.startswith(("/", ".", "~")):
@@ -92,9 +92,9 @@ def open_source(reference: str, revision: str | None, token: str | None, marker:
     if not reference or reference.startswith(("/", ".", "~")) or reference.count("/") > 1 or ":" in reference:
         raise UsageError(f'There is no folder "{reference}" on the driver, and that is not a hub id (owner/name).')
     try:
-        return HubRepository(reference, revision, token, marker)
+        return HubSource(reference, revision, token, marker)
     except UsageError as error:
         with suppress(UsageError):
             if marker == "config.json" and _status(error) in (403, 404):
-                return HubRepository(reference, revision, token, ADAPTER)
+                return HubSource(reference, revision, token, ADAPTER_CONFIG)
         raise

@@ -14,13 +14,13 @@ from pydantic.fields import FieldInfo
 from sparkhf.errors import UsageError, did_you_mean
 
 
-def mounted(path: str) -> str:
+def dbfs_to_local_path(path: str) -> str:
     """Where Databricks mounts a dbfs:/ path, for the files that Python opens itself."""
     return re.sub(r"^dbfs:/+(Volumes/)?", lambda found: "/Volumes/" if found[1] else "/dbfs/", path)
 
 
 def _path_as_text(value: Any) -> Any:
-    return mounted(os.fspath(value)) if isinstance(value, str | os.PathLike) else value
+    return dbfs_to_local_path(os.fspath(value)) if isinstance(value, str | os.PathLike) else value
 
 
 def _path_as_location(value: Any) -> Any:
@@ -96,7 +96,7 @@ def fields_of(kind: type[Settings]) -> dict[str, FieldInfo]:
     return {field.alias or name: field for name, field in fields}
 
 
-def check(kind: type[S], values: Mapping[str, Any], also_known: Iterable[str] = ()) -> S:
+def parse_settings(kind: type[S], values: Mapping[str, Any], also_known: Iterable[str] = ()) -> S:
     """Builds settings from `values`, or says all that is wrong with them in one error."""
     try:
         return kind(**values)

@@ -13,7 +13,7 @@ from pyspark.sql import DataFrame
 
 from sparkhf.errors import UsageError
 from sparkhf.spark.cluster import compat
-from sparkhf.spark.io.columns import check_is_free, find_column, in_backticks
+from sparkhf.spark.io.columns import check_name_is_free, find_column, in_backticks
 from sparkhf.spark.io.tables import Input
 
 FORMAT_VERSION = 1
@@ -65,7 +65,7 @@ class _Stage(HasInputCols, HasOutputCol, DefaultParamsReadable, DefaultParamsWri
             raise UsageError(f"The stage has format {found}, from a newer sparkhf. Upgrade this one.")
         if not self.isSet(self.model):
             raise UsageError('The setting "model" is required.')
-        check_is_free(Input(dataset, "the DataFrame"), self.getOutputCol(), '"outputCol"')
+        check_name_is_free(Input(dataset, "the DataFrame"), self.getOutputCol(), '"outputCol"')
         return {**self.getOrDefault(self.settings), "model": self.getOrDefault(self.model)}
 
 

@@ -30,7 +30,7 @@ HEADLESS = ("first_token", "tokens")
 MESSAGES, ROW_KEY = b"\xffmessages", b"\xffkey"
 
 # What sparkhf reads of a chat message.
-TURN = ("role", "content")
+MESSAGE_FIELDS = ("role", "content")
 
 # `fast` takes a precision whose mean error is at most this share of how much the model's outputs vary.
 TOLERATED_ERROR = 0.1
@@ -62,13 +62,31 @@ class Arrays:
         return sum(array.nbytes for array in self.inputs.values())
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Prepared:
     """One input. Its pieces share batches with those of other inputs."""
 
-    pieces: Sequence[Any]  # Encoded, or Arrays
+    model_inputs: Sequence[Any]  # Encoded, or Arrays
     truncated: bool = False
     context: Any = None  # what the task needs again to decode
+
+    def __init__(
+        self,
+        model_inputs: Sequence[Any] = (),
+        truncated: bool = False,
+        context: Any = None,
+        *,
+        pieces: Sequence[Any] | None = None,
+    ) -> None:
+        """`pieces` is the name that sparkhf 0.1.0 has for `model_inputs`, and that users' tasks may still use."""
+        object.__setattr__(self, "model_inputs", model_inputs if pieces is None else pieces)
+        object.__setattr__(self, "truncated", truncated)
+        object.__setattr__(self, "context", context)
+
+    @property
+    def pieces(self) -> Sequence[Any]:
+        """The same as `model_inputs`, under its name in sparkhf 0.1.0."""
+        return self.model_inputs
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ class Dense:
 
 
 @dataclass
-class Recipe:
+class EmbeddingConfig:
     pooling: list[str]
     pools_prefix: bool = True
     steps: list[Dense | None] = field(default_factory=list)  # what follows pooling; None scales to unit length
@@ -35,39 +35,39 @@ class Recipe:
     dimensions: int | None = None
 
 
-def read_recipe(folder: Path, architecture: str) -> Recipe:
+def read_embedding_config(folder: Path, architecture: str) -> EmbeddingConfig:
     if not (folder / "modules.json").exists():
-        return Recipe(["lasttoken" if architecture.endswith("ForCausalLM") else "mean"])
+        return EmbeddingConfig(["lasttoken" if architecture.endswith("ForCausalLM") else "mean"])
     whole, encoder = (
-        read_settings(folder / "config_sentence_transformers.json"),
-        read_settings(folder / "sentence_bert_config.json"),
+        read_optional_json(folder / "config_sentence_transformers.json"),
+        read_optional_json(folder / "sentence_bert_config.json"),
     )
-    recipe = Recipe(
+    config = EmbeddingConfig(
         pooling=["mean"],
         prefix=(whole.get("prompts") or {}).get(whole.get("default_prompt_name"), ""),
         lower_case=encoder.get("do_lower_case", False),
         max_length=encoder.get("max_seq_length"),
         dimensions=whole.get("truncate_dim"),
     )
-    for module in read_settings(folder / "modules.json"):
+    for module in read_optional_json(folder / "modules.json"):
         kind = module["type"].rpartition(".")[2] if module["type"].startswith("sentence_transformers.") else None
-        settings = read_settings(folder / module["path"] / "config.json")
+        settings = read_optional_json(folder / module["path"] / "config.json")
         activation = settings.get("activation_function", "torch.nn.Tanh")
         if kind == "Pooling":
             modes = settings.get("pooling_mode") or [mode for flag, mode in POOLING_FLAGS.items() if settings.get(flag)]
-            recipe.pooling = [modes] if isinstance(modes, str) else modes or ["mean"]
-            recipe.pools_prefix = settings.get("include_prompt", True)
+            config.pooling = [modes] if isinstance(modes, str) else modes or ["mean"]
+            config.pools_prefix = settings.get("include_prompt", True)
         elif kind == "Normalize":
-            recipe.steps.append(None)
+            config.steps.append(None)
         elif kind == "Dense" and activation.startswith("torch.nn.") and not settings.get("use_residual"):
-            recipe.steps.append(Dense(folder / module["path"] / "model.safetensors", activation.rpartition(".")[2]))
+            config.steps.append(Dense(folder / module["path"] / "model.safetensors", activation.rpartition(".")[2]))
         elif kind not in ("Transformer", "Dropout"):
             raise UsageError(
                 f"The model's modules.json has a {module['type']} step that sparkhf cannot run. It runs Transformer, "
                 "Pooling, plain Dense and Normalize steps."
             )
-    return recipe
+    return config
 
 
-def read_settings(path: Path) -> Any:
+def read_optional_json(path: Path) -> Any:
     return json.loads(path.read_bytes()) if path.exists() else {}

@@ -9,7 +9,7 @@ from typing import Any, get_type_hints
 from pydantic import Field, create_model
 
 from sparkhf.errors import UsageError
-from sparkhf.settings.base import Arguments, Names, S, Settings, check, fields_of
+from sparkhf.settings.base import Arguments, Names, S, Settings, fields_of, parse_settings
 from sparkhf.tasks import TASKS
 from sparkhf.tasks.base import Task
 
@@ -35,7 +35,7 @@ def split_settings(kind: type[S], values: Mapping[str, Any]) -> tuple[S, dict[st
     """The checked settings, and apart from them the options that only the task can check."""
     general = {name: value for name, value in values.items() if name not in TASK_OPTIONS}
     options = {name: value for name, value in values.items() if name in TASK_OPTIONS and value is not None}
-    return check(kind, general, also_known=TASK_OPTIONS), options
+    return parse_settings(kind, general, also_known=TASK_OPTIONS), options
 
 
 def check_options(task: type[Task], options: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,4 +44,4 @@ def check_options(task: type[Task], options: Mapping[str, Any]) -> dict[str, Any
     for name in options:
         if name not in own:
             raise UsageError(f'"{name}" does not apply to {task.name}. Its own options are: {", ".join(own)}.')
-    return check(settings, options).model_dump(by_alias=True, exclude_none=True)
+    return parse_settings(settings, options).model_dump(by_alias=True, exclude_none=True)

@@ -7,7 +7,7 @@ import numpy as np
 
 from sparkhf.errors import RowError, UsageError
 from sparkhf.tasks.base import Encoded, Prepared, Row
-from sparkhf.tasks.inputs.windows import Windows, spans_of
+from sparkhf.tasks.inputs.windows import Windows, window_spans
 from sparkhf.tasks.parts import ModelParts
 
 # These number their positions from the padding id up, which leaves fewer for text.
@@ -69,16 +69,16 @@ class TextEncoder:
         for index, ids in enumerate(batch["input_ids"]):
             type_ids = batch["token_type_ids"][index] if "token_type_ids" in batch else None
             if not ids:
-                piece = Encoded([self.empty_id], None if type_ids is None else [0])
+                model_input = Encoded([self.empty_id], None if type_ids is None else [0])
             elif len(ids) <= self.max_length:
-                piece = Encoded(ids, type_ids)
+                model_input = Encoded(ids, type_ids)
             elif self.tokenizer.is_fast:
                 kept = self._kept_positions(batch.sequence_ids(index))
-                piece = _taken(ids, type_ids, kept)
+                model_input = _taken(ids, type_ids, kept)
             else:
                 cut = self._tokenize([rows[index]], truncation=True, max_length=self.max_length)
-                piece = Encoded(cut["input_ids"][0], type_ids and cut["token_type_ids"][0])
-            encoded.append(Prepared([piece], truncated=len(ids) > self.max_length))
+                model_input = Encoded(cut["input_ids"][0], type_ids and cut["token_type_ids"][0])
+            encoded.append(Prepared([model_input], truncated=len(ids) > self.max_length))
         return encoded
 
     def windows(
@@ -102,15 +102,15 @@ class TextEncoder:
             share = min(len(other), max(room // 2, room - len(own)))
             repeated = min(head, room // 2, len(own))
             around, own, room = [*marks, *other[:share], *own[:repeated]], own[repeated:], room - share - repeated
-            spans = spans_of(len(own), room, min(overlap, room // 2)) if all_of_it else [(0, min(len(own), room))]
-            pieces = [_taken(ids, type_ids, sorted(around + own[start:stop])) for start, stop in spans]
+            spans = window_spans(len(own), room, min(overlap, room // 2)) if all_of_it else [(0, min(len(own), room))]
+            model_inputs = [_taken(ids, type_ids, sorted(around + own[start:stop])) for start, stop in spans]
             if not ids:
-                pieces = [Encoded([self.empty_id], None if type_ids is None else [0])]
+                model_inputs = [Encoded([self.empty_id], None if type_ids is None else [0])]
             read = slice(own[0], own[0] + spans[-1][1]) if own else slice(0, 0)
             offsets = np.array(batch["offset_mapping"][index][read], np.int32).reshape(-1, 2)
             words, lead = batch.word_ids(index)[read], sum(at < read.start for at in around)
-            windows = Windows(row[chosen], ids[read], offsets, words, pieces, spans, lead)
-            prepared.append(Prepared(pieces, share < len(other) or spans[-1][1] < len(own), windows))
+            windows = Windows(row[chosen], ids[read], offsets, words, model_inputs, spans, lead)
+            prepared.append(Prepared(model_inputs, share < len(other) or spans[-1][1] < len(own), windows))
         return prepared
 
     @property

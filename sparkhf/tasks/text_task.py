@@ -58,7 +58,9 @@ class TextTask(Task):
         encoded = iter(self.encode(readable) if readable else [])
         for row in rows:
             one = row if isinstance(row, RowError) else next(encoded)
-            if isinstance(one, Prepared) and any(max(piece.ids) >= self.encoder.vocabulary for piece in one.pieces):
+            if isinstance(one, Prepared) and any(
+                max(model_input.ids) >= self.encoder.vocabulary for model_input in one.model_inputs
+            ):
                 one = RowError("The text holds a token that was added to the tokenizer but not to the model.")
             yield one
 
@@ -69,5 +71,7 @@ class TextTask(Task):
 def mean_by_tokens(prepared: Prepared, lines: np.ndarray) -> np.ndarray:
     """Of a line for each window."""
     return (
-        lines[0] if len(lines) == 1 else np.average(lines, 0, np.array([p.size for p in prepared.pieces], np.float32))
+        lines[0]
+        if len(lines) == 1
+        else np.average(lines, 0, np.array([p.size for p in prepared.model_inputs], np.float32))
     )

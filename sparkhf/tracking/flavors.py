@@ -5,17 +5,17 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from sparkhf.models.mlflow.connection import connect
+from sparkhf.models.mlflow.connection import import_mlflow
 from sparkhf.tasks.base import Task
 from sparkhf.training.spec import StartingModel
 
-Flavour = tuple[Callable[..., Any], dict[str, Any]]
+Flavor = tuple[Callable[..., Any], dict[str, Any]]
 COLUMN_TYPES = {"float": "double", "int": "long", "boolean": "boolean"}
 ENGINE_NEEDS = ("torch", "transformers", "pandas", "pydantic", "filelock", "cloudpickle")
 
 
-def as_pipeline(folder: Path, start: StartingModel, task: Task) -> Flavour:
-    mlflow = connect()
+def transformers_flavor(folder: Path, start: StartingModel, task: Task) -> Flavor:
+    mlflow = import_mlflow()
     model: Any = str(folder)
     if tuple(map(int, mlflow.__version__.split(".")[:2])) < (2, 17):  # which takes no folder
         from transformers import pipeline
@@ -32,12 +32,12 @@ def as_pipeline(folder: Path, start: StartingModel, task: Task) -> Flavour:
     }
 
 
-def as_pyfunc(folder: Path, start: StartingModel, task: Task) -> Flavour:
+def pyfunc_flavor(folder: Path, start: StartingModel, task: Task) -> Flavor:
     """A plain model folder, and a copy of sparkhf to run it: MLflow's pipelines give no spans, and none for answers."""
     sees = task.columns.medium == "image"
     fields = {**task.fields, "truncated": "boolean", "error": "string"}
     inputs = [("binary" if sees else "string", name) for name in task.columns.usual[0]]
-    return connect().pyfunc.log_model, {
+    return import_mlflow().pyfunc.log_model, {
         "loader_module": "sparkhf.engine.pyfunc",
         "data_path": str(folder),
         "code_paths": [str(Path(__file__).parents[1])],

@@ -11,7 +11,7 @@ from sparkhf.tasks.objectives.metrics import FOUND, MISSED, WRONG, Counts
 MOST_LABELS, MOST_NAMED_CURVES = 30, 10
 
 
-def confusion_picture(confusion: Counts) -> Any:
+def plot_confusion_matrix(confusion: Counts) -> Any:
     """A line for each true label; a column for each predicted one or, for multi-label models, each outcome."""
     from matplotlib.figure import Figure
 
@@ -39,7 +39,7 @@ def confusion_picture(confusion: Counts) -> Any:
     return figure
 
 
-def curves_picture(curves: Mapping[str, Sequence[float | None]], metric: str) -> Any:
+def plot_trial_curves(curves: Mapping[str, Sequence[float | None]], metric: str) -> Any:
     """A line for each trial's epochs, the best trial first."""
     from matplotlib.figure import Figure
 

@@ -13,11 +13,11 @@ from typing import Any
 import yaml
 
 from sparkhf.errors import UsageError, without_password
-from sparkhf.models.mlflow.connection import asking, connect
+from sparkhf.models.mlflow.connection import import_mlflow, mlflow_errors
 from sparkhf.tasks.objectives.metrics import Counts, Metrics
-from sparkhf.tracking.flavors import as_pipeline, as_pyfunc
-from sparkhf.tracking.plots import confusion_picture
-from sparkhf.training.checkpoints import State
+from sparkhf.tracking.flavors import pyfunc_flavor, transformers_flavor
+from sparkhf.tracking.plots import plot_confusion_matrix
+from sparkhf.training.checkpoints import TrainingState
 from sparkhf.training.spec import StartingModel
 
 # Of the record in a logged model's metadata.
@@ -29,8 +29,8 @@ PARAMETER_LENGTH = 500
 
 def find_experiment(name: str | None) -> str | None:
     """The experiment's id; None leaves the choice to MLflow. It is made if it is new."""
-    mlflow = connect()
-    with asking("open its experiments" if name is None else f'open the experiment "{name}"'):
+    mlflow = import_mlflow()
+    with mlflow_errors("open its experiments" if name is None else f'open the experiment "{name}"'):
         client = mlflow.MlflowClient()
         if name is None:
             client.search_experiments(max_results=1)
@@ -41,18 +41,18 @@ def find_experiment(name: str | None) -> str | None:
         return experiment.experiment_id if experiment else client.create_experiment(name)
 
 
-class Logbook:
+class RunLogger:
     def __init__(self, run_id: str) -> None:
-        self.mlflow, self.run_id = connect(), run_id
+        self.mlflow, self.run_id = import_mlflow(), run_id
         self.client = self.mlflow.MlflowClient()
         self.points = self.epochs = 0  # how many are logged
 
     def log_settings(self, settings: Mapping[str, Any]) -> None:
         texts = {name: without_password(str(value))[:PARAMETER_LENGTH] for name, value in settings.items()}
-        with asking("log the settings"):
+        with mlflow_errors("log the settings"):
             self.client.log_batch(self.run_id, params=[self.mlflow.entities.Param(*item) for item in texts.items()])
 
-    def log_curves(self, state: State, epoch_steps: int) -> None:
+    def log_curves(self, state: TrainingState, epoch_steps: int) -> None:
         """Logs what is new since the last call. Any thread may call it."""
         entries = []
         for point in state.curve[self.points :]:
@@ -62,7 +62,7 @@ class Logbook:
             overall = {f"validation_{name}": value for name, value in metrics.items() if "/" not in name}
             entries += self._entries(overall, step=epoch * epoch_steps)
         if entries:
-            with asking("log the curves"):
+            with mlflow_errors("log the curves"):
                 self.client.log_batch(self.run_id, metrics=entries)
         self.points, self.epochs = len(state.curve), len(state.epochs)
 
@@ -75,55 +75,57 @@ class Logbook:
         ]
 
     def log_result(self, metrics: Metrics, confusion: Counts, step: int) -> None:
-        with asking("log the metrics"):
+        with mlflow_errors("log the metrics"):
             self.client.log_batch(self.run_id, metrics=self._entries(metrics, step))
             self.client.log_dict(self.run_id, metrics, "metrics.json")
             if confusion:
-                self.client.log_figure(self.run_id, confusion_picture(confusion), "confusion_matrix.png")
+                self.client.log_figure(self.run_id, plot_confusion_matrix(confusion), "confusion_matrix.png")
 
-    def start_trial(self, name: str, key: str) -> "Logbook":
-        """A run nested in this one. Unlike those of `open_logbook`, several can be open at once."""
-        with asking("start a run"):
+    def start_trial(self, name: str, key: str) -> "RunLogger":
+        """A run nested in this one. Unlike those of `start_run`, several can be open at once."""
+        with mlflow_errors("start a run"):
             experiment = self.client.get_run(self.run_id).info.experiment_id
             tags = {"mlflow.parentRunId": self.run_id, KEY_TAG: key}
-            return Logbook(self.client.create_run(experiment, tags=tags, run_name=name).info.run_id)
+            return RunLogger(self.client.create_run(experiment, tags=tags, run_name=name).info.run_id)
 
     def end_trial(self, outcome: str, status: str) -> None:
-        with asking("end a run"), redirect_stdout(sys.stderr):
+        with mlflow_errors("end a run"), redirect_stdout(sys.stderr):
             self.client.set_tag(self.run_id, "sparkhf.trial", outcome)
             self.client.set_terminated(self.run_id, status)
 
     def log_search(self, table: Mapping[str, list[Any]], picture: Any) -> None:
-        with asking("log the trials"):
+        with mlflow_errors("log the trials"):
             self.client.log_table(self.run_id, dict(table), "trials.json")
             self.client.log_figure(self.run_id, picture, "trials.png")
 
     def log_model(self, folder: Path, start: StartingModel, record: Mapping[str, Any]) -> str:
         task = start.open_task()
-        log_model, arguments = (as_pipeline if task.name == "text-classification" else as_pyfunc)(folder, start, task)
+        log_model, arguments = (transformers_flavor if task.name == "text-classification" else pyfunc_flavor)(
+            folder, start, task
+        )
         named = "name" if "name" in inspect.signature(log_model).parameters else "artifact_path"
-        with asking("log the model"):
+        with mlflow_errors("log the model"):
             return log_model(
                 metadata={"sparkhf": {"format": FORMAT_VERSION, **record}}, **arguments, **{named: "model"}
             ).model_uri
 
 
 @contextmanager
-def open_logbook(experiment_id: str | None, key: str) -> Iterator[Logbook]:
+def start_run(experiment_id: str | None, key: str) -> Iterator[RunLogger]:
     """A new MLflow run, within the user's active one if there is one. It ends as failed if the block does."""
-    mlflow, status = connect(), "FAILED"
-    with asking("start a run"):
+    mlflow, status = import_mlflow(), "FAILED"
+    with mlflow_errors("start a run"):
         if experiment_id is None and (parent := mlflow.active_run()):
             experiment_id = parent.info.experiment_id
         run = mlflow.start_run(experiment_id=experiment_id, nested=bool(mlflow.active_run()))
     try:
-        logbook = Logbook(run.info.run_id)
-        with asking("start a run"):
+        run_logger = RunLogger(run.info.run_id)
+        with mlflow_errors("start a run"):
             earlier = f"tags.`{KEY_TAG}` = '{key}' and attributes.status = 'RUNNING'"
-            for killed in logbook.client.search_runs([run.info.experiment_id], earlier):
-                logbook.client.set_terminated(killed.info.run_id, "KILLED")
+            for killed in run_logger.client.search_runs([run.info.experiment_id], earlier):
+                run_logger.client.set_terminated(killed.info.run_id, "KILLED")
             mlflow.set_tag(KEY_TAG, key)
-        yield logbook
+        yield run_logger
         status = "FINISHED"
     finally:
         with redirect_stdout(sys.stderr):
@@ -132,8 +134,8 @@ def open_logbook(experiment_id: str | None, key: str) -> Iterator[Logbook]:
 
 def read_record(uri: str) -> dict[str, Any]:
     """What `log_model` recorded; empty for a model that sparkhf did not train."""
-    with tempfile.TemporaryDirectory() as folder, asking(f"read {uri}"):
-        description = Path(connect().artifacts.download_artifacts(f"{uri}/MLmodel", dst_path=folder))
+    with tempfile.TemporaryDirectory() as folder, mlflow_errors(f"read {uri}"):
+        description = Path(import_mlflow().artifacts.download_artifacts(f"{uri}/MLmodel", dst_path=folder))
         record = (yaml.safe_load(description.read_bytes()).get("metadata") or {}).get("sparkhf", {})
     if record.get("format", 0) > FORMAT_VERSION:
         raise UsageError(f"{uri} has format {record['format']}, from a newer sparkhf. Upgrade this one.")

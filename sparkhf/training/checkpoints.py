@@ -11,14 +11,14 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sparkhf.distributed.messages import read_note, write_note
+from sparkhf.distributed.messages import read_message, write_message
 from sparkhf.errors import UsageError
 
 FORMAT_VERSION = 1
 
 
 @dataclass
-class State:
+class TrainingState:
     """How far a run has come."""
 
     step: int = 0
@@ -34,7 +34,7 @@ class State:
     bytes_sent: int | None = None
     rows_per_second: float | None = None  # in the last attempt's steps
 
-    def deciding(self, metric: str) -> str:
+    def epoch_metric(self, metric: str) -> str:
         """A metric that takes generating is not measured after each epoch, and the loss decides in its place."""
         return metric if metric in self.epochs[-1] else "loss"
 
@@ -49,42 +49,42 @@ class RunFolder:
     path: Path
     attempt: Path  # holds what is of no use once this attempt ends: shards, the starting model, notes
 
-    def state(self) -> State:
+    def state(self) -> TrainingState:
         """As of the last checkpoint."""
-        saved = read_note(self.path / "state.json") or {"format": FORMAT_VERSION}
+        saved = read_message(self.path / "state.json") or {"format": FORMAT_VERSION}
         if (found := saved.pop("format")) > FORMAT_VERSION:
             raise UsageError(
                 f"The checkpoint in {self.path} has format {found}, from a newer sparkhf. Upgrade this one."
             )
-        return State(**saved)
+        return TrainingState(**saved)
 
     def name_for(self, kind: str, step: int) -> str:
         return f"saved-{kind}-{step}-{self.attempt.name[-8:]}"
 
-    def commit(self, state: State) -> None:
+    def commit(self, state: TrainingState) -> None:
         """Makes the folders that `state` names the run's own. A kill at any point leaves the old or the new whole."""
         # By way of the attempt's folder, so that an attempt that was taken over cannot commit.
-        write_note(self.attempt / "state.json", {"format": FORMAT_VERSION, **asdict(state)})
+        write_message(self.attempt / "state.json", {"format": FORMAT_VERSION, **asdict(state)})
         (self.attempt / "state.json").replace(self.path / "state.json")
         for folder in self.path.glob("saved-*"):
             if folder.name not in (state.checkpoint, state.best):
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def show(self, state: State) -> None:
-        write_note(self.attempt / "progress.json", asdict(state))
+    def report_progress(self, state: TrainingState) -> None:
+        write_message(self.attempt / "progress.json", asdict(state))
 
-    def allow(self, epochs: int, more: bool) -> None:
+    def send_verdict(self, epochs: int, more: bool) -> None:
         """Tells a trial that has run so many epochs whether to run another."""
-        write_note(self.attempt / f"after-epoch-{epochs}.json", more)
+        write_message(self.attempt / f"after-epoch-{epochs}.json", more)
 
-    def is_allowed_more(self, epochs: int) -> bool:
-        while (more := read_note(self.attempt / f"after-epoch-{epochs}.json")) is None:
+    def wait_for_verdict(self, epochs: int) -> bool:
+        while (more := read_message(self.attempt / f"after-epoch-{epochs}.json")) is None:
             time.sleep(0.05)
         return more
 
-    def shown(self) -> State | None:
-        note = read_note(self.attempt / "progress.json")
-        return note and State(**note)
+    def reported_progress(self) -> TrainingState | None:
+        note = read_message(self.attempt / "progress.json")
+        return note and TrainingState(**note)
 
 
 @contextmanager

@@ -38,13 +38,13 @@ def read_config(asked: Any) -> dict[str, Any]:
     return config
 
 
-def slices_weights(config: Mapping[str, Any] | None) -> bool:
+def is_zero3(config: Mapping[str, Any] | None) -> bool:
     """Whether it is ZeRO-3, where every pass through a module gathers its weights from all ranks."""
     zero = (config or {}).get("zero_optimization")
     return isinstance(zero, Mapping) and zero.get("stage") == 3
 
 
-def adopt(config: Mapping[str, Any], settings: LoopSettings, workers: int) -> LoopSettings:
+def merge_into_settings(config: Mapping[str, Any], settings: LoopSettings, workers: int) -> LoopSettings:
     """The settings, with what the config fixes. Where the user gave both, they must agree."""
 
     def fixed(*path: str) -> Any:
@@ -55,7 +55,7 @@ def adopt(config: Mapping[str, Any], settings: LoopSettings, workers: int) -> Lo
 
     if settings.gcq:
         raise UsageError('"gcq" does not go with "deepspeed", which exchanges the gradients itself. Leave one out.')
-    if settings.qat and slices_weights(config):
+    if settings.qat and is_zero3(config):
         raise UsageError('"qat" rounds several layers\' weights together, and ZeRO-3 holds one at a time. Use zero2.')
     passes, rows = fixed("gradient_accumulation_steps"), fixed("train_micro_batch_size_per_gpu")
     batch_size = fixed("train_batch_size") or (rows and rows * workers * (passes or settings.gradient_accumulation))
@@ -83,7 +83,9 @@ def adopt(config: Mapping[str, Any], settings: LoopSettings, workers: int) -> Lo
     return settings.model_copy(update=theirs)
 
 
-def completed(config: Mapping[str, Any], settings: LoopSettings, steps: int, workers: int, precision: str) -> Any:
+def fill_auto_values(
+    config: Mapping[str, Any], settings: LoopSettings, steps: int, workers: int, precision: str
+) -> Any:
     """Gives "auto" its value from the settings, or else leaves the entry to DeepSpeed's default."""
     values = {
         "lr": settings.learning_rate,

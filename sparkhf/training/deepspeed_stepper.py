@@ -8,23 +8,23 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from sparkhf.compat import has_fused_adamw
-from sparkhf.distributed.process_groups import Gang
+from sparkhf.distributed.process_groups import ProcessGroup
 from sparkhf.engine.forward.deepspeed_engine import import_deepspeed
 from sparkhf.errors import UsageError
-from sparkhf.training.deepspeed_config import completed
+from sparkhf.training.deepspeed_config import fill_auto_values
 from sparkhf.training.learner import Learner
-from sparkhf.training.spec import Recipe
+from sparkhf.training.spec import TrainingSpec
 from sparkhf.training.steppers import Pass
 
 
 class DeepSpeedStepper:
-    def __init__(self, learner: Learner, gang: Gang, recipe: Recipe, precision: str) -> None:
-        gang.start_process_group()
-        deepspeed = import_deepspeed(gang.device.type)
-        self.model, self.gang, self.settings = learner.model, gang, recipe.settings
-        config = completed(recipe.deepspeed or {}, self.settings, recipe.steps, gang.size, precision)
+    def __init__(self, learner: Learner, group: ProcessGroup, spec: TrainingSpec, precision: str) -> None:
+        group.start_process_group()
+        deepspeed = import_deepspeed(group.device.type)
+        self.model, self.group, self.settings = learner.model, group, spec.settings
+        config = fill_auto_values(spec.deepspeed or {}, self.settings, spec.steps, group.size, precision)
         self.precision = next((half for half in ("bf16", "fp16") if config[half]["enabled"]), "fp32")
-        if gang.device.type == "cpu" and str(config.get("optimizer", {}).get("type")).lower() in ("adam", "adamw"):
+        if group.device.type == "cpu" and str(config.get("optimizer", {}).get("type")).lower() in ("adam", "adamw"):
             # Else it spends minutes compiling its own, and needs a compiler on every node.
             config["optimizer"].setdefault("params", {}).setdefault("torch_adam", True)
         groups = learner.groups(self.settings.weight_decay)
@@ -49,7 +49,7 @@ class DeepSpeedStepper:
         for run in passes:
             loss = run(engine)
             # The engine averages over ranks and passes, and steps after the last pass.
-            engine.backward(loss * self.gang.size * len(passes))
+            engine.backward(loss * self.group.size * len(passes))
             engine.step()
             losses.append(loss.detach())
         norm = engine.get_global_grad_norm()
@@ -67,7 +67,7 @@ class DeepSpeedStepper:
             # The optimizer has the fp32 original of a weight that it trains. ZeRO-3 leaves a rank a slice of any.
             value = deepspeed.utils.safe_get_full_fp32_param(weight) if weight.requires_grad else None
             with deepspeed.zero.GatheredParameters([weight], enabled=value is None):
-                if self.gang.rank == 0:
+                if self.group.rank == 0:
                     whole[id(weight)] = (
                         (weight if value is None else value).detach().to("cpu", torch.float32, copy=True)
                     )

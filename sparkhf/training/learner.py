@@ -11,18 +11,18 @@ from torch import Tensor, nn
 
 from sparkhf.compat import INT8_STATISTICS, load_weights, quiet_transformers
 from sparkhf.engine.forward.arrays import ArrayModel
-from sparkhf.engine.forward.linear import Statistics, measure_gains
+from sparkhf.engine.forward.linear import ActivationStatistics, measure_speedups
 from sparkhf.engine.forward.packed import why_not_packed
 from sparkhf.engine.forward.padded import PaddedModel
 from sparkhf.engine.generation.teacher_forcing import TeacherForced
-from sparkhf.engine.runner import Backend
+from sparkhf.engine.runner import ForwardPass
 from sparkhf.errors import UsageError, first_line
 from sparkhf.models.files import edit_json
 from sparkhf.settings.training import LoopSettings
 from sparkhf.tasks.base import Prepared, Task
 from sparkhf.tasks.builtin.text_generation import TextGeneration
 from sparkhf.training import lora
-from sparkhf.training.packed import PackedLearning
+from sparkhf.training.packed import PackedTrainingPass
 from sparkhf.training.quantization_aware import quantize
 from sparkhf.training.schedule import micro_batches
 from sparkhf.training.spec import StartingModel
@@ -55,7 +55,7 @@ class Learner(nn.Module):
         if isinstance(self.backend, PaddedModel):
             self.backend.may_split = may_split
         self.pass_tokens = PASS_TOKENS[device.type] if may_split and self.backend.pads else math.inf
-        self.statistics: Statistics = {}
+        self.statistics: ActivationStatistics = {}
         if lora_rank:
             lora.with_adapters(self.model, lora_rank, trains_head=not task.generates)
         elif why_not_packed(self.model.config) is None:
@@ -68,18 +68,18 @@ class Learner(nn.Module):
         rates = {} if self.dropout is None else dict.fromkeys(self.start.dropout_rates(), self.dropout)
         return load_weights(self.task.auto_class, self.start.folder, self.start.trust_remote_code, **rates)
 
-    def round_like_int8(self, pieces: Sequence[Any], at_once: int) -> None:
+    def enable_quantization_aware_training(self, model_inputs: Sequence[Any], at_once: int) -> None:
         """The pieces show what the layers will see."""
-        if self.model.device.type == "cpu" and "int8" not in measure_gains():
+        if self.model.device.type == "cpu" and "int8" not in measure_speedups():
             raise UsageError('This CPU cannot run int8 with this torch, so "qat" cannot be measured on it.')
         self.eval()
-        parts = [pieces[at : at + at_once] for at in range(0, len(pieces), at_once)]
+        parts = [model_inputs[at : at + at_once] for at in range(0, len(model_inputs), at_once)]
         self.statistics = quantize(self.model, self.task, lambda: list(map(self, parts)))
 
-    def forward(self, pieces: Sequence[Any]) -> Tensor:
-        parts = micro_batches([piece.size for piece in pieces], self.pass_tokens)
+    def forward(self, model_inputs: Sequence[Any]) -> Tensor:
+        parts = micro_batches([model_input.size for model_input in model_inputs], self.pass_tokens)
         with torch.autocast(self.model.device.type, self.autocast, enabled=self.training and bool(self.autocast)):
-            outputs = [self.backend.run(pieces[part]) for part in parts]
+            outputs = [self.backend.run(model_inputs[part]) for part in parts]
         return torch.cat([torch.cat(lines) if isinstance(lines, list) else lines for lines in outputs]).float()
 
     def groups(self, weight_decay: float) -> list[dict[str, Any]]:
@@ -95,7 +95,7 @@ class Learner(nn.Module):
         if device.type == "cuda":
             return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp16"
         wide = getattr(self.model.config, "hidden_size", 0) >= LEAST_WIDTH
-        return "bf16" if wide and measure_gains(over_plain=True).get("bf16", 0) >= WORTHWHILE_GAIN else "fp32"
+        return "bf16" if wide and measure_speedups(over_plain=True).get("bf16", 0) >= WORTHWHILE_GAIN else "fp32"
 
     def save(self, folder: Path, weights: dict[str, Tensor]) -> None:
         with quiet_transformers():
@@ -112,7 +112,7 @@ class Learner(nn.Module):
         edit_json(folder / "config.json", without=("dtype", "torch_dtype", "_name_or_path"))
 
 
-def _backend(model: Any, task: Task) -> Backend:
+def _backend(model: Any, task: Task) -> ForwardPass:
     if isinstance(task, TextGeneration):
         from transformers import GenerationConfig
 
@@ -121,10 +121,10 @@ def _backend(model: Any, task: Task) -> Backend:
     return _for_text(model, task) if task.columns.medium == "text" else ArrayModel(model, task)
 
 
-def _for_text(model: Any, task: Task) -> Backend:
+def _for_text(model: Any, task: Task) -> ForwardPass:
     """The first way to run a batch that leaves a row's logits as they are when it runs alone, as it will in scoring."""
     prepared = task.prepare([task.probe(0, text, "a") for text in ("a", "a b c d e f g")])
-    rows = [one.pieces[0] for one in prepared if isinstance(one, Prepared)]
+    rows = [one.model_inputs[0] for one in prepared if isinstance(one, Prepared)]
     ways: list[Any] = [PaddedModel(model, task.reads, "right"), PaddedModel(model, task.reads, "left")]
     # A user's own subclass may have a forward pass of its own.
     is_packed = why_not_packed(model.config) is None and type(model).__module__.startswith("transformers.")
@@ -132,7 +132,7 @@ def _for_text(model: Any, task: Task) -> Backend:
         alone = torch.cat([ways[0].run([row]) for row in rows])
         if not alone.isfinite().all():
             raise UsageError("The model gives NaN or infinity before any training. Some of its weights are broken.")
-        for way in [PackedLearning(model, task.reads), *ways] if is_packed else ways:
+        for way in [PackedTrainingPass(model, task.reads), *ways] if is_packed else ways:
             if torch.allclose(way.run(rows), alone, rtol=1e-3, atol=1e-4):
                 return way
     raise UsageError(f"Padding changes the answers of a {type(model).__name__}, so it cannot be trained in batches.")

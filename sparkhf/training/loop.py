@@ -10,16 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from sparkhf.distributed.network import bytes_sent
-from sparkhf.distributed.process_groups import Gang
+from sparkhf.distributed.process_groups import ProcessGroup
 from sparkhf.errors import UsageError
-from sparkhf.tasks.objectives.classification import Judged
+from sparkhf.tasks.objectives.classification import ValidationTotals
 from sparkhf.tasks.objectives.metrics import Metrics, improvement
-from sparkhf.training.deepspeed_config import slices_weights
+from sparkhf.training.deepspeed_config import is_zero3
 from sparkhf.training.deepspeed_stepper import DeepSpeedStepper
 from sparkhf.training.learner import Learner
-from sparkhf.training.schedule import deal, rate_factor
+from sparkhf.training.schedule import assign_rows, learning_rate_factor
 from sparkhf.training.shards import Example
-from sparkhf.training.spec import Recipe
+from sparkhf.training.spec import TrainingSpec
 from sparkhf.training.steppers import Pass, PlainStepper, Stepper
 
 SECONDS_BETWEEN_CHECKPOINTS, SECONDS_BETWEEN_NOTES = 300, 1
@@ -31,7 +31,7 @@ OBSERVED_ROWS = 64
 UNTIMED_STEPS = 2
 
 
-class Pace:
+class Throughput:
     def __init__(self) -> None:
         self.steps, self.rows, self.seconds = 0, 0, 0.0
 
@@ -44,77 +44,77 @@ class Pace:
         return self.rows / self.seconds
 
 
-class Loop:
-    def __init__(self, recipe: Recipe, gang: Gang) -> None:
-        self.recipe, self.gang, self.settings, self.objective = recipe, gang, recipe.settings, recipe.objective
+class TrainingLoop:
+    def __init__(self, spec: TrainingSpec, group: ProcessGroup) -> None:
+        self.spec, self.group, self.settings, self.objective = spec, group, spec.settings, spec.objective
         # Rank 0's view, in case another node's is stale.
-        self.state = state = gang.gather(recipe.run.state())[0]
-        self.learner = Learner(recipe.model, self.settings, gang.device, not slices_weights(recipe.deepspeed))
-        self.at_once = -(-self.settings.batch_size // (gang.size * self.settings.gradient_accumulation))
+        self.state = state = group.gather(spec.run.state())[0]
+        self.learner = Learner(spec.model, self.settings, group.device, not is_zero3(spec.deepspeed))
+        self.at_once = -(-self.settings.batch_size // (group.size * self.settings.gradient_accumulation))
         if self.settings.qat:
             # From the starting weights, so that a resumed run rounds as before.
-            rows = next(recipe.training.batches(OBSERVED_ROWS, self.settings.seed, epoch=0))
-            self.learner.round_like_int8(self._pieces(rows), self.at_once)
+            rows = next(spec.training.batches(OBSERVED_ROWS, self.settings.seed, epoch=0))
+            self.learner.enable_quantization_aware_training(self._pieces(rows), self.at_once)
         precision = state.precision or self._agreed_precision()
         self.stepper: Stepper
-        if recipe.deepspeed is None:
-            self.stepper = PlainStepper(self.learner, gang, self.settings, precision)
+        if spec.deepspeed is None:
+            self.stepper = PlainStepper(self.learner, group, self.settings, precision)
         else:
-            self.stepper = DeepSpeedStepper(self.learner, gang, recipe, precision)
+            self.stepper = DeepSpeedStepper(self.learner, group, spec, precision)
         state.precision = self.stepper.precision
         if state.checkpoint:
-            self.stepper.load(recipe.run.path / state.checkpoint)
+            self.stepper.load(spec.run.path / state.checkpoint)
         self.losses: list[float] = []
-        self.pace = Pace()
+        self.pace = Throughput()
         self.saved_at = self.shown_at = time.monotonic()
 
     def run(self) -> None:
-        recipe, state, settings = self.recipe, self.state, self.settings
+        spec, state, settings = self.spec, self.state, self.settings
         while not state.finished:
-            epoch, steps_done = divmod(state.step, recipe.epoch_steps)
-            if recipe.is_trial and epoch and not steps_done and not recipe.run.is_allowed_more(epoch):
+            epoch, steps_done = divmod(state.step, spec.epoch_steps)
+            if spec.is_trial and epoch and not steps_done and not spec.run.wait_for_verdict(epoch):
                 return
             self.stepper.module.train()
-            for rows in recipe.training.batches(settings.batch_size, settings.seed, epoch, skip=steps_done):
+            for rows in spec.training.batches(settings.batch_size, settings.seed, epoch, skip=steps_done):
                 began = time.monotonic()
                 checkpoint_due = self._step(rows)
                 state.rows_per_second = self.pace.rows_per_second(len(rows), time.monotonic() - began)
-                if checkpoint_due and state.step % recipe.epoch_steps:
+                if checkpoint_due and state.step % spec.epoch_steps:
                     self._checkpoint()
             state.epochs.append(self._validate())
             self._keep_if_best()
             stale = len(state.epochs) - state.best_epoch
-            state.finished = state.step == recipe.steps or stale == settings.patience
+            state.finished = state.step == spec.steps or stale == settings.patience
             self._checkpoint()
 
     def _agreed_precision(self) -> str:
         if self.settings.precision != "auto":
             return self.settings.precision
-        wishes = set(self.gang.gather(self.learner.quickest_precision()))
+        wishes = set(self.group.gather(self.learner.quickest_precision()))
         return wishes.pop() if len(wishes) == 1 else "fp32"
 
     def _deal(self, rows: Sequence[Example], passes: int) -> list[list[Example]]:
         # A picture's bytes say nothing of its work.
         lengths = [row.input.size if self.learner.task.columns.medium == "text" else 1 for row in rows]
-        parts = deal(lengths, self.gang.rank, self.gang.size, passes)
+        parts = assign_rows(lengths, self.group.rank, self.group.size, passes)
         return [[rows[index] for index in part] for part in parts]
 
     def _step(self, rows: list[Example]) -> bool:
         """Returns whether a checkpoint is due."""
-        state, settings, every = self.state, self.settings, self.recipe.checkpoint_steps
+        state, settings, every = self.state, self.settings, self.spec.checkpoint_steps
         # Seeded afresh, so that a resumed run draws the same dropout with no generator's state to save.
-        seed = hashlib.sha256(f"{settings.seed} {state.step} {self.gang.rank}".encode()).digest()
+        seed = hashlib.sha256(f"{settings.seed} {state.step} {self.group.rank}".encode()).digest()
         torch.manual_seed(int.from_bytes(seed[:8], "big"))
-        scale = 1 / (sum(self.objective.share(row.label) for row in rows) or 1)
+        scale = 1 / (sum(self.objective.loss_weight(row.label) for row in rows) or 1)
         # A rank with no rows still takes part in the exchange, with a row that counts for nothing.
         parts = self._deal(rows, settings.gradient_accumulation)
         passes = [self._pass(part or rows[:1], scale if part else 0) for part in parts]
-        factor = rate_factor(state.step, self.recipe.steps, settings.warmup_ratio, settings.schedule)
+        factor = learning_rate_factor(state.step, self.spec.steps, settings.warmup_ratio, settings.schedule)
         point = self.stepper.step(passes, factor)
         state.step, state.rows = state.step + 1, state.rows + len(rows)
 
         late = time.monotonic() - self.saved_at > SECONDS_BETWEEN_CHECKPOINTS
-        losses, lates = zip(*self.gang.gather((point["loss"], late)), strict=True)
+        losses, lates = zip(*self.group.gather((point["loss"], late)), strict=True)
         self._check_finite(sum(losses), "loss")
         if state.precision != "fp16":  # where such a step is skipped, and the loss scale lowered
             self._check_finite(point.get("grad_norm", 0), "gradient")
@@ -122,7 +122,7 @@ class Loop:
         return state.step % every == 0 if every else lates[0]
 
     def _pieces(self, rows: list[Example]) -> list[Any]:
-        return [row.prepared(self.learner.task).pieces[0] for row in rows]
+        return [row.prepared(self.learner.task).model_inputs[0] for row in rows]
 
     def _pass(self, rows: list[Example], scale: float) -> Pass:
         def run(module: nn.Module) -> Tensor:
@@ -140,55 +140,60 @@ class Loop:
 
     def _record(self, point: dict[str, float]) -> None:
         self.losses.append(point["loss"])
-        step, steps = self.state.step, self.recipe.steps
+        step, steps = self.state.step, self.spec.steps
         mean = {**point, "loss": sum(self.losses) / len(self.losses), "step": step}
         self.state.loss = mean["loss"]
         if step % -(-steps // CURVE_POINTS) == 0 or step == steps:
             self.state.curve.append({name: value for name, value in mean.items() if math.isfinite(value)})
             self.losses.clear()
-        if self.gang.rank == 0 and time.monotonic() - self.shown_at > SECONDS_BETWEEN_NOTES:
-            self.recipe.run.show(self.state)
+        if self.group.rank == 0 and time.monotonic() - self.shown_at > SECONDS_BETWEEN_NOTES:
+            self.spec.run.report_progress(self.state)
             self.shown_at = time.monotonic()
 
     @torch.no_grad()
     def _validate(self) -> Metrics:
         self.stepper.module.eval()
-        validation, settings = self.recipe.validation, self.settings
-        task, judged, at_once = self.learner.task, Judged(), self.at_once
+        validation, settings = self.spec.validation, self.settings
+        task, judged, at_once = self.learner.task, ValidationTotals(), self.at_once
         for rows in validation.batches(settings.batch_size * VALIDATION_STEPS, seed=0, epoch=0):
             (own,) = self._deal(rows, 1)
             inputs = [row.prepared(task) for row in own or rows[:1]]
-            pieces = [piece for one in inputs for piece in one.pieces]
+            model_inputs = [model_input for one in inputs for model_input in one.model_inputs]
             # Equally many passes on every rank: under ZeRO-3, each gathers the weights from all.
-            parts = [pieces[at : at + at_once] for at in range(0, max(self.gang.gather(len(pieces))), at_once)]
-            outputs = [self.stepper.module(part or pieces[:1]) for part in parts]
+            parts = [
+                model_inputs[at : at + at_once] for at in range(0, max(self.group.gather(len(model_inputs))), at_once)
+            ]
+            outputs = [self.stepper.module(part or model_inputs[:1]) for part in parts]
             if own:
                 logits = torch.cat(outputs[: sum(map(bool, parts))])
-                judged += self.objective.judge(task, inputs, logits, [row.label for row in own])
-        judged = sum(self.gang.gather(judged), Judged())
+                judged += self.objective.validate(task, inputs, logits, [row.label for row in own])
+        judged = sum(self.group.gather(judged), ValidationTotals())
         self._check_finite(judged.loss, "validation loss")
-        return {"loss": judged.loss / (judged.weight or 1), **self.objective.measure(judged.outcomes, len(validation))}
+        return {
+            "loss": judged.loss / (judged.weight or 1),
+            **self.objective.compute_metrics(judged.outcomes, len(validation)),
+        }
 
     def _keep_if_best(self) -> None:
         state = self.state
-        metric = state.deciding(self.settings.metric)
+        metric = state.epoch_metric(self.settings.metric)
         new, best = state.epochs[-1][metric], state.epochs[state.best_epoch - 1][metric]
         if state.best is None or improvement(metric, new, best) > 0:
-            state.best, state.best_epoch = self.recipe.run.name_for("model", state.step), len(state.epochs)
+            state.best, state.best_epoch = self.spec.run.name_for("model", state.step), len(state.epochs)
             weights = self.stepper.weights()
-            if self.gang.rank == 0:
-                self.learner.save(self.recipe.run.path / state.best, weights)
+            if self.group.rank == 0:
+                self.learner.save(self.spec.run.path / state.best, weights)
 
     def _checkpoint(self) -> None:
-        state, run = self.state, self.recipe.run
+        state, run = self.state, self.spec.run
         state.checkpoint = None if state.finished else run.name_for("checkpoint", state.step)
         if state.checkpoint:
             self.stepper.save(run.path / state.checkpoint)
-        sent = self.gang.gather(bytes_sent() if self.gang.size > 1 else 0)
+        sent = self.group.gather(bytes_sent() if self.group.size > 1 else 0)
         state.bytes_sent = None if None in sent else sum(sent)
-        if self.gang.rank == 0:
+        if self.group.rank == 0:
             run.commit(state)
-            run.show(state)
+            run.report_progress(state)
         # No rank starts the next checkpoint while the old ones are being cleared away.
-        self.gang.gather(None)
+        self.group.gather(None)
         self.saved_at = time.monotonic()

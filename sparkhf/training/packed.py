@@ -15,11 +15,11 @@ from torch.nn import functional
 from sparkhf.engine.forward.attention import PaddedGroups
 from sparkhf.engine.forward.packed import activation_name, token_indices
 from sparkhf.engine.forward.packed_weights import FAMILIES
-from sparkhf.engine.runtime.devices import send
+from sparkhf.engine.runtime.devices import to_device
 from sparkhf.tasks.base import PER_TOKEN, Encoded, Reads
 
 
-class PackedLearning:
+class PackedTrainingPass:
     pads, ragged = False, True
 
     def __init__(self, model: Any, reads: Reads) -> None:
@@ -41,12 +41,12 @@ class PackedLearning:
         for layer in layers:
             x = self._layer(layer, x, layout, None)
         # A classifier reads each row's first token, so the last layer makes no other.
-        x = self._layer(last, x, layout, None if self.per_token else send(layout.borders[:-1], device))
+        x = self._layer(last, x, layout, None if self.per_token else to_device(layout.borders[:-1], device))
         return self._head(x[None] if self.per_token else x[:, None])
 
     def _embed(self, batch: Sequence[Encoded]) -> Tensor:
         base, indices = self.model.base_model, token_indices(batch, self.model.config)
-        own, places = base.embeddings, {name: send(at, self.model.device) for name, at in indices.items()}
+        own, places = base.embeddings, {name: to_device(at, self.model.device) for name, at in indices.items()}
         x = own.word_embeddings(places["words"]) + own.position_embeddings(places["positions"])
         if hasattr(own, "token_type_embeddings"):
             x = x + own.token_type_embeddings(places["types"])
@@ -61,7 +61,7 @@ class PackedLearning:
             layer.get_submodule(path)(seen).unflatten(1, (self.model.config.num_attention_heads, -1))
             for path, seen in zip(self.family.qkv, (asking, x, x), strict=True)
         ]
-        context = layout.attend_learning(query, key, value, rates["attention"]).flatten(1)
+        context = layout.attend_for_training(query, key, value, rates["attention"]).flatten(1)
         x = part["out_norm"](functional.dropout(part["out"](context), rates["out"]) + asking)
         return part["down_norm"](functional.dropout(part["down"](self.activation(part["up"](x))), rates["down"]) + x)
 

@@ -8,7 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sparkhf.engine.forward.linear import Observer, Statistics, evening_spread, input_range, weight_levels
+from sparkhf.engine.forward.linear import (
+    ActivationObserver,
+    ActivationStatistics,
+    activation_range,
+    quantize_weight,
+    smoothing_factors,
+)
 from sparkhf.engine.forward.packed import why_not_packed
 from sparkhf.engine.forward.packed_weights import family_of
 from sparkhf.engine.forward.padded import named_linears, weight_and_bias
@@ -35,9 +41,9 @@ def _rounded_layers(model: Any, task: Task) -> dict[str, list[nn.Module]]:
     }
 
 
-def quantize(model: Any, task: Task, show_rows: Callable[[], Any]) -> Statistics:
+def quantize(model: Any, task: Task, show_rows: Callable[[], Any]) -> ActivationStatistics:
     """Makes the model's layers round from now on, as suits what they see while `show_rows` runs. Returns that."""
-    layers, observer = _rounded_layers(model, task), Observer()
+    layers, observer = _rounded_layers(model, task), ActivationObserver()
     hooks = [
         first.register_forward_pre_hook(lambda _, x, name=name: observer.note(name, x[0].flatten(0, -2)))
         for name, (first, *_) in layers.items()
@@ -69,14 +75,14 @@ def _simulated(module: nn.Module, fused: Sequence[nn.Module], statistics: Tensor
     with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
         exact, (peak, mean) = weight.float(), statistics
         weight_peak = torch.stack([weight_and_bias(one)[0].abs().amax(dim=0) for one in fused]).amax(dim=0)
-        outliers, spread, evening = evening_spread(peak, weight_peak.float())
-        levels, scales = weight_levels(exact * spread)
+        outliers, spread, evening = smoothing_factors(peak, weight_peak.float())
+        levels, scales = quantize_weight(exact * spread)
         rough_weight = levels.mul_(scales[:, None]).mul_(evening)
         rough_weight[:, outliers] = exact[:, outliers]
         correction = (exact @ mean - rough_weight @ mean).to(bias.dtype)
 
         evened = x.float() * evening
-        low, step = input_range(evened)
+        low, step = activation_range(evened)
         rough_x = evened.sub_(low - step / 2).mul_(step.reciprocal()).floor_().mul_(step).add_(low).mul_(spread)
         rough_x[..., outliers] = x[..., outliers].float()
     return functional.linear(_InPlaceOf.apply(x, rough_x), _InPlaceOf.apply(weight, rough_weight), bias + correction)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from sparkhf.training.spec import Recipe
+from sparkhf.training.spec import TrainingSpec
 
 if TYPE_CHECKING:
-    from sparkhf.distributed.process_groups import Gang
+    from sparkhf.distributed.process_groups import ProcessGroup
 
 
-def train_on_rank(spec: Recipe, gang: Gang) -> None:
+def train_on_rank(spec: TrainingSpec, group: ProcessGroup) -> None:
     """Runs this rank's training loop to its end."""
     # The driver and the supervisors pickle and unpickle this function, and have no use for torch's models.
-    from sparkhf.training.loop import Loop
+    from sparkhf.training.loop import TrainingLoop
 
-    Loop(spec, gang).run()
+    TrainingLoop(spec, group).run()

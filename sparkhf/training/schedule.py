@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 
-def deal(lengths: Sequence[int], rank: int, ranks: int, passes: int) -> list[list[int]]:
+def assign_rows(lengths: Sequence[int], rank: int, ranks: int, passes: int) -> list[list[int]]:
     """The indices of a rank's rows, the longest first, in exactly `passes` parts, of which some may be empty.
 
     Each row goes to the rank with the fewest tokens so far, so that none waits for another.
@@ -35,7 +35,7 @@ def micro_batches(lengths: Sequence[int], overhead: float) -> list[slice]:
     return cuts
 
 
-def rate_factor(step: int, steps: int, warmup_ratio: float, schedule: str) -> float:
+def learning_rate_factor(step: int, steps: int, warmup_ratio: float, schedule: str) -> float:
     """The share of the learning rate for the step of that number, counted from 0; as in transformers."""
     warmup = int(steps * warmup_ratio)
     if step < warmup:

@@ -70,24 +70,24 @@ class ShardWriter:
     def _lines(self, batch: pa.RecordBatch, counts: Counter[str]) -> pa.RecordBatch:
         *columns, labels = (column.to_pylist() for column in batch.columns)
         rows, task = list(zip(*columns, strict=True)), self.task
-        as_cells = task.columns.medium != "text" or (self.to_validate and self.objective.judged_whole)
+        as_cells = task.columns.medium != "text" or (self.to_validate and self.objective.validates_whole_rows)
         kept, targets = [], []
-        pieces: list[Encoded] = []
+        model_inputs: list[Encoded] = []
         readable = ((one, []) if isinstance(one, Prepared) else None for one in task.prepare(rows))  # type: ignore[var-annotated]
         for place, example in enumerate(readable if as_cells else self.objective.examples(task, rows, labels)):
             if example:
                 kept.append(place)
                 counts["truncated"] += example[0].truncated
                 targets += example[1]
-                pieces += [] if as_cells else example[0].pieces
+                model_inputs += [] if as_cells else example[0].model_inputs
         counts.update(rows=len(kept), errors=len(batch) - len(kept))
         if as_cells:
             return batch.take(pa.array(kept, pa.int32()))
-        label_type = pa.list_(pa.int32()) if self.objective.by_windows else batch.columns[-1].type
+        label_type = pa.list_(pa.int32()) if self.objective.trains_on_windows else batch.columns[-1].type
         return pa.RecordBatch.from_pydict(
             {
-                "ids": pa.array([piece.ids for piece in pieces], pa.list_(pa.int32())),
-                "type_ids": pa.array([piece.type_ids for piece in pieces], pa.list_(pa.int8())),
+                "ids": pa.array([model_input.ids for model_input in model_inputs], pa.list_(pa.int32())),
+                "type_ids": pa.array([model_input.type_ids for model_input in model_inputs], pa.list_(pa.int8())),
                 "label": pa.array(targets, label_type),
             }
         )

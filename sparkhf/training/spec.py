@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sparkhf.models import Bundle
+from sparkhf.models import ResolvedModel
 from sparkhf.models.files import SENTENCE_TRANSFORMERS_FILES, edit_json
 from sparkhf.settings.training import LoopSettings
 from sparkhf.tasks import task_named
@@ -34,11 +34,11 @@ class StartingModel:
     trust_remote_code: bool
     columns: int = 1
 
-    def write(self, bundle: Bundle, objective: Objective, max_length: int) -> None:
+    def write(self, resolved: ResolvedModel, objective: Objective, max_length: int) -> None:
         self.folder.mkdir()
-        for file in bundle.files:
+        for file in resolved.files:
             if "/" not in file and file not in SENTENCE_TRANSFORMERS_FILES:
-                shutil.copyfile(bundle.folder / file, self.folder / file)
+                shutil.copyfile(resolved.folder / file, self.folder / file)
         edit_json(
             self.folder / "config.json", without=OF_THE_OLD_HEAD, sparkhf_columns=self.columns, **objective.config()
         )
@@ -66,7 +66,7 @@ class StartingModel:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TrainingSpec:
     run: RunFolder
     model: StartingModel
     objective: Objective

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from sparkhf.compat import has_fused_adamw, scale_in_place
 from sparkhf.distributed.compression import CompressedExchange
-from sparkhf.distributed.process_groups import Gang
+from sparkhf.distributed.process_groups import ProcessGroup
 from sparkhf.engine.forward.linear import HALF_TYPES
 from sparkhf.settings.training import LoopSettings
 from sparkhf.training.learner import Learner
@@ -38,24 +38,24 @@ class Stepper(Protocol):
 class PlainStepper:
     """Every rank holds the whole model and optimizer."""
 
-    def __init__(self, learner: Learner, gang: Gang, settings: LoopSettings, precision: str) -> None:
+    def __init__(self, learner: Learner, group: ProcessGroup, settings: LoopSettings, precision: str) -> None:
         self.module: nn.Module = learner
-        self.model, self.gang, self.settings, self.precision = learner.model, gang, settings, precision
+        self.model, self.group, self.settings, self.precision = learner.model, group, settings, precision
         learner.autocast = HALF_TYPES.get(precision)
-        groups, fused = learner.groups(settings.weight_decay), has_fused_adamw(gang.device.type)
+        groups, fused = learner.groups(settings.weight_decay), has_fused_adamw(group.device.type)
         self.optimizer = torch.optim.AdamW(groups, settings.learning_rate, fused=fused)
-        self.scaler = torch.amp.GradScaler(gang.device.type, init_scale=2.0**12, enabled=precision == "fp16")
-        compresses = settings.gcq and gang.size > 1
+        self.scaler = torch.amp.GradScaler(group.device.type, init_scale=2.0**12, enabled=precision == "fp16")
+        compresses = settings.gcq and group.size > 1
         self.exchange = (
-            CompressedExchange(learner, gang, settings.gcq_quantile) if compresses else gang.exchange(learner)
+            CompressedExchange(learner, group, settings.gcq_quantile) if compresses else group.exchange(learner)
         )
 
     def step(self, passes: Sequence[Pass], rate_factor: float) -> dict[str, float]:
         losses = []
         for number, run in enumerate(passes, 1):
-            with self.exchange.passing(last=number == len(passes)):
+            with self.exchange.backward_pass(last=number == len(passes)):
                 loss = run(self.exchange.module)
-                self.scaler.scale(loss * self.gang.size).backward()
+                self.scaler.scale(loss * self.group.size).backward()
             losses.append(loss.detach())
         self.scaler.unscale_(self.optimizer)
         gradients = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
@@ -76,7 +76,7 @@ class PlainStepper:
     def save(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
         self.exchange.save(folder)
-        if self.gang.rank == 0:
+        if self.group.rank == 0:
             with (folder / "checkpoint.pt").open("wb") as file:
                 torch.save({name: getattr(self, name).state_dict() for name in ("model", "optimizer", "scaler")}, file)
 

@@ -5,11 +5,11 @@ import shutil
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from sparkhf.distributed.messages import read_note, write_note
+from sparkhf.distributed.messages import read_message, write_message
 from sparkhf.errors import UsageError
 from sparkhf.tasks.objectives.metrics import LOWER_IS_BETTER
-from sparkhf.training.checkpoints import RunFolder, State
-from sparkhf.tuning.space import Space
+from sparkhf.training.checkpoints import RunFolder, TrainingState
+from sparkhf.tuning.space import SearchSpace
 
 FORMAT_VERSION = 1
 Status = Literal["running", "finished", "stopped", "failed"]
@@ -39,12 +39,12 @@ class Search:
     """Its record is in the run's folder. Optuna's study is made anew from that, since its own stores need a database
     or a file to append to, which a mounted object store is not."""
 
-    def __init__(self, run: RunFolder, space: Space, metric: str, halving: int, min_epochs: int) -> None:
+    def __init__(self, run: RunFolder, space: SearchSpace, metric: str, halving: int, min_epochs: int) -> None:
         import optuna
 
         self.run, self.space, self.metric, self.halving = run, space, metric, halving
         self.rungs = {min_epochs * halving**power for power in range(32)} if halving > 1 else set()
-        saved = read_note(run.path / "state.json") or {"format": FORMAT_VERSION, "trials": []}
+        saved = read_message(run.path / "state.json") or {"format": FORMAT_VERSION, "trials": []}
         if saved["format"] > FORMAT_VERSION:
             raise UsageError(f"The search in {run.path} has format {saved['format']}, from a newer sparkhf. Upgrade.")
         self.trials = [Trial(**trial) for trial in saved["trials"]]
@@ -77,10 +77,10 @@ class Search:
         self._save()
         return trial
 
-    def judge(self, trial: Trial, state: State) -> None:
+    def judge(self, trial: Trial, state: TrainingState) -> None:
         """Takes in the trial's new epoch, if it has one, and stops it there if it is among the poor."""
         if len(state.epochs) > len(trial.scores):
-            trial.metric = state.deciding(self.metric)
+            trial.metric = state.epoch_metric(self.metric)
             trial.scores = [metrics[trial.metric] for metrics in state.epochs]
             if (self._is_poor(trial, len(trial.scores)) or self._is_beaten_already(trial)) and not state.finished:
                 self.end(trial, "stopped")
@@ -137,5 +137,5 @@ class Search:
     def _save(self) -> None:
         # By way of the attempt's folder, so that a search that was taken over cannot write.
         record = {"format": FORMAT_VERSION, "trials": list(map(asdict, self.trials))}
-        write_note(self.run.attempt / "state.json", record)
+        write_message(self.run.attempt / "state.json", record)
         (self.run.attempt / "state.json").replace(self.run.path / "state.json")

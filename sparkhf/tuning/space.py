@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from sparkhf.errors import UsageError, did_you_mean, some
-from sparkhf.settings.base import Settings, check
+from sparkhf.errors import UsageError, did_you_mean, quote_names
+from sparkhf.settings.base import Settings, parse_settings
 from sparkhf.settings.training import LoopSettings, TuneSettings
 
 # Trials are compared by one metric, and share the tokenized rows and the starting model.
@@ -24,7 +24,7 @@ class Range(Settings):
     log: bool = False
 
 
-class Space:
+class SearchSpace:
     """A trial's `point` has, for each setting, a number from its range or a place in its list."""
 
     def __init__(self, job: TuneSettings) -> None:
@@ -87,10 +87,10 @@ def _axis(name: str, values: Any) -> Any:
             if name in TuneSettings.model_fields
             else did_you_mean({"lr": "learning_rate"}.get(name, name), SEARCHABLE)
         )
-        raise UsageError(f'"search" cannot vary "{name}".{hint} It can vary {some(SEARCHABLE, 30)}.')
+        raise UsageError(f'"search" cannot vary "{name}".{hint} It can vary {quote_names(SEARCHABLE, 30)}.')
 
     def checked(value: Any) -> Any:
-        return getattr(check(LoopSettings, {name: value}), name)
+        return getattr(parse_settings(LoopSettings, {name: value}), name)
 
     if isinstance(values, list) and values:
         listed = list(map(checked, values))

@@ -208,7 +208,7 @@ def test_stream_follows_appends_deletes_and_new_columns_once_across_restarts(spa
 
 
 def test_run_that_pinned_older_input_does_not_undo_a_newer_one(spark, tiny, job, monkeypatch):
-    job["model"], ready_model = tiny.make(), infer.ready_model
+    job["model"], ready_model = tiny.make(), infer.open_model
 
     def slow_download(*arguments):
         monkeypatch.undo()
@@ -216,7 +216,7 @@ def test_run_that_pinned_older_input_does_not_undo_a_newer_one(spark, tiny, job,
         score_table(**job)
         return ready_model(*arguments)
 
-    monkeypatch.setattr(infer, "ready_model", slow_download)
+    monkeypatch.setattr(infer, "open_model", slow_download)
     with pytest.raises(RunStopped, match="newer input"):
         score_table(**job)
     assert_whole(spark, job["output"], 10)

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from sparkhf import UsageError
-from sparkhf.distributed.rank_info import Seat
+from sparkhf.distributed.rank_info import RankInfo
 from sparkhf.distributed.supervisor import Assignment, supervise
 from sparkhf.errors import RankError
 from sparkhf.spark.cluster.work_dir import shared_folder
@@ -130,15 +130,15 @@ def test_every_server_and_connection_is_on_loopback(two_workers):
 
 
 def test_bytes_sent_are_at_least_the_gradients(two_workers):
-    recipe = two_workers["plain"]
-    gradients = sum(weight.nbytes for weight in best_weights(recipe).values()) * recipe.steps
-    assert recipe.run.state().bytes_sent > 1.9 * gradients
+    spec = two_workers["plain"]
+    gradients = sum(weight.nbytes for weight in best_weights(spec).values()) * spec.steps
+    assert spec.run.state().bytes_sent > 1.9 * gradients
 
 
 def test_deepspeed_on_one_worker(spark, one_worker, tmp_path):
-    recipe = elsewhere(one_worker, tmp_path, deepspeed=read_config("zero3"))
-    Launch("single", 1, 2).run(spark, partial(train_on_rank, recipe), recipe.run.attempt)
-    assert_same_run(recipe, one_worker)
+    spec = elsewhere(one_worker, tmp_path, deepspeed=read_config("zero3"))
+    Launch("single", 1, 2).run(spark, partial(train_on_rank, spec), spec.run.attempt)
+    assert_same_run(spec, one_worker)
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
@@ -181,6 +181,6 @@ def test_more_ranks_than_spark_has_slots_here_stay_identical_and_lose_nothing(tm
         environment = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
     assignment = Assignment(partial(report_exchange, tmp_path / "report"), tmp_path, ranks, 1, "cpu")
     with ThreadPoolExecutor(ranks) as pool:
-        list(pool.map(lambda rank: supervise(assignment, Seat("torch", rank), environment), range(ranks)))
+        list(pool.map(lambda rank: supervise(assignment, RankInfo("torch", rank), environment), range(ranks)))
     assignment.raise_failure()
     assert_sound_exchange(json.loads((tmp_path / "report").read_text()))

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from sparkhf import cli
-from sparkhf.settings.base import check
+from sparkhf.settings.base import parse_settings
 from tests.helpers.commands import run, summary
 from tests.helpers.jvm import QUICK_JVM
 from tests.helpers.reference import ROOT
@@ -32,4 +32,4 @@ def test_readme_examples(tmp_path):
     for line in training.replace("\\\n", "").splitlines():
         _, script, *flags = shlex.split(line, comments=True)
         job, settings = cli._parse([Path(script).stem, *flags])
-        assert check(job.settings, settings).model_fields_set
+        assert parse_settings(job.settings, settings).model_fields_set

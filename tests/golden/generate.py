@@ -162,8 +162,8 @@ def write_training(spark):
 
 
 def _die_at_step_8(spark, assignment):
-    recipe = assignment.work.__self__
-    fit_until(recipe, lone_gang(), step=8)
+    spec = assignment.work.__self__
+    fit_until(spec, lone_gang(), step=8)
     raise KeyboardInterrupt
 
 

@@ -5,9 +5,9 @@ import os
 import mlflow
 import pandas as pd
 
-from sparkhf.engine.specify import specify
-from sparkhf.models import Bundle
-from sparkhf.models.resolved import fingerprint
+from sparkhf.engine.specify import build_spec
+from sparkhf.models import ResolvedModel
+from sparkhf.models.resolved import fingerprint_folder
 from sparkhf.settings.model import ModelSettings
 from sparkhf.tasks.inputs import files
 from sparkhf.tasks.options import split_settings
@@ -81,7 +81,7 @@ def file_stamp(stores):
     file = stores / "dated.png"
     file.write_bytes(b"image")
     os.utime(file, (10**9, 10**9))
-    return files.stamp(str(file))
+    return files.file_stamp(str(file))
 
 
 def spec_of(stores, model, settings):
@@ -90,7 +90,9 @@ def spec_of(stores, model, settings):
         return reference.spec_of(folder, **settings)
     # Only a pipeline object resolves to this task, so its stand-in files get a bundle by hand.
     job, options = split_settings(ModelSettings, {"model": folder, **settings})
-    return specify(Bundle(model, folder, fingerprint(folder), 0, {"task": "pipeline"}), job, options)[0]
+    return build_spec(ResolvedModel(model, folder, fingerprint_folder(folder), 0, {"task": "pipeline"}), job, options)[
+        0
+    ]
 
 
 def served(stores, flavor):

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from sparkhf.settings.scoring import InferSettings
-from sparkhf.spark.io.cells import usual_names
+from sparkhf.spark.io.cells import default_columns
 from sparkhf.spark.io.tables import Input
-from sparkhf.spark.jobs.infer.layout import Layout
-from sparkhf.spark.udf.predict import ready_model
+from sparkhf.spark.jobs.infer.layout import OutputLayout
+from sparkhf.spark.udf.predict import open_model
 from sparkhf.tasks.options import split_settings
 from tests.golden import scenarios
 
@@ -48,10 +48,10 @@ def test_input_hash_is_the_released_one(spark, stores, expected, kind):
     query, settings = scenarios.input_cases(stores)[kind]
     source = Input(spark.sql(query), kind)
     job, options = split_settings(InferSettings, {**settings, "input": kind, "output": "unwritten"})
-    with ready_model(job, options) as model:
+    with open_model(job, options) as model:
         if "column" not in settings:
-            job = job.model_copy(update={"column": usual_names(source, model.task.columns.usual)})
-        hashes = Layout(source, job, model).shape(source.rows).select("hash").collect()
+            job = job.model_copy(update={"column": default_columns(source, model.task.columns.usual)})
+        hashes = OutputLayout(source, job, model).shape(source.rows).select("hash").collect()
     assert sorted(row.hash for row in hashes) == expected["input_hashes"][kind]
 
 

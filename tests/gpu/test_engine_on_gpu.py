@@ -15,7 +15,7 @@ from tests.helpers.bare_engine import ROWS, CardOnCpu, open_engine, plain_means,
 def test_exact_gives_the_plain_models_answers(tiny, device, architecture):
     scorer = open_engine(tiny.make(architecture), device)
     assert scorer.plan.warnings == []
-    assert scorer.report(Counter()).devices == {device.card.name}
+    assert scorer.report(Counter()).devices == {device.gpu.name}
     assert probabilities(scorer) == pytest.approx(plain_probabilities(tiny.make(architecture)), abs=1e-4)
 
 
@@ -64,7 +64,7 @@ def test_only_the_rows_that_overflow_are_scored_again(tiny, device, tmp_path):
 
 def test_second_look_moves_to_the_cpu_when_the_card_cannot_hold_both(tiny):
     small, large = (open_engine(tiny.make(), CardOnCpu(memory=size), precision="fp16") for size in (100_000, 1 << 30))
-    assert (small.plan.exact.on_cpu, small.plan.way.on_cpu, large.plan.exact.on_cpu) == (True, False, False)
+    assert (small.plan.exact.on_cpu, small.plan.choice.on_cpu, large.plan.exact.on_cpu) == (True, False, False)
 
 
 def test_next_slice_is_tokenized_before_the_last_is_fetched(tiny, device):
@@ -102,7 +102,7 @@ def test_variable_length_attention_runs_where_torch_and_the_card_have_it(tiny, g
     folder = tiny.make(hidden_size=128, num_attention_heads=2, initializer_range=0.1)
     scorer = open_engine(folder, gpu, precision="fp16")
     assert scorer.plan.backend == (
-        "packed-varlen" if gpu.card.capability >= 8 and variable_length_attention() else "packed"
+        "packed-varlen" if gpu.gpu.capability >= 8 and variable_length_attention() else "packed"
     )
     assert probabilities(scorer) == pytest.approx(plain_probabilities(folder), abs=0.02)
 
@@ -114,7 +114,7 @@ def test_real_lack_of_memory_halves_the_budget(tiny, gpu):
     budget = scorer.runner.token_budget
     torch.cuda.empty_cache()
     # The rows' widest matrix takes over 500 MB.
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + (150 << 20)) / gpu.card.memory)
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + (150 << 20)) / gpu.gpu.memory)
     try:
         got = probabilities(scorer)
     finally:
@@ -129,6 +129,6 @@ def test_training_takes_mixed_precision_and_learns(tiny, tmp_path):
         pytest.importorskip(package)
     from tests.helpers.training import alone, base_model, make_recipe
 
-    recipe = alone(make_recipe(tmp_path, base_model(tiny), rows=128, epochs=6, precision="auto"))
-    assert recipe.run.state().precision in ("bf16", "fp16")
-    assert recipe.run.state().epochs[-1]["accuracy"] > 0.8
+    spec = alone(make_recipe(tmp_path, base_model(tiny), rows=128, epochs=6, precision="auto"))
+    assert spec.run.state().precision in ("bf16", "fp16")
+    assert spec.run.state().epochs[-1]["accuracy"] > 0.8

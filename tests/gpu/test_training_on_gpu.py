@@ -6,7 +6,7 @@ import transformers
 
 from sparkhf.distributed import codec
 from sparkhf.tasks.base import Encoded
-from sparkhf.training.packed import PackedLearning
+from sparkhf.training.packed import PackedTrainingPass
 from tests.helpers.tiny import PACKED, TEXTS
 
 HEADS = {"SequenceClassification": "logits", "TokenClassification": "token_logits", "QuestionAnswering": "token_logits"}
@@ -14,13 +14,13 @@ HEADS = {"SequenceClassification": "logits", "TokenClassification": "token_logit
 
 def opened(tiny, device, architecture, head, **config):
     folder = tiny.make(architecture, f"AutoModelFor{head}", num_labels=2, initializer_range=0.1, **config)
-    model = getattr(transformers, f"AutoModelFor{head}").from_pretrained(folder).to(device.place)
+    model = getattr(transformers, f"AutoModelFor{head}").from_pretrained(folder).to(device.torch_device)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     rows = tokenizer(TEXTS, TEXTS[::-1], truncation=True)
     types = rows.get("token_type_ids") or [None] * len(TEXTS)
     return (
         model,
-        tokenizer.pad(rows, return_tensors="pt").to(device.place),
+        tokenizer.pad(rows, return_tensors="pt").to(device.torch_device),
         list(map(Encoded, rows["input_ids"], types)),
     )
 
@@ -34,9 +34,9 @@ def test_loss_and_gradients_equal_those_of_a_padded_batch(tiny, device, architec
     results = []
     for logits in (
         plain[padded["attention_mask"].bool()] if plain.dim() == 3 else plain,
-        PackedLearning(model, HEADS[head]).run(rows),
+        PackedTrainingPass(model, HEADS[head]).run(rows),
     ):
-        loss = torch.nn.functional.cross_entropy(logits, torch.arange(len(logits), device=device.place) % 2)
+        loss = torch.nn.functional.cross_entropy(logits, torch.arange(len(logits), device=device.torch_device) % 2)
         results.append([loss.detach(), *torch.autograd.grad(loss, list(model.parameters()))])
     assert max(float((ours - theirs).abs().max()) for theirs, ours in zip(*results, strict=True)) < 1e-5
 
@@ -51,7 +51,7 @@ def test_loss_and_gradients_equal_those_of_a_padded_batch(tiny, device, architec
 )
 def test_dropout_is_as_strong_as_the_plain_models(tiny, device, architecture, rates):
     model, padded, rows = opened(tiny, device, architecture, "TokenClassification", **rates)
-    packed, real = PackedLearning(model.train(), "token_logits"), padded["attention_mask"].bool()
+    packed, real = PackedTrainingPass(model.train(), "token_logits"), padded["attention_mask"].bool()
     with torch.no_grad():
         plain = torch.stack([model(**padded).logits[real] for _ in range(30)])
         ours = torch.stack([packed.run(rows) for _ in range(30)])
@@ -61,5 +61,5 @@ def test_dropout_is_as_strong_as_the_plain_models(tiny, device, architecture, ra
 @pytest.mark.gpu
 def test_gradients_are_coded_as_on_a_cpu(gpu):
     rows = torch.randn(300, codec.ROW) ** 3
-    here, there = (codec.encode(rows.to(place, copy=True), 0.99) for place in ("cpu", gpu.place))
+    here, there = (codec.encode(rows.to(place, copy=True), 0.99) for place in ("cpu", gpu.torch_device))
     assert (here[:, : codec.ROW].int() - there[:, : codec.ROW].cpu()).abs().max() <= 1

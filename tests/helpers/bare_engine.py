@@ -7,9 +7,9 @@ import numpy as np
 import torch
 import transformers
 
-from sparkhf.engine.runtime.devices import Card, Device
+from sparkhf.engine.runtime.devices import Device, Gpu
 from sparkhf.engine.scorer import Scorer
-from sparkhf.engine.spec import Spec
+from sparkhf.engine.spec import ModelSpec
 from tests.helpers.tiny import MAX_LENGTH, TEXTS, WORDS
 
 _chance = random.Random(0)
@@ -18,7 +18,7 @@ ROWS = [(text,) for text in TEXTS + [" ".join(_chance.choices(WORDS, k=_chance.r
 
 def open_engine(folder, device, task="text-classification", options=(), max_length=MAX_LENGTH, **settings):
     files = hashlib.sha256(str(folder).encode()).hexdigest()
-    return Scorer(folder, Spec(files, task, dict(options), max_length, **settings), device)
+    return Scorer(folder, ModelSpec(files, task, dict(options), max_length, **settings), device)
 
 
 def _plain(folder, auto_class, rows):
@@ -43,4 +43,4 @@ class CardOnCpu(Device):
     """Takes every decision that a T4 would, and keeps its tensors on the CPU."""
 
     def __init__(self, capability=7, memory=16 << 30):
-        super().__init__(None, Card("Rehearsal", "", capability, memory))
+        super().__init__(None, Gpu("Rehearsal", "", capability, memory))

@@ -14,11 +14,11 @@ class Interrupted(Exception):
     pass
 
 
-def fit_until(recipe, gang, step):
+def fit_until(spec, group, step):
     """Stops as a kill would, when that step is to begin."""
     from sparkhf.training import loop
 
-    rate_factor = loop.rate_factor
+    rate_factor = loop.learning_rate_factor
 
     def or_stop(now, *others):
         if now == step:
@@ -26,14 +26,14 @@ def fit_until(recipe, gang, step):
         return rate_factor(now, *others)
 
     try:
-        with patch.object(loop, "rate_factor", or_stop):
-            train_on_rank(recipe, gang)
+        with patch.object(loop, "learning_rate_factor", or_stop):
+            train_on_rank(spec, group)
     except Interrupted:
         return
     raise AssertionError(f"the run never came to step {step}")
 
 
-def try_exchange(gang):
+def try_exchange(group):
     """Compresses made-up gradients for some steps, of which every rank can work out the true mean."""
     import torch
 
@@ -50,31 +50,31 @@ def try_exchange(gang):
         return {name: made[name] + (name == "unreached") for name in made}
 
     def run(compressed):
-        module = torch.nn.ParameterDict({name: torch.full(shape, 1.0 + gang.rank) for name, shape in shapes.items()})
+        module = torch.nn.ParameterDict({name: torch.full(shape, 1.0 + group.rank) for name, shape in shapes.items()})
         with patch.object(compression, "BUCKET_ROWS", 50):
-            exchange = compression.CompressedExchange(module, gang, 0.99) if compressed else None
-        totals, before = {name: torch.zeros(shape) for name, shape in shapes.items()}, gang.gather(bytes_sent())
+            exchange = compression.CompressedExchange(module, group, 0.99) if compressed else None
+        totals, before = {name: torch.zeros(shape) for name, shape in shapes.items()}, group.gather(bytes_sent())
         for step in range(steps):
-            own = gradients(gang.rank, step)
+            own = gradients(group.rank, step)
             if not compressed:
                 all_reduce(torch.cat([own.get(name, torch.zeros(shapes[name])).flatten() for name in shapes]))
                 continue
-            with exchange.passing(last=True):
+            with exchange.backward_pass(last=True):
                 sum((module[name] * gradient).sum() for name, gradient in own.items()).backward()
             for name, weight in module.items():
                 totals[name] += weight.grad
             module.zero_grad()
-        return module, exchange, totals, sum(gang.gather(bytes_sent())) - sum(before)
+        return module, exchange, totals, sum(group.gather(bytes_sent())) - sum(before)
 
-    all_reduce = gang.hvd.allreduce if hasattr(gang, "hvd") else torch.distributed.all_reduce
+    all_reduce = group.hvd.allreduce if hasattr(group, "hvd") else torch.distributed.all_reduce
     (*_, plain_bytes), (module, exchange, totals, sent) = run(False), run(True)
     owed = {id(w): own.clone() for bucket in exchange.buckets for w, own in bucket.views(bucket.residual)}
-    everyone = gang.gather({name: (totals[name].numpy(), owed[id(w)].numpy()) for name, w in module.items()})
-    report = {"fewer bytes": plain_bytes / sent, "weights": gang.gather(module["zero"][0].item()), "errors": {}}
+    everyone = group.gather({name: (totals[name].numpy(), owed[id(w)].numpy()) for name, w in module.items()})
+    report = {"fewer bytes": plain_bytes / sent, "weights": group.gather(module["zero"][0].item()), "errors": {}}
     for name, shape in shapes.items():
-        all_steps = (gradients(rank, step) for rank in range(gang.size) for step in range(steps))
-        true = sum(own.get(name, torch.zeros(shape)) for own in all_steps).numpy() / gang.size
-        given, left = totals[name].numpy(), sum(own[name][1] for own in everyone) / gang.size
+        all_steps = (gradients(rank, step) for rank in range(group.size) for step in range(steps))
+        true = sum(own.get(name, torch.zeros(shape)) for own in all_steps).numpy() / group.size
+        given, left = totals[name].numpy(), sum(own[name][1] for own in everyone) / group.size
         report["errors"][name] = {
             "versions": len({own[name][0].tobytes() for own in everyone}),
             "late": float(((given - true) ** 2).sum() ** 0.5 / ((true**2).sum() ** 0.5 or 1)),
@@ -83,9 +83,9 @@ def try_exchange(gang):
     return report
 
 
-def report_exchange(path, gang):
-    report = try_exchange(gang)
-    if gang.rank == 0:
+def report_exchange(path, group):
+    report = try_exchange(group)
+    if group.rank == 0:
         path.write_text(json.dumps(report))
 
 
@@ -99,16 +99,16 @@ def assert_sound_exchange(report):
     assert errors["sparse"]["late"] < 0.02 and errors["unreached"]["late"] < 0.02 and errors["zero"]["late"] == 0
 
 
-def fit_all(recipes, interrupted, tests_pid, report, gang):
+def fit_all(recipes, interrupted, tests_pid, report, group):
     """One launch serves many runs, as starting ranks is most of a tiny run's time."""
-    for recipe in interrupted:
-        fit_until(recipe, gang, step=7)
-    found = {"resumed_from": [recipe.run.state().step for recipe in interrupted], "exchange": try_exchange(gang)}
+    for spec in interrupted:
+        fit_until(spec, group, step=7)
+    found = {"resumed_from": [spec.run.state().step for spec in interrupted], "exchange": try_exchange(group)}
     names = ("NCCL_DEBUG", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME", "HOROVOD_GLOO_IFACE")
-    found["variables"] = gang.gather({name: os.environ.get(name) for name in names})[-1]
-    for recipe in (*recipes, *interrupted):
-        train_on_rank(recipe, gang)
-    if gang.rank == 0:
+    found["variables"] = group.gather({name: os.environ.get(name) for name in names})[-1]
+    for spec in (*recipes, *interrupted):
+        train_on_rank(spec, group)
+    if group.rank == 0:
         tests = psutil.Process(tests_pid)
         sockets = [each for process in (tests, *tests.children(recursive=True)) for each in _sockets(process)]
         addresses = sorted({address.ip for each in sockets for address in (each.laddr, each.raddr) if address})
@@ -124,13 +124,13 @@ def _sockets(process):
         return []
 
 
-def fail_on_rank_1(how, pids, gang):
-    everyone = gang.gather(os.getpid())
-    if gang.rank == 1:
+def fail_on_rank_1(how, pids, group):
+    everyone = group.gather(os.getpid())
+    if group.rank == 1:
         pids.write_text(json.dumps(everyone))
         if how == "raises":
             raise OSError("the disk is on fire")
         print("last words", flush=True)
         os.kill(os.getpid() if how == "dies" else os.getppid(), signal.SIGKILL)
         signal.pause()
-    gang.gather(None)
+    group.gather(None)

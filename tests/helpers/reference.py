@@ -9,8 +9,8 @@ import pytest
 
 from sparkhf.engine.runtime.node_cache import cache_root
 from sparkhf.engine.scorer import Scorer
-from sparkhf.engine.specify import specify
-from sparkhf.models import resolve
+from sparkhf.engine.specify import build_spec
+from sparkhf.models import resolve_model
 from sparkhf.settings.model import ModelSettings
 from sparkhf.tasks.options import split_settings
 
@@ -21,9 +21,9 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 def open_scorer(model, **values):
     settings, options = split_settings(ModelSettings, {"model": model, **values})
-    with resolve(settings) as bundle:
-        spec, _ = specify(bundle, settings, options)
-        folder = shutil.copytree(bundle.folder, tempfile.mkdtemp(dir=cache_root()), dirs_exist_ok=True)
+    with resolve_model(settings) as resolved:
+        spec, _ = build_spec(resolved, settings, options)
+        folder = shutil.copytree(resolved.folder, tempfile.mkdtemp(dir=cache_root()), dirs_exist_ok=True)
     return Scorer(Path(folder), spec)
 
 
@@ -64,5 +64,5 @@ def shared_texts(dataset, split, column):
 
 def spec_of(model, **values):
     settings, options = split_settings(ModelSettings, {"model": model, **values})
-    with resolve(settings) as bundle:
-        return specify(bundle, settings, options)[0]
+    with resolve_model(settings) as resolved:
+        return build_spec(resolved, settings, options)[0]

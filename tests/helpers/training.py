@@ -8,18 +8,18 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from sparkhf.distributed.messages import write_note
-from sparkhf.distributed.process_groups import Gang
-from sparkhf.distributed.rank_info import Seat
+from sparkhf.distributed.messages import write_message
+from sparkhf.distributed.process_groups import ProcessGroup
+from sparkhf.distributed.rank_info import RankInfo
 from sparkhf.engine.runtime.devices import choose_device
-from sparkhf.models import resolve
+from sparkhf.models import resolve_model
 from sparkhf.settings.model import ModelChoice
 from sparkhf.settings.training import LoopSettings
 from sparkhf.tasks.objectives.classification import OBJECTIVES
 from sparkhf.training.checkpoints import RunFolder
 from sparkhf.training.rank_entry import train_on_rank
 from sparkhf.training.shards import Shards, ShardWriter
-from sparkhf.training.spec import Recipe, StartingModel
+from sparkhf.training.spec import StartingModel, TrainingSpec
 from tests.helpers.tiny import MAX_LENGTH, WORDS
 
 MOODS = ["bad", "dull", "good"]
@@ -50,10 +50,10 @@ def make_recipe(folder, model, problem="classification", rows=33, validation=Non
     defaults = {"epochs": 2, "batch_size": 8, "learning_rate": 2e-3, "dropout": 0, "precision": "fp32"}
     loop, objective = LoopSettings(**{**defaults, **settings}), OBJECTIVES[problem](NAMES[problem])
     if weights:
-        objective.weigh(weights, {}, rows)
+        objective.set_class_weights(weights, {}, rows)
     start = StartingModel(run.attempt / "model", "text-classification", False)
-    with resolve(ModelChoice(model=model)) as bundle:
-        start.write(bundle, objective, MAX_LENGTH)
+    with resolve_model(ModelChoice(model=model)) as resolved:
+        start.write(resolved, objective, MAX_LENGTH)
     task, shards = start.open_task(), []
     for part in (examples(rows, problem), validation or examples(11, problem, seed=1)):
         texts, labels = zip(*part, strict=True)
@@ -61,35 +61,35 @@ def make_recipe(folder, model, problem="classification", rows=33, validation=Non
             [pa.RecordBatch.from_pydict({"text": texts, "label": labels})], run.attempt
         )
         shards.append(Shards([(run.attempt / name, counts["rows"])]))
-    return Recipe(run, start, objective, *shards, loop, **extras)
+    return TrainingSpec(run, start, objective, *shards, loop, **extras)
 
 
 def lone_gang():
-    return Gang(Seat("single"), 1, choose_device("auto", turn=(0, 1)))
+    return ProcessGroup(RankInfo("single"), 1, choose_device("auto", turn=(0, 1)))
 
 
 def launch_in_this_process(spark, assignment):
     assignment.work(lone_gang())
-    write_note(assignment.note(0, "done"), True)
+    write_message(assignment.note(0, "done"), True)
 
 
-def alone(recipe):
-    train_on_rank(recipe, lone_gang())
-    return recipe
+def alone(spec):
+    train_on_rank(spec, lone_gang())
+    return spec
 
 
-def elsewhere(recipe, folder, **changes):
+def elsewhere(spec, folder, **changes):
     """The same rows and starting model, for a run in another folder."""
     (folder / "attempt-1").mkdir(parents=True)
-    return replace(recipe, run=RunFolder(folder, folder / "attempt-1"), **changes)
+    return replace(spec, run=RunFolder(folder, folder / "attempt-1"), **changes)
 
 
-def best_weights(recipe):
-    return load_file(recipe.run.path / recipe.run.state().best / "model.safetensors")
+def best_weights(spec):
+    return load_file(spec.run.path / spec.run.state().best / "model.safetensors")
 
 
-def curve(recipe, name):
-    return [point[name] for point in recipe.run.state().curve]
+def curve(spec, name):
+    return [point[name] for point in spec.run.state().curve]
 
 
 def assert_same_weights(weights, expected, within=1e-4):
@@ -97,35 +97,35 @@ def assert_same_weights(weights, expected, within=1e-4):
     assert max(float((weights[name].cpu() - expected[name].cpu()).abs().max()) for name in expected) <= within
 
 
-def assert_same_run(recipe, expected):
+def assert_same_run(spec, expected):
     """Adam and clipping hide a gradient that is too large by some factor, so its norm is compared too."""
-    assert_same_weights(best_weights(recipe), best_weights(expected))
+    assert_same_weights(best_weights(spec), best_weights(expected))
     for name in ("loss", "grad_norm", "learning_rate"):
-        assert curve(recipe, name) == pytest.approx(curve(expected, name), rel=1e-3)
-    for metrics, theirs in zip(recipe.run.state().epochs, expected.run.state().epochs, strict=True):
+        assert curve(spec, name) == pytest.approx(curve(expected, name), rel=1e-3)
+    for metrics, theirs in zip(spec.run.state().epochs, expected.run.state().epochs, strict=True):
         assert metrics == pytest.approx(theirs, abs=1e-4)
 
 
-def plain_training(recipe):
+def plain_training(spec):
     """The weights after each epoch and the loss of each step, from whole batches of the recipe's rows."""
     from transformers import AutoModelForSequenceClassification, AutoTokenizer, get_scheduler
 
-    settings, names = recipe.settings, recipe.objective.names
+    settings, names = spec.settings, spec.objective.names
     torch.manual_seed(settings.seed)
     # In transformers 4, that argument changes which random numbers the new head gets.
-    model = AutoModelForSequenceClassification.from_pretrained(recipe.model.folder, ignore_mismatched_sizes=True)
+    model = AutoModelForSequenceClassification.from_pretrained(spec.model.folder, ignore_mismatched_sizes=True)
     model.eval()  # no dropout
-    tokenizer = AutoTokenizer.from_pretrained(recipe.model.folder)
+    tokenizer = AutoTokenizer.from_pretrained(spec.model.folder)
     groups = [{"params": [], "weight_decay": decay} for decay in (settings.weight_decay, 0)]
     for name, weight in model.named_parameters():
         groups["bias" in name or "LayerNorm" in name]["params"].append(weight)
     optimizer = torch.optim.AdamW(groups, settings.learning_rate)
     kind = {"constant": "constant_with_warmup"}.get(settings.schedule, settings.schedule)
-    scheduler = get_scheduler(kind, optimizer, int(recipe.steps * settings.warmup_ratio), recipe.steps)
-    class_weights = torch.tensor([recipe.objective.weights[name] for name in names])
+    scheduler = get_scheduler(kind, optimizer, int(spec.steps * settings.warmup_ratio), spec.steps)
+    class_weights = torch.tensor([spec.objective.weights[name] for name in names])
     epochs, losses = [], []
     for epoch in range(settings.epochs):
-        for rows in recipe.training.batches(settings.batch_size, settings.seed, epoch):
+        for rows in spec.training.batches(settings.batch_size, settings.seed, epoch):
             logits = model(**tokenizer.pad({"input_ids": [row.input.ids for row in rows]}, return_tensors="pt")).logits
             if model.config.problem_type == "regression":
                 loss = torch.nn.MSELoss()(logits[:, 0], torch.tensor([row.label for row in rows]))

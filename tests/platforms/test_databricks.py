@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from sparkhf.settings.base import check
+from sparkhf.settings.base import parse_settings
 from sparkhf.settings.model import ModelSettings
-from sparkhf.spark.cluster.file_systems import Queried
+from sparkhf.spark.cluster.file_systems import ConnectFileSystem
 from tests.helpers.commands import run
 from tests.helpers.reference import ROOT, assert_same_scores, plain_scores, singles
 from tests.helpers.training import base_model, examples
@@ -22,10 +22,10 @@ BUNDLE = (ROOT / "databricks.yml").read_text()
 
 def jobs_of(target, **given):
     """With the variables filled in, as `databricks bundle deploy` does."""
-    bundle = yaml.safe_load(BUNDLE)
-    values = {name: variable["default"] for name, variable in bundle["variables"].items()}
-    values |= {**bundle["targets"][target].get("variables", {}), **given}
-    text = json.dumps(bundle["resources"]["jobs"])
+    resolved = yaml.safe_load(BUNDLE)
+    values = {name: variable["default"] for name, variable in resolved["variables"].items()}
+    values |= {**resolved["targets"][target].get("variables", {}), **given}
+    text = json.dumps(resolved["resources"]["jobs"])
     while "${var." in text:
         text = re.sub(r"\$\{var\.(\w+)\}", lambda found: str(values[found[1]]), text)
     return json.loads(text)
@@ -99,11 +99,11 @@ def test_notebooks_run_in_order(spark, tiny, mlflow, volume):
 
 
 def test_paths_of_dbfs_and_volumes_reach_python_and_spark_each_in_its_own_spelling(monkeypatch):
-    settings = check(ModelSettings, {"model": "dbfs:/models/a", "work_dir": "dbfs:/Volumes/c/s/v"})
+    settings = parse_settings(ModelSettings, {"model": "dbfs:/models/a", "work_dir": "dbfs:/Volumes/c/s/v"})
     assert (settings.model, settings.work_dir) == ("/dbfs/models/a", "/Volumes/c/s/v")
     monkeypatch.setenv("DATABRICKS_RUNTIME_VERSION", "17.3")
     paths = ["/dbfs/tables/a", "dbfs:/tables/a", "/Volumes/c/s/v/a"]
-    assert list(map(Queried(None).qualify, paths)) == ["dbfs:/tables/a", "dbfs:/tables/a", "/Volumes/c/s/v/a"]
+    assert list(map(ConnectFileSystem(None).qualify, paths)) == ["dbfs:/tables/a", "dbfs:/tables/a", "/Volumes/c/s/v/a"]
 
 
 def test_init_script_asks_pip_for_ninja_deepspeed_and_horovods_wheel(tmp_path):

@@ -12,7 +12,7 @@ from sparkhf.spark.io.tables import Input
 from sparkhf.spark.jobs.train.data import Tables
 from sparkhf.spark.labels.classes import read_labels
 from sparkhf.spark.labels.labelled import open_labelled, select_labelled
-from sparkhf.spark.labels.sharding import survey, write_shards
+from sparkhf.spark.labels.sharding import count_and_fingerprint, write_shards
 from sparkhf.tasks.builtin.text_classification import TextClassification
 from tests.helpers.training import base_model, make_recipe
 
@@ -120,13 +120,13 @@ def test_group_is_held_out_whole(spark):
 
 
 def test_shards_and_their_fingerprint_follow_the_rows_and_not_their_layout(spark, tiny, tmp_path, monkeypatch):
-    recipe, settings = make_recipe(tmp_path, base_model(tiny)), LabelSettings()
+    spec, settings = make_recipe(tmp_path, base_model(tiny)), LabelSettings()
     monkeypatch.setattr("sparkhf.spark.labels.sharding.EPOCH_VALIDATION_ROWS", 100)
 
     def written(rows, to_validate=False):
         with open_labelled(select_labelled(Input(rows, ""), settings, TextClassification), settings, "") as labelled:
-            count, fingerprint = survey(labelled)
-            shards, _ = write_shards(labelled, count, recipe.model, recipe.objective, tmp_path, to_validate)
+            count, fingerprint = count_and_fingerprint(labelled)
+            shards, _ = write_shards(labelled, count, spec.model, spec.objective, tmp_path, to_validate)
         return len(shards.files), fingerprint, next(shards.batches(9999, 0, 0))
 
     rows = table(spark, 1200, 1).rows

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 from pyspark.sql import SparkSession
 
-from sparkhf.spark.cluster.overrides import setting
+from sparkhf.spark.cluster.overrides import override_conf
 
 NAME = "spark.sparkhf.test.setting"
 
@@ -16,8 +16,8 @@ def test_blocks_that_overlap_keep_their_value_and_the_last_puts_the_original_bac
     if original:
         spark.conf.set(NAME, original)
     first, second = ExitStack(), ExitStack()
-    first.enter_context(setting(spark, NAME, "changed"))
-    second.enter_context(setting(SparkSession.getActiveSession(), NAME, "changed"))
+    first.enter_context(override_conf(spark, NAME, "changed"))
+    second.enter_context(override_conf(SparkSession.getActiveSession(), NAME, "changed"))
     first.close()
     assert spark.conf.get(NAME) == "changed"
     second.close()
@@ -27,7 +27,7 @@ def test_blocks_that_overlap_keep_their_value_and_the_last_puts_the_original_bac
 
 def test_many_threads_each_see_the_setting_and_leave_no_trace(spark):
     def seen_within(_):
-        with setting(spark, NAME, "changed"):
+        with override_conf(spark, NAME, "changed"):
             return spark.conf.get(NAME, None)
 
     with ThreadPoolExecutor(4) as threads:

@@ -6,7 +6,7 @@ import pytest
 
 import sparkhf
 from sparkhf.compat import INT8_STATISTICS
-from sparkhf.models import resolve
+from sparkhf.models import resolve_model
 from sparkhf.settings.model import ModelChoice
 from sparkhf.spark.jobs import tune
 from sparkhf.tuning.search import Search
@@ -36,8 +36,8 @@ def test_stopped_search_goes_on_and_registers_the_best_trial(spark, tiny, mlflow
     assert (found.best, found.model_uri) == ({"learning_rate": 5e-3}, "models:/tuned/1")
     assert found.metrics["accuracy"] > 0.9
     assert found.metrics["loss"] == pytest.approx(found.trials[0].score, rel=0.01)
-    with resolve(ModelChoice(model=found.model_uri)) as bundle:
-        assert INT8_STATISTICS in bundle.files
+    with resolve_model(ModelChoice(model=found.model_uri)) as resolved:
+        assert INT8_STATISTICS in resolved.files
     assert not list(tmp_path.iterdir())
 
     client, parent = mlflow.MlflowClient(), mlflow.get_run(found.run_id)

@@ -166,7 +166,7 @@ def test_show_on_a_million_rows_does_not_wait_for_an_arrow_batch(spark, witness,
     # A model as slow as a real one: the worker goes on scoring until Spark has stopped it.
     edit_json(witness.folder / "config.json", seconds_a_row=0.01)
     classify = sparkhf.predict_udf(**witness.settings, deterministic=False)
-    numbered(spark, 1_000_000).withColumn("p", classify("text")).where(condition).show(5)
+    numbered(spark, 1_000_000).withColumn("p", classify("text")).where(condition).report_progress(5)
     assert "only showing top 5 rows" in capsys.readouterr().out
     assert 5 < len(witness.numbers_seen()) < 500
 
@@ -175,12 +175,12 @@ def test_worker_lets_go_of_the_model_that_it_used_longest_ago(spark, tiny, monke
     import pandas as pd
 
     from sparkhf.settings.model import ModelSettings
-    from sparkhf.spark.udf.predict import ship_model
+    from sparkhf.spark.udf.predict import deploy_model
 
     first, second, third = (
-        ship_model(spark, ModelSettings(model=tiny.make()), {"top_k": k}).predictor for k in (1, 2, 3)
+        deploy_model(spark, ModelSettings(model=tiny.make()), {"top_k": k}).predictor for k in (1, 2, 3)
     )
-    monkeypatch.setattr(worker, "KEPT_MODEL_BYTES", 2 * first.shipment.size)
+    monkeypatch.setattr(worker, "KEPT_MODEL_BYTES", 2 * first.broadcast.size)
     monkeypatch.setattr(worker, "_loaded", type(worker._loaded)())
     for predictor in (first, second, first, third):
         list(predictor.predict([pd.Series(["good"])]))

@@ -115,8 +115,8 @@ def test_rows_are_cut_as_the_tokenizer_cuts_them(encoder, sizes, pairs, max_leng
     encoder.max_length, encoder.tokenizer.truncation_side = max_length, side
     for row, encoded in zip(rows, encoder.cut(rows), strict=True):
         expected = encoder.tokenizer(*row, truncation=True, max_length=max_length)
-        (piece,) = encoded.pieces
-        assert (piece.ids, piece.type_ids) == (expected["input_ids"], expected["token_type_ids"])
+        (model_input,) = encoded.model_inputs
+        assert (model_input.ids, model_input.type_ids) == (expected["input_ids"], expected["token_type_ids"])
         assert encoded.truncated == (len(encoder.tokenizer(*row)["input_ids"]) > max_length)
 
 
@@ -162,5 +162,5 @@ def test_huge_text_is_cut_as_the_tokenizer_cuts_it_without_being_tokenized_whole
         read.clear()
         (encoded,) = encoder.cut([row])
         expected = encoder.tokenizer(*row, truncation=True, max_length=encoder.max_length)
-        assert encoded.pieces[0].ids == expected["input_ids"]
+        assert encoded.model_inputs[0].ids == expected["input_ids"]
         assert encoded.truncated and sum(map(len, read)) < len("".join(row)) / 5

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from sparkhf import cli
-from sparkhf.settings.base import check
+from sparkhf.settings.base import parse_settings
 from sparkhf.settings.scoring import InferSettings
 from sparkhf.tasks import task_named
 from sparkhf.tasks.objectives.metrics import check_metric
@@ -28,7 +28,7 @@ def test_help_has_a_flag_and_the_docs_an_entry_for_every_setting(capsys, job):
     assert [name for name in cli.JOBS[job].names if f"`{name}`" not in docs] == []
     assert (ROOT / "jobs" / f"{job}.py").exists()
     parsed, settings = cli._parse(shlex.split(shown.splitlines()[1].removeprefix("  as in: sparkhf")))
-    assert isinstance(check(parsed.settings, settings), cli.JOBS[job].settings)
+    assert isinstance(parse_settings(parsed.settings, settings), cli.JOBS[job].settings)
 
 
 def test_with_no_job_the_jobs_are_named(capsys):
@@ -42,7 +42,7 @@ def test_glue_file_serves_every_job_with_its_columns_and_metric(task):
     jobs = {}
     for name in ("prepare", "train", "evaluate"):
         job, settings = cli._parse([name, "--config", str(ROOT / f"conf/glue/{task}.yaml")])
-        jobs[name] = check(job.settings, settings)
+        jobs[name] = parse_settings(job.settings, settings)
     train, evaluate = jobs["train"], jobs["evaluate"]
     assert train.input == f"{jobs['prepare'].output}/train"
     assert (evaluate.input, evaluate.column, evaluate.metric) == (train.validation, train.column, train.metric)
@@ -76,7 +76,7 @@ def test_task_options_take_lists_and_mappings(tmp_path):
 def test_task_file_serves_every_job(file):
     for name in ("prepare", "train", "evaluate"):
         job, settings = cli._parse([name, "--config", str(file), *(["--input", "files"] * (name == "prepare"))])
-        assert file.stem in check(job.settings, settings).model_dump_json()
+        assert file.stem in parse_settings(job.settings, settings).model_dump_json()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -11,7 +11,7 @@ from sparkhf import UsageError
 from sparkhf.engine.forward.injection import sole_builder
 from sparkhf.engine.runner import MOST_GPU_TOKENS, is_out_of_memory, tokens_that_fit
 from sparkhf.engine.runtime import devices
-from sparkhf.engine.runtime.devices import CPU, Card, choose_device, index_of
+from sparkhf.engine.runtime.devices import CPU, Gpu, choose_device, index_of
 from sparkhf.spark.cluster.resources import slots_per_executor
 from tests.helpers.commands import run
 from tests.helpers.reference import ROOT
@@ -19,8 +19,8 @@ from tests.helpers.reference import ROOT
 FIND_GPUS = ROOT / "conf/spark/find-gpus.sh"
 
 
-def cards(count):
-    return [Card("T4", f"u{number}", 7, 16 << 30) for number in range(count)]
+def gpus(count):
+    return [Gpu("T4", f"u{number}", 7, 16 << 30) for number in range(count)]
 
 
 @pytest.mark.parametrize(
@@ -39,20 +39,20 @@ def cards(count):
     ],
 )
 def test_task_takes_the_gpu_that_spark_named(address, mask, visible, index):
-    assert index_of(address, mask, cards(visible)) == index
+    assert index_of(address, mask, gpus(visible)) == index
 
 
 @pytest.mark.parametrize(("address", "mask"), [("0", "2,3"), ("5", None), ("GPU-other", None)])
 def test_gpu_that_is_hidden_is_an_error_and_not_another_tasks(address, mask):
     with pytest.raises(UsageError, match=f"Spark gave this task GPU {address}"):
-        index_of(address, mask, cards(2))
+        index_of(address, mask, gpus(2))
 
 
 def test_shares_and_turns(monkeypatch):
-    monkeypatch.delenv(devices.MASK, raising=False)
-    monkeypatch.setattr(devices, "visible_cards", lambda: cards(4))
+    monkeypatch.delenv(devices.VISIBLE_DEVICES, raising=False)
+    monkeypatch.setattr(devices, "visible_gpus", lambda: gpus(4))
     quarter = choose_device("auto", "3", 0.25)
-    assert (quarter.index, quarter.share, quarter.place) == (3, 0.25, torch.device("cuda:3"))
+    assert (quarter.index, quarter.share, quarter.torch_device) == (3, 0.25, torch.device("cuda:3"))
     ranks = [choose_device("cuda", turn=(rank, 6)) for rank in range(6)]
     assert [(rank.index, rank.share) for rank in ranks] == [(index, 0.5) for index in (0, 1, 2, 3, 0, 1)]
     assert choose_device("cpu", "3") == CPU
@@ -65,7 +65,7 @@ def _report_gpu(answers, release):
 
 def test_unscheduled_workers_spread_and_a_new_one_takes_a_dead_ones_gpu(monkeypatch, tmp_path):
     monkeypatch.setenv("SPARKHF_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(devices, "visible_cards", lambda: cards(3))
+    monkeypatch.setattr(devices, "visible_gpus", lambda: gpus(3))
     context = multiprocessing.get_context("fork")
     answers = context.SimpleQueue()
     workers = [context.Process(target=_report_gpu, args=(answers, context.Event())) for _ in range(5)]
@@ -82,15 +82,15 @@ def test_unscheduled_workers_spread_and_a_new_one_takes_a_dead_ones_gpu(monkeypa
 
 
 def test_gpu_that_torch_cannot_see_is_never_passed_over_in_silence(monkeypatch, tmp_path):
-    monkeypatch.delenv(devices.MASK, raising=False)
-    monkeypatch.setattr(devices, "visible_cards", list)
+    monkeypatch.delenv(devices.VISIBLE_DEVICES, raising=False)
+    monkeypatch.setattr(devices, "visible_gpus", list)
     monkeypatch.setattr(devices, "DEVICE_FILES", tmp_path)
     assert choose_device("auto") == CPU
     with pytest.raises(UsageError, match="Spark gave this task GPU 1, but torch sees no GPU"):
         choose_device("auto", "1")
     (tmp_path / "nvidia0").touch()
     assert "a GPU that torch cannot see" in choose_device("auto").warning
-    monkeypatch.setenv(devices.MASK, "")
+    monkeypatch.setenv(devices.VISIBLE_DEVICES, "")
     assert choose_device("auto") == CPU
 
 
@@ -118,10 +118,13 @@ def test_slots_of_executors_that_are_still_to_come(executor, slots):
     ("mask", "addresses"), [(None, ["0", "1"]), ("3,GPU-a", ["3", "GPU-a"]), ("", []), ("2,-1,0", ["2"])]
 )
 def test_discovery_script(tmp_path, monkeypatch, mask, addresses):
-    monkeypatch.delenv(devices.MASK, raising=False)
+    monkeypatch.delenv(devices.VISIBLE_DEVICES, raising=False)
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\nprintf '0\\n1\\n'")
     (tmp_path / "nvidia-smi").chmod(0o755)
-    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", **({} if mask is None else {devices.MASK: mask})}
+    environment = {
+        "PATH": f"{tmp_path}:{os.environ['PATH']}",
+        **({} if mask is None else {devices.VISIBLE_DEVICES: mask}),
+    }
     assert json.loads(run([FIND_GPUS], tmp_path, **environment).stdout) == {"name": "gpu", "addresses": addresses}
 
 

@@ -14,7 +14,7 @@ from sparkhf import UsageError
 from sparkhf.engine import plan
 from sparkhf.engine.batching import batches_by_tokens
 from sparkhf.engine.forward import packed
-from sparkhf.engine.forward.linear import Int8Linear, linear_maker, measure_gains
+from sparkhf.engine.forward.linear import Int8Linear, linear_factory, measure_speedups
 from tests.helpers.reference import assert_same_scores, open_scorer, plain_scores, singles
 from tests.helpers.tiny import TEXTS, WORDS, edit_json
 
@@ -30,7 +30,7 @@ def new_node(tmp_path, monkeypatch):
 @pytest.fixture
 def hardware(new_node, monkeypatch):
     """Sets which precisions are quick, so that a test does not depend on the CPU that runs it."""
-    return lambda **gains: monkeypatch.setattr(plan, "measure_gains", lambda: gains)
+    return lambda **gains: monkeypatch.setattr(plan, "measure_speedups", lambda: gains)
 
 
 @given(st.lists(st.integers(1, 40), max_size=50), st.integers(1, 100), st.booleans(), st.booleans())
@@ -88,7 +88,7 @@ def test_int8_layer_is_near_fp32_despite_an_outlier_channel_and_saturating_value
 
 
 def test_measured_precisions_come_quickest_first():
-    gains = measure_gains()
+    gains = measure_speedups()
     assert "bf16" in gains
     assert list(gains.values()) == sorted(gains.values(), reverse=True)
 
@@ -164,6 +164,6 @@ def test_rows_that_overflow_fp16_are_scored_again(tiny, tmp_path):
 @pytest.mark.parametrize("prepacks", [False, True])
 @pytest.mark.parametrize("rows", [0, 1, 37])
 def test_onednn_gives_torchs_own_product(monkeypatch, prepacks, rows):
-    monkeypatch.setattr("sparkhf.engine.forward.linear.onednn_is_quicker", lambda: True)
+    monkeypatch.setattr("sparkhf.engine.forward.linear.onednn_is_faster", lambda: True)
     layer, x = torch.nn.Linear(24, 40).requires_grad_(False), torch.randn(rows, 48)[:, ::2]
-    torch.testing.assert_close(linear_maker("fp32", {}, prepacks)("", layer.weight, layer.bias)(x), layer(x))
+    torch.testing.assert_close(linear_factory("fp32", {}, prepacks)("", layer.weight, layer.bias)(x), layer(x))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 from transformers import pipeline
 
-from sparkhf.engine.generation.kv_cache import Slots
+from sparkhf.engine.generation.kv_cache import KVCache
 from sparkhf.errors import UsageError
 from sparkhf.tasks.schemas import json_schema
 from tests.helpers.generating import (
@@ -97,7 +97,7 @@ def test_arguments_go_over_the_models_own_config_and_task_prefix(tiny, tmp_path)
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
 def test_shared_opening_is_read_once_and_each_prompt_once_for_all_its_samples(tiny, monkeypatch, architecture):
-    folder, read, admit = writer(tiny, architecture), [], Slots.admit
+    folder, read, admit = writer(tiny, architecture), [], KVCache.prefill
     greedy, sampling = (
         engine(folder, how, prefix=INSTRUCTION, backend="packed", num_generations=n)
         for how, n in ((USUAL, 1), (SAMPLED, 3))
@@ -108,7 +108,7 @@ def test_shared_opening_is_read_once_and_each_prompt_once_for_all_its_samples(ti
         read.extend(len(prompt) - slots.offset for prompt in prompts)
         admit(slots, first, prompts)
 
-    monkeypatch.setattr(Slots, "admit", counted)
+    monkeypatch.setattr(KVCache, "prefill", counted)
     results = sampling.score(singles(PROMPTS))
     assert len(read) == len(PROMPTS) + 1 and {len(result["texts"]) for result in results} == {3}
     assert sum(read) <= sum(result["input_tokens"] - len(WORDS) for result in results) + len(WORDS) + 2
@@ -169,7 +169,7 @@ def test_choice_of_one_token_is_the_models_likeliest(tiny):
 
 def prompt_of(scorer, row):
     (prepared,) = scorer.task.prepare([row])
-    return " ".join(scorer.task.tokenizer.convert_ids_to_tokens(prepared.pieces[0].ids)), prepared.truncated
+    return " ".join(scorer.task.tokenizer.convert_ids_to_tokens(prepared.model_inputs[0].ids)), prepared.truncated
 
 
 @pytest.fixture(scope="module")
@@ -247,7 +247,7 @@ def test_setting_that_would_be_ignored_or_cannot_work_is_refused(tiny, settings,
 
 
 def test_lack_of_memory_shrinks_the_batch(tiny, monkeypatch):
-    scorer, step = engine(writer(tiny), backend="packed"), Slots.step
+    scorer, step = engine(writer(tiny), backend="packed"), KVCache.decode_step
     expected = texts_of(scorer)
 
     def cramped(slots, tokens):
@@ -255,7 +255,7 @@ def test_lack_of_memory_shrinks_the_batch(tiny, monkeypatch):
             raise MemoryError
         return step(slots, tokens)
 
-    monkeypatch.setattr(Slots, "step", cramped)
+    monkeypatch.setattr(KVCache, "decode_step", cramped)
     assert texts_of(scorer) == expected
 
 
@@ -320,7 +320,7 @@ KINDS = st.recursive(
 
 @given(KINDS)
 def test_spark_type_survives_the_way_through_json_schema(kind):
-    schema = json_schema.narrowed(json_schema.from_spark(kind))
+    schema = json_schema.forbid_extra_properties(json_schema.from_spark(kind))
     assert json_schema.to_spark(schema, schema) == kind
 
 

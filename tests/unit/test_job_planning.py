@@ -5,16 +5,18 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparkhf.engine.worker_metrics import Tally
+from sparkhf.engine.worker_metrics import WorkerMetrics
 from sparkhf.settings.scoring import InferSettings
 from sparkhf.spark.cluster.resources import MOST_TASK_ROWS, task_count
 from sparkhf.spark.jobs.infer.job import remarks
-from sparkhf.spark.jobs.infer.outcome import Outcome, too_many
+from sparkhf.spark.jobs.infer.outcome import Outcome, too_many_errors
 
 
 def test_user_hears_of_fast_only_where_it_would_pay():
     def said(precision, seconds, quicker=("int8",)):
-        outcome = Outcome(tally=Tally(Counter(microseconds=seconds * 10**6), quicker=set(quicker)))
+        outcome = Outcome(
+            worker_metrics=WorkerMetrics(Counter(microseconds=seconds * 10**6), faster_precision=set(quicker))
+        )
         return list(remarks(outcome, InferSettings(model="m", input="a", output="b", precision=precision)))
 
     assert said("exact", 600) == ["Tip: --precision fast would be quicker here, with int8."]
@@ -29,4 +31,4 @@ def test_work_is_cut_into_whole_waves_of_bounded_tasks(rows, slots):
 
 
 def test_default_error_rate_spares_small_tables():
-    assert [too_many(*case, None) for case in [(20, 20), (21, 100), (50, 1000), (51, 1000)]] == [False, True] * 2
+    assert [too_many_errors(*case, None) for case in [(20, 20), (21, 100), (50, 1000), (51, 1000)]] == [False, True] * 2

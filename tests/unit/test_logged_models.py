@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sparkhf import UsageError
-from sparkhf.models import resolve
+from sparkhf.models import resolve_model
 from sparkhf.settings.model import ModelChoice
 from tests.helpers.reference import assert_same_scores, embeddings, open_scorer, plain_scores, singles
 from tests.helpers.tiny import TEXTS
@@ -13,8 +13,8 @@ PLAIN = {"name": "model", "pip_requirements": []}
 
 
 def name_of(uri):
-    with resolve(ModelChoice(model=uri)) as bundle:
-        return bundle.name
+    with resolve_model(ModelChoice(model=uri)) as resolved:
+        return resolved.name
 
 
 @pytest.fixture(scope="module")

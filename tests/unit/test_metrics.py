@@ -10,7 +10,7 @@ from seqeval import metrics as seqeval
 
 from sparkhf.spark.labels.classes import Labels
 from sparkhf.spark.labels.measure import match_labels
-from sparkhf.tasks.inputs.tags import chunks
+from sparkhf.tasks.inputs.tags import entity_spans
 from sparkhf.tasks.objectives.classification import OBJECTIVES
 from sparkhf.tasks.objectives.metrics import entity_metrics
 from sparkhf.tasks.objectives.spans import Answers, Entities
@@ -23,7 +23,7 @@ TAGS = st.sampled_from(["O", "O", "B-a", "I-a", "B-b", "I-b", "E-b", "S-b"])
 
 def measured_by_ranks(problem, names, logits, labels):
     objective = OBJECTIVES[problem](names)
-    return objective.measure(Counter(objective.outcomes(np.array(logits), labels)), len(labels))
+    return objective.compute_metrics(Counter(objective.outcomes(np.array(logits), labels)), len(labels))
 
 
 @given(st.integers(2, 3), st.lists(st.tuples(st.integers(0, 2), st.integers(0, 2)), min_size=1, max_size=20))
@@ -64,7 +64,7 @@ def test_labels_are_matched_by_name_before_number(table, model, expected):
 
 def as_label(tags):
     """For words of one letter."""
-    spans = [{"start": 2 * first, "end": 2 * last + 1, "label": name} for first, last, name in chunks(tags)]
+    spans = [{"start": 2 * first, "end": 2 * last + 1, "label": name} for first, last, name in entity_spans(tags)]
     return {"spans": spans, "words": list(range(0, 2 * len(tags) + 1, 2))}
 
 
@@ -73,7 +73,7 @@ def test_entity_metrics_equal_seqevals(sentences):
     true, found = ([[pair[side] for pair in sentence] for sentence in sentences] for side in (0, 1))
     outcomes = Counter()
     for right, given_tags in zip(true, found, strict=True):
-        outcomes.update(Entities([]).compare({"entities": as_label(given_tags)["spans"]}, as_label(right)))
+        outcomes.update(Entities([]).row_outcomes({"entities": as_label(given_tags)["spans"]}, as_label(right)))
     measured = entity_metrics(outcomes, [])
     for name in ("f1", "precision", "recall"):
         assert measured[name] == pytest.approx(getattr(seqeval, f"{name}_score")(true, found, zero_division=0))
@@ -90,5 +90,5 @@ def test_entity_metrics_equal_seqevals(sentences):
     ],
 )
 def test_answer_metrics_follow_squads_definition(answer, right, exact_match, f1):
-    outcomes = Answers().compare({"answer": answer}, [{"text": text} for text in right])
+    outcomes = Answers().row_outcomes({"answer": answer}, [{"text": text} for text in right])
     assert (outcomes["exact_match"], outcomes["f1"]) == (exact_match, pytest.approx(f1))

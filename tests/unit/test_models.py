@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification, BertForSequenceClassification, pipeline
 
 from sparkhf import UsageError
-from sparkhf.models import resolve
+from sparkhf.models import resolve_model
 from sparkhf.settings.model import ModelSettings
 from tests.helpers.reference import assert_same_scores, open_scorer, plain_scores, singles, spec_of
 from tests.helpers.tiny import TEXTS, edit_json, make_tokenizer
@@ -53,8 +53,8 @@ def test_weights_in_any_layout_travel_as_safetensors(tiny, tmp_path, layout):
     else:
         model.half().save_pretrained(folder)
     (folder / "optimizer.pt").write_text("not needed")
-    with resolve(ModelSettings(model=folder)) as bundle:
-        assert {name.rpartition(".")[2] for name in bundle.files} == {"json", "safetensors"}
+    with resolve_model(ModelSettings(model=folder)) as resolved:
+        assert {name.rpartition(".")[2] for name in resolved.files} == {"json", "safetensors"}
     expected = plain_scores(pipeline("text-classification", model.float(), tokenizer=make_tokenizer()), ROWS)
     assert_same_scores(open_scorer(folder).score(ROWS), expected)
 
@@ -83,8 +83,8 @@ def test_tokenizer_can_come_from_elsewhere(tiny, tmp_path):
 def test_remote_code_is_neither_run_nor_shipped_without_trust(tiny, witness):
     with pytest.raises(UsageError, match='set "trust_remote_code"'):
         spec_of(witness.folder)
-    with resolve(ModelSettings(model=witness.folder)) as bundle:
-        assert "witness_model.py" not in bundle.files
+    with resolve_model(ModelSettings(model=witness.folder)) as resolved:
+        assert "witness_model.py" not in resolved.files
     before = (witness.folder / "config.json").read_bytes()
     assert_same_scores(open_scorer(**witness.settings).score(ROWS), plain_scores(tiny.make(), ROWS))
     assert (witness.folder / "config.json").read_bytes() == before

@@ -10,7 +10,7 @@ from sparkhf.engine.runtime import node_cache
 
 WORKER = """
 import os, sys, time
-from sparkhf.engine.runtime.node_cache import ensure
+from sparkhf.engine.runtime.node_cache import get_or_create
 
 def fill(folder):
     (folder / "first").write_text("1")
@@ -18,7 +18,7 @@ def fill(folder):
     time.sleep(float(sys.argv[1]))
     (folder / "second").write_text("2")
 
-folder = ensure("model", fill)
+folder = get_or_create("model", fill)
 print((folder / "first").read_text() + (folder / "second").read_text())
 """
 
@@ -49,24 +49,28 @@ def test_eight_workers_get_one_whole_copy_though_one_dies_unpacking(root):
 
 
 def test_folder_that_lost_a_file_is_made_again():
-    (node_cache.ensure("model", write_one) / "file").unlink()
-    assert (node_cache.ensure("model", write_one) / "file").read_text() == "content"
+    (node_cache.get_or_create("model", write_one) / "file").unlink()
+    assert (node_cache.get_or_create("model", write_one) / "file").read_text() == "content"
 
 
 def test_only_folders_long_unused_are_pruned(root):
-    old, recent, foreign = node_cache.ensure("old", write_one), node_cache.ensure("recent", write_one), root / "mine"
+    old, recent, foreign = (
+        node_cache.get_or_create("old", write_one),
+        node_cache.get_or_create("recent", write_one),
+        root / "mine",
+    )
     foreign.mkdir()
     for folder in (old, foreign):
         os.utime(folder, (0, 0))
-    node_cache.ensure("new", write_one)
+    node_cache.get_or_create("new", write_one)
     assert (old.exists(), recent.exists(), foreign.exists()) == (False, True, True)
 
 
 @pytest.mark.parametrize("damaged", ["file", node_cache.MANIFEST])
 @pytest.mark.parametrize("length", [0, 3])
 def test_folder_with_a_file_cut_short_is_made_again(damaged, length):
-    os.truncate(node_cache.ensure("model", write_one) / damaged, length)
+    os.truncate(node_cache.get_or_create("model", write_one) / damaged, length)
     fills = []
     for _ in range(2):
-        folder = node_cache.ensure("model", lambda folder: fills.append(write_one(folder)))
+        folder = node_cache.get_or_create("model", lambda folder: fills.append(write_one(folder)))
     assert ((folder / "file").read_text(), len(fills)) == ("content", 1)

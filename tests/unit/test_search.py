@@ -3,21 +3,23 @@
 import pytest
 
 from sparkhf import UsageError, cli
-from sparkhf.settings.base import check
+from sparkhf.settings.base import parse_settings
 from sparkhf.settings.training import TuneSettings
-from sparkhf.training.checkpoints import State, open_run
+from sparkhf.training.checkpoints import TrainingState, open_run
 from sparkhf.tuning.search import Search
-from sparkhf.tuning.space import Space
+from sparkhf.tuning.space import SearchSpace
 
 
 def space_of(search, **settings):
-    return Space(check(TuneSettings, {"model": "m", "input": "i", "search": search, **settings}))
+    return SearchSpace(parse_settings(TuneSettings, {"model": "m", "input": "i", "search": search, **settings}))
 
 
 def test_grid_runs_in_the_order_given_from_a_flag_or_a_file(tmp_path):
     text = "{learning-rate: [2e-5, 1e-3, 0.001], lora: [no, yes]}"
     (tmp_path / "job.yaml").write_text(f"train:\n  model: m\n  input: i\ntune:\n  search: {text}")
-    from_file = Space(check(TuneSettings, cli._parse(["tune", "--config", str(tmp_path / "job.yaml")])[1]))
+    from_file = SearchSpace(
+        parse_settings(TuneSettings, cli._parse(["tune", "--config", str(tmp_path / "job.yaml")])[1])
+    )
     for space in (space_of(text), from_file):
         tried = [tuple(space.settings_at(point).values()) for point in space.grid()]
         assert tried == [(2e-5, False), (2e-5, True), (1e-3, False), (1e-3, True)]
@@ -53,7 +55,9 @@ def test_ranges_are_sampled_and_a_resumed_search_judges_against_the_earlier_tria
         trial = search.new_trial()
         for epochs in range(1, len(accuracies) + 1):
             if trial.status == "running":
-                search.judge(trial, State(epochs=[{"accuracy": a} for a in accuracies[:epochs]], finished=epochs == 4))
+                search.judge(
+                    trial, TrainingState(epochs=[{"accuracy": a} for a in accuracies[:epochs]], finished=epochs == 4)
+                )
         if trial.status == "running":
             search.end(trial, "finished")
         return trial.status, len(trial.scores)
@@ -79,6 +83,6 @@ def test_first_at_a_rung_stops_if_a_trial_behind_it_is_better_already(tmp_path):
         behind, ahead = search.new_trial(), search.new_trial()
         for trial, losses in [(behind, [6]), (ahead, [5]), (ahead, [5, 8]), (behind, [6, 4]), (ahead, [5, 8, 9])]:
             assert trial.status == "running"
-            search.judge(trial, State(epochs=[{"loss": loss} for loss in losses]))
-        search.judge(behind, State(epochs=[{"loss": loss} for loss in (6, 4, 7)]))
+            search.judge(trial, TrainingState(epochs=[{"loss": loss} for loss in losses]))
+        search.judge(behind, TrainingState(epochs=[{"loss": loss} for loss in (6, 4, 7)]))
     assert (behind.status, ahead.status) == ("running", "stopped")

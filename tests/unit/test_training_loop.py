@@ -14,8 +14,8 @@ from transformers import CONFIG_MAPPING
 from sparkhf import UsageError
 from sparkhf.settings.training import LoopSettings
 from sparkhf.training import deepspeed_config, shards
-from sparkhf.training.checkpoints import State, open_run
-from sparkhf.training.schedule import deal, micro_batches
+from sparkhf.training.checkpoints import TrainingState, open_run
+from sparkhf.training.schedule import assign_rows, micro_batches
 from tests.helpers.rank_work import fit_until
 from tests.helpers.reference import assert_same_scores, open_scorer, plain_scores, singles
 from tests.helpers.tiny import ARCHITECTURES, edit_json
@@ -44,12 +44,12 @@ from tests.helpers.training import (
     ],
 )
 def test_weights_and_losses_equal_those_of_a_plain_loop(tiny, tmp_path, problem, settings):
-    recipe = alone(make_recipe(tmp_path, base_model(tiny), problem, **settings))
-    epochs, losses = plain_training(recipe)
-    assert curve(recipe, "loss") == pytest.approx(losses, abs=1e-4)
+    spec = alone(make_recipe(tmp_path, base_model(tiny), problem, **settings))
+    epochs, losses = plain_training(spec)
+    assert curve(spec, "loss") == pytest.approx(losses, abs=1e-4)
     # The plain loop lets these drift with rounding noise; they change no output.
-    trained = {name: weight for name, weight in best_weights(recipe).items() if "key.bias" not in name}
-    assert_same_weights(trained, {name: epochs[recipe.run.state().best_epoch - 1][name] for name in trained})
+    trained = {name: weight for name, weight in best_weights(spec).items() if "key.bias" not in name}
+    assert_same_weights(trained, {name: epochs[spec.run.state().best_epoch - 1][name] for name in trained})
 
 
 @pytest.mark.parametrize("architecture", sorted({*ARCHITECTURES} & {*CONFIG_MAPPING.keys()} - {"bert", "fnet"}))
@@ -58,10 +58,10 @@ def test_any_architecture_learns_and_then_scores_as_in_validation(tiny, tmp_path
     if architecture == "t5":  # its classifier reads the end mark
         model = tiny.copy(tmp_path / "t5", "t5", "AutoModel", initializer_factor=0.3)
         edit_json(model / "config.json", eos_token_id=3, decoder_start_token_id=1)
-    recipe = alone(make_recipe(tmp_path / "run", model, rows=64, epochs=3))
-    state = recipe.run.state()
-    assert sum(curve(recipe, "loss")[-8:]) < sum(curve(recipe, "loss")[:8])
-    recipe.model.complete(folder := recipe.run.path / state.best)
+    spec = alone(make_recipe(tmp_path / "run", model, rows=64, epochs=3))
+    state = spec.run.state()
+    assert sum(curve(spec, "loss")[-8:]) < sum(curve(spec, "loss")[:8])
+    spec.model.complete(folder := spec.run.path / state.best)
     texts, labels = zip(*examples(11, seed=1), strict=True)
     expected = plain_scores(folder, singles(texts))
     assert_same_scores(open_scorer(folder).score(singles(texts)), expected)
@@ -75,8 +75,8 @@ def test_model_that_padding_disturbs_is_refused(tiny, tmp_path):
 
 
 def test_head_of_another_size_is_replaced_but_missing_layers_are_refused(tiny, tmp_path):
-    recipe = alone(make_recipe(tmp_path / "a", tiny.make(num_labels=7), epochs=1))
-    assert best_weights(recipe)["classifier.weight"].shape[0] == len(MOODS)
+    spec = alone(make_recipe(tmp_path / "a", tiny.make(num_labels=7), epochs=1))
+    assert best_weights(spec)["classifier.weight"].shape[0] == len(MOODS)
     edit_json(tiny.copy(tmp_path / "deeper") / "config.json", num_hidden_layers=3)
     with pytest.raises(UsageError, match=r"layer\.2.* is missing"):
         alone(make_recipe(tmp_path / "b", tmp_path / "deeper"))
@@ -101,11 +101,11 @@ def test_seed_changes_the_weights(tiny, tmp_path):
 def test_run_stops_early_and_keeps_the_best_epoch(tiny, tmp_path):
     # The better it learns, the worse it does on rows that are all labelled with the rarest class.
     contrary = [(text, "bad") for text, label in examples(30, seed=1) if label == "good"]
-    recipe = alone(make_recipe(tmp_path, base_model(tiny), validation=contrary, epochs=9, patience=2, warmup_ratio=0))
-    state = recipe.run.state()
+    spec = alone(make_recipe(tmp_path, base_model(tiny), validation=contrary, epochs=9, patience=2, warmup_ratio=0))
+    state = spec.run.state()
     losses = [metrics["loss"] for metrics in state.epochs]
     assert state.best_epoch == losses.index(min(losses)) + 1 == len(losses) - 2 < 7
-    best, (epochs, _) = best_weights(recipe)["classifier.weight"], plain_training(recipe)
+    best, (epochs, _) = best_weights(spec)["classifier.weight"], plain_training(spec)
     assert torch.allclose(best, epochs[state.best_epoch - 1]["classifier.weight"], atol=1e-4)
     assert [path.name for path in tmp_path.glob("saved-*")] == [state.best]
 
@@ -131,11 +131,11 @@ def test_mixed_precision_follows_fp32_and_saves_fp32(tiny, tmp_path, precision):
 
 def test_newer_attempt_takes_over_and_a_failed_one_keeps_only_its_checkpoint(tmp_path):
     with pytest.raises(FileNotFoundError), open_run(tmp_path, "key") as older:
-        older.commit(State(step=3))
+        older.commit(TrainingState(step=3))
         with pytest.raises(KeyboardInterrupt), open_run(tmp_path, "key") as newer:
             assert newer.state().step == 3
             raise KeyboardInterrupt
-        older.commit(State(step=4))
+        older.commit(TrainingState(step=4))
     assert [path.name for path in tmp_path.glob("*/*")] == ["state.json"]
     with open_run(tmp_path, "key") as last:
         assert last.state().step == 3
@@ -152,7 +152,7 @@ def test_checkpoint_from_a_newer_release_is_refused_and_kept(tmp_path):
 
 @given(st.lists(st.integers(1, 99)), st.integers(1, 5), st.integers(1, 4))
 def test_dealing_gives_each_row_to_one_rank_and_all_ranks_equally_many_passes(lengths, ranks, passes):
-    dealt = [deal(lengths, rank, ranks, passes) for rank in range(ranks)]
+    dealt = [assign_rows(lengths, rank, ranks, passes) for rank in range(ranks)]
     assert {len(parts) for parts in dealt} == {passes}
     assert sorted(index for parts in dealt for part in parts for index in part) == list(range(len(lengths)))
     tokens = [sum(lengths[index] for part in parts for index in part) for parts in dealt]
@@ -160,7 +160,7 @@ def test_dealing_gives_each_row_to_one_rank_and_all_ranks_equally_many_passes(le
 
 
 def test_one_long_row_weighs_as_much_as_many_short_ones():
-    assert [deal([5, 5, 30, 5, 5, 5, 5], rank, 2, 1) for rank in (0, 1)] == [[[2]], [[0, 1, 3, 4, 5, 6]]]
+    assert [assign_rows([5, 5, 30, 5, 5, 5, 5], rank, 2, 1) for rank in (0, 1)] == [[[2]], [[0, 1, 3, 4, 5, 6]]]
 
 
 @given(st.lists(st.integers(1, 500), min_size=1), st.integers(0, 300), st.booleans())
@@ -213,12 +213,12 @@ def test_reading_holds_a_window_and_not_the_table(tmp_path):
 def test_deepspeed_config_fixes_settings_that_were_left_open_and_never_overrules_one():
     config = {"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 3, "gradient_clipping": "auto"}
     config.update(optimizer={"type": "AdamW", "params": {"lr": 1e-3, "eps": "auto"}}, bf16={"enabled": True})
-    adopted = deepspeed_config.adopt(config, LoopSettings(max_grad_norm=0.5), workers=2)
+    adopted = deepspeed_config.merge_into_settings(config, LoopSettings(max_grad_norm=0.5), workers=2)
     assert (adopted.batch_size, adopted.gradient_accumulation, adopted.learning_rate) == (24, 3, 1e-3)
-    whole = deepspeed_config.completed(config, adopted, 10, 2, adopted.precision)
+    whole = deepspeed_config.fill_auto_values(config, adopted, 10, 2, adopted.precision)
     assert "auto" not in json.dumps(whole)
     assert (whole["train_batch_size"], whole["gradient_clipping"], whole["fp16"]) == (24, 0.5, {"enabled": False})
     with pytest.raises(UsageError, match='"batch_size" is 16, and the DeepSpeed config makes it 24'):
-        deepspeed_config.adopt(config, LoopSettings(batch_size=16), workers=2)
+        deepspeed_config.merge_into_settings(config, LoopSettings(batch_size=16), workers=2)
     with pytest.raises(UsageError, match='"precision" is bf16'):
-        deepspeed_config.adopt({"bf16": {"enabled": False}}, LoopSettings(precision="bf16"), workers=2)
+        deepspeed_config.merge_into_settings({"bf16": {"enabled": False}}, LoopSettings(precision="bf16"), workers=2)

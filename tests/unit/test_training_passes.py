@@ -14,7 +14,7 @@ from sparkhf.settings.training import LoopSettings
 from sparkhf.tasks.base import Encoded
 from sparkhf.training import deepspeed_config
 from sparkhf.training.learner import Learner
-from sparkhf.training.packed import PackedLearning
+from sparkhf.training.packed import PackedTrainingPass
 from sparkhf.training.quantization_aware import check_quantizable
 from sparkhf.training.spec import StartingModel
 from tests.helpers.generating import writer
@@ -43,7 +43,7 @@ def learner_of(folder, task="text-classification", **how):
 
 @pytest.mark.parametrize("architecture", PACKED)
 def test_bert_family_trains_packed(tiny, architecture):
-    assert isinstance(learner_of(tiny.make(architecture)).backend, PackedLearning)
+    assert isinstance(learner_of(tiny.make(architecture)).backend, PackedTrainingPass)
 
 
 def test_a_literal_end_mark_is_refused_only_where_a_batch_must_be_one_pass(tiny):
@@ -63,12 +63,12 @@ def test_other_models_run_micro_batches_with_the_gradients_of_one(tiny, architec
     else:
         learner = learner_of(writer(tiny, architecture, initializer_factor=1.0), "text-generation")
     marks = [[0] * (n - 2) + [1, 1] for n in (44, 40, 9, 8, 7, 7, 6, 5)]
-    pieces = [Encoded([5 + (at * len(own)) % 60 for at in range(len(own))], own) for own in marks]
+    model_inputs = [Encoded([5 + (at * len(own)) % 60 for at in range(len(own))], own) for own in marks]
     passes, results = [], []
     learner.model.register_forward_hook(lambda *_: passes.append(learner.pass_tokens))
     for learner.pass_tokens in (96, math.inf):
         learner.zero_grad()
-        (loss := learner(pieces).square().mean().sqrt()).backward()
+        (loss := learner(model_inputs).square().mean().sqrt()).backward()
         results.append(torch.cat([w.grad.flatten() for w in learner.parameters() if w.grad is not None]) / loss.item())
     assert passes == [96, 96, math.inf]
     assert (results[0] - results[1]).abs().max() < 1e-5
@@ -77,7 +77,7 @@ def test_other_models_run_micro_batches_with_the_gradients_of_one(tiny, architec
 def rounding_learner(tmp_path, folder, task, pieces_of):
     """A learner that rounds, and the folder that it saves."""
     learner = learner_of(folder, task)
-    learner.round_like_int8(pieces_of(learner.task), at_once=8)
+    learner.enable_quantization_aware_training(pieces_of(learner.task), at_once=8)
     learner.save(tmp_path, learner.model.state_dict())
     learner.start.complete(tmp_path)
     return learner
@@ -101,8 +101,8 @@ def assert_rounded_alike(simulated, engine, exact):
 def test_simulated_rounding_is_the_engines(tiny, tmp_path, architecture, head, task):
     folder = tiny.make(architecture, f"AutoModelFor{head}", **WIDE)
     # Observed on other rows than the engine's own probes.
-    learner = rounding_learner(tmp_path, folder, task, calibration.muddled_rows)
-    rows = calibration.typical_rows(learner.task)
+    learner = rounding_learner(tmp_path, folder, task, calibration.ambiguous_inputs)
+    rows = calibration.typical_inputs(learner.task)
     engine, exact = (open_scorer(tmp_path, precision=how).runner(rows) for how in ("int8", "exact"))
     assert_rounded_alike(learner(rows).numpy(), engine, exact)
 
@@ -114,13 +114,13 @@ def test_gpt2_generates_through_the_rounding_that_it_learned(tiny, tmp_path):
         return [Encoded(p.ids + own, [0] * p.size + [1] * len(own)) for p, own in zip(prompts, wanted, strict=True)]
 
     def short(prompts):
-        return [prompt for prompt in prompts if prompt.most >= CHECKED_TOKENS]
+        return [prompt for prompt in prompts if prompt.max_new_tokens >= CHECKED_TOKENS]
 
     folder = writer(tiny, "gpt2", **WIDE, n_positions=200)
     learner = rounding_learner(
-        tmp_path, folder, "text-generation", lambda task: taught(short(calibration.muddled_rows(task)))
+        tmp_path, folder, "text-generation", lambda task: taught(short(calibration.ambiguous_inputs(task)))
     )
-    prompts = short(calibration.typical_rows(learner.task))
+    prompts = short(calibration.typical_inputs(learner.task))
     engine, exact = (open_scorer(tmp_path, precision="int8"), open_scorer(tmp_path, backend="packed"))
     assert engine.plan.backend == "packed"
     losses = (-scorer.runner(prompts).sum(axis=1) for scorer in (engine, exact))
@@ -128,10 +128,10 @@ def test_gpt2_generates_through_the_rounding_that_it_learned(tiny, tmp_path):
 
 
 def test_qat_learns_resumes_and_scores_in_int8_as_in_validation(tiny, tmp_path):
-    recipe = alone(make_recipe(tmp_path / "whole", base_model(tiny), rows=64, epochs=3, qat=True, checkpoint_steps=3))
-    state, (texts, labels) = recipe.run.state(), zip(*examples(11, seed=1), strict=True)
-    assert sum(curve(recipe, "loss")[-8:]) < sum(curve(recipe, "loss")[:8])
-    recipe.model.complete(folder := recipe.run.path / state.best)
+    spec = alone(make_recipe(tmp_path / "whole", base_model(tiny), rows=64, epochs=3, qat=True, checkpoint_steps=3))
+    state, (texts, labels) = spec.run.state(), zip(*examples(11, seed=1), strict=True)
+    assert sum(curve(spec, "loss")[-8:]) < sum(curve(spec, "loss")[:8])
+    spec.model.complete(folder := spec.run.path / state.best)
     rough = [result["scores"] for result in open_scorer(folder, precision="int8").score(singles(texts))]
     int8, plain = (
         -np.log([own[label] for own, label in zip(scores, labels, strict=True)]).mean()
@@ -140,8 +140,8 @@ def test_qat_learns_resumes_and_scores_in_int8_as_in_validation(tiny, tmp_path):
     validated = state.epochs[state.best_epoch - 1]["loss"]
     assert abs(int8 - validated) < abs(plain - validated) / 5 and plain == pytest.approx(validated, abs=0.02)
 
-    fit_until(broken := elsewhere(recipe, tmp_path / "broken"), lone_gang(), 11)
-    assert_same_weights(best_weights(alone(broken)), best_weights(recipe), within=0)
+    fit_until(broken := elsewhere(spec, tmp_path / "broken"), lone_gang(), 11)
+    assert_same_weights(best_weights(alone(broken)), best_weights(spec), within=0)
     again = alone(make_recipe(tmp_path / "again", folder, epochs=1))
     again.model.complete(later := again.run.path / again.run.state().best)
     assert (folder / INT8_STATISTICS).exists() and not (later / INT8_STATISTICS).exists()
@@ -150,8 +150,8 @@ def test_qat_learns_resumes_and_scores_in_int8_as_in_validation(tiny, tmp_path):
 def test_what_cannot_be_compressed_or_rounded_is_refused_with_the_reason(tiny):
     zero3 = deepspeed_config.read_config("zero3")
     with pytest.raises(UsageError, match="exchanges the gradients itself"):
-        deepspeed_config.adopt(zero3, LoopSettings(gcq=True), 2)
+        deepspeed_config.merge_into_settings(zero3, LoopSettings(gcq=True), 2)
     with pytest.raises(UsageError, match="ZeRO-3 holds one at a time"):
-        deepspeed_config.adopt(zero3, LoopSettings(qat=True), 2)
+        deepspeed_config.merge_into_settings(zero3, LoopSettings(qat=True), 2)
     with pytest.raises(UsageError, match="this one is albert"):
         check_quantizable(learner_of(tiny.make("albert")).model.config)

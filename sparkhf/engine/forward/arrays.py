@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparkhf.engine.runtime.devices import send
+from sparkhf.engine.runtime.devices import to_device
 from sparkhf.tasks.base import Arrays, Task
 
 
@@ -23,8 +23,8 @@ class ArrayModel:
 
     def run(self, batch: Sequence[Arrays]) -> list[Tensor]:
         groups = defaultdict(list)
-        for place, piece in enumerate(batch):
-            groups[tuple(array.shape for array in piece.inputs.values())].append(place)
+        for place, model_input in enumerate(batch):
+            groups[tuple(array.shape for array in model_input.inputs.values())].append(place)
         lines: dict[int, Tensor] = {}
         for places in groups.values():
             outputs = self._run([batch[place] for place in places])
@@ -33,7 +33,10 @@ class ArrayModel:
 
     def _run(self, equals: Sequence[Arrays]) -> Tensor | list[Tensor]:
         device = self.model.device
-        inputs = {name: send(np.stack([piece.inputs[name] for piece in equals]), device) for name in equals[0].inputs}
+        inputs = {
+            name: to_device(np.stack([model_input.inputs[name] for model_input in equals]), device)
+            for name in equals[0].inputs
+        }
         inputs = {name: x.to(self.model.dtype) if x.is_floating_point() else x for name, x in inputs.items()}
         # cuDNN's TF32 is on by default, and is not exact.
         with (
@@ -43,7 +46,7 @@ class ArrayModel:
             return self.task.forward(self.model, inputs)
 
 
-def for_convolutions(model: Any) -> Any:
+def use_channels_last(model: Any) -> Any:
     """With channels last, oneDNN need not reorder every layer's input and output."""
     for module in model.modules():
         if type(module) is torch.nn.Conv2d:

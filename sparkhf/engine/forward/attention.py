@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sparkhf.compat import variable_length_attention
-from sparkhf.engine.runtime.devices import send
+from sparkhf.engine.runtime.devices import to_device
 
 # Rows down to this share of a group's first are padded to it.
 LEAST_FILL = 0.75
@@ -55,7 +55,13 @@ class PaddedGroups:
             positions, own = np.arange(lengths[first]), self.lengths[first:end, None]
             # A row is padded with its own last token: another row's NaN would pass through the mask.
             tokens, real = self.borders[first:end, None] + np.minimum(positions, own - 1), positions < own
-            groups.append((send(tokens, self.device), send(real, self.device), send(np.flatnonzero(real), self.device)))
+            groups.append(
+                (
+                    to_device(tokens, self.device),
+                    to_device(real, self.device),
+                    to_device(np.flatnonzero(real), self.device),
+                )
+            )
         return groups
 
     def attend(self, qkv: Tensor) -> Tensor:
@@ -63,7 +69,7 @@ class PaddedGroups:
             [_attend(qkv[tokens], real[:, None, None]).flatten(0, 1)[places] for tokens, real, places in self.groups]
         )
 
-    def attend_learning(self, query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
+    def attend_for_training(self, query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
         """With gradients and dropout. There is a query for each token, or one for each row."""
         tokens = torch.cat([tokens.flatten() for tokens, _, _ in self.groups])
         shapes = [real.shape for _, real, _ in self.groups]
@@ -92,13 +98,13 @@ class VariableLengths(PaddedGroups):
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         super().__init__(lengths, device)
-        self.offsets, self.longest = send(self.borders.astype(np.int32), device), max(lengths)
+        self.offsets, self.longest = to_device(self.borders.astype(np.int32), device), max(lengths)
 
     def attend(self, qkv: Tensor) -> Tensor:
         return variable_length_attention()(*qkv.unbind(1), self.offsets, self.offsets, self.longest, self.longest)
 
 
-Layout = EqualRuns | PaddedGroups
+AttentionLayout = EqualRuns | PaddedGroups
 
 
 def _attend(qkv: Tensor, mask: Tensor | None = None) -> Tensor:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from sparkhf.compat import disable_deepspeed_op
-from sparkhf.engine.forward.padded import PaddedModel, Side
-from sparkhf.engine.model import Model
+from sparkhf.engine.forward.padded import PaddedModel, PaddingSide
+from sparkhf.engine.model import LocalModel
 from sparkhf.errors import require
 
 
@@ -32,17 +32,17 @@ def import_deepspeed(device_kind: str) -> Any:
 class DeepSpeedModel(PaddedModel):
     """A rank that is alone joins no process group, and so opens no port."""
 
-    def __init__(self, model: Model, side: Side, dtype: torch.dtype) -> None:
+    def __init__(self, model: LocalModel, side: PaddingSide, dtype: torch.dtype) -> None:
         # A copy of its own, since DeepSpeed casts, moves and slices the weights where they are.
         super().__init__(model.load(), model.task.reads, side)
-        deepspeed, team = import_deepspeed(model.device.kind), model.team
+        deepspeed, tensor_parallel = import_deepspeed(model.device.kind), model.tensor_parallel
         whole, slicing = self._weight_count(), {}
-        if team.size > 1:
+        if tensor_parallel.size > 1:
             deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
-            teams = SimpleNamespace(get_model_parallel_group=lambda: team.group)
-            slicing = {"tp_size": team.size, "tp_group": team.group, "mpu": teams}
+            teams = SimpleNamespace(get_model_parallel_group=lambda: tensor_parallel.group)
+            slicing = {"tp_size": tensor_parallel.size, "tp_group": tensor_parallel.group, "mpu": teams}
         self.forward = deepspeed.init_inference(self.model, dtype=dtype, tensor_parallel=slicing)
-        if team.size > 1 and max(team.gather(self._weight_count())) >= whole:
+        if tensor_parallel.size > 1 and max(tensor_parallel.gather(self._weight_count())) >= whole:
             raise ValueError("DeepSpeed left all of its weights whole")
 
     def _weight_count(self) -> int:

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from sparkhf.engine.forward.deepspeed_engine import import_deepspeed
 from sparkhf.engine.forward.packed import activation_name, why_not_packed
 from sparkhf.engine.forward.packed_weights import FAMILIES
-from sparkhf.engine.forward.padded import PaddedModel, Side
-from sparkhf.engine.model import Model
+from sparkhf.engine.forward.padded import PaddedModel, PaddingSide
+from sparkhf.engine.model import LocalModel
 from sparkhf.engine.runtime.node_cache import cache_root
 from sparkhf.tasks.base import Encoded
 
@@ -25,9 +25,9 @@ MOST_ROWS, WORKSPACE_SHARE = 256, 0.25
 MASKED = -10_000.0
 
 
-def why_not_injected(model: Model) -> str | None:
+def why_not_injected(model: LocalModel) -> str | None:
     """What can be told without trying."""
-    if model.device.card is None:
+    if model.device.gpu is None:
         return "DeepSpeed has these kernels only for GPUs, and the model runs on a CPU"
     return why_layers_differ(model.parts.config)
 
@@ -46,7 +46,7 @@ class InjectedModel(PaddedModel):
     # The kernels take a row of one token for the next step of a generation.
     least_width = 2
 
-    def __init__(self, model: Model, side: Side, dtype: torch.dtype) -> None:
+    def __init__(self, model: LocalModel, side: PaddingSide, dtype: torch.dtype) -> None:
         self.source, self.side, self.dtype = model, side, dtype
         self._start()
 
@@ -117,11 +117,11 @@ def _fused_type() -> Any:
     return DeepSpeedTransformerInference
 
 
-def _rows_that_fit(model: Model, dtype: torch.dtype) -> int:
-    config, card, length = model.parts.config, model.device.card, model.task.max_length
+def _rows_that_fit(model: LocalModel, dtype: torch.dtype) -> int:
+    config, gpu, length = model.parts.config, model.device.gpu, model.task.max_length
     # As DeepSpeed counts a token: ten widths of activations, attention's scores twice, and keys and values.
     values = (10 + 2 * config.num_hidden_layers) * config.hidden_size + 2 * config.num_attention_heads * length
-    room = WORKSPACE_SHARE * model.device.share * (card.memory if card else 0)
+    room = WORKSPACE_SHARE * model.device.share * (gpu.memory if gpu else 0)
     return int(min(max(room // (values * length * dtype.itemsize), 4), MOST_ROWS))
 
 

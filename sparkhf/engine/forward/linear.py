@@ -12,19 +12,19 @@ from sparkhf import compat
 
 Linear = Callable[[Tensor], Tensor]
 # From a layer's name, weight and bias.
-MakeLinear = Callable[[str, Tensor, Tensor], Linear]
+LinearFactory = Callable[[str, Tensor, Tensor], Linear]
 # By layer name: each input channel's largest magnitude, and below that its mean.
-Statistics = dict[str, Tensor]
+ActivationStatistics = dict[str, Tensor]
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # 7 bits: without VNNI, a CPU adds pairs of u8 * s8 products in 16 bits, where 8-bit weights would saturate.
 WEIGHT_LEVELS = 64
 CHANNELS_PER_OUTLIER = 128
 # A smaller gain on the bare product is lost again to conversions and to scoring close calls twice.
-WORTHWHILE_GAIN = 1.2
+WORTHWHILE_SPEEDUP = 1.2
 
 
-def evening_spread(peak: Tensor, weight_peak: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def smoothing_factors(peak: Tensor, weight_peak: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The input channels that stay in fp32; and for the others, the factors of their weights and of their inputs."""
     # A channel that was quiet on the probes may be loud on other text.
     peak, weight_peak = (peaks.clamp(min=peaks.median() / 2 + 1e-6) for peaks in (peak, weight_peak))
@@ -33,13 +33,13 @@ def evening_spread(peak: Tensor, weight_peak: Tensor) -> tuple[Tensor, Tensor, T
     return outliers, spread.index_fill(0, outliers, 0), spread.reciprocal().index_fill_(0, outliers, 0)
 
 
-def weight_levels(evened: Tensor) -> tuple[Tensor, Tensor]:
+def quantize_weight(evened: Tensor) -> tuple[Tensor, Tensor]:
     """Rounds in place. Returns the levels, and each output channel's scale."""
     scales = evened.abs().amax(dim=1).clamp(min=1e-12) / WEIGHT_LEVELS
     return evened.div_(scales[:, None]).round_(), scales
 
 
-def input_range(evened: Tensor) -> tuple[Tensor, Tensor]:
+def activation_range(evened: Tensor) -> tuple[Tensor, Tensor]:
     """Each token's lowest level, and the step between two."""
     low = evened.amin(dim=-1, keepdim=True)
     return low, evened.amax(dim=-1, keepdim=True).sub_(low).div_(255).clamp_(min=1e-12)
@@ -55,8 +55,8 @@ class Int8Linear:
 
     def __init__(self, weight: Tensor, bias: Tensor, statistics: Tensor) -> None:
         peak, mean = statistics
-        self.outliers, spread, self.evening = evening_spread(peak, weight.abs().amax(dim=0))
-        levels, self.scales = weight_levels(weight * spread)
+        self.outliers, spread, self.evening = smoothing_factors(peak, weight.abs().amax(dim=0))
+        levels, self.scales = quantize_weight(weight * spread)
         self.zeros = torch.zeros(len(weight), dtype=torch.int64)
         rounded = levels * self.scales[:, None]
         self.packed = torch.ops.onednn.qlinear_prepack(levels.to(torch.int8), None)
@@ -66,7 +66,7 @@ class Int8Linear:
 
     def __call__(self, x: Tensor) -> Tensor:
         evened = x * self.evening
-        low, step = input_range(evened)
+        low, step = activation_range(evened)
         # The cast drops the fraction, hence half a step; by way of int16 it is vectorized.
         levels = evened.sub_(low - step / 2).mul_(step.reciprocal()).to(torch.int16).to(torch.uint8)
         product = torch.ops.onednn.qlinear_pointwise(
@@ -90,18 +90,18 @@ def _in_onednn(weight: Tensor, bias: Tensor, prepacks: bool) -> Linear:
 
 
 @cache
-def onednn_is_quicker() -> bool:
+def onednn_is_faster() -> bool:
     """In fp32. torch takes MKL, which leaves AVX-512 unused on AMD's CPUs, and so runs at half their speed."""
     x, weight, bias = torch.ones(256, 768), torch.ones(1536, 768), torch.ones(1536)
     ways = (partial(functional.linear, weight=weight, bias=bias), _in_onednn(weight, bias, prepacks=False))
     try:
-        plain, other = map(min, zip(*([_time(way, x) for way in ways] for _ in range(5)), strict=True))
+        plain, other = map(min, zip(*([_time(choice, x) for choice in ways] for _ in range(5)), strict=True))
     except (AttributeError, RuntimeError):
         return False
-    return plain >= WORTHWHILE_GAIN * other
+    return plain >= WORTHWHILE_SPEEDUP * other
 
 
-def linear_maker(precision: str, statistics: Statistics, prepacks: bool = False) -> MakeLinear:
+def linear_factory(precision: str, statistics: ActivationStatistics, prepacks: bool = False) -> LinearFactory:
     def make(name: str, weight: Tensor, bias: Tensor) -> Linear:
         if precision == "int8" and name in statistics:
             return Int8Linear(weight, bias, statistics[name])
@@ -110,14 +110,14 @@ def linear_maker(precision: str, statistics: Statistics, prepacks: bool = False)
         if dtype := HALF_TYPES.get(precision):
             half_weight, half_bias = weight.to(dtype), bias.to(dtype)
             return lambda x: functional.linear(x.to(dtype), half_weight, half_bias)
-        if weight.is_cpu and onednn_is_quicker():
+        if weight.is_cpu and onednn_is_faster():
             return _in_onednn(weight, bias, prepacks)
         return partial(functional.linear, weight=weight, bias=bias)
 
     return make
 
 
-class Observer:
+class ActivationObserver:
     """Makes fp32 layers that take note of their inputs."""
 
     def __init__(self) -> None:
@@ -134,7 +134,7 @@ class Observer:
         if len(x):
             self.seen.setdefault(name, []).append((x.abs().amax(dim=0), x.sum(dim=0), len(x)))
 
-    def statistics(self) -> Statistics:
+    def statistics(self) -> ActivationStatistics:
         statistics = {}
         for name, batches in self.seen.items():
             peaks, sums, counts = zip(*batches, strict=True)
@@ -143,7 +143,7 @@ class Observer:
 
 
 @cache
-def measure_gains(over_plain: bool = False) -> dict[str, float]:
+def measure_speedups(over_plain: bool = False) -> dict[str, float]:
     """How many times quicker than fp32 each lower precision is here, the quickest first.
 
     `over_plain` compares with torch's own fp32, which training has.
@@ -156,7 +156,7 @@ def measure_gains(over_plain: bool = False) -> dict[str, float]:
     seconds: dict[str, float] = {}
     for precision in ("fp32", "int8", *HALF_TYPES):
         try:
-            linear = linear_maker(precision, {"": torch.ones(2, 768)})("", weight, torch.zeros(len(weight)))
+            linear = linear_factory(precision, {"": torch.ones(2, 768)})("", weight, torch.zeros(len(weight)))
             linear = partial(functional.linear, weight=weight) if over_plain and precision == "fp32" else linear
             if (linear(x) - expected).norm() > 0.05 * expected.norm():
                 continue

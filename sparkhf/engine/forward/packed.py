@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sparkhf.engine.forward.attention import Layout
-from sparkhf.engine.forward.linear import MakeLinear
+from sparkhf.engine.forward.attention import AttentionLayout
+from sparkhf.engine.forward.linear import LinearFactory
 from sparkhf.engine.forward.packed_weights import FAMILIES, Head
-from sparkhf.engine.runtime.devices import send
+from sparkhf.engine.runtime.devices import to_device
 from sparkhf.tasks.base import PER_TOKEN, Encoded, Reads
 from sparkhf.tasks.text import POSITIONS_AFTER_PADDING
 
@@ -71,10 +71,10 @@ class PackedEncoder:
         config: Any,
         weights: dict[str, Tensor],
         reads: Reads,
-        layout: type[Layout],
+        layout: type[AttentionLayout],
         device: torch.device,
         dtype: torch.dtype = torch.float32,
-        make_linear: MakeLinear | None = None,
+        make_linear: LinearFactory | None = None,
     ) -> None:
         self.config, self.reads, self.layout, self.device = config, reads, layout, device
         self.heads, self.depth = config.num_attention_heads, config.num_hidden_layers
@@ -98,7 +98,7 @@ class PackedEncoder:
             qkv = self._linear(f"{layer}.qkv", self._before_attention(layer, x))
             x = self._feed_forward(layer, x, layout.attend(qkv.view(len(x), 3, self.heads, -1)).flatten(1))
         if self.whole_layers < self.depth:
-            x, read = x.float(), send(focus, self.device)
+            x, read = x.float(), to_device(focus, self.device)
             seen = self._before_attention(self.depth - 1, x)
             x = self._feed_forward(self.depth - 1, x[read], self._attend_from_one(seen[read], seen, layout))
         return self._head(x.float())
@@ -119,13 +119,13 @@ class PackedEncoder:
         indices = {
             name: at for name, at in token_indices(batch, self.config).items() if f"{name}.weight" in self.weights
         }
-        sent = zip(indices, send(np.stack(list(indices.values())), self.device), strict=True)
+        sent = zip(indices, to_device(np.stack(list(indices.values())), self.device), strict=True)
         x = reduce(Tensor.add_, (functional.embedding(at, self.weights[f"{name}.weight"]) for name, at in sent))
         x = self._norm("norm", x)
         x = self._linear("project", x) if "project.weight" in self.weights else x
         return x, lengths, np.cumsum([0, *lengths[:-1]]) + [row.focus for row in batch]
 
-    def _attend_from_one(self, first: Tensor, x: Tensor, layout: Layout) -> Tensor:
+    def _attend_from_one(self, first: Tensor, x: Tensor, layout: AttentionLayout) -> Tensor:
         """The last layer's attention for one token a row, without keys or values for any token.
 
         With one query, q . (Wk x) = (Wk' q) . x and sum(p Wv x) = Wv sum(p x), so both projections are applied

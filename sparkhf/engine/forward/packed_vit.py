@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 
 from sparkhf.engine.forward.packed import PackedEncoder
-from sparkhf.engine.runtime.devices import send
+from sparkhf.engine.runtime.devices import to_device
 from sparkhf.tasks.base import Arrays
 
 
 class PackedVit(PackedEncoder):
     def _embed(self, batch: Sequence[Arrays]) -> tuple[Tensor, list[int], np.ndarray]:  # type: ignore[override]
         weight, bias = self._parameters("patches")
-        pixels = send(np.stack([piece.inputs["pixel_values"] for piece in batch]), self.device).to(weight.dtype)
+        pixels = to_device(np.stack([model_input.inputs["pixel_values"] for model_input in batch]), self.device).to(
+            weight.dtype
+        )
         height, width = weight.shape[2:]
         patches = pixels.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5)
         tokens = torch.nn.functional.linear(patches.flatten(3).flatten(1, 2), weight.flatten(1), bias)

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparkhf.engine.forward.linear import Linear, MakeLinear
-from sparkhf.engine.runtime.devices import send
+from sparkhf.engine.forward.linear import Linear, LinearFactory
+from sparkhf.engine.runtime.devices import to_device
 from sparkhf.errors import UsageError
 from sparkhf.tasks.base import HEADLESS, Encoded, Reads
 
 # None is for models that padding disturbs on either side, such as FNet: only rows of equal length share a batch.
-Side = Literal["right", "left"] | None
+PaddingSide = Literal["right", "left"] | None
 
 
 class PaddedModel:
@@ -25,7 +25,7 @@ class PaddedModel:
     least_width = 1
     may_split = True  # a batch, into several passes through the model
 
-    def __init__(self, model: Any, reads: Reads, side: Side, autocast: torch.dtype | None = None) -> None:
+    def __init__(self, model: Any, reads: Reads, side: PaddingSide, autocast: torch.dtype | None = None) -> None:
         self.model, self.autocast = model, autocast
         self.forward = model  # or an engine around it
         self.reads, self.side, self.ragged = reads, side, side is not None
@@ -57,7 +57,7 @@ class PaddedModel:
         real = self._real(batch)
         if self.reads in ("first_token", "focus_logits"):
             real = real & (real.cumsum(axis=1) == np.array([[row.focus + 1] for row in batch]))
-        read = send(np.flatnonzero(real), self.model.device)
+        read = to_device(np.flatnonzero(real), self.model.device)
         try:
             with (
                 torch.autocast(self.model.device.type, self.autocast) if self.autocast else nullcontext(),
@@ -92,11 +92,11 @@ class PaddedModel:
         def pad(rows: list[list[int]], filler: int) -> Tensor:
             padded = np.full(real.shape, filler, np.int64)
             padded[real] = np.fromiter(chain.from_iterable(rows), np.int64)
-            return send(padded, device)
+            return to_device(padded, device)
 
         inputs: dict[str, Any] = {"input_ids": pad([row.ids for row in batch], padding_id)}
         if "attention_mask" in self.takes:
-            inputs["attention_mask"] = send(real.astype(np.int64, order="C"), device)
+            inputs["attention_mask"] = to_device(real.astype(np.int64, order="C"), device)
         if "token_type_ids" in self.takes and batch[0].type_ids is not None:
             inputs["token_type_ids"] = pad([row.type_ids or [] for row in batch], 0)
         if "use_cache" in self.takes:
@@ -104,7 +104,7 @@ class PaddedModel:
         return inputs
 
 
-def on_device(model: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
+def copy_to_device(model: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
     """A twin of the model on `device`, with its linear layers in `dtype` so that autocast need not cast them."""
     from transformers.pytorch_utils import Conv1D
 
@@ -131,7 +131,7 @@ def weight_and_bias(linear: Any) -> tuple[Tensor, Tensor]:
     return weight, weight.new_zeros(len(weight)) if linear.bias is None else linear.bias
 
 
-def with_linears(model: Any, make_linear: MakeLinear, with_head: bool = False) -> Any:
+def replace_linears(model: Any, make_linear: LinearFactory, with_head: bool = False) -> Any:
     """A twin of the model that shares its weights, with the linear layers made anew."""
     twin = copy.deepcopy(model, memo={id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
     for name, module in named_linears(twin, with_head).items():

@@ -7,30 +7,30 @@ from typing import Any
 import numpy as np
 
 from sparkhf.compat import PIPELINE_FORWARD_METHOD, quiet_transformers
-from sparkhf.engine.model import Model
+from sparkhf.engine.model import LocalModel
 from sparkhf.engine.runner import Fetch
 from sparkhf.errors import RowError
-from sparkhf.tasks.builtin.any_pipeline import Call
+from sparkhf.tasks.builtin.any_pipeline import PipelineCall
 
 
 class PipelineRunner:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: LocalModel) -> None:
         from transformers import Pipeline
 
-        from sparkhf.models.pickled_pipeline import thaw  # whose package needs more than the engine does
+        from sparkhf.models.pickled_pipeline import unpickle_pipeline  # whose package needs more than the engine does
 
-        self.pipeline, self.arguments = thaw(model.parts.folder), model.spec.options.get("arguments", {})
-        self.pipeline.device = model.device.place
-        self.pipeline.model.to(model.device.place)
+        self.pipeline, self.arguments = unpickle_pipeline(model.parts.folder), model.spec.options.get("arguments", {})
+        self.pipeline.device = model.device.torch_device
+        self.pipeline.model.to(model.device.torch_device)
         # The base class would drop every argument but the first.
         self.takes_one = type(self.pipeline).__call__ is Pipeline.__call__
 
-    def start(self, pieces: Sequence[Call]) -> Fetch:
+    def start(self, model_inputs: Sequence[PipelineCall]) -> Fetch:
         """A piece's one line is what the pipeline returned, or a RowError."""
-        outputs = np.empty((len(pieces), 1), object)
+        outputs = np.empty((len(model_inputs), 1), object)
         with quiet_transformers():
-            for place, piece in enumerate(pieces):
-                outputs[place, 0] = self._call(piece.arguments)
+            for place, model_input in enumerate(model_inputs):
+                outputs[place, 0] = self._call(model_input.arguments)
         return lambda: list(outputs)
 
     def _call(self, cells: list[Any]) -> Any:

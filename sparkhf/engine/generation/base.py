@@ -16,7 +16,7 @@ from sparkhf.tasks.generation.decoding import Prompt
 Generated = list[list[int]] | None
 CHECKED_TOKENS = 6
 # Prompts that agree this far are taken to have one instruction, if there are enough of them.
-OPENING_TOKENS, LEAST_SHARERS = 16, 4
+MIN_PREFIX_TOKENS, LEAST_SHARERS = 16, 4
 
 
 class Generator(ABC):
@@ -30,14 +30,16 @@ class Generator(ABC):
     def generate(self, prompts: Sequence[Prompt]) -> list[Generated]: ...
 
     @abstractmethod
-    def judge(self, prompts: Sequence[Prompt], tokens: Sequence[list[int]]) -> np.ndarray:
+    def token_log_probabilities(self, prompts: Sequence[Prompt], tokens: Sequence[list[int]]) -> np.ndarray:
         """The log-probability of each of the tokens, had they followed their prompt."""
 
     @torch.inference_mode()
     def __call__(self, prompts: Sequence[Prompt]) -> np.ndarray:
         """A line for each prompt, by which two ways can be compared: how likely it is that it repeats itself."""
-        count = min(CHECKED_TOKENS, *(prompt.most for prompt in prompts))
-        return self.judge(prompts, [(prompt.ids * count)[prompt.size // 2 :][:count] for prompt in prompts])
+        count = min(CHECKED_TOKENS, *(prompt.max_new_tokens for prompt in prompts))
+        return self.token_log_probabilities(
+            prompts, [(prompt.ids * count)[prompt.size // 2 :][:count] for prompt in prompts]
+        )
 
     @torch.inference_mode()
     def start(self, prompts: Sequence[Prompt]) -> Fetch:
@@ -59,12 +61,12 @@ def _common_start(rows: list[list[int]]) -> list[int]:
     return [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(min(rows), max(rows), strict=False))]
 
 
-def by_opening(prompts: Sequence[Prompt], continues: bool) -> list[tuple[list[int], list[int]]]:
+def group_by_prefix(prompts: Sequence[Prompt], continues: bool) -> list[tuple[list[int], list[int]]]:
     """Groups of prompts, the longest first, each with the tokens that they all start with before their last."""
     order = sorted(range(len(prompts)), key=lambda index: -prompts[index].size)
     groups = defaultdict(list)
     for index in order:
-        groups[tuple(prompts[index].ids[:OPENING_TOKENS]) if continues else ()].append(index)
+        groups[tuple(prompts[index].ids[:MIN_PREFIX_TOKENS]) if continues else ()].append(index)
     large = [group for group in groups.values() if len(group) >= max(LEAST_SHARERS, len(prompts) / 16)]
     taken = {index for group in large for index in group}
     return [

@@ -12,17 +12,17 @@ import numpy as np
 import torch
 
 from sparkhf.compat import quiet_transformers
-from sparkhf.engine.generation.base import OPENING_TOKENS, Generated, Generator, by_opening
-from sparkhf.engine.model import CACHE_VERSION, Model
+from sparkhf.engine.generation.base import MIN_PREFIX_TOKENS, Generated, Generator, group_by_prefix
+from sparkhf.engine.model import CACHE_VERSION, LocalModel
 from sparkhf.engine.runtime import node_cache
 from sparkhf.tasks.builtin.text_generation import TextGeneration
-from sparkhf.tasks.generation.decoding import MARKS, Prompt
+from sparkhf.tasks.generation.decoding import SPECIAL_TOKEN_ARGUMENTS, Prompt
 
 COMPUTE_TYPES = {"fp32": "float32", "int8": "int8", "bf16": "bfloat16", "fp16": "float16"}
 CPU_ROWS, GPU_ROWS, BATCH_TOKENS = 64, 256, 16_384
 
 
-def why_not_converted(task: TextGeneration) -> str | None:
+def why_ctranslate2_cannot_run(task: TextGeneration) -> str | None:
     if not find_spec("ctranslate2"):
         return 'it is not installed (pip install "sparkhf[ctranslate2]")'
     return why_not_greedy(task)
@@ -31,21 +31,24 @@ def why_not_converted(task: TextGeneration) -> str | None:
 def why_not_greedy(task: TextGeneration) -> str | None:
     """Its beams, penalties and samples are not those of transformers."""
     decoding = task.decoding
-    if decoding.is_bare and not decoding.stops:
+    if decoding.is_greedy and not decoding.stops:
         return None
     uses = {"sampling": decoding.samples, "beams": decoding.beams > 1, "a constraint": decoding.constraint}
-    uses |= {"stop_strings": decoding.stops, **dict.fromkeys(sorted(decoding.arguments.keys() - set(MARKS)), True)}
+    uses |= {
+        "stop_strings": decoding.stops,
+        **dict.fromkeys(sorted(decoding.arguments.keys() - set(SPECIAL_TOKEN_ARGUMENTS)), True),
+    }
     return f"it runs only plain greedy search, without {', '.join(name for name, used in uses.items() if used)}"
 
 
-def precisions(device_kind: str) -> list[str]:
+def supported_precisions(device_kind: str) -> list[str]:
     import ctranslate2
 
     supported = ctranslate2.get_supported_compute_types(device_kind)
     return [precision for precision, name in COMPUTE_TYPES.items() if name in supported]
 
 
-def converted(model: Model) -> Path:
+def converted(model: LocalModel) -> Path:
     def convert(folder: Path) -> None:
         from ctranslate2.converters import TransformersConverter
 
@@ -62,17 +65,17 @@ def converted(model: Model) -> Path:
             )
 
     release = version("ctranslate2").replace(".", "_")
-    return node_cache.ensure(f"ctranslate{CACHE_VERSION}-{release}-{model.spec.files}", convert) / "model"
+    return node_cache.get_or_create(f"ctranslate{CACHE_VERSION}-{release}-{model.spec.files}", convert) / "model"
 
 
-class Converted(Generator):
-    def __init__(self, model: Model, task: TextGeneration, precision: str, on_cpu: bool) -> None:
+class CTranslate2Generator(Generator):
+    def __init__(self, model: LocalModel, task: TextGeneration, precision: str, on_cpu: bool) -> None:
         import ctranslate2
 
         super().__init__(task)
         index = None if on_cpu else model.device.index
         self.rows = CPU_ROWS if index is None else GPU_ROWS
-        self.engine = (ctranslate2.Generator if task.continues else ctranslate2.Translator)(
+        self.engine = (ctranslate2.Generator if task.is_decoder_only else ctranslate2.Translator)(
             str(converted(model)),
             device="cpu" if index is None else "cuda",
             device_index=index or 0,
@@ -83,11 +86,11 @@ class Converted(Generator):
 
     def generate(self, prompts: Sequence[Prompt]) -> list[Generated]:
         done: dict[int, Generated] = {}
-        for opening, group in by_opening(prompts, self.task.continues):
-            opening, by_most = opening if len(opening) >= OPENING_TOKENS else [], defaultdict(list)
+        for opening, group in group_by_prefix(prompts, self.task.is_decoder_only):
+            opening, by_most = opening if len(opening) >= MIN_PREFIX_TOKENS else [], defaultdict(list)
             for index in group:
                 # In a batch with a prompt of one token, it would give back the others' prompts too.
-                by_most[prompts[index].most, prompts[index].size - len(opening) == 1].append(index)
+                by_most[prompts[index].max_new_tokens, prompts[index].size - len(opening) == 1].append(index)
             for (most, _), rest in by_most.items():
                 while rest:
                     rows = max(int(min(self.rows, BATCH_TOKENS // prompts[rest[0]].size) * self.share), 1)
@@ -97,8 +100,8 @@ class Converted(Generator):
         return [done[index] for index in range(len(prompts))]
 
     def _run(self, tokens: list[list[str]], opening: list[int], most: int) -> list[list[int]]:
-        how = {"beam_size": 1, "end_token": self.decoding.ends, "return_end_token": True}
-        if not self.task.continues:
+        how = {"beam_size": 1, "end_token": self.decoding.eos_token_ids, "return_end_token": True}
+        if not self.task.is_decoder_only:
             results = self.engine.translate_batch(
                 tokens, max_decoding_length=most, min_decoding_length=0, max_input_length=0, **how
             )
@@ -107,8 +110,8 @@ class Converted(Generator):
         results = self.engine.generate_batch(tokens, max_length=most, include_prompt_in_result=False, **how)
         return [result.sequences_ids[0] for result in results]
 
-    def judge(self, prompts: Sequence[Prompt], tokens: Sequence[list[int]]) -> np.ndarray:
-        if self.task.continues:
+    def token_log_probabilities(self, prompts: Sequence[Prompt], tokens: Sequence[list[int]]) -> np.ndarray:
+        if self.task.is_decoder_only:
             whole = [self.names(prompt.ids + own) for prompt, own in zip(prompts, tokens, strict=True)]
             return np.array(
                 [

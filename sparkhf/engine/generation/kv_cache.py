@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sparkhf.engine.generation.networks import Attention, Layer, Network, Stack
-from sparkhf.engine.runtime.devices import send
+from sparkhf.engine.runtime.devices import to_device
 
 # From a layer's number and its tokens' queries, keys and values, each tokens x heads x size. None ends the pass.
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor | None]
@@ -26,13 +26,13 @@ class Tokens:
         self.lengths = lengths = np.array([len(row) for row in rows])
         real = np.arange(lengths.max()) < lengths[:, None]
         owners, columns = np.nonzero(real)
-        self.ids = send(np.fromiter(chain.from_iterable(rows), np.int64), device)
-        self.owners, self.places = send(owners, device), send(np.asarray(starts)[owners] + columns, device)
+        self.ids = to_device(np.fromiter(chain.from_iterable(rows), np.int64), device)
+        self.owners, self.places = to_device(owners, device), to_device(np.asarray(starts)[owners] + columns, device)
         self.shape, self.is_even = real.shape, bool(real.all())
-        self.real = send(np.flatnonzero(real), device)
+        self.real = to_device(np.flatnonzero(real), device)
         # A row is padded with its own last token.
         last = lengths.cumsum()[:, None] - 1
-        self.padded = send(np.minimum(last - lengths[:, None] + 1 + np.arange(real.shape[1]), last), device)
+        self.padded = to_device(np.minimum(last - lengths[:, None] + 1 + np.arange(real.shape[1]), last), device)
 
     def pad(self, x: Tensor) -> Tensor:
         """From tokens x heads x size to rows x heads x width x size."""
@@ -44,15 +44,15 @@ class Tokens:
 
 
 @dataclass(frozen=True)
-class Room:
+class CacheSize:
     rows: int
     tokens: int  # that the decoder reads of a row, besides the shared ones
     source_tokens: int = 0
 
 
-class Slots:
+class KVCache:
     def __init__(
-        self, network: Network, room: Room, device: torch.device, dtype: torch.dtype, shared: Tensor | None = None
+        self, network: Network, room: CacheSize, device: torch.device, dtype: torch.dtype, shared: Tensor | None = None
     ) -> None:
         """`shared` has the keys and values of a start that all prompts have, as layers x 2 x heads x tokens x size."""
         self.network, self.stack, self.device, self.dtype, self.shared = network, network.decoder, device, dtype, shared
@@ -66,7 +66,7 @@ class Slots:
             return torch.from_numpy(np.zeros(shape, np.float32))  # whose pages cost nothing until they are used
         return torch.zeros(shape, dtype=self.dtype, device=self.device)
 
-    def admit(self, first: int, prompts: Sequence[Sequence[int]]) -> None:
+    def prefill(self, first: int, prompts: Sequence[Sequence[int]]) -> None:
         """Reads prompts into the slots from `first` on: whole for an encoder, else up to their last token."""
         slots = slice(first, first + len(prompts))
         self.lengths[slots] = 0
@@ -75,7 +75,7 @@ class Slots:
         elif any(len(prompt) > self.offset + 1 for prompt in prompts):
             self._decode(slots, [prompt[self.offset : -1] for prompt in prompts], to_the_end=False)
 
-    def step(self, tokens: Sequence[int]) -> Tensor:
+    def decode_step(self, tokens: Sequence[int]) -> Tensor:
         """Gives each of the first slots one more token, and returns their logits."""
         x = self._decode(slice(0, len(tokens)), [[token] for token in tokens], to_the_end=True)
         return self.network.head(self.stack.last_norm(x)).float()
@@ -92,7 +92,7 @@ class Slots:
     def _encode(self, slots: slice, tokens: Tokens, encoder: Stack) -> None:
         self.source_lengths[slots] = tokens.lengths
         places = torch.arange(tokens.shape[1], device=self.device)
-        mask = self._mask(places >= send(tokens.lengths, self.device)[:, None, None, None])
+        mask = self._mask(places >= to_device(tokens.lengths, self.device)[:, None, None, None])
         mask = mask + encoder.bias(places - places[:, None]).to(self.dtype) if encoder.bias else mask
 
         def attend(_: int, *qkv: Tensor) -> Tensor:
@@ -124,7 +124,7 @@ class Slots:
         if not self.network.encoder:
             return self._through(stack, tokens, attend)
         seen = int(self.source_lengths[slots].max())
-        unseen = self._mask(send(np.arange(seen) >= self.source_lengths[slots, None, None, None], self.device))
+        unseen = self._mask(to_device(np.arange(seen) >= self.source_lengths[slots, None, None, None], self.device))
 
         def cross(number: int, query: Tensor) -> Tensor:
             return tokens.unpad(self._attend(tokens.pad(query), self.source[number, :, slots, :, :seen], unseen, None))

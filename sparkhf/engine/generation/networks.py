@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sparkhf.engine.forward.linear import Linear, MakeLinear
+from sparkhf.engine.forward.linear import Linear, LinearFactory
 from sparkhf.engine.forward.packed import ACTIVATIONS
 from sparkhf.engine.forward.padded import named_linears, weight_and_bias
 
@@ -61,7 +61,7 @@ class Network:
 
 @dataclass
 class _Reader:
-    make: MakeLinear
+    make: LinearFactory
     names: dict[Any, str]
 
     def linear(self, *modules: Any, bias: Tensor | None = None) -> Linear:
@@ -192,7 +192,7 @@ FAMILIES = {
 }
 
 
-def why_not_read(config: Any) -> str | None:
+def why_no_network(config: Any) -> str | None:
     """Also what the check at load would miss, since it shows only in long texts."""
     if config.model_type not in FAMILIES:
         return f"it generates with {', '.join(FAMILIES)} models, and this one is {config.model_type}"
@@ -204,6 +204,6 @@ def why_not_read(config: Any) -> str | None:
     return None
 
 
-def read_network(model: Any, make: MakeLinear) -> Network:
+def read_network(model: Any, make: LinearFactory) -> Network:
     names = {module: name for name, module in named_linears(model, with_head=True).items()}
     return FAMILIES[model.config.model_type](model, _Reader(make, names))

@@ -6,11 +6,11 @@ from functools import cached_property
 import numpy as np
 
 from sparkhf.engine import calibration
-from sparkhf.engine.backends.encoders import Way
-from sparkhf.engine.forward.linear import MakeLinear
+from sparkhf.engine.backends.encoders import BackendChoice
+from sparkhf.engine.forward.linear import LinearFactory
 from sparkhf.engine.generation.base import CHECKED_TOKENS, Generator
-from sparkhf.engine.generation.ctranslate import precisions, why_not_converted, why_not_greedy
-from sparkhf.engine.generation.networks import why_not_read
+from sparkhf.engine.generation.ctranslate import supported_precisions, why_ctranslate2_cannot_run, why_not_greedy
+from sparkhf.engine.generation.networks import why_no_network
 from sparkhf.engine.generation.ways import SINGLY, make_generator
 from sparkhf.engine.plan import HALF_TOLERANCE, TOLERANCE, Planner
 from sparkhf.errors import UsageError, first_line
@@ -24,9 +24,9 @@ LONG_FRAME = 64
 
 
 def why_not_packed(task: TextGeneration, config: object) -> str | None:
-    if names := task.decoding.only_for_generate:
+    if names := task.decoding.transformers_only_arguments:
         return f"only transformers' generate has {', '.join(names)}"
-    return why_not_read(config)
+    return why_no_network(config)
 
 
 def check_backend(name: str, task: TextGeneration, config: object) -> None:
@@ -39,51 +39,53 @@ def check_backend(name: str, task: TextGeneration, config: object) -> None:
 class GenerationPlanner(Planner):
     task: TextGeneration
 
-    def make(self, way: Way, make_linear: MakeLinear | None) -> Generator:
-        return make_generator(self.model, way, make_linear)
+    def make(self, choice: BackendChoice, make_linear: LinearFactory | None) -> Generator:
+        return make_generator(self.model, choice, make_linear)
 
     def plain_lines(self) -> np.ndarray:
         return self.make(SINGLY, None)(self.rows)
 
     def trial_rows(self) -> list[Prompt]:
-        return calibration.typical_rows(self.task)
+        return calibration.typical_inputs(self.task)
 
     def tolerates(self, exact: np.ndarray, rough: np.ndarray) -> bool:
         return bool(np.abs(exact - rough).mean() <= TOLERATED_NATS)
 
-    def exact_way(self) -> Way:
+    def exact_way(self) -> BackendChoice:
         asked, ways = self.spec.backend, []
         if asked in ("auto", "packed") and not why_not_packed(self.task, self.model.parts.config):
-            ways.append(Way("packed"))
-        side = "left" if self.task.continues else "right"
-        ways += [Way("padded", side=side), Way("equal-lengths", side=None)]  # type: ignore[arg-type]
-        for way in (replace(way, on_cpu=self.second_look_on_cpu) for way in ways):
-            if not (problem := self.problem(way, TOLERANCE * self.scale)):
-                return way
+            ways.append(BackendChoice("packed"))
+        side = "left" if self.task.is_decoder_only else "right"
+        ways += [BackendChoice("padded", side=side), BackendChoice("equal-lengths", side=None)]  # type: ignore[arg-type]
+        for choice in (replace(choice, on_cpu=self.second_look_on_cpu) for choice in ways):
+            if not (problem := self.problem(choice, TOLERANCE * self.scale)):
+                return choice
             if asked == "packed":
                 raise UsageError(f'The backend "packed" cannot be used: {problem}. Leave "backend" at "auto".')
-            if way.backend == "packed":
+            if choice.backend == "packed":
                 self.warnings.append(f"sparkhf's own decoder is not used: {problem}.")
         raise UsageError(f"The model cannot generate: {problem}.")
 
-    def best(self, exact: Way, precision: str) -> Way:
-        way, asked = replace(exact, precision=precision, on_cpu=False), self.spec.backend
+    def best(self, exact: BackendChoice, precision: str) -> BackendChoice:
+        choice, asked = replace(exact, precision=precision, on_cpu=False), self.spec.backend
         if asked == "deepspeed":
-            return self.through_deepspeed(replace(way, backend="deepspeed"), may_inject=False)
-        has_long_frame = self.task.continues and self.task.prompter.frame_tokens >= LONG_FRAME
+            return self.through_deepspeed(replace(choice, backend="deepspeed"), may_inject=False)
+        has_long_frame = self.task.is_decoder_only and self.task.prompt_builder.template_tokens >= LONG_FRAME
         # CTranslate2 rounds in a way of its own.
         learned_our_rounding = precision == "int8" and self.model.trained_statistics
-        if asked == "auto" and ((way.backend == "packed" and has_long_frame) or learned_our_rounding):
-            return way
+        if asked == "auto" and ((choice.backend == "packed" and has_long_frame) or learned_our_rounding):
+            return choice
         if asked == "ctranslate2" or (asked == "auto" and precision in self._converted_precisions):
-            converted = replace(way, backend="ctranslate2")
+            converted = replace(choice, backend="ctranslate2")
             limit = (TOLERANCE if precision == "fp32" else HALF_TOLERANCE) * self.scale
-            if not (problem := why_not_converted(self.task) or self.problem(converted, limit) or self._other_text):
+            if not (
+                problem := why_ctranslate2_cannot_run(self.task) or self.problem(converted, limit) or self._other_text
+            ):
                 return converted
             if asked == "ctranslate2":
                 raise UsageError(f'The backend "ctranslate2" cannot be used: {problem}. Leave "backend" at "auto".')
             self.warnings.append(f"CTranslate2 is not used: {problem}.")
-        return way
+        return choice
 
     def precisions(self) -> tuple[list[str], list[str]]:
         possible, worthwhile = super().precisions()
@@ -94,7 +96,7 @@ class GenerationPlanner(Planner):
     @cached_property
     def _converted_precisions(self) -> list[str]:
         try:
-            return [] if why_not_converted(self.task) else precisions(self.model.device.kind)
+            return [] if why_ctranslate2_cannot_run(self.task) else supported_precisions(self.model.device.kind)
         except (ImportError, RuntimeError, ValueError) as error:  # as where it lacks CUDA's libraries
             self.warnings.append(f"CTranslate2 is not used: {first_line(error)}")
             return []
@@ -102,6 +104,6 @@ class GenerationPlanner(Planner):
     @cached_property
     def _other_text(self) -> str | None:
         """Its search has start and end tokens of its own, which scoring given text does not show."""
-        short = [replace(prompt, most=min(prompt.most, CHECKED_TOKENS)) for prompt in self.rows]
-        theirs, plain = (self.make(way, None).generate(short) for way in (Way("ctranslate2"), SINGLY))
+        short = [replace(prompt, max_new_tokens=min(prompt.max_new_tokens, CHECKED_TOKENS)) for prompt in self.rows]
+        theirs, plain = (self.make(choice, None).generate(short) for choice in (BackendChoice("ctranslate2"), SINGLY))
         return None if theirs == plain else "it writes other text than the plain model"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sparkhf.engine.runtime.devices import send
+from sparkhf.engine.runtime.devices import to_device
 from sparkhf.tasks.base import Encoded
 from sparkhf.tasks.builtin.text_generation import TextGeneration
 
@@ -22,25 +22,27 @@ class TeacherForced:
         self.model, self.task = model, task
 
     def run(self, batch: Sequence[Encoded]) -> Tensor:
-        counts, device = [sum(piece.type_ids or ()) for piece in batch], self.model.device
-        targets = [piece.ids[-count:] for piece, count in zip(batch, counts, strict=True)]
-        if self.task.continues:
-            ids, real = _padded([piece.ids[:-1] for piece in batch])
+        counts, device = [sum(model_input.type_ids or ()) for model_input in batch], self.model.device
+        targets = [model_input.ids[-count:] for model_input, count in zip(batch, counts, strict=True)]
+        if self.task.is_decoder_only:
+            ids, real = _padded([model_input.ids[:-1] for model_input in batch])
             inputs, read = (
                 {"input_ids": ids, "attention_mask": real},
                 _padded([(p.type_ids or [])[1:] for p in batch])[0],
             )
         else:
-            ids, real = _padded([piece.ids[:-count] for piece, count in zip(batch, counts, strict=True)])
+            ids, real = _padded([model_input.ids[:-count] for model_input, count in zip(batch, counts, strict=True)])
             shifted, read = _padded([[self.task.decoding.start, *target[:-1]] for target in targets])
             inputs = {"input_ids": ids, "attention_mask": real, "decoder_input_ids": shifted}
-        places = send(np.flatnonzero(read), device)
+        places = to_device(np.flatnonzero(read), device)
         # The vocabulary's logits are most of the memory, and are made only where there is a target.
         with self.model.get_output_embeddings().register_forward_pre_hook(
             lambda _, x: x[0].flatten(0, 1)[None, places]
         ):
-            logits = self.model(**{name: send(x, device) for name, x in inputs.items()}, use_cache=False).logits
-        losses = functional.cross_entropy(logits[0].float(), send(np.concatenate(targets), device), reduction="none")
+            logits = self.model(**{name: to_device(x, device) for name, x in inputs.items()}, use_cache=False).logits
+        losses = functional.cross_entropy(
+            logits[0].float(), to_device(np.concatenate(targets), device), reduction="none"
+        )
         return torch.stack([own.sum() for own in losses.split(counts)])[:, None]
 
 

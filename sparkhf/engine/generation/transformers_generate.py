@@ -14,17 +14,24 @@ from sparkhf.compat import quiet_transformers
 from sparkhf.engine.batching import batches_by_tokens
 from sparkhf.engine.generation.base import Generated, Generator
 from sparkhf.tasks.builtin.text_generation import TextGeneration
-from sparkhf.tasks.generation.decoding import MARKS, OF_BEAMS, Prompt, only
+from sparkhf.tasks.generation.decoding import BEAM_ARGUMENTS, SPECIAL_TOKEN_ARGUMENTS, Prompt, restrict_logits
 
 # Of prompts and their answers in a batch, for each thread of a CPU or for a GPU.
 CPU_TOKENS, GPU_TOKENS, MOST_ROWS = 16_384, 65_536, 64
 # Padding changes nothing for these arguments. Others count it to a decoder's length, or to what a row has said.
-WITH_PADDING = {*MARKS, *OF_BEAMS, "min_new_tokens", "forced_eos_token_id", "suppress_tokens", "renormalize_logits"}
+WITH_PADDING = {
+    *SPECIAL_TOKEN_ARGUMENTS,
+    *BEAM_ARGUMENTS,
+    "min_new_tokens",
+    "forced_eos_token_id",
+    "suppress_tokens",
+    "renormalize_logits",
+}
 READ_THE_SOURCE = {"encoder_repetition_penalty", "encoder_no_repeat_ngram_size"}
 ONE_AT_A_TIME = {"guidance_scale", "prompt_lookup_num_tokens", "assistant_early_exit", "max_time", "token_healing"}
 
 
-class Plain(Generator):
+class TransformersGenerator(Generator):
     def __init__(
         self, task: TextGeneration, model: Any, pads: bool, autocast: torch.dtype | None, may_shrink: bool = True
     ) -> None:
@@ -33,13 +40,16 @@ class Plain(Generator):
         super().__init__(task, may_shrink)
         decoding, names = self.decoding, self.decoding.arguments.keys()
         self.model, self.autocast, self.may_pad = model, autocast, pads
-        self.pads = pads and not (names - WITH_PADDING if task.continues else names & READ_THE_SOURCE)
+        self.pads = pads and not (names - WITH_PADDING if task.is_decoder_only else names & READ_THE_SOURCE)
         # Beams are sampled by torch's generator, which is seeded for each prompt.
         self.samples_beams = decoding.samples and decoding.beams > 1
         self.rows = 1 if self.samples_beams or names & ONE_AT_A_TIME else MOST_ROWS
         padding = decoding.arguments.get("pad_token_id")
-        self.padding = padding if padding is not None and padding >= 0 else next(iter(decoding.ends), 0)
-        self.marks = {**{name: decoding.arguments.get(name) for name in MARKS}, "pad_token_id": self.padding}
+        self.padding = padding if padding is not None and padding >= 0 else next(iter(decoding.eos_token_ids), 0)
+        self.marks = {
+            **{name: decoding.arguments.get(name) for name in SPECIAL_TOKEN_ARGUMENTS},
+            "pad_token_id": self.padding,
+        }
         model.generation_config = GenerationConfig(**self.marks)  # Decoding has taken in the model's own
 
     def generate(self, prompts: Sequence[Prompt]) -> list[Generated]:
@@ -48,7 +58,7 @@ class Plain(Generator):
             done.update(zip(batch, self._generate([prompts[index] for index in batch]), strict=True))
         return [done[index] for index in range(len(prompts))]
 
-    def judge(self, prompts: Sequence[Prompt], tokens: Sequence[list[int]]) -> np.ndarray:
+    def token_log_probabilities(self, prompts: Sequence[Prompt], tokens: Sequence[list[int]]) -> np.ndarray:
         lines = np.zeros(np.shape(tokens), np.float32)
         for batch in self._batches(prompts, self.may_pad, MOST_ROWS if self.may_pad else 1):
             steps = iter(range(lines.shape[1]))
@@ -68,7 +78,7 @@ class Plain(Generator):
         budget = self.share * (CPU_TOKENS if self.model.device.type == "cpu" else GPU_TOKENS)
         copies, groups = max(self.decoding.beams, self.decoding.count), defaultdict(list)
         for index, prompt in enumerate(prompts):
-            groups[prompt.most].append(index)
+            groups[prompt.max_new_tokens].append(index)
         for most, group in groups.items():
             sizes = [prompts[index].size + most for index in group]
             for batch in batches_by_tokens(sizes, int(budget // copies), pads=True, ragged=pads):
@@ -95,9 +105,11 @@ class Plain(Generator):
             lines = list(scores.split(1))
             for row, ids in enumerate(read[:, skipped:].tolist()):
                 if allowed is not None:
-                    lines[row] = only(lines[row], allowed[row](ids))
+                    lines[row] = restrict_logits(lines[row], allowed[row](ids))
                 if draws:
-                    lines[row] = only(torch.zeros_like(lines[row]), [decoding.sample(lines[row], draws[row], len(ids))])
+                    lines[row] = restrict_logits(
+                        torch.zeros_like(lines[row]), [decoding.sample(lines[row], draws[row], len(ids))]
+                    )
             return torch.cat(lines)
 
         def has_stopped(read: Tensor, scores: Any, **_: Any) -> Tensor:
@@ -105,7 +117,7 @@ class Plain(Generator):
 
         with self._seeded(prompts[0].draws[0]) if self.samples_beams else nullcontext():
             stops = [has_stopped] if decoding.stops else []
-            output = self._call(rows, [choose], stops, max_new_tokens=prompts[0].most, **arguments)
+            output = self._call(rows, [choose], stops, max_new_tokens=prompts[0].max_new_tokens, **arguments)
         texts = [self._trimmed(ids) for ids in output[:, skipped:].tolist()]
         if torch.stack(broken).any():
             return [None] * len(prompts)
@@ -120,7 +132,9 @@ class Plain(Generator):
     def _trimmed(self, ids: list[int]) -> list[int]:
         """Without the padding that follows a row's end."""
         ends = (
-            n for n, token in enumerate(ids, 1) if token in self.decoding.ends or self.decoding.has_stopped(ids[:n])
+            n
+            for n, token in enumerate(ids, 1)
+            if token in self.decoding.eos_token_ids or self.decoding.has_stopped(ids[:n])
         )
         return ids[: next(ends, len(ids))]
 
@@ -131,7 +145,7 @@ class Plain(Generator):
 
         lengths = np.array([prompt.size for prompt in prompts])
         real = np.arange(lengths.max()) < lengths[:, None]
-        real = real[:, ::-1] if self.task.continues else real
+        real = real[:, ::-1] if self.task.is_decoder_only else real
         ids, device = np.full(real.shape, self.padding), self.model.device
         ids[real] = np.concatenate([prompt.ids for prompt in prompts])
         with (

@@ -19,13 +19,13 @@ if TYPE_CHECKING:
     import numpy as np
     import torch
 
-MASK = "CUDA_VISIBLE_DEVICES"
+VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 # NVIDIA's driver keeps a file here for each card that this process may open.
 DEVICE_FILES = Path("/dev")
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     name: str
     uuid: str
     capability: int  # the major number
@@ -35,7 +35,7 @@ class Card:
 @dataclass(frozen=True)
 class Device:
     index: int | None = None  # as torch numbers the GPUs; None is the CPU
-    card: Card | None = None
+    gpu: Gpu | None = None
     share: float = 1.0  # of the card's memory
     warning: str | None = None
 
@@ -44,7 +44,7 @@ class Device:
         return "cpu" if self.index is None else "cuda"
 
     @property
-    def place(self) -> torch.device:
+    def torch_device(self) -> torch.device:
         import torch
 
         return torch.device("cpu" if self.index is None else f"cuda:{self.index}")
@@ -52,7 +52,7 @@ class Device:
     @property
     def half_precisions(self) -> list[str]:
         """What a card's tensor cores run, the preferred one first."""
-        return ["bf16", "fp16"] if self.card and self.card.capability >= 8 else ["fp16"]
+        return ["bf16", "fp16"] if self.gpu and self.gpu.capability >= 8 else ["fp16"]
 
     def activate(self) -> None:
         import torch
@@ -73,40 +73,40 @@ def choose_device(
     """
     if asked == "cpu":
         return CPU
-    cards = visible_cards()
-    if not cards:
+    gpus = visible_gpus()
+    if not gpus:
         return _without_gpu(asked, address)
     if address is not None:
-        index = index_of(address, os.environ.get(MASK), cards)
-        return Device(index, cards[index], share)
+        index = index_of(address, os.environ.get(VISIBLE_DEVICES), gpus)
+        return Device(index, gpus[index], share)
     number, processes = turn or (_own_turn()[0], os.cpu_count() or 1)
-    index = number % len(cards)
-    return Device(index, cards[index], 1 / -(-processes // len(cards)))
+    index = number % len(gpus)
+    return Device(index, gpus[index], 1 / -(-processes // len(gpus)))
 
 
-def visible_cards() -> list[Card]:
-    if MASK not in os.environ:
+def visible_gpus() -> list[Gpu]:
+    if VISIBLE_DEVICES not in os.environ:
         # Spark's addresses are nvidia-smi's, and CUDA would number the fastest card first.
         os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     import torch
 
     found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() if torch.cuda.is_available() else 0))
-    return [Card(card.name, str(getattr(card, "uuid", "")), card.major, card.total_memory) for card in found]
+    return [Gpu(gpu.name, str(getattr(gpu, "uuid", "")), gpu.major, gpu.total_memory) for gpu in found]
 
 
-def index_of(address: str, mask: str | None, cards: Sequence[Card]) -> int:
+def index_of(address: str, mask: str | None, gpus: Sequence[Gpu]) -> int:
     """torch's number for the GPU that Spark calls `address`: nvidia-smi's number, or a UUID."""
-    shown = [entry.strip() for entry in mask.split(",")][: len(cards)] if mask else []
+    shown = [entry.strip() for entry in mask.split(",")][: len(gpus)] if mask else []
     if address in shown:
         return shown.index(address)
-    uuids = [card.uuid for card in cards]
+    uuids = [gpu.uuid for gpu in gpus]
     if (uuid := address.removeprefix("GPU-").removeprefix("MIG-")) in uuids:
         return uuids.index(uuid)
-    if len(cards) == 1:
+    if len(gpus) == 1:
         return 0  # a container, or the platform, has hidden all but the task's own
-    if address.isdigit() and int(address) < len(cards) and not any(map(str.isdigit, shown)):
+    if address.isdigit() and int(address) < len(gpus) and not any(map(str.isdigit, shown)):
         return int(address)
-    seen = f"{MASK} is {mask}" if mask else f"torch sees {len(cards)}"
+    seen = f"{VISIBLE_DEVICES} is {mask}" if mask else f"torch sees {len(gpus)}"
     raise UsageError(
         f"Spark gave this task GPU {address}, but {seen}. Have Spark list only the visible GPUs, as "
         "conf/spark/find-gpus.sh does."
@@ -118,15 +118,15 @@ def _without_gpu(asked: str, address: str | None) -> Device:
 
     if torch.version.cuda is None:
         why = f"torch {torch.__version__} is built without CUDA"
-    elif MASK in os.environ:
-        why = f'{MASK} is "{os.environ[MASK]}", or the driver does not suit CUDA {torch.version.cuda}'
+    elif VISIBLE_DEVICES in os.environ:
+        why = f'{VISIBLE_DEVICES} is "{os.environ[VISIBLE_DEVICES]}", or the driver does not suit CUDA {torch.version.cuda}'
     else:
         why = f"there is no NVIDIA card with a driver that suits CUDA {torch.version.cuda}"
     if address is not None:
         raise UsageError(f"Spark gave this task GPU {address}, but torch sees no GPU there: {why}.")
     if asked == "cuda":
         raise UsageError(f'"device" is "cuda", but torch sees no GPU where the model runs: {why}.')
-    if os.environ.get(MASK) not in ("", "-1") and any(DEVICE_FILES.glob("nvidia[0-9]*")):
+    if os.environ.get(VISIBLE_DEVICES) not in ("", "-1") and any(DEVICE_FILES.glob("nvidia[0-9]*")):
         return Device(warning=f"A node has a GPU that torch cannot see, and the model runs on its CPU: {why}.")
     return CPU
 
@@ -144,7 +144,7 @@ def _own_turn() -> tuple[int, FileLock]:
     raise AssertionError
 
 
-def send(array: np.ndarray, device: torch.device) -> torch.Tensor:
+def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """From pinned memory, a copy to a GPU joins its queue, and this process goes on."""
     import torch
 

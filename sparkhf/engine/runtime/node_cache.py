@@ -31,7 +31,7 @@ def cache_root() -> Path:
     return root
 
 
-def ensure(name: str, fill: Callable[[Path], None]) -> Path:
+def get_or_create(name: str, fill: Callable[[Path], None]) -> Path:
     """Returns the folder `name`. If it is absent or damaged, one process has `fill` write it while the others wait.
 
     The folder gets its name only once it is whole, and the lock dies with its holder, so a worker that is killed

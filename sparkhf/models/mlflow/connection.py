@@ -12,7 +12,7 @@ from sparkhf.errors import UsageError, first_line, require, without_password
 LOCAL_STORE = "mlflow.db"
 
 
-def connect(must_exist: bool = False) -> Any:
+def import_mlflow(must_exist: bool = False) -> Any:
     """The mlflow module, set to the configured server, else to an SQLite file in the working directory."""
     require("mlflow", "Tracking runs and models")
     # Its bars redraw a line for each file, which fills a job's log.
@@ -33,7 +33,7 @@ def connect(must_exist: bool = False) -> Any:
 
 
 @contextmanager
-def asking(what: str) -> Iterator[None]:
+def mlflow_errors(what: str) -> Iterator[None]:
     """Keeps MLflow's chatter back, and raises its refusal to do `what` as a UsageError."""
     import mlflow
 

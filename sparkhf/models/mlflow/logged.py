@@ -7,10 +7,10 @@ import yaml
 
 from sparkhf.errors import UsageError
 from sparkhf.models.files import edit_json
-from sparkhf.models.in_memory import settings_of
-from sparkhf.models.mlflow.connection import asking, connect
-from sparkhf.models.mlflow.registry import pinned
-from sparkhf.models.sources import ADAPTER, Folder, HubRepository, Source
+from sparkhf.models.in_memory import settings_from_arguments
+from sparkhf.models.mlflow.connection import import_mlflow, mlflow_errors
+from sparkhf.models.mlflow.registry import pin_version
+from sparkhf.models.sources import ADAPTER_CONFIG, FolderSource, HubSource, Source
 
 
 def is_mlflow_uri(reference: str) -> bool:
@@ -19,10 +19,10 @@ def is_mlflow_uri(reference: str) -> bool:
 
 def open_logged(uri: str, folder: Path, token: str | None) -> tuple[str, Source, dict[str, Any]]:
     """Downloads into `folder`. Returns the pinned URI, the files, and the settings that were logged with them."""
-    mlflow = connect(must_exist=True)
-    uri = pinned(uri)
+    mlflow = import_mlflow(must_exist=True)
+    uri = pin_version(uri)
     folder.mkdir()
-    with asking(f"fetch {uri}"):
+    with mlflow_errors(f"fetch {uri}"):
         root = Path(mlflow.artifacts.download_artifacts(uri, dst_path=str(folder)))
     description = root / "MLmodel"
     described = yaml.safe_load(description.read_bytes()) if description.is_file() else {}
@@ -30,29 +30,29 @@ def open_logged(uri: str, folder: Path, token: str | None) -> tuple[str, Source,
     flavor = flavors.get("transformers")
     trained = {name: record.get(name) for name in ("column", "label")}
     if flavor is None:
-        return uri, _named(Folder(_only_model_folder(root, uri)), uri), trained
+        return uri, _named(FolderSource(_only_model_folder(root, uri)), uri), trained
     # What MLflow would pass to the pipeline.
     arguments = flavors.get("python_function", {}).get("config") or {}
-    defaults = settings_of(flavor.get("task"), arguments)
+    defaults = settings_from_arguments(flavor.get("task"), arguments)
     defaults.update(trained)
     if adapter := flavor.get("peft_adaptor"):
-        return uri, _named(Folder(root / adapter, *sorted(root.glob("components/*"))), uri), defaults
+        return uri, _named(FolderSource(root / adapter, *sorted(root.glob("components/*"))), uri), defaults
     if revision := flavor.get("source_model_revision"):
-        return uri, HubRepository(flavor["source_model_name"], revision, token, "config.json"), defaults
+        return uri, HubSource(flavor["source_model_name"], revision, token, "config.json"), defaults
     weights = root / flavor.get("model_binary", "pipeline")
     if function := arguments.get("function_to_apply"):
         edit_json(weights / "config.json", sparkhf_function_to_apply=function)
-    return uri, _named(Folder(weights, *sorted(root.glob("components/*")), root / "processor"), uri), defaults
+    return uri, _named(FolderSource(weights, *sorted(root.glob("components/*")), root / "processor"), uri), defaults
 
 
-def _named(folder: Folder, uri: str) -> Folder:
+def _named(folder: FolderSource, uri: str) -> FolderSource:
     folder.name = uri
     return folder
 
 
 def _only_model_folder(root: Path, uri: str) -> Path:
     """As in the sentence-transformers flavour, a pyfunc around a saved model, or a run's plain artifacts."""
-    folders = {path.parent for path in root.rglob("*config.json") if path.name in ("config.json", ADAPTER)}
+    folders = {path.parent for path in root.rglob("*config.json") if path.name in ("config.json", ADAPTER_CONFIG)}
     outermost = sorted(folder for folder in folders if not folders & set(folder.parents))
     if len(outermost) != 1:
         raise UsageError(

@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from pyspark import StorageLevel
 from pyspark.sql import DataFrame
 
-from sparkhf.spark.cluster.overrides import setting
+from sparkhf.spark.cluster.overrides import override_conf
 
 
 @contextmanager
-def kept(rows: DataFrame) -> Iterator[DataFrame]:
+def cached(rows: DataFrame) -> Iterator[DataFrame]:
     """The rows, computed once and held on the executors' disks while the block runs."""
     # Else rows that come from a shuffle stay in 200 partitions, however few they are.
-    with setting(rows.sparkSession, "spark.sql.optimizer.canChangeCachedPlanOutputPartitioning", "true"):
+    with override_conf(rows.sparkSession, "spark.sql.optimizer.canChangeCachedPlanOutputPartitioning", "true"):
         rows.persist(StorageLevel.DISK_ONLY)
     try:
         yield rows

@@ -12,7 +12,7 @@ def is_remote(thing: Any) -> bool:
     return any(kind.__module__.startswith("pyspark.sql.connect.") for kind in type(thing).__mro__)
 
 
-def is_frame(thing: Any) -> TypeGuard[DataFrame]:
+def is_dataframe(thing: Any) -> TypeGuard[DataFrame]:
     return isinstance(thing, DataFrame) or (is_remote(thing) and type(thing).__name__ == "DataFrame")
 
 

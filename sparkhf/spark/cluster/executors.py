@@ -20,11 +20,11 @@ from sparkhf.spark.cluster.connect import is_remote
 _have_the_code: WeakSet[Any] = WeakSet()
 
 
-def on_executors(spark: SparkSession, errand: Callable[[int], Any], tasks: int = 1) -> list[Any]:
-    """What `errand` returns in each task, by way of JSON. It gets the task's number."""
+def on_executors(spark: SparkSession, task_function: Callable[[int], Any], tasks: int = 1) -> list[Any]:
+    """What `task_function` returns in each task, by way of JSON. It gets the task's number."""
 
     def as_json(number: int) -> str:
-        return json.dumps(errand(number))
+        return json.dumps(task_function(number))
 
     if not is_remote(spark):
         return list(map(json.loads, spark.sparkContext.parallelize(range(tasks), tasks).map(as_json).collect()))

@@ -33,7 +33,7 @@ def _scala_items(sequence: Any) -> list[Any]:
     return [sequence.apply(index) for index in range(sequence.size())]
 
 
-class Hadoop:
+class HadoopFileSystem:
     def __init__(self, spark: Any) -> None:
         self.spark = spark
 
@@ -86,7 +86,7 @@ class Hadoop:
         return [canonical(path.toString()) for paths in roots for path in _scala_items(paths)]
 
 
-class Queried:
+class ConnectFileSystem:
     """It cannot delete."""
 
     def __init__(self, spark: SparkSession) -> None:
@@ -135,5 +135,5 @@ def _literal(path: str) -> str:
     return re.sub(r"[][{}*?\\]", r"\\\g<0>", path)
 
 
-def file_system(spark: SparkSession) -> Hadoop | Queried:
-    return Queried(spark) if is_remote(spark) else Hadoop(spark)
+def file_system(spark: SparkSession) -> HadoopFileSystem | ConnectFileSystem:
+    return ConnectFileSystem(spark) if is_remote(spark) else HadoopFileSystem(spark)

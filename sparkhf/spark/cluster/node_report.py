@@ -19,7 +19,7 @@ TRIALS = {
 }
 
 
-def survey() -> dict[str, Any]:
+def describe_node() -> dict[str, Any]:
     versions = {}
     for name in (*NEEDED, *OPTIONAL):
         with suppress(metadata.PackageNotFoundError):

@@ -26,7 +26,7 @@ _remote_writes_lock = threading.RLock()
 
 
 @contextmanager
-def setting(spark: SparkSession, name: str, value: str) -> Iterator[None]:
+def override_conf(spark: SparkSession, name: str, value: str) -> Iterator[None]:
     """Changes a setting of the session while the block runs. The last such block to end puts the original back."""
     # Many Python objects can stand for one session.
     session: Any = spark.client if is_remote(spark) else compat.java_session(spark)  # type: ignore[operator]

@@ -10,13 +10,13 @@ from sparkhf.errors import UsageError
 from sparkhf.spark.io.columns import column_or_none, find_column, text_column
 from sparkhf.spark.io.tables import Input
 from sparkhf.tasks import text
-from sparkhf.tasks.base import MESSAGES, TURN, Columns
+from sparkhf.tasks.base import MESSAGE_FIELDS, MESSAGES, Columns
 from sparkhf.tasks.inputs import audio, files, images
 
-MOST_BYTES = {"text": text.MAX_CELL_BYTES, "image": images.MAX_BYTES, "audio": audio.MAX_BYTES}
+MAX_CELL_BYTES = {"text": text.MAX_CELL_BYTES, "image": images.MAX_BYTES, "audio": audio.MAX_BYTES}
 
 
-def usual_names(source: Input, candidates: Sequence[Sequence[str] | None]) -> list[str]:
+def default_columns(source: Input, candidates: Sequence[Sequence[str] | None]) -> list[str]:
     """The first candidate that the table has; else the first of all, for the error to name."""
     given = [list(names) for names in candidates if names]
     return next((names for names in given if all(column_or_none(source, n) is not None for n in names)), given[0])
@@ -32,7 +32,7 @@ def holds_words(source: Input, name: str) -> bool:
 
 def holds_messages(source: Input, name: str) -> bool:
     turn = getattr(type_of(source, find_column(source, name)), "elementType", None)
-    return isinstance(turn, kinds.MapType) or set(map(str.lower, getattr(turn, "names", ()))) >= set(TURN)
+    return isinstance(turn, kinds.MapType) or set(map(str.lower, getattr(turn, "names", ()))) >= set(MESSAGE_FIELDS)
 
 
 def input_cells(source: Input, names: Sequence[str], columns: Columns) -> list[Column]:
@@ -40,7 +40,9 @@ def input_cells(source: Input, names: Sequence[str], columns: Columns) -> list[C
     if columns.by_name:
         return [find_column(source, name).cast("string").cast("binary") for name in columns.ordered(names)]
     if columns.takes_messages and holds_messages(source, names[0]):
-        turns = sql.transform(find_column(source, names[0]), lambda turn: sql.struct(*(turn[n].alias(n) for n in TURN)))
+        turns = sql.transform(
+            find_column(source, names[0]), lambda turn: sql.struct(*(turn[n].alias(n) for n in MESSAGE_FIELDS))
+        )
         return [sql.concat(sql.lit(MESSAGES), sql.to_json(turns).cast("binary"))]
     if columns.medium != "text":
         first = _file(source, names[0], columns.medium)
@@ -63,9 +65,11 @@ def _file(source: Input, name: str, medium: str) -> Column:
     for field in fields & set(files.CONTENT_FIELDS):
         has_path = column["path"].isNotNull() if "path" in fields else sql.lit(False)
         return sql.coalesce(column[field], sql.when(has_path, sql.lit(files.ONLY_A_PATH)))
-    raise UsageError(f'Column "{name}" of {source.name} is {kind.simpleString()}. {files.what_it_takes(medium)}')
+    raise UsageError(
+        f'Column "{name}" of {source.name} is {kind.simpleString()}. {files.describe_accepted_files(medium)}'
+    )
 
 
-def stamp_of(path: Column) -> Column:
+def file_stamp_column(path: Column) -> Column:
     """The file's size and time."""
-    return sql.udf(lambda cell: None if cell is None else files.stamp(cell), "string")(path)
+    return sql.udf(lambda cell: None if cell is None else files.file_stamp(cell), "string")(path)

@@ -23,7 +23,7 @@ def in_backticks(name: str) -> str:
     return "`" + name.replace("`", "``") + "`"
 
 
-def quoted(name: str) -> Column:
+def exact_column(name: str) -> Column:
     """The column of that very name, dots and all."""
     return sql.col(in_backticks(name))
 
@@ -36,7 +36,7 @@ def digest_of(struct: Column) -> Column:
 def column_or_none(source: Input, name: str) -> Column | None:
     """The column of that very name, in any letter case, else the nested field that it spells."""
     # Only what can succeed is tried, since Spark 4 logs a page for each failure.
-    possible = {quoted: name.lower() in map(str.lower, source.rows.columns), sql.col: "." in name or "`" in name}
+    possible = {exact_column: name.lower() in map(str.lower, source.rows.columns), sql.col: "." in name or "`" in name}
     for spell in (spell for spell, can in possible.items() if can):
         with suppress(AnalysisException):
             column = spell(name)
@@ -66,7 +66,7 @@ def text_column(source: Input, name: str) -> Column:
     return column
 
 
-def check_is_free(source: Input, name: str, setting: str = "--output-column (in Python, output_column)") -> None:
+def check_name_is_free(source: Input, name: str, setting: str = "--output-column (in Python, output_column)") -> None:
     if name.lower() in map(str.lower, source.rows.columns):
         raise UsageError(f'There is a column "{name}" in {source.name} already. Name the result with {setting}.')
 
@@ -87,7 +87,7 @@ def check_key(keys: DataFrame, names: Sequence[str], owner: str) -> None:
         raise UsageError(f"The key ({', '.join(names)}) must be unique and not null, but {owner} has {shown}.")
 
 
-def trimmed(cell: Column) -> Column:
+def trim_to_null(cell: Column) -> Column:
     """As text with no space around it, or null if it is blank."""
     text = sql.regexp_replace(cell.cast("string"), r"(?U)^\s+|\s+$", "")
     return sql.when(text != "", text)

@@ -12,9 +12,9 @@ from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, DataFrameWriter
 from pyspark.sql.types import ArrayType, DataType, MapType, StructType
 
-from sparkhf.errors import UsageError, first_line, some
-from sparkhf.spark.cluster.file_systems import SCHEME_AND_HOST, Hadoop
-from sparkhf.spark.cluster.overrides import one_write_at_a_time, setting
+from sparkhf.errors import UsageError, first_line, quote_names
+from sparkhf.spark.cluster.file_systems import SCHEME_AND_HOST, HadoopFileSystem
+from sparkhf.spark.cluster.overrides import one_write_at_a_time, override_conf
 from sparkhf.spark.io.columns import in_backticks
 from sparkhf.spark.io.commits import Commit
 from sparkhf.spark.io.ownership import Ownership
@@ -59,10 +59,14 @@ class Output(Table):
         """Refuses to drop the columns that a user has added, unless `overwrite` is set. Then it returns a warning."""
         if added and not overwrite:
             raise UsageError(
-                f"Someone has added the column(s) {some(added)} to {self.name}, and this run would drop their values. "
+                f"Someone has added the column(s) {quote_names(added)} to {self.name}, and this run would drop their values. "
                 "Move them to a table of your own, or drop them with --overwrite (in Python, overwrite=True)."
             )
-        return [f'"overwrite" drops the values of {some(added)}, which someone added to {self.name}.'] if added else []
+        return (
+            [f'"overwrite" drops the values of {quote_names(added)}, which someone added to {self.name}.']
+            if added
+            else []
+        )
 
     def is_unfinished(self) -> bool:
         """Whether the folder is what a first run leaves when it fails: data files, and a log with no commit."""
@@ -146,12 +150,12 @@ class Output(Table):
     def remove(self) -> None:
         if not self.path:
             self.run_sql("DROP TABLE IF EXISTS", "PURGE")
-        elif self.exists and isinstance(self.file_system, Hadoop):
+        elif self.exists and isinstance(self.file_system, HadoopFileSystem):
             self.file_system.delete(self.path, marker=DELETING)
         elif self.delta:
             # Spark Connect cannot delete a folder. The table stays, with no rows and no data files.
             self.run_sql("DELETE FROM")
-            with setting(self.spark, RETENTION_CHECK, "false"), setting(self.spark, LISTING_TASKS, "2"):
+            with override_conf(self.spark, RETENTION_CHECK, "false"), override_conf(self.spark, LISTING_TASKS, "2"):
                 self.run_sql("VACUUM", "RETAIN 0 HOURS")
 
     def run_sql(self, before: str, after: str = "") -> DataFrame:

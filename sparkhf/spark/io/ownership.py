@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 from pyspark.sql.types import ArrayType, DataType, MapType, StructType
 
-from sparkhf.spark.io.columns import digest_of, quoted
+from sparkhf.spark.io.columns import digest_of, exact_column
 from sparkhf.spark.io.commits import Commit, lineage
 from sparkhf.spark.io.tables import Table
 
@@ -83,7 +83,7 @@ class Ownership:
         added = [path for path in paths if path not in own and (len(path) == 1 or path[:-1] in own)]
 
         def is_empty_and_refilled(path: tuple[str, ...]) -> bool:
-            return len(path) == 1 and path[0] in written and present.where(quoted(path[0]).isNotNull()).isEmpty()
+            return len(path) == 1 and path[0] in written and present.where(exact_column(path[0]).isNotNull()).isEmpty()
 
         return [".".join(path) for path in added if not is_empty_and_refilled(path)]
 
@@ -99,7 +99,7 @@ class Ownership:
 
 
 def _digests(rows: DataFrame, columns: list[str]) -> DataFrame:
-    return rows.select(digest_of(sql.struct(*map(quoted, columns))).alias("digest"))
+    return rows.select(digest_of(sql.struct(*map(exact_column, columns))).alias("digest"))
 
 
 def _paths(kind: DataType, above: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:

@@ -16,14 +16,14 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
 from sparkhf.errors import UsageError, did_you_mean, first_line
-from sparkhf.spark.cluster.connect import is_frame, is_remote
+from sparkhf.spark.cluster.connect import is_dataframe, is_remote
 from sparkhf.spark.cluster.executors import send_code
 from sparkhf.spark.cluster.file_systems import file_system
-from sparkhf.spark.cluster.overrides import setting
+from sparkhf.spark.cluster.overrides import override_conf
 from sparkhf.spark.cluster.session import require_delta, session_with
 from sparkhf.spark.io.commits import Commit, read_commits
 
-FORGETFUL = (
+IN_MEMORY_CATALOG_WARNING = (
     "This session's catalog lives in memory, and forgets its tables when the process ends. Start the session with "
     "spark.sql.catalogImplementation set to hive, or use paths."
 )
@@ -35,7 +35,7 @@ HISTORY_GROWTH = 10
 SUBSTITUTION = "spark.sql.variable.substitute"
 
 
-def forgets_tables(spark: SparkSession) -> bool:
+def has_in_memory_catalog(spark: SparkSession) -> bool:
     return spark.conf.get("spark.sql.catalogImplementation") == "in-memory"
 
 
@@ -136,7 +136,7 @@ class Table:
             return self.file_system.folders_in(self.path.rpartition("/")[0])
         schema = _joined(_parts(self.name)[:-1])
         # Not `listTables`, which opens every table of the schema.
-        with setting(self.spark, SUBSTITUTION, "false"):
+        with override_conf(self.spark, SUBSTITUTION, "false"):
             listed = self.spark.sql(f"SHOW TABLES IN {schema}" if schema else "SHOW TABLES")
         return [entry.tableName for entry in listed.collect()]
 
@@ -146,7 +146,7 @@ class Table:
 
     def run_sql(self, before: str, after: str = "") -> DataFrame:
         # Delta's parser takes no parameter markers for a table.
-        with setting(self.spark, SUBSTITUTION, "false"):
+        with override_conf(self.spark, SUBSTITUTION, "false"):
             return self.spark.sql(f"{before} {self.in_sql} {after}")
 
     @cached_property
@@ -235,7 +235,7 @@ class Table:
             return f'The catalog has no table "{self.name}". For the path of that name, write "./{self.name}".'
         *above, table = _parts(self.name)
         schema = _joined(above)
-        why = f" {FORGETFUL}" if forgets_tables(self.spark) else ""
+        why = f" {IN_MEMORY_CATALOG_WARNING}" if has_in_memory_catalog(self.spark) else ""
         if schema and not self.spark.catalog.databaseExists(schema):
             return f'The catalog has no schema "{schema}", so no table "{self.name}".{why}'
         known = self.neighbours()
@@ -246,11 +246,11 @@ class Table:
 def job_session(*tables: Any) -> SparkSession:
     """The session, with Delta, for a job on these names, paths and DataFrames. None stands for no table."""
     for table in tables:
-        if is_frame(table) and table.isStreaming:
+        if is_dataframe(table) and table.isStreaming:
             raise UsageError("The input is a stream. Score it with predict_udf, and write it with writeStream.")
-        if not (is_frame(table) or isinstance(table, str | None)):
+        if not (is_dataframe(table) or isinstance(table, str | None)):
             raise UsageError(f"The input must be a table name, a path or a Spark DataFrame, not {type(table)}.")
-    spark = next((table.sparkSession for table in tables if is_frame(table)), None)
+    spark = next((table.sparkSession for table in tables if is_dataframe(table)), None)
     # Spark's default catalog lives in memory, where no table outlasts its job. The shells use Hive's too.
     by_name = any(isinstance(table, str) and not is_path(table) for table in tables)
     spark = spark or session_with({}, defaults={"spark.sql.catalogImplementation": "hive"} if by_name else {})

@@ -7,11 +7,11 @@ from typing import Any
 
 from sparkhf.errors import UsageError
 from sparkhf.log import logger
-from sparkhf.settings.base import check
+from sparkhf.settings.base import parse_settings
 from sparkhf.settings.scoring import DoctorSettings
 from sparkhf.spark.cluster.connect import is_remote
 from sparkhf.spark.cluster.executors import on_executors
-from sparkhf.spark.cluster.node_report import NEEDED, survey
+from sparkhf.spark.cluster.node_report import NEEDED, describe_node
 from sparkhf.spark.cluster.resources import task_slots
 from sparkhf.spark.cluster.session import require_delta, spark_session
 
@@ -20,7 +20,7 @@ MUST_AGREE = ("torch", "transformers", "pydantic", "horovod")
 
 
 @dataclass(frozen=True)
-class Summary:
+class DoctorSummary:
     spark: str
     connect: bool
     slots: int
@@ -30,9 +30,9 @@ class Summary:
     problems: list[str]
 
 
-def doctor(**settings: Any) -> Summary:
-    check(DoctorSettings, settings)
-    spark, driver, problems = spark_session(), survey(), []
+def doctor(**settings: Any) -> DoctorSummary:
+    parse_settings(DoctorSettings, settings)
+    spark, driver, problems = spark_session(), describe_node(), []
     try:
         require_delta(spark)
     except UsageError as error:
@@ -40,7 +40,9 @@ def doctor(**settings: Any) -> Summary:
     has_delta, slots, executors = not problems, task_slots(spark), []
     try:
         # A task for each slot, each of which takes seconds, reaches every node.
-        executors = list({node["host"]: node for node in on_executors(spark, lambda _: survey(), slots)}.values())
+        executors = list(
+            {node["host"]: node for node in on_executors(spark, lambda _: describe_node(), slots)}.values()
+        )
     except Exception as error:  # noqa: BLE001 - whatever keeps Python from running there is the finding
         cause = next((line for line in reversed(str(error).splitlines()) if "Error" in line or "Exception" in line), "")
         problems.append(
@@ -54,7 +56,7 @@ def doctor(**settings: Any) -> Summary:
     how = " through Spark Connect, so no training" if is_remote(spark) else ""
     logger.info(f"Spark {spark.version}{how}; {slots} task slot(s); {'with' if has_delta else 'without'} Delta.")
     logger.info("\n".join(f"Problem: {problem}" for problem in problems) or "No problems were found.")
-    return Summary(spark.version, is_remote(spark), slots, has_delta, driver, executors, problems)
+    return DoctorSummary(spark.version, is_remote(spark), slots, has_delta, driver, executors, problems)
 
 
 def _described(node: dict[str, Any]) -> str:

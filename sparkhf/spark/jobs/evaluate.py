@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from sparkhf.log import log_warnings
-from sparkhf.settings.base import check
+from sparkhf.settings.base import parse_settings
 from sparkhf.settings.training import EvaluateSettings
 from sparkhf.spark.io.tables import job_session, read_input
-from sparkhf.spark.labels.labelled import open_labelled, select_labelled, settled
+from sparkhf.spark.labels.labelled import open_labelled, select_labelled, with_default_columns
 from sparkhf.spark.labels.measure import measure, problem_of
-from sparkhf.spark.udf.predict import ship_model
+from sparkhf.spark.udf.predict import deploy_model
 from sparkhf.tasks import trainable_task
 from sparkhf.tasks.objectives.metrics import Metrics
 
 
 @dataclass(frozen=True)
-class Summary:
+class EvaluateSummary:
     metrics: Metrics
     metric: str | None
     score: float | None
@@ -29,20 +29,20 @@ class Summary:
     warnings: list[str]
 
 
-def evaluate(model: Any = None, **settings: Any) -> Summary:
+def evaluate(model: Any = None, **settings: Any) -> EvaluateSummary:
     """Scores `input`, a labelled table or DataFrame, and returns the metrics.
 
     The settings are those of `sparkhf evaluate --help`, with underscores.
     """
     started = time.monotonic()
-    job = check(EvaluateSettings, settings if model is None else {"model": model, **settings})
+    job = parse_settings(EvaluateSettings, settings if model is None else {"model": model, **settings})
     if job.task:
         trainable_task(job.task)
     spark = job_session(job.input)
     source = read_input(spark, job.input)
-    shipped = ship_model(spark, job, job.prompt_options | job.model_dump(include={"threshold"}, exclude_none=True))
+    shipped = deploy_model(spark, job, job.prompt_options | job.model_dump(include={"threshold"}, exclude_none=True))
     trainable_task((task := shipped.task).name)
-    job = settled(job, source, task, shipped.defaults)
+    job = with_default_columns(job, source, task, shipped.defaults)
     selected = select_labelled(source, job, task)
     # The model settles what the table alone leaves open.
     reading = {"problem": job.problem or problem_of(task)}
@@ -50,13 +50,13 @@ def evaluate(model: Any = None, **settings: Any) -> Summary:
         reading["minus_one"] = "label"
     with open_labelled(selected, job.model_copy(update=reading), source.name) as labelled:
         measured = measure(labelled, shipped, job.metric)
-    return Summary(
+    return EvaluateSummary(
         metrics=measured.metrics,
         metric=job.metric,
         score=measured.metrics[job.metric] if job.metric else None,
         rows=measured.rows,
         unlabelled=labelled.unlabelled,
-        errors=measured.errors + labelled.textless,
+        errors=measured.errors + labelled.rows_without_input,
         truncated=measured.truncated,
         seconds=round(time.monotonic() - started, 1),
         model=shipped.name,

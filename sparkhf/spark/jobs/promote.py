@@ -8,15 +8,15 @@ from pyspark.sql import SparkSession
 
 from sparkhf.errors import UsageError
 from sparkhf.log import log_warnings, logger
-from sparkhf.models.mlflow.registry import URI, RegisteredModel, check_alias
-from sparkhf.settings.base import check
+from sparkhf.models.mlflow.registry import MODEL_URI, RegisteredModel, check_alias
+from sparkhf.settings.base import parse_settings
 from sparkhf.settings.model import ModelSettings
 from sparkhf.settings.training import PromoteSettings, TrainSettings
 from sparkhf.spark.io.tables import Input, Table, job_session, read_input
-from sparkhf.spark.labels.classes import names_for
-from sparkhf.spark.labels.labelled import Labelled, open_labelled, select_labelled, settled
+from sparkhf.spark.labels.classes import validation_label_names
+from sparkhf.spark.labels.labelled import LabelledRows, open_labelled, select_labelled, with_default_columns
 from sparkhf.spark.labels.measure import measure, problem_of
-from sparkhf.spark.udf.predict import ShippedModel, ship_model
+from sparkhf.spark.udf.predict import DeployedModel, deploy_model
 from sparkhf.tasks import trainable_task
 from sparkhf.tasks.base import Task
 from sparkhf.tasks.objectives.metrics import improvement
@@ -46,14 +46,14 @@ def promote(model: Any = None, **settings: Any) -> Promotion:
 
     The settings are those of `sparkhf promote --help`, with underscores.
     """
-    job = check(PromoteSettings, settings if model is None else {"model": model, **settings})
+    job = parse_settings(PromoteSettings, settings if model is None else {"model": model, **settings})
     check_alias(job.alias)
-    uri = URI.fullmatch(job.model)
+    uri = MODEL_URI.fullmatch(job.model)
     in_uri = (uri["version"], uri["alias"]) if uri else (None, None)
     if any(in_uri) and (job.version or job.rollback):
         raise UsageError(f'{job.model} names a version. With "version" or "rollback", give the model\'s name alone.')
     registered = RegisteredModel(uri["name"] if uri else job.model)
-    holder = registered.holder(job.alias)
+    holder = registered.version_with_alias(job.alias)
     version = (
         _previous(registered, job.alias, holder)
         if job.rollback
@@ -72,9 +72,13 @@ def promote(model: Any = None, **settings: Any) -> Promotion:
     source, own = _validation_table(job, record, promotion.model_uri)
     shipped = _shipped(source.rows.sparkSession, promotion.model_uri, job.trust_remote_code)
     trainable_task((task := shipped.task).name)
-    job = settled(job, source, task, {})
+    job = with_default_columns(job, source, task, {})
     selected, recorded_names = select_labelled(source, job, task, own.get("group", ())), record.get("label_names", [])
-    names = (job.label_names or recorded_names) if own else names_for(selected, job.label_names, recorded_names)
+    names = (
+        (job.label_names or recorded_names)
+        if own
+        else validation_label_names(selected, job.label_names, recorded_names)
+    )
     with open_labelled(selected, job.model_copy(update={"label_names": names}), source.name) as rows:
         rows = rows.split(own["fraction"])[1] if own.get("fraction") else rows
         measured = measure(rows, shipped, job.metric, may_guess=False)
@@ -86,8 +90,8 @@ def promote(model: Any = None, **settings: Any) -> Promotion:
 def challenge(
     registered: RegisteredModel,
     promotion: Promotion,
-    rows: Labelled,
-    challenger: ShippedModel,
+    rows: LabelledRows,
+    challenger: DeployedModel,
     job: PromoteSettings | TrainSettings,
 ) -> Promotion:
     """Scores the holder on the `rows` that gave the promotion its score, and moves the alias if the holder loses."""
@@ -131,8 +135,8 @@ def _previous(registered: RegisteredModel, alias: str, holder: int | None) -> in
     return previous
 
 
-def _shipped(spark: SparkSession, uri: str, trust_remote_code: bool) -> ShippedModel:
-    return ship_model(spark, ModelSettings(model=uri, trust_remote_code=trust_remote_code), {})
+def _shipped(spark: SparkSession, uri: str, trust_remote_code: bool) -> DeployedModel:
+    return deploy_model(spark, ModelSettings(model=uri, trust_remote_code=trust_remote_code), {})
 
 
 def _replaced_version_warnings(source: Input, recorded: Mapping[str, Any]) -> list[str]:

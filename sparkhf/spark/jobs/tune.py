@@ -10,17 +10,17 @@ from typing import Any
 
 from sparkhf.errors import RankError, UsageError, first_line, require
 from sparkhf.log import log_warnings, logger
-from sparkhf.settings.base import check
+from sparkhf.settings.base import parse_settings
 from sparkhf.settings.training import TuneSettings
 from sparkhf.spark.cluster.resources import scheduled_slots
 from sparkhf.spark.cluster.session import is_local
-from sparkhf.spark.jobs.train.training_job import Summary, TrainingJob
-from sparkhf.tracking.plots import curves_picture
-from sparkhf.tracking.run_logger import Logbook
+from sparkhf.spark.jobs.train.training_job import TrainingJob, TrainSummary
+from sparkhf.tracking.plots import plot_trial_curves
+from sparkhf.tracking.run_logger import RunLogger
 from sparkhf.training.rank_entry import train_on_rank
-from sparkhf.training.spec import Recipe
+from sparkhf.training.spec import TrainingSpec
 from sparkhf.tuning.search import Search, Trial
-from sparkhf.tuning.space import Space
+from sparkhf.tuning.space import SearchSpace
 
 SECONDS_BETWEEN_LOOKS = 0.2
 # A lost executor is no fault of a trial's settings; a lack of memory is, and comes again.
@@ -40,7 +40,7 @@ class TrialSummary:
 
 
 @dataclass(frozen=True)
-class TuneSummary(Summary):
+class TuneSummary(TrainSummary):
     best: dict[str, Any]
     trials: list[TrialSummary]
 
@@ -51,8 +51,8 @@ def tune(model: Any = None, **settings: Any) -> TuneSummary:
     The settings are those of `sparkhf tune --help`, with underscores.
     """
     given = settings if model is None else {"model": model, **settings}
-    asked = check(TuneSettings, given)
-    space = Space(asked)
+    asked = parse_settings(TuneSettings, given)
+    space = SearchSpace(asked)
     require("optuna", "A search", extra="tune")
     with ExitStack() as stack:
         job = TrainingJob(asked, stack)
@@ -65,23 +65,23 @@ def tune(model: Any = None, **settings: Any) -> TuneSummary:
             # Nothing is worth keeping, and a run that finds these failures would not try again.
             (shared.run.path / "state.json").unlink()
             raise UsageError(f"All {len(search.trials)} trials failed. The first: {search.trials[0].error}")
-        best, summaries = trials.recipe(ranking[0]), trials.report(ranking)
-        trials.logbook.log_settings(job.described(best.settings))
-        summary = job.finish(best, trials.logbook, trials.resumed_from)
+        best, summaries = trials.spec(ranking[0]), trials.report(ranking)
+        trials.run_logger.log_settings(job.described(best.settings))
+        summary = job.finish(best, trials.run_logger, trials.resumed_from)
         return TuneSummary(**vars(summary), best=space.settings_at(ranking[0].point), trials=summaries)
 
 
 class Trials:
     """Only the launches run in threads. Optuna and MLflow are called from this one."""
 
-    def __init__(self, job: TrainingJob, shared: Recipe, search: Search, logbook: Logbook) -> None:
-        self.job, self.shared, self.search, self.logbook = job, shared, search, logbook
-        self.recipes: dict[int, Recipe] = {}
-        self.books: dict[int, Logbook] = {}
+    def __init__(self, job: TrainingJob, shared: TrainingSpec, search: Search, run_logger: RunLogger) -> None:
+        self.job, self.shared, self.search, self.run_logger = job, shared, search, run_logger
+        self.recipes: dict[int, TrainingSpec] = {}
+        self.books: dict[int, RunLogger] = {}
         self.running: dict[int, Future[None]] = {}
         self.resumed_from = sum(search.folder(trial).state().step for trial in search.trials)
 
-    def recipe(self, trial: Trial) -> Recipe:
+    def spec(self, trial: Trial) -> TrainingSpec:
         if trial.number not in self.recipes:
             job, shared, own = self.job, self.shared, self.search.space.settings_at(trial.point)
             objective = shared.objective
@@ -106,7 +106,7 @@ class Trials:
                 while True:
                     while len(self.running) < at_once and (new := waiting.pop(0) if waiting else search.new_trial()):
                         self._book(new)
-                        self.running[new.number] = pool.submit(self._fit, self.recipe(new), len(new.scores))
+                        self.running[new.number] = pool.submit(self._fit, self.spec(new), len(new.scores))
                     if not self.running:
                         return
                     time.sleep(SECONDS_BETWEEN_LOOKS)
@@ -118,35 +118,35 @@ class Trials:
                     with suppress(UsageError):
                         self.books[number].end_trial("interrupted", "KILLED")
 
-    def _fit(self, recipe: Recipe, judged: int) -> None:
-        run = recipe.run
+    def _fit(self, spec: TrainingSpec, judged: int) -> None:
+        run = spec.run
         run.path.mkdir(exist_ok=True)
         run.attempt.mkdir()
-        run.allow(judged, True)
+        run.send_verdict(judged, True)
         for tries_left in reversed(range(TRIES)):
             (notes := run.attempt / f"ranks-{tries_left}").mkdir()
             try:
                 if not run.state().finished:
-                    self.launch.run(self.job.spark, partial(train_on_rank, recipe), notes)
+                    self.launch.run(self.job.spark, partial(train_on_rank, spec), notes)
                 return
             except RankError:
                 if not tries_left:
                     raise
 
     def _follow(self, trial: Trial) -> None:
-        recipe, launched, search = self.recipes[trial.number], self.running[trial.number], self.search
+        spec, launched, search = self.recipes[trial.number], self.running[trial.number], self.search
         if not search.run.attempt.exists():
             raise UsageError(
                 "Another search with the same data and settings took this one over, or its folder is gone."
             )
         has_ended = launched.done()  # before the state is read, which is then the last
-        if len((state := recipe.run.state()).epochs) > len(trial.scores) and recipe.run.attempt.exists():
+        if len((state := spec.run.state()).epochs) > len(trial.scores) and spec.run.attempt.exists():
             search.judge(trial, state)
-            recipe.run.allow(len(trial.scores), trial.status == "running")
+            spec.run.send_verdict(len(trial.scores), trial.status == "running")
             score = "undefined" if trial.scores[-1] is None else f"{trial.scores[-1]:.4f}"
             logger.info(f"{self._name(trial)}, epoch {len(trial.scores)}: validation {trial.metric} {score}")
             with suppress(UsageError):  # A tracking server's hiccup does not end the search.
-                self.books[trial.number].log_curves(state, recipe.epoch_steps)
+                self.books[trial.number].log_curves(state, spec.epoch_steps)
         if not has_ended:
             return
         try:
@@ -170,15 +170,15 @@ class Trials:
         shown = (f"{name} {value:.3g}" if isinstance(value, float) else f"{name} {value}" for name, value in own)
         return f"Trial {trial.number} ({', '.join(shown)})"
 
-    def _book(self, trial: Trial) -> Logbook:
+    def _book(self, trial: Trial) -> RunLogger:
         if trial.number not in self.books:
-            self.books[trial.number] = self.logbook.start_trial(self._name(trial), self.job.key)
-            self.books[trial.number].log_settings(self.job.described(self.recipe(trial).settings))
+            self.books[trial.number] = self.run_logger.start_trial(self._name(trial), self.job.key)
+            self.books[trial.number].log_settings(self.job.described(self.spec(trial).settings))
         return self.books[trial.number]
 
     def _close_book(self, trial: Trial) -> None:
-        recipe, book = self.recipe(trial), self._book(trial)
-        book.log_curves(recipe.run.state(), recipe.epoch_steps)
+        spec, book = self.spec(trial), self._book(trial)
+        book.log_curves(spec.run.state(), spec.epoch_steps)
         book.end_trial(trial.status, MLFLOW_STATUS[trial.status])
 
     def report(self, ranking: list[Trial]) -> list[TrialSummary]:
@@ -199,6 +199,6 @@ class Trials:
         table |= {metric: [one.score for one in summaries], "error": [one.error for one in summaries]}
         failed = [trial for trial in self.search.trials if trial.status == "failed"]
         curves = {self._name(trial): trial.scores for trial in (*ranking, *failed)}
-        self.logbook.log_search(table, curves_picture(curves, metric))
+        self.run_logger.log_search(table, plot_trial_curves(curves, metric))
         self.job.warnings += log_warnings(f"{self._name(trial)} failed. {trial.error}" for trial in failed)
         return summaries

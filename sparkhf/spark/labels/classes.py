@@ -9,9 +9,9 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 from pyspark.sql import types as kinds
 
-from sparkhf.errors import UsageError, some
+from sparkhf.errors import UsageError, quote_names
 from sparkhf.settings.training import LabelSettings
-from sparkhf.spark.io.columns import trimmed
+from sparkhf.spark.io.columns import trim_to_null
 from sparkhf.spark.io.label_metadata import names_in_metadata
 
 MAX_LABELS = 50_000
@@ -33,12 +33,12 @@ class Labels:
     given_names: list[str] = field(default_factory=list)  # by the setting or the column's metadata
 
 
-def names_for(rows: DataFrame, asked: list[str], trained_with: list[str]) -> list[str]:
+def validation_label_names(rows: DataFrame, asked: list[str], trained_with: list[str]) -> list[str]:
     """The setting "label_names" for validation rows: numbers mean what they did in training, unless they have names."""
     return asked or ([] if names_in_metadata(rows.schema["label"]) else trained_with)
 
 
-def looked_up(key: Column, mapping: Mapping[str, str]) -> Column:
+def map_values(key: Column, mapping: Mapping[str, str]) -> Column:
     """`mapping` has every key. Spark searches a map entry by entry, so the usual ones do without."""
     if all(old == new for old, new in mapping.items()):
         return key
@@ -87,7 +87,7 @@ def read_labels(rows: DataFrame, settings: LabelSettings, owner: str) -> Labels:
             f'{what} has over {MAX_LABELS:,} different labels. If they are amounts, set "problem" to regression.'
         )
     if isinstance(kind, kinds.FractionalType) and (odd := [key for key in keys if not NUMERAL.fullmatch(key)]):
-        raise UsageError(f"{what} holds {some(sorted(odd), 3)}, and classes must be whole numbers.")
+        raise UsageError(f"{what} holds {quote_names(sorted(odd), 3)}, and classes must be whole numbers.")
 
     negatives = {key for key in keys if NUMERAL.fullmatch(key) and int(key) < 0}
     minus_one = _meaning_of_minus_one(settings, others_negative=bool(negatives - {GLUE_UNLABELLED}))
@@ -101,7 +101,7 @@ def read_labels(rows: DataFrame, settings: LabelSettings, owner: str) -> Labels:
                 f'{what} holds -1, which is taken for unlabelled. If it is a class, set "minus_one" to label.'
             )
     name_of, numbers = _name(keys, names, kind, what)
-    value = sql.transform(key, lambda each: looked_up(each, name_of)) if is_array else looked_up(key, name_of)
+    value = sql.transform(key, lambda each: map_values(each, name_of)) if is_array else map_values(key, name_of)
     ordered = list(name_of.values())
     return Labels(problem, value, minus_one, ordered, numbers, warnings + list(_slips(list(name_of), what)), names)
 
@@ -109,8 +109,8 @@ def read_labels(rows: DataFrame, settings: LabelSettings, owner: str) -> Labels:
 def _key(cell: Column, kind: kinds.DataType) -> Column:
     """A class as text, or null for none."""
     if isinstance(kind, kinds.FractionalType):
-        return sql.when(~sql.isnan(cell), sql.regexp_replace(trimmed(cell), r"\.0*$", ""))
-    return trimmed(cell)
+        return sql.when(~sql.isnan(cell), sql.regexp_replace(trim_to_null(cell), r"\.0*$", ""))
+    return trim_to_null(cell)
 
 
 def _is_multi_hot(rows: DataFrame, kind: kinds.DataType) -> bool:
@@ -137,7 +137,7 @@ def _name(keys: set[str], names: list[str], kind: kinds.DataType, what: str) -> 
         name_of = {key: key for key in names or sorted(keys, key=int if numerals else str)}
     if unnamed := sorted(keys - name_of.keys()):
         raise UsageError(
-            f"{what} holds {some(unnamed)}, which its {len(names)} label names do not cover: {some(names)}."
+            f"{what} holds {quote_names(unnamed)}, which its {len(names)} label names do not cover: {quote_names(names)}."
         )
     if booleans:
         return name_of, {name: number for number, name in enumerate(name_of.values())}
@@ -150,10 +150,10 @@ def _slips(keys: Sequence[str], what: str) -> Iterator[str]:
     if twins := [key for key in keys if last[key.casefold()] != key]:
         yield f'{what} holds both "{twins[0]}" and "{last[twins[0].casefold()]}", which count as two classes.'
     if blanks := [key for key in keys if re.fullmatch("#?n/a|nan|null", key, re.IGNORECASE)]:
-        yield f"{what} holds {some(blanks)}, which counts as a class. If it means no label, make it null."
+        yield f"{what} holds {quote_names(blanks)}, which counts as a class. If it means no label, make it null."
     words = [key for key in keys if not re.fullmatch(r"[+-]?[0-9]*[.,]?[0-9]+", key)]
     if 0 < len(words) < len(keys) / 2:
-        yield f"{what} holds mostly numbers, but also {some(words, 3)}. So it is text, and each value is a class."
+        yield f"{what} holds mostly numbers, but also {quote_names(words, 3)}. So it is text, and each value is a class."
 
 
 def _meaning_of_minus_one(settings: LabelSettings, others_negative: bool) -> str:
@@ -166,7 +166,7 @@ def _numbers(rows: DataFrame, settings: LabelSettings, what: str) -> Labels:
     text = sql.trim(sql.col("label").cast("string"))
     number = sql.expr("try_cast(label AS double)")
     if wrong := rows.where((number.isNull() & (text != "")) | (sql.abs(number) == float("inf"))).take(1):
-        raise UsageError(f"{what} holds {some([str(wrong[0].label)])}, and regression needs finite numbers.")
+        raise UsageError(f"{what} holds {quote_names([str(wrong[0].label)])}, and regression needs finite numbers.")
     value = sql.when(~sql.isnan(number), number)
     facts = rows.agg(
         sql.bool_or((value < 0) & (value != -1)),

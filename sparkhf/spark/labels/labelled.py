@@ -10,8 +10,8 @@ from pyspark.sql import functions as sql
 
 from sparkhf.errors import UsageError
 from sparkhf.settings.training import LabelSettings
-from sparkhf.spark.cluster.caching import kept
-from sparkhf.spark.io.cells import holds_words, input_cells, usual_names
+from sparkhf.spark.cluster.caching import cached
+from sparkhf.spark.io.cells import default_columns, holds_words, input_cells
 from sparkhf.spark.io.columns import column_or_none, find_column
 from sparkhf.spark.io.tables import Input
 from sparkhf.spark.labels.classes import Labels, read_labels, read_targets
@@ -28,14 +28,14 @@ S = TypeVar("S", bound=LabelSettings)
 
 
 @dataclass(frozen=True)
-class Labelled:
+class LabelledRows:
     rows: DataFrame  # the cells in `texts`, `label` as Labels gives it, and `lot`, a number below HASH_RANGE
     texts: list[str]
     labels: Labels
     unlabelled: int
-    textless: int
+    rows_without_input: int
 
-    def split(self, fraction: float) -> tuple["Labelled", "Labelled"]:
+    def split(self, fraction: float) -> tuple["LabelledRows", "LabelledRows"]:
         """The rows to train on, and those held out."""
         held_out = sql.col("lot") < round(fraction * HASH_RANGE)
         return replace(self, rows=self.rows.where(~held_out)), replace(self, rows=self.rows.where(held_out))
@@ -49,12 +49,12 @@ class Labelled:
         return dict(self.rows.select(label.alias("name")).groupBy("name").count().collect())
 
 
-def settled(job: S, source: Input, task: type[Task] | Task, trained: Mapping[str, Any]) -> S:
+def with_default_columns(job: S, source: Input, task: type[Task] | Task, trained: Mapping[str, Any]) -> S:
     """With the columns that the user has not named: those that the model was `trained` on, or the task's usual."""
     labels = [[name] for name in (trained.get("label"), *task.usual_labels) if name]
     usual = {
-        "column": usual_names(source, [trained.get("column"), *task.columns.usual]),
-        "label": usual_names(source, labels)[0],
+        "column": default_columns(source, [trained.get("column"), *task.columns.usual]),
+        "label": default_columns(source, labels)[0],
     }
     if task.problem == "generation" and column_or_none(source, str(usual["label"])) is None:
         usual["label"] = WHOLE
@@ -99,9 +99,9 @@ def _lot(texts: Sequence[Column], groups: Sequence[Column]) -> Column:
 
 
 @contextmanager
-def open_labelled(selected: DataFrame, settings: LabelSettings, owner: str) -> Iterator[Labelled]:
+def open_labelled(selected: DataFrame, settings: LabelSettings, owner: str) -> Iterator[LabelledRows]:
     """Reads what `select_labelled` gave, once for the whole block."""
-    with kept(selected):
+    with cached(selected):
         texts = [name for name in selected.columns if name.startswith("text")]
         labels = READERS.get(settings.problem or "", read_labels)(selected, settings, owner)
         rows = selected.withColumn("label", labels.value)
@@ -115,4 +115,4 @@ def open_labelled(selected: DataFrame, settings: LabelSettings, owner: str) -> I
                 f"No row of {owner} has both text and a label: {unlabelled:,} are unlabelled (null or -1), and "
                 f"{textless:,} more have no text."
             )
-        yield Labelled(rows.where(has_label & has_text), texts, labels, unlabelled, textless)
+        yield LabelledRows(rows.where(has_label & has_text), texts, labels, unlabelled, textless)

@@ -11,16 +11,16 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 
-from sparkhf.errors import UsageError, some
+from sparkhf.errors import UsageError, quote_names
 from sparkhf.progress import progress
-from sparkhf.spark.cluster.caching import kept
+from sparkhf.spark.cluster.caching import cached
 from sparkhf.spark.cluster.resources import task_count, task_slots
-from sparkhf.spark.labels.classes import Labels, looked_up
-from sparkhf.spark.labels.labelled import NAMELESS, Labelled
+from sparkhf.spark.labels.classes import Labels, map_values
+from sparkhf.spark.labels.labelled import NAMELESS, LabelledRows
 from sparkhf.spark.labels.ranks import with_rank
-from sparkhf.spark.udf.counting import add_from, tally_counter
-from sparkhf.spark.udf.predict import ShippedModel
-from sparkhf.spark.udf.worker_errors import workers_usage_errors
+from sparkhf.spark.udf.counting import collect_metrics, metrics_accumulator
+from sparkhf.spark.udf.predict import DeployedModel
+from sparkhf.spark.udf.worker_errors import unwrap_worker_errors
 from sparkhf.tasks import trainable_task
 from sparkhf.tasks.base import Task
 from sparkhf.tasks.classifier import Classifier
@@ -49,7 +49,9 @@ def problem_of(task: Task) -> str:
     return str(task.problem)
 
 
-def measure(labelled: Labelled, model: ShippedModel, metric: str | None = None, may_guess: bool = True) -> Measured:
+def measure(
+    labelled: LabelledRows, model: DeployedModel, metric: str | None = None, may_guess: bool = True
+) -> Measured:
     """`metric` is checked before any row is scored, and so is whether the labels can only be guessed at."""
     task, problem = model.task, labelled.labels.problem
     trainable_task(task.name)
@@ -63,43 +65,45 @@ def measure(labelled: Labelled, model: ShippedModel, metric: str | None = None, 
                 raise UsageError(f'{model.name} has other labels, and it is a guess if {guess}. Give "label_names".')
             warnings.append(f'No label has the name of one of the model\'s, so {guess}. If not, give "label_names".')
         if unknown := [name for name in theirs.values() if name not in task.labels]:
-            warnings.append(f"{model.name} has no label {some(unknown)}, so those rows count as wrong.")
+            warnings.append(f"{model.name} has no label {quote_names(unknown)}, so those rows count as wrong.")
         label = _renamed(label, problem, theirs)
     if metric is not None:
         metrics.check_metric(metric, problem, task.labels)
 
     spark, total = rows.sparkSession, rows.count()
-    counter = tally_counter(spark, shows_warnings=False)
+    counter = metrics_accumulator(spark, shows_warnings=False)
     result = _results(model, labelled, counter)
     spread = rows.repartition(task_count(total, task_slots(spark)))
-    with kept(spread.select(label.alias("true"), result.alias("result")).select("true", "result.*")) as scored:
-        with progress("Evaluating", total, lambda: counter.value.counts["rows"]), workers_usage_errors():
+    with cached(spread.select(label.alias("true"), result.alias("result")).select("true", "result.*")) as scored:
+        with progress("Evaluating", total, lambda: counter.value.counts["rows"]), unwrap_worker_errors():
             errors, truncated = scored.agg(sql.count("error"), sql.count_if("truncated")).collect()[0]
-            add_from(counter, scored)
+            collect_metrics(counter, scored)
         if errors == total:
             raise UsageError(f"No row could be scored. {scored.take(1)[0].error}")
         measured, confusion = ADD_UP[problem](scored.where(sql.col("error").isNull()), task.labels)
     return Measured(measured, confusion, total - errors, errors, truncated, warnings + sorted(counter.value.warnings))
 
 
-def _results(model: ShippedModel, labelled: Labelled, counter: Any) -> Column:
+def _results(model: DeployedModel, labelled: LabelledRows, counter: Any) -> Column:
     texts, problem = list(map(sql.col, labelled.texts)), labelled.labels.problem
     if not model.task.generates:
-        return model.udf(deterministic=False, tally=counter)(*texts)
+        return model.udf(deterministic=False, worker_metrics=counter)(*texts)
     require_metrics(problem)
     writes = bool(metrics.OF_TEXTS[problem])
-    likelihood = model.for_likelihood().udf(True, None if writes else counter, own_columns=1)(*texts, sql.col("label"))
+    likelihood = model.for_likelihood().udf(True, None if writes else counter, extra_columns=1)(
+        *texts, sql.col("label")
+    )
     return likelihood.withField("text", model.udf(False, counter)(*texts)["text"]) if writes else likelihood
 
 
 def _renamed(label: Column, problem: str, names: Mapping[str, str]) -> Column:
     if problem == "entities":
-        spans = sql.transform(label["spans"], lambda span: span.withField("label", looked_up(span["label"], names)))
+        spans = sql.transform(label["spans"], lambda span: span.withField("label", map_values(span["label"], names)))
         return label.withField("spans", spans)
     return (
-        sql.transform(label, lambda name: looked_up(name, names))
+        sql.transform(label, lambda name: map_values(name, names))
         if problem == "multi-label"
-        else looked_up(label, names)
+        else map_values(label, names)
     )
 
 
@@ -118,7 +122,7 @@ def match_labels(labels: Labels, present: Sequence[str], known: Sequence[str]) -
     best = max(ways, key=lambda way: sum(match is not None for match in way.values()))
     if present and not any(best.values()):
         raise UsageError(
-            f"The table's labels ({some(present)}) are not the model's ({some(known)}). Rename them or, where they "
+            f"The table's labels ({quote_names(present)}) are not the model's ({quote_names(known)}). Rename them or, where they "
             'are numbers, give the model\'s name for each with "label_names".'
         )
     return {name: match or name for name, match in best.items()}
@@ -131,7 +135,7 @@ def _guess(labels: Labels, theirs: Mapping[str, str]) -> str | None:
         for name, match in sorted(theirs.items())
         if match.casefold() != name.casefold() and match.removeprefix("LABEL_") != str(labels.numbers[name])
     ]
-    return f"they are read in the model's order, {some(guessed, 4)}" if guessed else None
+    return f"they are read in the model's order, {quote_names(guessed, 4)}" if guessed else None
 
 
 def _surprise(probability: Column, least: float) -> Column:
@@ -186,7 +190,7 @@ def _compared(scored: DataFrame, objective: SpanObjective | Texts) -> Counter[An
     def count(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         outcomes = Counter[Any]()
         for row in (row for batch in batches for row in batch.to_pylist()):
-            outcomes.update(objective.compare(row, row["true"]))
+            outcomes.update(objective.row_outcomes(row, row["true"]))
         yield pa.RecordBatch.from_pydict({"counts": [json.dumps(list(outcomes.items()))]})
 
     total = Counter[Any]()
@@ -201,11 +205,11 @@ def _entities(scored: DataFrame, names: Sequence[str]) -> tuple[Metrics, Counts]
 
 
 def _answers(scored: DataFrame, names: Sequence[str]) -> tuple[Metrics, Counts]:
-    return Answers().measure(_compared(scored, Answers()), scored.count()), {}
+    return Answers().compute_metrics(_compared(scored, Answers()), scored.count()), {}
 
 
 def _texts(problem: str, scored: DataFrame, names: Sequence[str]) -> tuple[Metrics, Counts]:
-    return Texts(problem).measure(_compared(scored, Texts(problem)), 0), {}
+    return Texts(problem).compute_metrics(_compared(scored, Texts(problem)), 0), {}
 
 
 ADD_UP: dict[str, Callable[[DataFrame, Sequence[str]], tuple[Metrics, Counts]]] = {

@@ -11,8 +11,8 @@ from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as sql
 
 from sparkhf.spark.cluster.resources import task_slots
-from sparkhf.spark.labels.labelled import Labelled
-from sparkhf.spark.udf.worker_errors import workers_usage_errors
+from sparkhf.spark.labels.labelled import LabelledRows
+from sparkhf.spark.udf.worker_errors import unwrap_worker_errors
 from sparkhf.tasks.objectives.classification import Objective
 from sparkhf.training.shards import Shards, ShardWriter
 from sparkhf.training.spec import StartingModel
@@ -22,13 +22,13 @@ LEAST_SHARD_ROWS, MOST_SHARD_ROWS = 10_000, 250_000
 EPOCH_VALIDATION_ROWS = 100_000
 
 
-def _with_digest(labelled: Labelled) -> DataFrame:
+def _with_digest(labelled: LabelledRows) -> DataFrame:
     label = sql.array_sort("label") if labelled.labels.problem == "multi-label" else sql.col("label")
     cells = sql.to_json(sql.struct(*labelled.texts, label.alias("label")))
     return labelled.rows.select(*labelled.texts, "label", sql.sha2(cells, 256).alias("digest"))
 
 
-def survey(labelled: Labelled) -> tuple[int, str]:
+def count_and_fingerprint(labelled: LabelledRows) -> tuple[int, str]:
     """The number of rows, and a fingerprint of them that their order and file layout do not change."""
     number = sql.conv(sql.substring("digest", 1, 15), 16, 10).cast("decimal(20,0)")
     rows, total = _with_digest(labelled).agg(sql.count("*"), sql.sum(number)).collect()[0]
@@ -36,7 +36,7 @@ def survey(labelled: Labelled) -> tuple[int, str]:
 
 
 def write_shards(
-    labelled: Labelled, rows: int, model: StartingModel, objective: Objective, folder: Path, to_validate: bool
+    labelled: LabelledRows, rows: int, model: StartingModel, objective: Objective, folder: Path, to_validate: bool
 ) -> tuple[Shards, Counter[str]]:
     """Writes the rows, or a sample of very many to validate on, in a random order that only their content decides."""
 
@@ -53,7 +53,7 @@ def write_shards(
         placed, rows = placed.where(sql.pmod("place", sql.lit(rows)) < EPOCH_VALIDATION_ROWS), EPOCH_VALIDATION_ROWS
     files = max(1, min(task_slots(placed.sparkSession), rows // LEAST_SHARD_ROWS), -(-rows // MOST_SHARD_ROWS))
     ordered = placed.repartitionByRange(files, "place", "digest").sortWithinPartitions("place", "digest")
-    with workers_usage_errors():
+    with unwrap_worker_errors():
         written = ordered.select(*labelled.texts, "label").mapInArrow(write, "report string").collect()
     reports = sorted(json.loads(row.report) for row in written)
     shards = Shards([(folder / name, counts["lines"]) for _, name, counts in reports if counts.get("lines")])

@@ -8,12 +8,12 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 from pyspark.sql import types as kinds
 
-from sparkhf.errors import UsageError, some
+from sparkhf.errors import UsageError, quote_names
 from sparkhf.settings.training import LabelSettings
-from sparkhf.spark.io.columns import trimmed
+from sparkhf.spark.io.columns import trim_to_null
 from sparkhf.spark.io.label_metadata import names_in_metadata
 from sparkhf.spark.labels.classes import MAX_LABELS, Labels
-from sparkhf.tasks.inputs.tags import chunks
+from sparkhf.tasks.inputs.tags import entity_spans
 
 # `words` has where each word starts, and where one more would; it is null for character spans.
 ENTITIES = "struct<spans:array<struct<start:int,end:int,label:string>>,words:array<int>>"
@@ -41,7 +41,7 @@ def read_entities(rows: DataFrame, settings: LabelSettings, owner: str) -> Label
         raise UsageError(f"{what} has over {MAX_LABELS:,} kinds of entity.")
     folded = {label.casefold(): label for label in labels}
     twins = [label for label in labels if folded[label.casefold()] != label]
-    warnings = [f"{what} holds {some(twins)} in two letter cases, which count as two kinds."] if twins else []
+    warnings = [f"{what} holds {quote_names(twins)} in two letter cases, which count as two kinds."] if twins else []
     return Labels("entities", value, settings.minus_one, sorted(labels), warnings=warnings, given_names=names)
 
 
@@ -62,10 +62,10 @@ def _from_tags(rows: DataFrame, kind: kinds.DataType, names: Sequence[str], what
         if own is None or sizes is None:
             return None if own is None else ([], None)
         starts = [0, *accumulate(size + 1 for size in sizes)]
-        found = chunks([tags[each] for each in own])
+        found = entity_spans([tags[each] for each in own])
         return [(starts[first], starts[last + 1] - 1, name) for first, last, name in found], starts
 
-    labels = {name for tag in tags.values() for _, _, name in chunks([tag])}
+    labels = {name for tag in tags.values() for _, _, name in entity_spans([tag])}
     return sql.udf(as_spans, ENTITIES, useArrow=False)(label, lengths), labels
 
 
@@ -92,11 +92,11 @@ def _field(kind: kinds.StructType, names: Sequence[str]) -> str | None:
 
 def _from_spans(rows: DataFrame, kind: kinds.StructType, what: str) -> tuple[Column, set[str]]:
     if not ((name := _field(kind, LABEL_FIELDS)) and _field(kind, ["start"]) and _field(kind, ["end"])):
-        raise UsageError(f"{what} has the fields {some(kind.names)}, and an entity needs start, end and label.")
+        raise UsageError(f"{what} has the fields {quote_names(kind.names)}, and an entity needs start, end and label.")
 
     def as_span(given: Column) -> Column:
         places = (given[edge].cast("int").alias(edge) for edge in ("start", "end"))
-        return sql.struct(*places, trimmed(given[name]).alias("label"))
+        return sql.struct(*places, trim_to_null(given[name]).alias("label"))
 
     spans = sql.array_sort(sql.array_distinct(sql.transform(sql.array_compact("label"), as_span)))
     placed = rows.select(sql.length(sql.col("text0").cast("string")).alias("size"), spans.alias("spans")).dropna()
@@ -143,5 +143,5 @@ def read_answers(rows: DataFrame, settings: LabelSettings, owner: str) -> Labels
 
 def _answer(text: Column, start: Column | None) -> Column:
     return sql.struct(
-        trimmed(text).alias("text"), (sql.lit(None) if start is None else start).cast("int").alias("start")
+        trim_to_null(text).alias("text"), (sql.lit(None) if start is None else start).cast("int").alias("start")
     )

@@ -9,7 +9,7 @@ from typing import Any
 from pyspark.sql import SparkSession
 
 from sparkhf.distributed.network import own_address
-from sparkhf.distributed.rank_info import Seat
+from sparkhf.distributed.rank_info import RankInfo
 from sparkhf.distributed.supervisor import Assignment, supervise
 from sparkhf.spark.cluster.session import stays_on_loopback
 from sparkhf.spark.launchers.patches import patched, restoring_environment
@@ -56,7 +56,7 @@ def _run_rank(assignment: Assignment) -> None:
 
     rank, local_rank, local_size = (int(os.environ[f"HOROVOD_{name}"]) for name in ("RANK", "LOCAL_RANK", "LOCAL_SIZE"))
     gpu = next(iter(get_available_devices()), None)
-    supervise(assignment, Seat("horovod", rank, local_rank, gpu, local_size), os.environ)
+    supervise(assignment, RankInfo("horovod", rank, local_rank, gpu, local_size), os.environ)
 
 
 @contextmanager

@@ -4,13 +4,13 @@ import os
 
 from pyspark.sql import SparkSession
 
-from sparkhf.distributed.rank_info import Seat
+from sparkhf.distributed.rank_info import RankInfo
 from sparkhf.distributed.supervisor import Assignment, supervise
 from sparkhf.spark.cluster.resources import task_gpu
 
 
 def launch(spark: SparkSession, assignment: Assignment) -> None:
     def task(_: int) -> None:
-        supervise(assignment, Seat("single", gpu=task_gpu()), os.environ)
+        supervise(assignment, RankInfo("single", gpu=task_gpu()), os.environ)
 
     spark.sparkContext.parallelize([0], 1).foreach(task)

@@ -7,7 +7,7 @@ from typing import Any
 from pyspark import BarrierTaskContext
 from pyspark.sql import SparkSession
 
-from sparkhf.distributed.rank_info import Seat
+from sparkhf.distributed.rank_info import RankInfo
 from sparkhf.distributed.supervisor import Assignment, supervise
 from sparkhf.spark.cluster.resources import task_gpu
 from sparkhf.spark.cluster.session import stays_on_loopback
@@ -25,11 +25,11 @@ def launch(spark: SparkSession, assignment: Assignment) -> None:
     def run_rank(*_: Any) -> None:
         context = BarrierTaskContext.get()
         rank, hosts = context.partitionId(), [task.address.rpartition(":")[0] for task in context.getTaskInfos()]
-        seat = Seat("torch", rank, hosts[:rank].count(hosts[rank]), task_gpu(), hosts.count(hosts[rank]))
+        rank_info = RankInfo("torch", rank, hosts[:rank].count(hosts[rank]), task_gpu(), hosts.count(hosts[rank]))
         environment = {name: value for name, value in os.environ.items() if name != GPU_MASK}
         if (mask := environment.pop(f"SPARKHF_{GPU_MASK}", None)) is not None:
             environment[GPU_MASK] = mask
-        supervise(assignment, seat, {**environment, "MASTER_ADDR": "127.0.0.1"} if loopback else environment)
+        supervise(assignment, rank_info, {**environment, "MASTER_ADDR": "127.0.0.1"} if loopback else environment)
 
     class Distributor(distributor.TorchDistributor):
         def _get_spark_task_function(self, *arguments: Any, **keywords: Any) -> Callable[..., Any]:

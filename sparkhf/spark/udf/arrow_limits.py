@@ -8,7 +8,7 @@ ARROW_ROWS, ARROW_BYTES = (f"spark.sql.execution.arrow.max{what}PerBatch" for wh
 FILES_A_BATCH, BYTES_A_BATCH = 32, 64 << 20
 
 
-def bound_arrow_batches(spark: SparkSession) -> None:
+def limit_arrow_batches(spark: SparkSession) -> None:
     """Spark would hand a worker 10,000 files at once. What the user has set stays."""
     if int(spark.version.split(".")[0]) >= 4:
         if spark.sql(f"SET {ARROW_BYTES}").collect()[0].value in ("2147483647", "2147483647b"):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from sparkhf.errors import UsageError
-from sparkhf.tasks.base import MESSAGES, TURN, Columns
+from sparkhf.tasks.base import MESSAGE_FIELDS, MESSAGES, Columns
 from sparkhf.tasks.inputs import files, images
 
 if TYPE_CHECKING:
@@ -34,11 +34,14 @@ def _cell(cell: Any, columns: Columns) -> str | bytes:
         return " ".join(word or "" for word in cell)
     if is_array and columns.takes_messages and all(turn is None or isinstance(turn, dict) for turn in cell):
         turns = [{name.lower(): value for name, value in (turn or {}).items()} for turn in cell]
-        return MESSAGES + json.dumps([{name: turn.get(name) for name in TURN} for turn in turns], default=list).encode()
+        return (
+            MESSAGES
+            + json.dumps([{name: turn.get(name) for name in MESSAGE_FIELDS} for turn in turns], default=list).encode()
+        )
     given = f"a column of {'array' if is_array else type(cell).__name__} values"
     if columns.medium == "text":
         raise UsageError(f'The model takes text, and was given {given}. Cast it to "string".')
-    raise UsageError(f"The UDF was given {given}. {files.what_it_takes(columns.medium)}")
+    raise UsageError(f"The UDF was given {given}. {files.describe_accepted_files(columns.medium)}")
 
 
 def _from_struct(struct: pd.DataFrame, medium: str) -> list[str | bytes | None]:
@@ -55,4 +58,6 @@ def _from_struct(struct: pd.DataFrame, medium: str) -> list[str | bytes | None]:
         has_path = struct["path"].notna() if "path" in fields else [False] * len(struct)
         pairs = zip(_cells(struct[field], any_file), has_path, strict=True)
         return [files.ONLY_A_PATH if content is None and path else content for content, path in pairs]
-    raise UsageError(f"The UDF was given a struct of {', '.join(struct.columns)}. {files.what_it_takes(medium)}")
+    raise UsageError(
+        f"The UDF was given a struct of {', '.join(struct.columns)}. {files.describe_accepted_files(medium)}"
+    )

@@ -15,27 +15,27 @@ from pyspark.sql import SparkSession
 
 from sparkhf.engine.runtime import node_cache
 from sparkhf.errors import UsageError, first_line
-from sparkhf.models import Bundle
+from sparkhf.models import ResolvedModel
 from sparkhf.spark.cluster import compat
 from sparkhf.spark.cluster.connect import is_remote
 from sparkhf.spark.cluster.work_dir import shared_folder
 
-PIECE_BYTES = 64 << 20
+BLOCK_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
-class Shipment:
+class BroadcastModel:
     """Pickles to a few bytes a piece."""
 
     fingerprint: str
     size: int
-    pieces: dict[str, Any]  # for each file, where it is to be had
+    blocks: dict[str, Any]  # for each file, where it is to be had
 
     def stage(self) -> Path:
-        return node_cache.ensure(f"files-{self.fingerprint}", self._write)
+        return node_cache.get_or_create(f"files-{self.fingerprint}", self._write)
 
     def _write(self, folder: Path) -> None:
-        for name, source in self.pieces.items():
+        for name, source in self.blocks.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             self._fetch(source, folder / name)
 
@@ -44,57 +44,57 @@ class Shipment:
         shutil.copyfile(source, target)
 
 
-class _Broadcasts(Shipment):
+class _Broadcasts(BroadcastModel):
     def _fetch(self, source: Any, target: Path) -> None:
         with target.open("wb") as file:
-            for piece in source:
-                file.write(piece.value)
-                compat.release_value(piece)
+            for block in source:
+                file.write(block.value)
+                compat.release_value(block)
 
 
-class _Artifacts(Shipment):
+class _Artifacts(BroadcastModel):
     def _fetch(self, source: Any, target: Path) -> None:
         from pyspark import SparkFiles
 
         shutil.copyfile(Path(SparkFiles.getRootDirectory(), source), target)
 
 
-_shipped: WeakKeyDictionary[Any, dict[str, Shipment]] = WeakKeyDictionary()
+_shipped: WeakKeyDictionary[Any, dict[str, BroadcastModel]] = WeakKeyDictionary()
 
 
-def ship(spark: SparkSession, bundle: Bundle, work_dir: Any = None) -> Shipment:
+def broadcast_model(spark: SparkSession, resolved: ResolvedModel, work_dir: Any = None) -> BroadcastModel:
     """As broadcasts. Spark Connect has none, and there they go through `work_dir`, or else as session artifacts."""
     if is_remote(spark) and work_dir is not None:
-        return _through_folder(spark, bundle, work_dir)
+        return _through_folder(spark, resolved, work_dir)
     shipped = _shipped.setdefault(spark if is_remote(spark) else spark.sparkContext, {})
-    if bundle.fingerprint not in shipped:
-        shipped[bundle.fingerprint] = (_as_artifacts if is_remote(spark) else _as_broadcasts)(spark, bundle)
-    return shipped[bundle.fingerprint]
+    if resolved.fingerprint not in shipped:
+        shipped[resolved.fingerprint] = (_as_artifacts if is_remote(spark) else _as_broadcasts)(spark, resolved)
+    return shipped[resolved.fingerprint]
 
 
 @contextmanager
-def shipped_briefly(spark: SparkSession, bundle: Bundle) -> Iterator[Shipment]:
+def temporary_broadcast(spark: SparkSession, resolved: ResolvedModel) -> Iterator[BroadcastModel]:
     """For a model that is scored once. After an error, Spark's own cleaner takes the pieces."""
-    yield (shipment := _as_broadcasts(spark, bundle))
-    for pieces in shipment.pieces.values():
-        for piece in pieces:
-            piece.destroy()
+    yield (broadcast := _as_broadcasts(spark, resolved))
+    for blocks in broadcast.blocks.values():
+        for block in blocks:
+            block.destroy()
 
 
-def _as_broadcasts(spark: SparkSession, bundle: Bundle) -> Shipment:
-    pieces = {}
-    for name in bundle.files:
-        with (bundle.folder / name).open("rb") as file:
-            pieces[name] = [spark.sparkContext.broadcast(piece) for piece in iter(lambda: file.read(PIECE_BYTES), b"")]
-    return _Broadcasts(bundle.fingerprint, bundle.size, pieces)
+def _as_broadcasts(spark: SparkSession, resolved: ResolvedModel) -> BroadcastModel:
+    blocks = {}
+    for name in resolved.files:
+        with (resolved.folder / name).open("rb") as file:
+            blocks[name] = [spark.sparkContext.broadcast(block) for block in iter(lambda: file.read(BLOCK_BYTES), b"")]
+    return _Broadcasts(resolved.fingerprint, resolved.size, blocks)
 
 
-def _as_artifacts(spark: SparkSession, bundle: Bundle) -> Shipment:
+def _as_artifacts(spark: SparkSession, resolved: ResolvedModel) -> BroadcastModel:
     # A session's artifacts share one folder.
-    names = {name: f"sparkhf-{bundle.fingerprint[:24]}-{number}" for number, name in enumerate(bundle.files)}
+    names = {name: f"sparkhf-{resolved.fingerprint[:24]}-{number}" for number, name in enumerate(resolved.files)}
     with tempfile.TemporaryDirectory() as links:
         for name, own in names.items():
-            Path(links, own).symlink_to((bundle.folder / name).resolve())
+            Path(links, own).symlink_to((resolved.folder / name).resolve())
         try:
             spark.addArtifacts(*(str(Path(links, own)) for own in names.values()), file=True)
         except PySparkException as error:
@@ -102,16 +102,16 @@ def _as_artifacts(spark: SparkSession, bundle: Bundle) -> Shipment:
                 f'The Spark Connect server does not take the model\'s files: {first_line(error)} Set "work_dir" to a '
                 "folder that this process and the executors share, such as a Volume."
             ) from error
-    return _Artifacts(bundle.fingerprint, bundle.size, names)
+    return _Artifacts(resolved.fingerprint, resolved.size, names)
 
 
-def _through_folder(spark: SparkSession, bundle: Bundle, work_dir: Any) -> Shipment:
+def _through_folder(spark: SparkSession, resolved: ResolvedModel, work_dir: Any) -> BroadcastModel:
     """The copy stays, since a UDF may be run at any later time, and serves later sessions too."""
     with shared_folder(spark, work_dir) as shared:
-        paths = {name: shared / f"model-{bundle.fingerprint[:24]}" / name for name in bundle.files}
+        paths = {name: shared / f"model-{resolved.fingerprint[:24]}" / name for name in resolved.files}
         for name, path in paths.items():
-            is_whole = path.exists() and path.stat().st_size == (bundle.folder / name).stat().st_size
+            is_whole = path.exists() and path.stat().st_size == (resolved.folder / name).stat().st_size
             if not is_whole:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(bundle.folder / name, path.with_name(f".{uuid.uuid4().hex}.partial")).replace(path)
-    return Shipment(bundle.fingerprint, bundle.size, paths)
+                shutil.copyfile(resolved.folder / name, path.with_name(f".{uuid.uuid4().hex}.partial")).replace(path)
+    return BroadcastModel(resolved.fingerprint, resolved.size, paths)

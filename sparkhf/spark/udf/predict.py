@@ -14,20 +14,20 @@ from pyspark.sql import Column, SparkSession
 from pyspark.sql.functions import col, pandas_udf
 from pyspark.sql.types import DataType
 
-from sparkhf.engine.spec import Spec
-from sparkhf.engine.specify import specify
-from sparkhf.engine.worker_metrics import Tally
+from sparkhf.engine.spec import ModelSpec
+from sparkhf.engine.specify import build_spec
+from sparkhf.engine.worker_metrics import WorkerMetrics
 from sparkhf.errors import UsageError, first_line
-from sparkhf.models import Bundle, resolve
-from sparkhf.models.in_memory import GENERATING, own_task
+from sparkhf.models import ResolvedModel, resolve_model
+from sparkhf.models.in_memory import GENERATION_TASKS, builtin_task_for
 from sparkhf.settings.model import ModelSettings, UdfSettings
 from sparkhf.spark.cluster import compat
 from sparkhf.spark.cluster.executors import on_executors
 from sparkhf.spark.cluster.resources import gpu_share
 from sparkhf.spark.cluster.session import spark_session
-from sparkhf.spark.udf.arrow_limits import bound_arrow_batches
-from sparkhf.spark.udf.broadcast import Shipment, ship
-from sparkhf.spark.udf.counting import FIELD, RowCounter, tally_counter
+from sparkhf.spark.udf.arrow_limits import limit_arrow_batches
+from sparkhf.spark.udf.broadcast import BroadcastModel, broadcast_model
+from sparkhf.spark.udf.counting import METRICS_FIELD, ConnectAccumulator, metrics_accumulator
 from sparkhf.spark.udf.worker import Predictor
 from sparkhf.tasks.base import Task
 from sparkhf.tasks.builtin.any_pipeline import AnyPipeline
@@ -48,20 +48,22 @@ def predict_udf(model: Any, task: str | None = None, **options: Any) -> Callable
 def udf_and_task(options: dict[str, Any]) -> tuple[Callable[..., Column], Task]:
     settings, task_options = split_settings(UdfSettings, options)
     spark = spark_session()
-    shipped, counter = ship_model(spark, settings, task_options), tally_counter(spark)
-    shipped.try_out(spark, counter)
-    return shipped.udf(settings.deterministic, None if isinstance(counter, RowCounter) else counter), shipped.task
+    shipped, counter = deploy_model(spark, settings, task_options), metrics_accumulator(spark)
+    shipped.check_on_executor(spark, counter)
+    return shipped.udf(
+        settings.deterministic, None if isinstance(counter, ConnectAccumulator) else counter
+    ), shipped.task
 
 
 @dataclass(frozen=True)
-class ShippedModel:
+class DeployedModel:
     name: str
     task: Task
     defaults: Mapping[str, Any]
     result_type: str
     predictor: Predictor
 
-    def try_out(self, spark: SparkSession, tally: Any) -> None:
+    def check_on_executor(self, spark: SparkSession, worker_metrics: Any) -> None:
         """Only an executor can tell whether DeepSpeed or a GPU works. This spares the user a failed query's trace."""
         predictor = self.predictor
 
@@ -74,9 +76,9 @@ class ShippedModel:
         if predictor.spec.backend == "deepspeed" or predictor.spec.device == "cuda":
             if isinstance(report := on_executors(spark, load)[0], str):
                 raise UsageError(report)
-            tally.add(Tally.from_json(report))
+            worker_metrics.add(WorkerMetrics.from_json(report))
 
-    def for_likelihood(self) -> "ShippedModel":
+    def for_likelihood(self) -> "DeployedModel":
         """Of a generating model. It takes the target as one more column."""
         spec, fields = replace(self.predictor.spec, likelihood=True), ("loss", "tokens", *COMMON_FIELDS)
         predictor = replace(self.predictor, spec=spec, fields=fields)
@@ -84,11 +86,13 @@ class ShippedModel:
             self, predictor=predictor, result_type="struct<loss:double,tokens:long,truncated:boolean,error:string>"
         )
 
-    def udf(self, deterministic: bool, tally: Any = None, own_columns: int = 0) -> Callable[..., Column]:
-        in_rows = isinstance(tally, RowCounter)
-        predictor = replace(self.predictor, tally=None if in_rows else tally, own_columns=own_columns)
-        predictor = replace(predictor, tallies_in_rows=in_rows)
-        result_type = f"{self.result_type[:-1]},{FIELD}:string>" if in_rows else self.result_type
+    def udf(self, deterministic: bool, worker_metrics: Any = None, extra_columns: int = 0) -> Callable[..., Column]:
+        in_rows = isinstance(worker_metrics, ConnectAccumulator)
+        predictor = replace(
+            self.predictor, worker_metrics=None if in_rows else worker_metrics, extra_columns=extra_columns
+        )
+        predictor = replace(predictor, metrics_in_rows=in_rows)
+        result_type = f"{self.result_type[:-1]},{METRICS_FIELD}:string>" if in_rows else self.result_type
 
         # Spark reads the kind of UDF from these annotations. With several columns, a batch is a tuple of Series.
         def predict(batches: Iterator[pd.Series]) -> Iterator[pd.DataFrame]:
@@ -101,7 +105,7 @@ class ShippedModel:
         @functools.wraps(udf)
         def checked(*columns: Column | str) -> Column:
             predictor.check(len(columns))
-            if predictor.columns.by_name and not own_columns:
+            if predictor.columns.by_name and not extra_columns:
                 named = predictor.columns.ordered(columns)
                 return udf(*(_as_text(col(one) if isinstance(one, str) else one) for one in named))
             return udf(*columns)
@@ -114,13 +118,13 @@ def _as_text(column: Column) -> Column:
 
 
 @dataclass(frozen=True)
-class ReadyModel:
+class CheckedModel:
     """A model that is resolved and checked on the driver, and not yet sent anywhere."""
 
-    bundle: Bundle
-    spec: Spec
+    resolved: ResolvedModel
+    spec: ModelSpec
     task: Task
-    fails: bool  # on a row that cannot be scored
+    fail_on_error: bool  # on a row that cannot be scored
     work_dir: Any = None
 
     @property
@@ -131,27 +135,30 @@ class ReadyModel:
     def result_type(self) -> str:
         return f"struct<{','.join(f'{name}:{kind}' for name, kind in self.fields.items())}>"
 
-    def ship(self, spark: SparkSession, shipment: Shipment | None = None) -> ShippedModel:
-        shipment = shipment or ship(spark, self.bundle, self.work_dir)
+    def deploy(self, spark: SparkSession, broadcast: BroadcastModel | None = None) -> DeployedModel:
+        broadcast = broadcast or broadcast_model(spark, self.resolved, self.work_dir)
         columns, trained = self.task.columns, self.task.trained_columns
         if columns.medium != "text":
-            bound_arrow_batches(spark)
-        predictor = Predictor(self.spec, shipment, tuple(self.fields), columns, trained, self.fails, gpu_share(spark))
-        return ShippedModel(self.bundle.name, self.task, self.bundle.defaults, self.result_type, predictor)
+            limit_arrow_batches(spark)
+        predictor = Predictor(
+            self.spec, broadcast, tuple(self.fields), columns, trained, self.fail_on_error, gpu_share(spark)
+        )
+        return DeployedModel(self.resolved.name, self.task, self.resolved.defaults, self.result_type, predictor)
 
 
 @contextmanager
-def ready_model(settings: ModelSettings, task_options: Mapping[str, Any]) -> Iterator[ReadyModel]:
+def open_model(settings: ModelSettings, task_options: Mapping[str, Any]) -> Iterator[CheckedModel]:
     if "schema" in task_options:
         task_options = {**task_options, "schema": _as_json(task_options["schema"])}
     is_object = settings.task is None and not isinstance(settings.model, str)
     if is_object and (
-        "arguments" in task_options or ("schema" in task_options and own_task(settings.model) not in GENERATING)
+        "arguments" in task_options
+        or ("schema" in task_options and builtin_task_for(settings.model) not in GENERATION_TASKS)
     ):
         settings = settings.model_copy(update={"task": AnyPipeline.name})
-    with resolve(settings) as bundle:
-        yield ReadyModel(
-            bundle, *specify(bundle, settings, task_options), settings.on_error == "fail", settings.work_dir
+    with resolve_model(settings) as resolved:
+        yield CheckedModel(
+            resolved, *build_spec(resolved, settings, task_options), settings.on_error == "fail", settings.work_dir
         )
 
 
@@ -167,6 +174,6 @@ def _as_json(schema: Any) -> str:
         ) from None
 
 
-def ship_model(spark: SparkSession, settings: ModelSettings, task_options: Mapping[str, Any]) -> ShippedModel:
-    with ready_model(settings, task_options) as model:
-        return model.ship(spark)
+def deploy_model(spark: SparkSession, settings: ModelSettings, task_options: Mapping[str, Any]) -> DeployedModel:
+    with open_model(settings, task_options) as model:
+        return model.deploy(spark)

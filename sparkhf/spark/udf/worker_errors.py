@@ -11,7 +11,7 @@ from sparkhf.errors import UsageError
 
 
 @contextmanager
-def workers_usage_errors() -> Iterator[None]:
+def unwrap_worker_errors() -> Iterator[None]:
     """Raises a mistake that only a worker could see as itself, without the traces that Spark wraps it in."""
     try:
         yield

@@ -7,14 +7,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from sparkhf.compat import PIPELINE_FILE, PIPELINE_NOTE
+from sparkhf.compat import PIPELINE_FILE, PIPELINE_INFO_FILE
 from sparkhf.errors import RowError, UsageError
 from sparkhf.tasks.base import Columns, Prepared, Result, Row, Task, option
-from sparkhf.tasks.inputs.audio import SOUNDS, open_sound, require_decoder
-from sparkhf.tasks.inputs.images import IMAGES, open_picture
+from sparkhf.tasks.inputs.audio import AUDIO_COLUMNS, open_audio, require_audio_packages
+from sparkhf.tasks.inputs.images import IMAGE_COLUMNS, open_image
 from sparkhf.tasks.parts import ModelParts
 from sparkhf.tasks.schemas.json_schema import is_spark_type
-from sparkhf.tasks.schemas.result_schema import Schema
+from sparkhf.tasks.schemas.result_schema import ResultSchema
 from sparkhf.tasks.text import as_text
 
 MOST_COLUMNS = 8
@@ -27,7 +27,7 @@ class PipelineOptions:
 
 
 @dataclass(frozen=True)
-class Call:
+class PipelineCall:
     arguments: list[Any]
     nbytes: int
     size: ClassVar[int] = 1
@@ -42,15 +42,15 @@ class AnyPipeline(Task):
             raise UsageError(f'The task "{self.name}" is for a transformers pipeline object, given as the model.')
         if max_length:
             raise UsageError('"max_length" does not apply to a pipeline that runs as it is. Try "arguments".')
-        note = json.loads((parts.folder / PIPELINE_NOTE).read_bytes())
+        note = json.loads((parts.folder / PIPELINE_INFO_FILE).read_bytes())
         self.rate, self.arguments = note["sampling_rate"], options.arguments or {}
-        first = SOUNDS if self.rate else IMAGES if note["sees"] else Columns()
+        first = AUDIO_COLUMNS if self.rate else IMAGE_COLUMNS if note["sees"] else Columns()
         self.columns = Columns(first.medium, 1, MOST_COLUMNS, first.usual)
         if self.rate:
-            require_decoder("A pipeline for sound")
+            require_audio_packages("A pipeline for sound")
         if options.schema and not is_spark_type(json.loads(options.schema)):
             raise UsageError('A pipeline\'s "schema" is a Spark type, such as "label string, score float".')
-        self.schema = Schema(options.schema) if options.schema else None
+        self.schema = ResultSchema(options.schema) if options.schema else None
         self.fields = self.schema.fields if self.schema else {"json": "string"}
 
     def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
@@ -63,10 +63,10 @@ class AnyPipeline(Task):
                 if self.columns.medium == "text":
                     size = len(first := as_text(first))
                 elif self.rate:
-                    size = (first := open_sound(first, self.rate)).nbytes
+                    size = (first := open_audio(first, self.rate)).nbytes
                 else:
-                    size = 4 * (first := open_picture(first)).width * first.height
-                yield Prepared([Call([first, *map(as_text, others)], size)])
+                    size = 4 * (first := open_image(first)).width * first.height
+                yield Prepared([PipelineCall([first, *map(as_text, others)], size)])
             except RowError as error:
                 yield error
 

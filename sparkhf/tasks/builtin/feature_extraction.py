@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from sparkhf.tasks.base import Prepared, Result, Row, option
-from sparkhf.tasks.embedding_config import Dense, read_recipe
+from sparkhf.tasks.embedding_config import Dense, read_embedding_config
 from sparkhf.tasks.parts import ModelParts
 from sparkhf.tasks.text import TextEncoder
 from sparkhf.tasks.text_task import TextOptions, TextTask, mean_by_tokens
@@ -35,29 +35,29 @@ class FeatureExtraction(TextTask):
     Options = EmbeddingOptions
 
     def __init__(self, parts: ModelParts, options: EmbeddingOptions, max_length: int | None) -> None:
-        self.recipe = recipe = read_recipe(parts.folder, parts.architecture)
+        self.config = config = read_embedding_config(parts.folder, parts.architecture)
         if options.pooling:
-            recipe.pooling = [options.pooling]
+            config.pooling = [options.pooling]
         if options.prefix is not None:
-            recipe.prefix = options.prefix
+            config.prefix = options.prefix
         if options.normalize is False:
-            recipe.steps = [step for step in recipe.steps if step]
+            config.steps = [step for step in config.steps if step]
         self.normalize = bool(options.normalize)
         self.steps: dict[Any, list[Callable[[Tensor], Tensor]]] = {}  # by device
 
-        if recipe.lower_case:
+        if config.lower_case:
             _lower_case(parts.tokenizer)
         self.windowed = options.long_text == "window"
-        self.use(TextEncoder(parts, max_length, recipe.max_length), self.windowed)
-        self.prefix_tokens = len(parts.tokenizer.tokenize(recipe.prefix.rstrip()))
+        self.use(TextEncoder(parts, max_length, config.max_length), self.windowed)
+        self.prefix_tokens = len(parts.tokenizer.tokenize(config.prefix.rstrip()))
         self.unpooled = 0
-        if recipe.prefix and not recipe.pools_prefix:
-            ids = self.encoder.cut([(recipe.prefix,)])[0].pieces[0].ids
+        if config.prefix and not config.pools_prefix:
+            ids = self.encoder.cut([(config.prefix,)])[0].model_inputs[0].ids
             self.unpooled = len(ids) - (ids[-1] in parts.tokenizer.all_special_ids)
         # Sentence models of the T5 family ship without a decoder.
         encoder_only = parts.config.model_type in ("t5", "mt5", "umt5")
         self.auto_class = "AutoModelForTextEncoding" if encoder_only else "AutoModel"
-        self.reads = "first_token" if recipe.pooling == ["cls"] and not self.unpooled else "tokens"
+        self.reads = "first_token" if config.pooling == ["cls"] and not self.unpooled else "tokens"
         self.fields = {"embedding": "array<float>"}
 
     @classmethod
@@ -66,7 +66,7 @@ class FeatureExtraction(TextTask):
         return (bare and not parts.has_processor) or (parts.folder / "modules.json").exists()
 
     def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
-        saved = read_recipe(parts.folder, parts.architecture)
+        saved = read_embedding_config(parts.folder, parts.architecture)
         defaults: dict[str, Any] = {"long_text": "truncate", "prefix": saved.prefix}
         if len(saved.pooling) == 1:
             defaults["pooling"] = saved.pooling[0]
@@ -78,7 +78,7 @@ class FeatureExtraction(TextTask):
         return defaults
 
     def encode(self, rows: Sequence[Row]) -> list[Prepared]:
-        rows = [(self.recipe.prefix + text,) for (text,) in rows]
+        rows = [(self.config.prefix + text,) for (text,) in rows]
         return self.encoder.windows(rows, head=self.prefix_tokens) if self.windowed else self.encoder.cut(rows)
 
     def reduce(self, outputs: Tensor, lengths: Tensor) -> Tensor:
@@ -87,12 +87,12 @@ class FeatureExtraction(TextTask):
 
         from sparkhf.tasks.pooling import pool
 
-        embeddings = torch.cat([pool(outputs, lengths, mode, self.unpooled) for mode in self.recipe.pooling], dim=1)
+        embeddings = torch.cat([pool(outputs, lengths, mode, self.unpooled) for mode in self.config.pooling], dim=1)
         if (device := outputs.device) not in self.steps:
-            self.steps[device] = [_load_dense(step, device) if step else normalize for step in self.recipe.steps]
+            self.steps[device] = [_load_dense(step, device) if step else normalize for step in self.config.steps]
         for step in self.steps[device]:
             embeddings = step(embeddings)
-        embeddings = embeddings[:, : self.recipe.dimensions]
+        embeddings = embeddings[:, : self.config.dimensions]
         return normalize(embeddings) if self.normalize else embeddings
 
     def decode(self, inputs: Sequence[Prepared], values: Sequence[np.ndarray]) -> list[Result]:
@@ -106,10 +106,10 @@ class FeatureExtraction(TextTask):
         return mean * np.float32(np.linalg.norm(lines, axis=1).mean() / (np.linalg.norm(mean) or 1))
 
     def tolerates(self, exact: np.ndarray, rough: np.ndarray) -> bool:
-        return points_alike(exact, rough)
+        return embeddings_agree(exact, rough)
 
 
-def points_alike(exact: np.ndarray, rough: np.ndarray) -> bool:
+def embeddings_agree(exact: np.ndarray, rough: np.ndarray) -> bool:
     cosines = (exact * rough).sum(axis=1) / np.linalg.norm(exact, axis=1) / np.linalg.norm(rough, axis=1)
     return bool(cosines.mean() >= TOLERATED_COSINE)
 

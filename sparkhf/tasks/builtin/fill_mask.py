@@ -51,13 +51,17 @@ class FillMask(TextTask):
     def _at_mask(self, text: str, prepared: Prepared) -> Prepared | RowError:
         """The window that has the mask nearest to its middle."""
         mask_id = self.tokenizer.mask_token_id
-        found = [replace(piece, focus=piece.ids.index(mask_id)) for piece in prepared.pieces if mask_id in piece.ids]
+        found = [
+            replace(model_input, focus=model_input.ids.index(mask_id))
+            for model_input in prepared.model_inputs
+            if mask_id in model_input.ids
+        ]
         if not found:
             return RowError(f"The text has no {self.mask}.")
         if text.count(self.mask) > 1:
             return RowError(f"The text has more than one {self.mask}.")
-        best = max(found, key=lambda piece: min(piece.focus, piece.size - piece.focus))
-        return Prepared([best], truncated=len(prepared.pieces) > 1 or len(prepared.context.text) < len(text))
+        best = max(found, key=lambda model_input: min(model_input.focus, model_input.size - model_input.focus))
+        return Prepared([best], truncated=len(prepared.model_inputs) > 1 or len(prepared.context.text) < len(text))
 
     def probe(self, number: int, text: str, other: str) -> Row:
         words = text.split()

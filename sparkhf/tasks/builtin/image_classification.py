@@ -1,11 +1,11 @@
 """A label for a picture; several labels; or a number."""
 
 from sparkhf.tasks.classifier import Classifier, LabelOptions
-from sparkhf.tasks.inputs.images import PictureTask
+from sparkhf.tasks.inputs.images import ImageTask
 from sparkhf.tasks.parts import ModelParts
 
 
-class ImageClassification(Classifier, PictureTask):
+class ImageClassification(Classifier, ImageTask):
     name = "image-classification"
     Options = LabelOptions
     head, auto_class = "ImageClassification", "AutoModelForImageClassification"

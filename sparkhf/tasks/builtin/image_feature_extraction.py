@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sparkhf.tasks.base import Prepared, Result, option
-from sparkhf.tasks.builtin.feature_extraction import points_alike
-from sparkhf.tasks.inputs.images import PictureTask
+from sparkhf.tasks.builtin.feature_extraction import embeddings_agree
+from sparkhf.tasks.inputs.images import ImageTask
 from sparkhf.tasks.parts import ModelParts
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ class ImageEmbeddingOptions:
     normalize: bool | None = option("scale embeddings to unit length; by default as the model does")
 
 
-class ImageFeatureExtraction(PictureTask):
+class ImageFeatureExtraction(ImageTask):
     name = "image-feature-extraction"
     Options = ImageEmbeddingOptions
     auto_class, reads = "AutoModel", "first_token"
@@ -59,4 +59,4 @@ class ImageFeatureExtraction(PictureTask):
         return [{"embedding": lines[0]} for lines in values]
 
     def tolerates(self, exact: np.ndarray, rough: np.ndarray) -> bool:
-        return points_alike(exact, rough)
+        return embeddings_agree(exact, rough)

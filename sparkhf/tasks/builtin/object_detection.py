@@ -11,7 +11,7 @@ import numpy as np
 
 from sparkhf.tasks.base import Prepared, Result, option
 from sparkhf.tasks.classifier import DEFAULT_THRESHOLD
-from sparkhf.tasks.inputs.images import PictureTask
+from sparkhf.tasks.inputs.images import ImageTask
 from sparkhf.tasks.parts import ModelParts
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class DetectionOptions:
     threshold: float | None = option("the least score of an object; by default 0.5", gt=0, lt=1)
 
 
-class ObjectDetection(PictureTask):
+class ObjectDetection(ImageTask):
     name = "object-detection"
     Options = DetectionOptions
     head, auto_class, reads = "ForObjectDetection", "AutoModelForObjectDetection", "token_logits"

@@ -65,9 +65,9 @@ class QuestionAnswering(TextTask):
             return self.encoder.windows([row[::-1] for row in rows], 0, OVERLAP, self.all_of_it)
         return self.encoder.windows(rows, 1, OVERLAP, self.all_of_it)
 
-    def no_answer_place(self, piece: Encoded) -> int:
+    def no_answer_place(self, model_input: Encoded) -> int:
         mark = self.tokenizer.cls_token_id
-        return piece.ids.index(mark) if mark in piece.ids else 0
+        return model_input.ids.index(mark) if mark in model_input.ids else 0
 
     def decode(self, inputs: Sequence[Prepared], values: Sequence[np.ndarray]) -> list[Result]:
         return [self._answer(one.context, lines) for one, lines in zip(inputs, values, strict=True)]
@@ -75,7 +75,7 @@ class QuestionAnswering(TextTask):
     def _answer(self, windows: Windows, lines: np.ndarray) -> Result:
         if not windows.ids:
             return {"answer": "", "start": 0, "end": 0, "score": 0.0}
-        parts = zip(windows.pieces, windows.split(lines), windows.spans, strict=True)
+        parts = zip(windows.model_inputs, windows.split(lines), windows.spans, strict=True)
         answers, refusals = zip(*(self._best(*part, windows.lead) for part in parts), strict=True)
         best, refusal = max(answers), min(refusals)
         if self.may_decline and refusal.logit > best.logit:
@@ -83,10 +83,10 @@ class QuestionAnswering(TextTask):
         start, end = windows.trimmed(*windows.whole_words(best.first, best.last))
         return {"answer": windows.text[start:end], "start": start, "end": end, "score": best.score}
 
-    def _best(self, piece: Encoded, lines: np.ndarray, span: tuple[int, int], lead: int) -> tuple[_Span, _Span]:
+    def _best(self, model_input: Encoded, lines: np.ndarray, span: tuple[int, int], lead: int) -> tuple[_Span, _Span]:
         """A window's best answer, and its claim to have none."""
         first, stop = span
-        logits = np.concatenate([lines[lead : lead + stop - first], lines[[self.no_answer_place(piece)]]]).T
+        logits = np.concatenate([lines[lead : lead + stop - first], lines[[self.no_answer_place(model_input)]]]).T
         (starts, ends), chances, longest = logits[:, :-1], softmax(logits), min(self.longest, stop - first)
         sums = starts[:, None] + sliding_window_view(np.append(ends, np.full(longest - 1, -np.inf)), longest)
         start, length = divmod(int(sums.argmax()), longest)

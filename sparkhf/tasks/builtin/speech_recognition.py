@@ -11,9 +11,9 @@ import numpy as np
 from sparkhf.compat import quiet_transformers
 from sparkhf.errors import RowError, UsageError, did_you_mean
 from sparkhf.tasks.base import Arrays, Prepared, Result, Row, Task, option
-from sparkhf.tasks.embedding_config import read_settings
-from sparkhf.tasks.inputs.audio import SOUNDS, as_wav, open_sound, require_decoder
-from sparkhf.tasks.inputs.windows import spans_of
+from sparkhf.tasks.embedding_config import read_optional_json
+from sparkhf.tasks.inputs.audio import AUDIO_COLUMNS, as_wav, open_audio, require_audio_packages
+from sparkhf.tasks.inputs.windows import window_spans
 from sparkhf.tasks.parts import ModelParts
 
 if TYPE_CHECKING:
@@ -34,10 +34,10 @@ class SpeechOptions:
 class SpeechRecognition(Task):
     name = "automatic-speech-recognition"
     Options = SpeechOptions
-    columns, reads, has_fast = SOUNDS, "token_logits", False
+    columns, reads, has_fast = AUDIO_COLUMNS, "token_logits", False
 
     def __init__(self, parts: ModelParts, options: SpeechOptions, max_length: int | None) -> None:
-        require_decoder(self.name)
+        require_audio_packages(self.name)
         if not self.recognizes(parts):
             raise UsageError(f"{self.name} takes Whisper and CTC models, not a {parts.architecture}.")
         self.whisper = parts.config.model_type == "whisper"
@@ -55,14 +55,14 @@ class SpeechRecognition(Task):
         return parts.architecture.endswith(("ForCTC", "WhisperForConditionalGeneration"))
 
     def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
-        saved = read_settings(parts.folder / "generation_config.json")
+        saved = read_optional_json(parts.folder / "generation_config.json")
         return {"generation": {"num_beams": saved.get("num_beams") or 1}}
 
     def prepare(self, rows: Sequence[Row]) -> Iterator[Prepared | RowError]:
         """The context is the spans of samples that the pieces hold. Silence has none, so no words are made up."""
         for (cell,) in rows:
             try:
-                samples = open_sound(cell, self.rate)
+                samples = open_audio(cell, self.rate)
             except RowError as error:
                 yield error
                 continue
@@ -72,9 +72,9 @@ class SpeechRecognition(Task):
                 yield Prepared([self._for_whisper(samples)])
             else:
                 samples = np.pad(samples, (0, max(0, int(SHORTEST_SECONDS * self.rate) - len(samples))))
-                spans = spans_of(len(samples), WINDOW_SECONDS * self.rate, OVERLAP_SECONDS * self.rate)
-                pieces = [self._piece(samples[a:b], (b - a) * FRAMES_A_SECOND // self.rate) for a, b in spans]
-                yield Prepared(pieces, context=spans)
+                spans = window_spans(len(samples), WINDOW_SECONDS * self.rate, OVERLAP_SECONDS * self.rate)
+                model_inputs = [self._piece(samples[a:b], (b - a) * FRAMES_A_SECOND // self.rate) for a, b in spans]
+                yield Prepared(model_inputs, context=spans)
 
     def _for_whisper(self, samples: np.ndarray) -> Arrays:
         """A long recording stays whole: Whisper itself moves on to where its last sentence ended."""
@@ -105,9 +105,9 @@ class SpeechRecognition(Task):
         return [{"text": self._text(one, lines.ravel().astype(int))} for one, lines in zip(inputs, values, strict=True)]
 
     def _text(self, prepared: Prepared, ids: np.ndarray) -> str:
-        if not prepared.pieces:
+        if not prepared.model_inputs:
             return ""
-        if len(prepared.pieces) > 1:
+        if len(prepared.model_inputs) > 1:
             # Each window gives its half of what it shares with the next. All but the last have equally many frames.
             heard = np.array([stop - start for start, stop in prepared.context])
             frames, edge = round(len(ids) * heard[0] / heard.sum()), OVERLAP_SECONDS / 2 / WINDOW_SECONDS
@@ -132,7 +132,9 @@ def _generation(parts: ModelParts, options: SpeechOptions) -> dict[str, Any]:
         raise UsageError(f'"generation" has "{name}", which generate does not take.{did_you_mean(name, known)}')
     if options.language:
         code = TO_LANGUAGE_CODE.get(options.language.lower(), options.language.lower())
-        spoken = [mark[2:-2] for mark in read_settings(parts.folder / "generation_config.json").get("lang_to_id") or ()]
+        spoken = [
+            mark[2:-2] for mark in read_optional_json(parts.folder / "generation_config.json").get("lang_to_id") or ()
+        ]
         if code not in (spoken or ["en"]):
             raise UsageError(f'The model has no language "{options.language}". It has: {", ".join(spoken) or "en"}.')
         generation = {"language": code, "task": "transcribe", **generation} if spoken else generation

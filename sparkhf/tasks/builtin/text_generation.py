@@ -9,14 +9,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from sparkhf.errors import RowError, UsageError, some
+from sparkhf.errors import RowError, UsageError, quote_names
 from sparkhf.tasks.base import ROW_KEY, Columns, Prepared, Result, Row, Task, option
 from sparkhf.tasks.generation.constraints import Choices, Grammar
 from sparkhf.tasks.generation.decoding import Decoding, Prompt
-from sparkhf.tasks.generation.prompts import Prompter
+from sparkhf.tasks.generation.prompts import PromptBuilder
 from sparkhf.tasks.parts import ModelParts
 from sparkhf.tasks.schemas import json_schema
-from sparkhf.tasks.schemas.result_schema import Schema
+from sparkhf.tasks.schemas.result_schema import ResultSchema
 from sparkhf.tasks.text import NO_LIMIT, TextEncoder
 
 MOST_GENERATIONS, MOST_CHOICES = 256, 10_000
@@ -50,8 +50,8 @@ class TextGeneration(Task):
         if parts.architecture and not (is_bare or _can_generate(parts)):
             raise UsageError(f"{self.name} needs a language model for text, and a {parts.architecture} is none.")
         config, self.tokenizer, self.seed = parts.config, parts.tokenizer, options.seed
-        self.continues = not config.is_encoder_decoder
-        self.auto_class = "AutoModelForCausalLM" if self.continues else "AutoModelForSeq2SeqLM"
+        self.is_decoder_only = not config.is_encoder_decoder
+        self.auto_class = "AutoModelForCausalLM" if self.is_decoder_only else "AutoModelForSeq2SeqLM"
         generation = {**getattr(config, "sparkhf_generation", {}), **(options.generation or {})}
         self.decoding = decoding = Decoding(parts, generation, options.num_generations)
         self.samples, self.repeats = decoding.samples, not decoding.samples or options.seed is not None
@@ -66,12 +66,14 @@ class TextGeneration(Task):
         self.context = getattr(config, "max_position_embeddings", None) or NO_LIMIT
         encoder = TextEncoder(parts, max_length)
         whole = TextEncoder(parts, None).max_length
-        usual = min(whole, self.context - min(decoding.expected_new, self.context // 2)) if self.continues else whole
+        usual = (
+            min(whole, self.context - min(decoding.expected_new, self.context // 2)) if self.is_decoder_only else whole
+        )
         # What is learned or judged at once needs no room for new tokens.
         self.window = max_length if max_length and max_length != usual else whole
-        encoder.max_length = min(max_length, self.context - self.continues) if max_length else usual
-        self.prompter = Prompter(encoder, self.continues, *map(prompt.get, OF_THE_PROMPT))  # type: ignore[arg-type]
-        self.max_length, self.vocabulary, names = encoder.max_length, encoder.vocabulary, self.prompter.names
+        encoder.max_length = min(max_length, self.context - self.is_decoder_only) if max_length else usual
+        self.prompt_builder = PromptBuilder(encoder, self.is_decoder_only, *map(prompt.get, OF_THE_PROMPT))  # type: ignore[arg-type]
+        self.max_length, self.vocabulary, names = encoder.max_length, encoder.vocabulary, self.prompt_builder.names
         usual = (("text",), ("prompt",), ("messages",))
         self.columns = (
             Columns("text", len(names), len(names), (names,), by_name=True)
@@ -89,7 +91,7 @@ class TextGeneration(Task):
             return {}
         if name not in (known := _task_settings(parts)) and any(each.startswith("translation_") for each in known):
             raise UsageError(
-                f'The model has no task "{name}". It has {some(known)}; for any other, use "translation" and "prefix".'
+                f'The model has no task "{name}". It has {quote_names(known)}; for any other, use "translation" and "prefix".'
             )
         return {"prefix": known[name].get("prefix", "")} if name in known else {}
 
@@ -109,41 +111,41 @@ class TextGeneration(Task):
 
     def _constrain(
         self, options: GenerationOptions, chat: bool, vocabulary: int
-    ) -> tuple[Choices | None, Schema | None]:
+    ) -> tuple[Choices | None, ResultSchema | None]:
         decoding = self.decoding
         if not (options.choices or options.schema):
             return None, None
         if (options.choices and options.schema) or decoding.stops:
             raise UsageError('Give only one of "choices", "schema" and "stop_strings".')
-        if not decoding.ends:
+        if not decoding.eos_token_ids:
             raise UsageError('The model has no end token to close its answer. Set "eos_token_id" in "generation".')
         if options.choices and len(set(options.choices)) < 2:
             raise UsageError('"choices" needs two or more: a list in Python, and as a flag, --choices yes no.')
         # A summarizer's own would not let a short answer end.
         decoding.arguments.pop("min_length", None)
         if options.choices:
-            leads = ("", " ") if self.continues and not chat else ("",)
+            leads = ("", " ") if self.is_decoder_only and not chat else ("",)
             decoding.constraint = choices = Choices(
-                options.choices, lambda choice: [self.spell(lead + choice) for lead in leads], decoding.ends
+                options.choices, lambda choice: [self.tokenize(lead + choice) for lead in leads], decoding.eos_token_ids
             )
             decoding.most_new = choices.longest + 2
             return choices, None
         given = json.loads(str(options.schema))
         kind = given if json_schema.is_spark_type(given) else json_schema.to_spark(given, given)
-        schema = Schema(json.dumps({"type": "struct", "fields": [{"name": "value", "type": kind}]}))
-        enforced = json_schema.narrowed(json_schema.from_spark(given) if kind is given else given)
-        decoding.constraint = Grammar(enforced, self.tokenizer, vocabulary, decoding.ends)
+        schema = ResultSchema(json.dumps({"type": "struct", "fields": [{"name": "value", "type": kind}]}))
+        enforced = json_schema.forbid_extra_properties(json_schema.from_spark(given) if kind is given else given)
+        decoding.constraint = Grammar(enforced, self.tokenizer, vocabulary, decoding.eos_token_ids)
         self.fields |= schema.fields
         return None, schema
 
-    def spell(self, text: str) -> list[int]:
+    def tokenize(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def prepare(self, rows: Sequence[Row]) -> Iterator[Prepared | RowError]:
         for row in rows:
             keyed = isinstance(row[-1], bytes) and row[-1].startswith(ROW_KEY)
             try:
-                ids, truncated = self.prompter.encode(row[:-1] if keyed else row)
+                ids, truncated = self.prompt_builder.encode(row[:-1] if keyed else row)
                 yield Prepared([self._prompt(ids, row[-1].removeprefix(ROW_KEY) if keyed else b"")], truncated)
             except RowError as error:
                 yield error
@@ -151,7 +153,7 @@ class TextGeneration(Task):
     def _prompt(self, ids: list[int], key: bytes) -> Prompt:
         if max(ids) >= self.vocabulary:
             raise RowError("The text holds a token that was added to the tokenizer but not to the model.")
-        most = min(self.decoding.allowance(len(ids)), self.context - (len(ids) if self.continues else 1))
+        most = min(self.decoding.allowance(len(ids)), self.context - (len(ids) if self.is_decoder_only else 1))
         if most < 1:
             raise RowError('The prompt leaves no room within "max_length" of "generation". Use "max_new_tokens".')
         if not self.samples:
@@ -165,10 +167,10 @@ class TextGeneration(Task):
 
     def decode(self, inputs: Sequence[Prepared], values: Sequence[np.ndarray]) -> list[Result]:
         """An input's values are a list of new tokens for each of its texts."""
-        return [self._result(one.pieces[0], list(lines)) for one, lines in zip(inputs, values, strict=True)]
+        return [self._result(one.model_inputs[0], list(lines)) for one, lines in zip(inputs, values, strict=True)]
 
     def _result(self, prompt: Prompt, generated: list[list[int]]) -> Result:
-        texts, reasons = zip(*(self._text(ids, prompt.most) for ids in generated), strict=True)
+        texts, reasons = zip(*(self._text(ids, prompt.max_new_tokens) for ids in generated), strict=True)
         result = {"text": texts[0], "texts": list(texts), "finish_reason": reasons[0]}
         result |= {"input_tokens": prompt.size, "output_tokens": len(generated[0])}
         if self.schema and reasons[0] == "stop":
@@ -180,7 +182,7 @@ class TextGeneration(Task):
 
     def _text(self, ids: list[int], most: int) -> tuple[str, str]:
         decoding, forced = self.decoding, self.decoding.arguments.get("forced_bos_token_id")
-        ended = bool(ids) and ids[-1] in decoding.ends
+        ended = bool(ids) and ids[-1] in decoding.eos_token_ids
         body = ids[: len(ids) - ended]
         if self.choices:
             body = body[1:] if body[:1] == [forced] else body

@@ -7,7 +7,7 @@ import numpy as np
 
 from sparkhf.errors import UsageError
 from sparkhf.tasks.base import Columns, Prepared, Result, Row, sigmoid
-from sparkhf.tasks.embedding_config import read_settings
+from sparkhf.tasks.embedding_config import read_optional_json
 from sparkhf.tasks.parts import ModelParts
 from sparkhf.tasks.text import TextEncoder
 from sparkhf.tasks.text_task import TextOptions, TextTask
@@ -32,7 +32,7 @@ class TextRanking(TextTask):
         if (activation := (_activation(parts) or "Sigmoid").rpartition(".")[2]) not in ACTIVATIONS:
             raise UsageError(f"The model's scores go through {activation}. sparkhf has {', '.join(ACTIVATIONS)}.")
         self.activation, self.windowed = ACTIVATIONS[activation], options.long_text == "window"
-        own_length = read_settings(parts.folder / "sentence_bert_config.json").get("max_seq_length")
+        own_length = read_optional_json(parts.folder / "sentence_bert_config.json").get("max_seq_length")
         self.use(TextEncoder(parts, max_length, own_length), self.windowed)
         self.fields = {"score": "float"}
 
@@ -53,7 +53,7 @@ class TextRanking(TextTask):
 def _activation(parts: ModelParts) -> str | None:
     """Each of sentence-transformers' versions has saved it in another place."""
     return (
-        read_settings(parts.folder / "config_sentence_transformers.json").get("activation_fn")
+        read_optional_json(parts.folder / "config_sentence_transformers.json").get("activation_fn")
         or getattr(parts.config, "sentence_transformers", {}).get("activation_fn")
         or getattr(parts.config, "sbert_ce_default_activation_function", None)
     )

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from sparkhf.tasks.base import Columns, Prepared, Result, Row, option, softmax
-from sparkhf.tasks.inputs.tags import OUTSIDE, chunks, parse_tag
+from sparkhf.tasks.inputs.tags import OUTSIDE, entity_spans, parse_tag
 from sparkhf.tasks.inputs.windows import Windows
 from sparkhf.tasks.parts import ModelParts
 from sparkhf.tasks.text import TextEncoder
@@ -71,7 +71,7 @@ class TokenClassification(TextTask):
             scores = scores[firsts]
         tags, best = [self.tags[index] for index in scores.argmax(axis=1).tolist()], scores.max(axis=1)
         singly = ((place, place, tag) for place, tag in enumerate(tags) if tag != OUTSIDE)
-        for first, last, label in singly if self.aggregation == "none" else chunks(tags):
+        for first, last, label in singly if self.aggregation == "none" else entity_spans(tags):
             start, end = windows.trimmed(firsts[first], stops[last] - 1)
             if start < end:
                 score = float(best[first : last + 1].mean())

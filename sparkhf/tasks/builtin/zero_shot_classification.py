@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sparkhf.errors import UsageError, some
+from sparkhf.errors import UsageError, quote_names
 from sparkhf.tasks.base import Prepared, Row, option
 from sparkhf.tasks.classifier import Classifier, LabelOptions
 from sparkhf.tasks.parts import ModelParts
@@ -55,8 +55,11 @@ class ZeroShotClassification(Classifier, TextTask):
         encoded, prepared = iter(self.encoder.windows(pairs, all_of_it=self.windowed)), []
         for _ in rows:
             own = [next(encoded) for _ in self.hypotheses]
-            pieces, counts = [piece for one in own for piece in one.pieces], [len(one.pieces) for one in own]
-            prepared.append(Prepared(pieces, any(one.truncated for one in own), counts))
+            model_inputs, counts = (
+                [model_input for one in own for model_input in one.model_inputs],
+                [len(one.model_inputs) for one in own],
+            )
+            prepared.append(Prepared(model_inputs, any(one.truncated for one in own), counts))
         return prepared
 
     def logits(self, prepared: Prepared, lines: np.ndarray) -> np.ndarray:
@@ -76,6 +79,6 @@ def _entailment(names: list[str]) -> int:
     named = [place for place, name in enumerate(names) if name.lower().startswith("entail")]
     if len(names) < 2 or not (named or names[-1].startswith("LABEL_")):
         raise UsageError(
-            f'zero-shot-classification needs a model with the label "entailment", and this one has {some(names)}.'
+            f'zero-shot-classification needs a model with the label "entailment", and this one has {quote_names(names)}.'
         )
     return named[0] if named else len(names) - 1

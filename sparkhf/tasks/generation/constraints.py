@@ -10,7 +10,7 @@ import numpy as np
 from sparkhf.errors import UsageError, first_line, require
 
 # From the tokens generated so far to those that may come next.
-Allowed = Callable[[Sequence[int]], Sequence[int] | np.ndarray]
+AllowedTokens = Callable[[Sequence[int]], Sequence[int] | np.ndarray]
 # With free white space, a small model fills its answer with blanks.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 DOUBLE_DIGITS = 17
@@ -21,7 +21,7 @@ class Choices:
 
     def __init__(self, choices: Sequence[str], spell: Callable[[str], list[list[int]]], ends: Sequence[int]) -> None:
         """`spell` gives the ways in which the model may write a choice."""
-        self.ends, self.named = list(ends), dict[tuple[int, ...], str]()
+        self.eos_token_ids, self.named = list(ends), dict[tuple[int, ...], str]()
         self.next: dict[tuple[int, ...], set[int]] = {}
         for choice in dict.fromkeys(choices):
             for ids in map(tuple, spell(choice)):
@@ -34,8 +34,8 @@ class Choices:
                     self.next.setdefault(ids[:place], set()).update(ids[place : place + 1] or ends)
         self.longest = max(map(len, self.named))
 
-    def start(self) -> Allowed:
-        return lambda ids: sorted(self.next.get(tuple(ids), self.ends))
+    def start(self) -> AllowedTokens:
+        return lambda ids: sorted(self.next.get(tuple(ids), self.eos_token_ids))
 
 
 class Grammar:
@@ -43,7 +43,7 @@ class Grammar:
         require("llguidance", '"schema"', extra="generation")
         from llguidance import LLMatcher
 
-        self.tokenizer, self.vocabulary, self.ends = tokenizer, vocabulary, list(ends)
+        self.tokenizer, self.vocabulary, self.eos_token_ids = tokenizer, vocabulary, list(ends)
         self.grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=LAYOUT)  # type: ignore[arg-type]
         if problem := LLMatcher.validate_grammar(self.grammar, self.tokens):
             raise UsageError(f'"schema" cannot be enforced: {problem.splitlines()[0]}')
@@ -53,7 +53,7 @@ class Grammar:
         from llguidance.hf import from_tokenizer
 
         try:
-            tokens = from_tokenizer(self.tokenizer, max(self.vocabulary, len(self.tokenizer)), self.ends[0])
+            tokens = from_tokenizer(self.tokenizer, max(self.vocabulary, len(self.tokenizer)), self.eos_token_ids[0])
         except ValueError as error:
             raise UsageError(f'"schema" cannot be used with this tokenizer: {first_line(error)}') from error
         if self.tokenizer.unk_token_id in self.tokenizer.encode('{"a": ["b"]}', add_special_tokens=False):
@@ -66,17 +66,17 @@ class Grammar:
 
         return LLMatcher(self.tokens, self.grammar, log_level=0)
 
-    def start(self) -> Allowed:
+    def start(self) -> AllowedTokens:
         matcher, taken = self.matcher.deep_copy(), list[int]()
 
         def allowed(ids: Sequence[int]) -> Sequence[int] | np.ndarray:
             if list(ids[: len(taken)]) != taken:  # another beam
                 matcher.reset()
                 taken.clear()
-            new = [] if set(ids) & set(self.ends) else list(ids[len(taken) :])
+            new = [] if set(ids) & set(self.eos_token_ids) else list(ids[len(taken) :])
             taken.extend(new[: matcher.try_consume_tokens(new)])
             if len(taken) < len(ids) or matcher.is_stopped():
-                return self.ends
+                return self.eos_token_ids
             bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
             return self._without_endless_numbers(np.flatnonzero(bits[: self.vocabulary]), ids)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from sparkhf.compat import quiet_transformers
 from sparkhf.errors import UsageError, did_you_mean, first_line
-from sparkhf.tasks.embedding_config import read_settings
+from sparkhf.tasks.embedding_config import read_optional_json
 from sparkhf.tasks.generation.constraints import Choices, Grammar
 from sparkhf.tasks.parts import ModelParts
 
@@ -30,10 +30,10 @@ WARPERS = {
     "epsilon_cutoff": ("EpsilonLogitsWarper", 0),
     "eta_cutoff": ("EtaLogitsWarper", 0),
 }
-OF_BEAMS = ("length_penalty", "early_stopping")
-MARKS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+BEAM_ARGUMENTS = ("length_penalty", "early_stopping")
+SPECIAL_TOKEN_ARGUMENTS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 # What `Decoding.rules` applies. `generate` itself takes any argument that is not named in this file.
-RULES = (
+LOGITS_PROCESSOR_ARGUMENTS = (
     *("repetition_penalty", "no_repeat_ngram_size", "bad_words_ids", "min_length", "min_new_tokens"),
     *("forced_bos_token_id", "forced_eos_token_id", "suppress_tokens", "renormalize_logits"),
 )
@@ -53,7 +53,7 @@ IDLE |= dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "
 @dataclass(frozen=True)
 class Prompt:
     ids: list[int]
-    most: int  # new tokens
+    max_new_tokens: int  # new tokens
     draws: tuple[int, ...] = ()  # for each text to be sampled, what decides it
     nbytes: ClassVar[int] = 0
 
@@ -67,7 +67,7 @@ class Decoding:
 
     def __init__(self, parts: ModelParts, asked: Mapping[str, Any], count: int | None) -> None:
         _check_names(asked)
-        self.tokenizer, self.continues = parts.tokenizer, not parts.config.is_encoder_decoder
+        self.tokenizer, self.is_decoder_only = parts.tokenizer, not parts.config.is_encoder_decoder
         given = {**_models_own(parts), **asked}
         given = {name: value for name, value in given.items() if value is not None and IDLE.get(name, ...) != value}
         self.default_count = given.get("num_return_sequences", 1)
@@ -84,7 +84,7 @@ class Decoding:
         self.is_given_max_length = "max_length" in asked
         if self.is_given_max_length and "max_new_tokens" not in asked:
             self.most_new = None
-        elif self.continues:
+        elif self.is_decoder_only:
             self.most_in_all = None  # a model's own would leave a long prompt no answer
         for name, value in (
             ("max_new_tokens", self.most_new),
@@ -94,10 +94,10 @@ class Decoding:
             if value is not None and (type(value) is not int or value < 1):
                 raise UsageError(f'"{name}" in "generation" must be a whole number above 0.')
         self.warps = {name: given.pop(name, 50 if name == "top_k" else None) for name in WARPERS}
-        unused = ("num_return_sequences", *(OF_BEAMS if self.beams == 1 else ()))
+        unused = ("num_return_sequences", *(BEAM_ARGUMENTS if self.beams == 1 else ()))
         self.arguments = {name: value for name, value in given.items() if name not in unused}
         ends = given.get("eos_token_id", [])
-        self.ends: list[int] = [ends] if isinstance(ends, int) else list(ends)
+        self.eos_token_ids: list[int] = [ends] if isinstance(ends, int) else list(ends)
         self.start: Any = given.get("decoder_start_token_id", given.get("bos_token_id"))
         self._check_values()
 
@@ -115,7 +115,7 @@ class Decoding:
         """`generate` would pass over these in silence."""
         for name in asked.keys() & WARPERS if not (self.samples or "do_sample" in asked) else ():
             raise UsageError(f'"{name}" has no effect without sampling. Add "do_sample: true" to "generation".')
-        for name in asked.keys() & OF_BEAMS if self.beams == 1 and "num_beams" not in asked else ():
+        for name in asked.keys() & BEAM_ARGUMENTS if self.beams == 1 and "num_beams" not in asked else ():
             raise UsageError(f'"{name}" has no effect with one beam. Add "num_beams" to "generation".')
         if isinstance(self.beams, int) and self.count > self.beams and not self.samples:
             raise UsageError(f'{self.count} texts for a prompt need "do_sample", or at least as many "num_beams".')
@@ -133,13 +133,17 @@ class Decoding:
             raise UsageError(f'"generation" has a value that generate refuses: {first_line(error)}') from error
 
     @property
-    def only_for_generate(self) -> list[str]:
-        return ["num_beams"] * (self.beams > 1) + sorted(self.arguments.keys() - {*RULES, *MARKS})
+    def transformers_only_arguments(self) -> list[str]:
+        return ["num_beams"] * (self.beams > 1) + sorted(
+            self.arguments.keys() - {*LOGITS_PROCESSOR_ARGUMENTS, *SPECIAL_TOKEN_ARGUMENTS}
+        )
 
     @property
-    def is_bare(self) -> bool:
+    def is_greedy(self) -> bool:
         """Whether each token is simply the likeliest."""
-        return not (self.samples or self.constraint or self.beams > 1 or self.arguments.keys() - set(MARKS))
+        return not (
+            self.samples or self.constraint or self.beams > 1 or self.arguments.keys() - set(SPECIAL_TOKEN_ARGUMENTS)
+        )
 
     @property
     def expected_new(self) -> int:
@@ -147,28 +151,35 @@ class Decoding:
 
     def allowance(self, prompt_tokens: int) -> int:
         """How many new tokens were asked for."""
-        if self.most_new is None and self.most_in_all and self.continues:
+        if self.most_new is None and self.most_in_all and self.is_decoder_only:
             return self.most_in_all - prompt_tokens
         return self.expected_new
 
     def before(self, prompt: Prompt) -> list[int]:
         """What the decoder has read when it chooses the first token."""
-        return prompt.ids if self.continues else [self.start]
+        return prompt.ids if self.is_decoder_only else [self.start]
 
     def rules(self, prompt: Prompt, device: Any) -> list[Callable[[Tensor, Tensor], Tensor]]:
         """As `generate` would set them up for this prompt alone."""
         import torch
         import transformers as hf
 
-        get, before, ends = self.arguments.get, len(self.before(prompt)), torch.tensor(self.ends, device=device)
+        get, before, ends = (
+            self.arguments.get,
+            len(self.before(prompt)),
+            torch.tensor(self.eos_token_ids, device=device),
+        )
         least = before + self.arguments["min_new_tokens"] if "min_new_tokens" in self.arguments else get("min_length")
         makers = (
             (get("repetition_penalty"), lambda value: hf.RepetitionPenaltyLogitsProcessor(float(value))),
             (get("no_repeat_ngram_size"), hf.NoRepeatNGramLogitsProcessor),
-            (get("bad_words_ids"), lambda words: hf.NoBadWordsLogitsProcessor(words, self.ends or None)),
-            (least if self.ends else None, lambda length: hf.MinLengthLogitsProcessor(length, ends)),
+            (get("bad_words_ids"), lambda words: hf.NoBadWordsLogitsProcessor(words, self.eos_token_ids or None)),
+            (least if self.eos_token_ids else None, lambda length: hf.MinLengthLogitsProcessor(length, ends)),
             (get("forced_bos_token_id"), hf.ForcedBOSTokenLogitsProcessor),
-            (get("forced_eos_token_id"), lambda end: hf.ForcedEOSTokenLogitsProcessor(before + prompt.most, end)),
+            (
+                get("forced_eos_token_id"),
+                lambda end: hf.ForcedEOSTokenLogitsProcessor(before + prompt.max_new_tokens, end),
+            ),
             (get("suppress_tokens"), hf.SuppressTokensLogitsProcessor),
         )
         return [make(value) for value, make in makers if value is not None]
@@ -206,7 +217,7 @@ class Decoding:
         return bool(reach) and any(stop in self.text(ids[-reach:]) for stop in self.stops)
 
 
-def only(scores: Tensor, allowed: Sequence[int] | np.ndarray) -> Tensor:
+def restrict_logits(scores: Tensor, allowed: Sequence[int] | np.ndarray) -> Tensor:
     """One row of logits, with all other tokens ruled out. A constraint outranks a rule that would leave it none."""
     import torch
 
@@ -236,7 +247,10 @@ def _check_names(asked: Mapping[str, Any]) -> None:
 
 
 def _models_own(parts: ModelParts) -> dict[str, Any]:
-    own = read_settings(parts.folder / "generation_config.json")
+    own = read_optional_json(parts.folder / "generation_config.json")
     if not own:
-        own = {**read_settings(parts.folder / "config.json"), **{n: getattr(parts.config, n, None) for n in MARKS}}
+        own = {
+            **read_optional_json(parts.folder / "config.json"),
+            **{n: getattr(parts.config, n, None) for n in SPECIAL_TOKEN_ARGUMENTS},
+        }
     return {name: own[name] for name in own.keys() & _known() - {*INCIDENTAL, *NO_FIELD_FOR}}

@@ -15,22 +15,22 @@ PLACEHOLDER = re.compile(r"\{([^\W\d][\w.]*(?: \w+)*)\}")
 BREAK = "\ufdd0"
 LONGEST_WORD = 30
 
-Turn = tuple[str, str]  # role and content
+Message = tuple[str, str]  # role and content
 
 
-def read_turns(cell: bytes) -> list[Turn]:
+def read_messages(cell: bytes) -> list[Message]:
     turns = [(one.get("role"), one.get("content")) for one in json.loads(as_text(cell.removeprefix(MESSAGES))) if one]
     if not turns or not all(isinstance(part, str) for turn in turns for part in turn):
         raise RowError("The conversation is empty, or a message has no role or no content.")
     return [(role.strip().lower(), content) for role, content in turns]
 
 
-class Prompter:
+class PromptBuilder:
     def __init__(
         self, encoder: TextEncoder, continues: bool, prefix: str, template: str | None, system: str | None, chat: bool
     ) -> None:
-        """A model that `continues` its prompt has no encoder."""
-        self.encoder, self.tokenizer, self.continues = encoder, encoder.tokenizer, continues
+        """A model that `is_decoder_only` its prompt has no encoder."""
+        self.encoder, self.tokenizer, self.is_decoder_only = encoder, encoder.tokenizer, continues
         self.prefix, self.template, self.system, self.chat = prefix, template, system, chat
         self.names = tuple(dict.fromkeys(PLACEHOLDER.findall(template or "")))
         if template is not None and not self.names:
@@ -42,7 +42,7 @@ class Prompter:
         added = (token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
         self.marks = re.compile("|".join(f"(?={re.escape(mark)})." for mark in added if len(mark) > 1) or "(?!)")
         try:
-            self.frame_tokens = least = len(self._of_texts([""] * max(len(self.names), 1)))
+            self.template_tokens = least = len(self._of_texts([""] * max(len(self.names), 1)))
         except RowError as error:
             raise UsageError(f'{error} Try it without "system".') from error
         if least >= encoder.max_length:
@@ -54,23 +54,23 @@ class Prompter:
     def encode(self, cells: Row) -> tuple[list[int], bool]:
         """The tokens, and whether any text was left out."""
         if isinstance(cells[0], bytes) and cells[0].startswith(MESSAGES):
-            return self.encode_turns(read_turns(cells[0]))
+            return self.encode_turns(read_messages(cells[0]))
         texts = list(map(as_text, cells))
         bare = not (self.template or self.chat)
-        if bare and not self.continues:
+        if bare and not self.is_decoder_only:
             (cut,) = self.encoder.cut([(self.prefix + texts[0],)])
-            return cut.pieces[0].ids, cut.truncated
+            return cut.model_inputs[0].ids, cut.truncated
         # What is to be continued keeps its end.
         return self._fitted(self._of_texts, texts, keeps_end=bare and not self.prefix)
 
-    def encode_turns(self, turns: list[Turn]) -> tuple[list[int], bool]:
+    def encode_turns(self, turns: list[Message]) -> tuple[list[int], bool]:
         """A conversation that is too long loses its oldest turns, and only then the ends of the others."""
         if not self.chat or self.template or self.prefix:
             raise UsageError('A column of messages needs a chat model, and takes no "template" or "prefix".')
         own = turns[:1] if turns[0][0] == "system" else []
         asked = [at for at, (role, _) in enumerate(turns) if role == "user"]
 
-        def kept(count: int) -> list[Turn]:
+        def kept(count: int) -> list[Message]:
             return turns if count >= len(asked) else own + turns[asked[-count] :]
 
         most = max(len(asked), 1)
@@ -104,7 +104,7 @@ class Prompter:
         text = self.prefix + (PLACEHOLDER.sub(lambda at: values[at[1]], self.template) if self.template else texts[0])
         return self._of_turns([("user", text)]) if self.chat else self.tokenizer(text, verbose=False)["input_ids"]
 
-    def _of_turns(self, turns: list[Turn]) -> list[int]:
+    def _of_turns(self, turns: list[Message]) -> list[int]:
         from jinja2 import TemplateError
 
         if self.system is not None and turns[0][0] != "system":

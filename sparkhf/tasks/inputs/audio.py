@@ -11,15 +11,15 @@ from sparkhf.tasks.inputs.files import read_cell
 MAX_BYTES, MAX_HOURS = 1 << 30, 4
 # That long in stereo at 48 kHz. Silence compresses so well that a small file can hold far more.
 MAX_SAMPLES = MAX_HOURS * 3600 * 48_000 * 2
-SOUNDS = Columns("audio", usual=(("audio",), ("content",), ("path",)))
+AUDIO_COLUMNS = Columns("audio", usual=(("audio",), ("content",), ("path",)))
 
 
-def require_decoder(purpose: str) -> None:
+def require_audio_packages(purpose: str) -> None:
     for package in ("soundfile", "soxr"):
         require(package, purpose, extra="audio")
 
 
-def open_sound(cell: str | bytes, rate: int) -> np.ndarray:
+def open_audio(cell: str | bytes, rate: int) -> np.ndarray:
     """In one channel, at `rate` samples a second."""
     import soundfile
     import soxr

@@ -18,7 +18,7 @@ SCHEME = re.compile(r"\s*([a-z][a-z0-9+.-]+):/", re.IGNORECASE)
 OF_THE_PATH = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ENAMETOOLONG, errno.ELOOP)
 
 
-def what_it_takes(medium: str) -> str:
+def describe_accepted_files(medium: str) -> str:
     return f'The model takes {medium} files: their bytes, their paths, or structs that have "bytes" or "content".'
 
 
@@ -57,7 +57,7 @@ def read_cell(cell: str | bytes, most_bytes: int) -> bytes:
         raise
 
 
-def stamp(cell: str) -> str:
+def file_stamp(cell: str) -> str:
     """Changes when the file does. A path that leads to none has an empty one."""
     try:
         found = local_path(cell).stat()

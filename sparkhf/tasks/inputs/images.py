@@ -22,10 +22,10 @@ SPARK_IMAGE = b"sparkhf image "
 SPARK_SIZES = ("width", "height", "nChannels")
 SPARK_MODES = {b"1": ("L", "L"), b"3": ("RGB", "BGR"), b"4": ("RGBA", "BGRA")}
 PIXELS_PER_TOKEN = 16 * 16
-IMAGES = Columns("image", usual=(("image",), ("content",), ("path",)))
+IMAGE_COLUMNS = Columns("image", usual=(("image",), ("content",), ("path",)))
 
 
-def open_picture(cell: str | bytes) -> Any:
+def open_image(cell: str | bytes) -> Any:
     """Upright and in RGB, as the pipeline has it."""
     from PIL import Image, ImageOps
 
@@ -69,8 +69,8 @@ def _from_spark(content: bytes) -> Any:
     return Image.frombytes(mode, (int(width), int(height)), pixels, "raw", order)
 
 
-class PictureTask(Task):
-    columns = IMAGES
+class ImageTask(Task):
+    columns = IMAGE_COLUMNS
     has_fast_int8 = False  # which moves a photograph's result much further than a probe's
 
     def use_processor(self, parts: ModelParts, max_length: int | None) -> None:
@@ -83,15 +83,15 @@ class PictureTask(Task):
         """The context is the picture's height and width."""
         for (cell,) in rows:
             try:
-                picture = open_picture(cell)
+                picture = open_image(cell)
             except RowError as error:
                 yield error
                 continue
             # Older processors would take a picture that is one or three pixels high for one with its channels first.
             shown = picture.resize((2 * picture.width, 2 * picture.height)) if picture.height in (1, 3) else picture
             pixels = np.asarray(self.processor(shown, return_tensors="pt")["pixel_values"][0])
-            piece = Arrays({"pixel_values": pixels}, max(pixels[0].size // PIXELS_PER_TOKEN, 1))
-            yield Prepared([piece], context=(picture.height, picture.width))
+            model_input = Arrays({"pixel_values": pixels}, max(pixels[0].size // PIXELS_PER_TOKEN, 1))
+            yield Prepared([model_input], context=(picture.height, picture.width))
 
     def probe(self, number: int, text: str, other: str) -> Row:
         """Discs of all sizes that hide each other have the edges, and the spectrum, of a photograph."""

@@ -12,7 +12,7 @@ def parse_tag(tag: str) -> tuple[str, str]:
     return (OUTSIDE, "") if tag == OUTSIDE else ("I", tag)
 
 
-def chunks(tags: Sequence[str]) -> list[tuple[int, int, str]]:
+def entity_spans(tags: Sequence[str]) -> list[tuple[int, int, str]]:
     """The first and last place of each entity, and its label."""
     found: list[tuple[int, int, str]] = []
     open_label = None

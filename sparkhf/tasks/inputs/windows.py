@@ -17,13 +17,22 @@ class Windows:
     ids: list[int]
     offsets: np.ndarray  # each token's start and end, in characters
     words: list[int | None]  # each token's word, as the tokenizer splits them
-    pieces: list[Encoded]
+    model_inputs: list[Encoded]
     spans: list[tuple[int, int]]
     lead: int
 
+    @property
+    def pieces(self) -> list[Encoded]:
+        """The same as `model_inputs`, under its name in sparkhf 0.1.0."""
+        return self.model_inputs
+
     def split(self, lines: np.ndarray) -> list[np.ndarray]:
         """From a line for each token of each piece."""
-        return [lines] if len(self.pieces) == 1 else np.split(lines, np.cumsum([p.size for p in self.pieces[:-1]]))
+        return (
+            [lines]
+            if len(self.model_inputs) == 1
+            else np.split(lines, np.cumsum([p.size for p in self.model_inputs[:-1]]))
+        )
 
     def stitch(self, lines: np.ndarray) -> np.ndarray:
         """A line for each of the text's tokens. Where windows overlap, each gives the half that lies deeper in it."""
@@ -53,7 +62,7 @@ class Windows:
         return range(int(first), int(np.searchsorted(self.offsets[:, 0], end)))
 
 
-def spans_of(count: int, room: int, overlap: int) -> list[tuple[int, int]]:
+def window_spans(count: int, room: int, overlap: int) -> list[tuple[int, int]]:
     """Covers `count` tokens with spans of at most `room`. Those that do not overlap are equally long."""
     if count <= room:
         return [(0, count)]

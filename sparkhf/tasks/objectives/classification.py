@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from sparkhf.errors import RowError, UsageError, did_you_mean, some
+from sparkhf.errors import RowError, UsageError, did_you_mean, quote_names
 from sparkhf.tasks.base import Prepared, Row
 from sparkhf.tasks.objectives import metrics
 from sparkhf.tasks.objectives.metrics import FOUND, MISSED, WRONG, Metrics
@@ -22,35 +22,35 @@ Example = tuple[Prepared, list[Any]]
 
 
 @dataclass
-class Judged:
+class ValidationTotals:
     """Sums over some validation rows."""
 
     loss: float = 0.0
     weight: float = 0.0
     outcomes: Counter[Any] = field(default_factory=Counter)
 
-    def __add__(self, other: Judged) -> Judged:
-        return Judged(self.loss + other.loss, self.weight + other.weight, self.outcomes + other.outcomes)
+    def __add__(self, other: ValidationTotals) -> ValidationTotals:
+        return ValidationTotals(self.loss + other.loss, self.weight + other.weight, self.outcomes + other.outcomes)
 
 
 class Objective(ABC):
     problem_type: ClassVar[str | None] = None  # as transformers calls it
-    by_windows: ClassVar[bool] = False  # a row is trained on in pieces, each with a list of numbers for a target
-    judged_whole: ClassVar[bool] = False
+    trains_on_windows: ClassVar[bool] = False  # a row is trained on in pieces, each with a list of numbers for a target
+    validates_whole_rows: ClassVar[bool] = False
 
     def __init__(self, names: Sequence[str]) -> None:
         self.names = list(names)
         self.places = {name: place for place, name in enumerate(names)}
         self.weights = dict.fromkeys(names, 1.0)
 
-    def weigh(self, asked: str | Mapping[str, float], counts: Mapping[str, int], rows: int) -> None:
+    def set_class_weights(self, asked: str | Mapping[str, float], counts: Mapping[str, int], rows: int) -> None:
         """Sets class weights, given how many of the training rows have each label."""
         if isinstance(asked, str):
             asked = {name: self._balanced(count, rows, len(counts)) for name, count in counts.items()}
         for name in asked.keys() - self.weights.keys():
             raise UsageError(
                 f'"class_weights" names "{name}", which is no label.{did_you_mean(name, self.names)} '
-                f"The labels are {some(self.names)}."
+                f"The labels are {quote_names(self.names)}."
             )
         self.weights.update(asked)
 
@@ -66,10 +66,10 @@ class Objective(ABC):
                 yield None
 
     def targets(self, task: Any, prepared: Prepared, label: Any) -> list[Any]:
-        """What `share` and `loss` take for each piece. Raises RowError if the label does not fit the input."""
+        """What `loss_weight` and `loss` take for each piece. Raises RowError if the label does not fit the input."""
         return [label]
 
-    def share(self, label: Any) -> float:
+    def loss_weight(self, label: Any) -> float:
         """What a row counts for in the mean of a step's weighted losses."""
         return 1.0
 
@@ -81,28 +81,32 @@ class Objective(ABC):
         """Summed over the rows."""
 
     @abstractmethod
-    def judge(self, task: Any, inputs: Sequence[Prepared], logits: Tensor, labels: Sequence[Any]) -> Judged: ...
+    def validate(
+        self, task: Any, inputs: Sequence[Prepared], logits: Tensor, labels: Sequence[Any]
+    ) -> ValidationTotals: ...
 
     @abstractmethod
-    def measure(self, outcomes: Counter[Any], rows: int) -> Metrics: ...
+    def compute_metrics(self, outcomes: Counter[Any], rows: int) -> Metrics: ...
 
 
 class RowObjective(Objective):
     """A row's label is a name, a list of names or a float."""
 
-    def judge(self, task: Any, inputs: Sequence[Prepared], logits: Tensor, labels: Sequence[Any]) -> Judged:
+    def validate(
+        self, task: Any, inputs: Sequence[Prepared], logits: Tensor, labels: Sequence[Any]
+    ) -> ValidationTotals:
         outcomes = Counter(self.outcomes(logits.cpu().numpy(), labels))
-        return Judged(float(self.loss(logits, labels, weighted=False)), len(labels), outcomes)
+        return ValidationTotals(float(self.loss(logits, labels, weighted=False)), len(labels), outcomes)
 
     @abstractmethod
     def outcomes(self, logits: np.ndarray, labels: Sequence[Any]) -> Iterator[Any]:
-        """What `measure` needs to have counted of these rows."""
+        """What `compute_metrics` needs to have counted of these rows."""
 
 
 class Classes(RowObjective):
     problem_type = "single_label_classification"
 
-    def share(self, label: str) -> float:
+    def loss_weight(self, label: str) -> float:
         return self.weights[label]
 
     def loss(self, logits: Tensor, labels: Sequence[str], weighted: bool) -> Tensor:
@@ -115,7 +119,7 @@ class Classes(RowObjective):
     def outcomes(self, logits: np.ndarray, labels: Sequence[str]) -> Iterator[Any]:
         return zip(labels, (self.names[place] for place in logits.argmax(axis=1)), strict=True)
 
-    def measure(self, outcomes: Counter[Any], rows: int) -> Metrics:
+    def compute_metrics(self, outcomes: Counter[Any], rows: int) -> Metrics:
         return metrics.class_metrics(outcomes, self.names)
 
 
@@ -146,7 +150,7 @@ class LabelSets(RowObjective):
             if true == given:
                 yield self.ALL_RIGHT
 
-    def measure(self, outcomes: Counter[Any], rows: int) -> Metrics:
+    def compute_metrics(self, outcomes: Counter[Any], rows: int) -> Metrics:
         by_label = {outcome: count for outcome, count in outcomes.items() if outcome != self.ALL_RIGHT}
         return metrics.label_set_metrics(by_label, self.names, outcomes[self.ALL_RIGHT] / rows)
 
@@ -154,7 +158,7 @@ class LabelSets(RowObjective):
 class Numbers(RowObjective):
     problem_type = "regression"
 
-    def weigh(self, asked: str | Mapping[str, float], counts: Mapping[str, int], rows: int) -> None:
+    def set_class_weights(self, asked: str | Mapping[str, float], counts: Mapping[str, int], rows: int) -> None:
         raise UsageError('"class_weights" does not apply to regression, and the labels are numbers.')
 
     def loss(self, logits: Tensor, labels: Sequence[float], weighted: bool) -> Tensor:
@@ -163,7 +167,7 @@ class Numbers(RowObjective):
     def outcomes(self, logits: np.ndarray, labels: Sequence[float]) -> Iterator[Any]:
         return zip(labels, logits[:, 0].tolist(), strict=True)
 
-    def measure(self, outcomes: Counter[Any], rows: int) -> Metrics:
+    def compute_metrics(self, outcomes: Counter[Any], rows: int) -> Metrics:
         import pandas as pd
 
         pairs = pd.DataFrame(outcomes.elements())

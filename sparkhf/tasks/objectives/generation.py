@@ -13,8 +13,8 @@ import numpy as np
 from sparkhf.errors import RowError, UsageError, require
 from sparkhf.tasks.base import MESSAGES, Encoded, Prepared, Result, Row, Task
 from sparkhf.tasks.builtin.text_generation import TextGeneration
-from sparkhf.tasks.generation.prompts import read_turns
-from sparkhf.tasks.objectives.classification import Example, Judged, Objective
+from sparkhf.tasks.generation.prompts import read_messages
+from sparkhf.tasks.objectives.classification import Example, Objective, ValidationTotals
 from sparkhf.tasks.objectives.metrics import ROUGES, Metrics
 from sparkhf.tasks.text import CHARACTERS_PER_TOKEN, as_text
 
@@ -30,38 +30,40 @@ def taught(task: TextGeneration, cells: Row, target: str) -> Prepared:
     """Pieces of a prompt and its target, whose type ids are 1 at the tokens to be predicted."""
     chats = isinstance(cells[0], bytes) and cells[0].startswith(MESSAGES)
     if target == WHOLE and not chats:
-        if not task.continues or len(cells) > 1:
+        if not task.is_decoder_only or len(cells) > 1:
             raise UsageError('Only a decoder learns from one column of text alone. Name the target with "label".')
         ids = task.tokenizer(as_text(cells[0]), verbose=False)["input_ids"] + _end(task)
         windows = (ids[start : start + task.window] for start in range(0, len(ids) - 1, task.window - 1))
         return _checked(task, [Encoded(window, [0] + [1] * (len(window) - 1)) for window in windows], False)
     if target == WHOLE:
-        *turns, (role, target) = read_turns(cells[0])
+        *turns, (role, target) = read_messages(cells[0])
         if role != "assistant" or not turns:
             raise RowError("The conversation does not end with the assistant's answer.")
-        prompt, cut = task.prompter.encode_turns(turns)
+        prompt, cut = task.prompt_builder.encode_turns(turns)
     else:
-        prompt, cut = task.prompter.encode(cells)
-    room = min(task.context - len(prompt), task.window) if task.continues else task.window
+        prompt, cut = task.prompt_builder.encode(cells)
+    room = min(task.context - len(prompt), task.window) if task.is_decoder_only else task.window
     near = target[: 4 * CHARACTERS_PER_TOKEN * room]
     ids = (
-        task.spell(near) + _end(task)
-        if task.continues
+        task.tokenize(near) + _end(task)
+        if task.is_decoder_only
         else task.tokenizer(text_target=near, verbose=False)["input_ids"]
     )
-    piece = Encoded(prompt + ids[:room], [0] * len(prompt) + [1] * len(ids[:room]))
-    return _checked(task, [piece], cut or len(ids) > room or near != target)
+    model_input = Encoded(prompt + ids[:room], [0] * len(prompt) + [1] * len(ids[:room]))
+    return _checked(task, [model_input], cut or len(ids) > room or near != target)
 
 
 def _end(task: TextGeneration) -> list[int]:
-    ends = task.decoding.ends
+    ends = task.decoding.eos_token_ids
     return [task.tokenizer.eos_token_id] if task.tokenizer.eos_token_id in ends else ends[:1]
 
 
-def _checked(task: TextGeneration, pieces: list[Encoded], truncated: bool) -> Prepared:
-    if not pieces or any(max(piece.ids) >= task.vocabulary or 1 not in (piece.type_ids or ()) for piece in pieces):
+def _checked(task: TextGeneration, model_inputs: list[Encoded], truncated: bool) -> Prepared:
+    if not model_inputs or any(
+        max(model_input.ids) >= task.vocabulary or 1 not in (model_input.type_ids or ()) for model_input in model_inputs
+    ):
         raise RowError("The text has no token to predict, or one that the model lacks.")
-    return Prepared(pieces, truncated)
+    return Prepared(model_inputs, truncated)
 
 
 def require_metrics(problem: str | None) -> None:
@@ -72,7 +74,7 @@ def require_metrics(problem: str | None) -> None:
 class Texts(Objective):
     """The model's lines are each piece's summed loss, and a piece's target is the number of tokens that it predicts."""
 
-    by_windows = True
+    trains_on_windows = True
 
     def __init__(self, problem: str, config: Mapping[str, Any] | None = None) -> None:
         super().__init__([])
@@ -81,28 +83,30 @@ class Texts(Objective):
     def config(self) -> dict[str, Any]:
         return self.own_config
 
-    def weigh(self, asked: str | Mapping[str, float], counts: Mapping[str, int], rows: int) -> None:
+    def set_class_weights(self, asked: str | Mapping[str, float], counts: Mapping[str, int], rows: int) -> None:
         raise UsageError('"class_weights" does not apply to generated text.')
 
     def examples(self, task: Any, rows: Sequence[Row], labels: Sequence[Any]) -> Iterator[Example | None]:
         for row, label in zip(rows, labels, strict=True):
             try:
                 one = taught(task, row, label)
-                yield one, [[sum(piece.type_ids)] for piece in one.pieces]
+                yield one, [[sum(model_input.type_ids)] for model_input in one.model_inputs]
             except RowError:
                 yield None
 
-    def share(self, label: list[int]) -> float:
+    def loss_weight(self, label: list[int]) -> float:
         return label[0]
 
     def loss(self, logits: Tensor, labels: Sequence[Any], weighted: bool) -> Tensor:
         return logits.sum()
 
-    def judge(self, task: Any, inputs: Sequence[Prepared], logits: Tensor, labels: Sequence[Any]) -> Judged:
-        sums: Any = {"loss": float(logits.sum()), "tokens": sum(map(self.share, labels))}
-        return Judged(sums["loss"], sums["tokens"], Counter(sums))
+    def validate(
+        self, task: Any, inputs: Sequence[Prepared], logits: Tensor, labels: Sequence[Any]
+    ) -> ValidationTotals:
+        sums: Any = {"loss": float(logits.sum()), "tokens": sum(map(self.loss_weight, labels))}
+        return ValidationTotals(sums["loss"], sums["tokens"], Counter(sums))
 
-    def measure(self, outcomes: Counter[Any], rows: int) -> Metrics:
+    def compute_metrics(self, outcomes: Counter[Any], rows: int) -> Metrics:
         loss = outcomes["loss"] / outcomes["tokens"]
         metrics: Metrics = {"loss": loss, "perplexity": math.exp(min(loss, 700))}
         if outcomes["compared"] and self.problem == "summarization":
@@ -114,7 +118,7 @@ class Texts(Objective):
             metrics["bleu"] = BLEU.compute_bleu(counts, totals, outcomes["length"], outcomes["true"], "exp").score
         return metrics
 
-    def compare(self, result: Result, label: str) -> Counter[Any]:
+    def row_outcomes(self, result: Result, label: str) -> Counter[Any]:
         """The outcomes of one row, which add up over a table."""
         outcomes: dict[str, Any] = {"loss": result["loss"], "tokens": result["tokens"]}
         if self.problem == "summarization":
@@ -159,6 +163,6 @@ class Likelihood(Task):
 
     def decode(self, inputs: Sequence[Prepared], values: Sequence[np.ndarray]) -> list[Result]:
         return [
-            {"loss": float(lines.sum()), "tokens": sum(sum(piece.type_ids) for piece in one.pieces)}
+            {"loss": float(lines.sum()), "tokens": sum(sum(model_input.type_ids) for model_input in one.model_inputs)}
             for one, lines in zip(inputs, values, strict=True)
         ]

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from sparkhf.errors import UsageError, did_you_mean, some
+from sparkhf.errors import UsageError, did_you_mean, quote_names
 
 # None stands for a metric that is undefined, such as the correlation of a constant.
 Metrics = dict[str, float | None]
@@ -102,7 +102,7 @@ def check_metric(metric: str, problem: str, names: Sequence[str]) -> None:
         known = list(entity_metrics({}, names) if problem == "entities" else OF_ANSWERS)
     if metric not in known:
         raise UsageError(
-            f'There is no metric "{metric}" for {problem}.{did_you_mean(metric, known)} Use {some(known, 12)}.'
+            f'There is no metric "{metric}" for {problem}.{did_you_mean(metric, known)} Use {quote_names(known, 12)}.'
         )
 
 

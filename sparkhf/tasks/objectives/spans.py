@@ -18,7 +18,7 @@ from sparkhf.tasks.base import Prepared, Result
 from sparkhf.tasks.inputs.tags import OUTSIDE
 from sparkhf.tasks.inputs.windows import Windows
 from sparkhf.tasks.objectives import metrics
-from sparkhf.tasks.objectives.classification import Judged, Objective
+from sparkhf.tasks.objectives.classification import Objective, ValidationTotals
 from sparkhf.tasks.objectives.metrics import FOUND, MISSED, WRONG, Metrics
 
 if TYPE_CHECKING:
@@ -32,25 +32,30 @@ LEAST_ANSWER_TOKENS = 30
 class SpanObjective(Objective):
     """Each window of a text is trained on by itself, with a list of numbers for a target. A text is judged whole."""
 
-    by_windows = judged_whole = True
+    trains_on_windows = validates_whole_rows = True
 
-    def weigh(self, asked: str | Mapping[str, float], counts: Mapping[str, int], rows: int) -> None:
+    def set_class_weights(self, asked: str | Mapping[str, float], counts: Mapping[str, int], rows: int) -> None:
         raise UsageError('"class_weights" does not apply to entities or answers.')
 
-    def judge(self, task: Any, inputs: Sequence[Prepared], logits: Tensor, labels: Sequence[Any]) -> Judged:
-        judged, sizes = Judged(), [sum(piece.size for piece in one.pieces) for one in inputs]
+    def validate(
+        self, task: Any, inputs: Sequence[Prepared], logits: Tensor, labels: Sequence[Any]
+    ) -> ValidationTotals:
+        judged, sizes = (
+            ValidationTotals(),
+            [sum(model_input.size for model_input in one.model_inputs) for one in inputs],
+        )
         for one, lines, label in zip(inputs, logits.split(sizes), labels, strict=True):
-            judged.outcomes.update(self.compare(task.decode([one], [lines.cpu().numpy()])[0], label))
+            judged.outcomes.update(self.row_outcomes(task.decode([one], [lines.cpu().numpy()])[0], label))
             try:
                 targets = self.targets(task, one, label)
             except RowError:
                 continue
             judged.loss += float(self.loss(lines, targets, weighted=False))
-            judged.weight += sum(map(self.share, targets))
+            judged.weight += sum(map(self.loss_weight, targets))
         return judged
 
     @abstractmethod
-    def compare(self, result: Result, label: Any) -> Counter[Any]:
+    def row_outcomes(self, result: Result, label: Any) -> Counter[Any]:
         """The outcomes of one row."""
 
 
@@ -67,11 +72,11 @@ class Entities(SpanObjective):
         return [
             [IGNORED] * windows.lead
             + tags[start:stop].tolist()
-            + [IGNORED] * (piece.size - windows.lead - stop + start)
-            for piece, (start, stop) in zip(windows.pieces, windows.spans, strict=True)
+            + [IGNORED] * (model_input.size - windows.lead - stop + start)
+            for model_input, (start, stop) in zip(windows.model_inputs, windows.spans, strict=True)
         ]
 
-    def share(self, label: list[int]) -> float:
+    def loss_weight(self, label: list[int]) -> float:
         return len(label) - label.count(IGNORED)
 
     def loss(self, logits: Tensor, labels: Sequence[list[int]], weighted: bool) -> Tensor:
@@ -80,7 +85,7 @@ class Entities(SpanObjective):
         targets = logits.new_tensor(list(chain.from_iterable(labels))).long()
         return functional.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
 
-    def compare(self, result: Result, label: Any) -> Counter[Any]:
+    def row_outcomes(self, result: Result, label: Any) -> Counter[Any]:
         true, given = (
             {(e["start"], e["end"], e["label"]) for e in some} for some in (label["spans"], result["entities"])
         )
@@ -91,7 +96,7 @@ class Entities(SpanObjective):
         kinds = ((FOUND, true & given), (MISSED, true - given), (WRONG, given - true))
         return Counter((name, how) for how, these in kinds for _, _, name in these)
 
-    def measure(self, outcomes: Counter[Any], rows: int) -> Metrics:
+    def compute_metrics(self, outcomes: Counter[Any], rows: int) -> Metrics:
         return metrics.entity_metrics(outcomes, [name[2:] for name in self.names if name.startswith("B-")])
 
 
@@ -113,11 +118,11 @@ class Answers(SpanObjective):
         if not (tokens := next(filter(None, found), range(0))) and label:
             raise RowError("The answer is not in the context.")
         targets = []
-        for piece, (start, stop) in zip(windows.pieces, windows.spans, strict=True):
+        for model_input, (start, stop) in zip(windows.model_inputs, windows.spans, strict=True):
             if tokens and start <= tokens.start and tokens.stop <= stop:
-                targets.append([windows.lead + tokens[0] - start, windows.lead + tokens[-1] - start, piece.size])
+                targets.append([windows.lead + tokens[0] - start, windows.lead + tokens[-1] - start, model_input.size])
             else:
-                targets.append([task.no_answer_place(piece)] * 2 + [piece.size])
+                targets.append([task.no_answer_place(model_input)] * 2 + [model_input.size])
         return targets
 
     def loss(self, logits: Tensor, labels: Sequence[list[int]], weighted: bool) -> Tensor:
@@ -127,12 +132,12 @@ class Answers(SpanObjective):
         right = [own[first, 0] + own[last, 1] for own, (first, last, _) in zip(windows, labels, strict=True)]
         return -torch.stack(right).sum() / 2
 
-    def compare(self, result: Result, label: Any) -> Counter[Any]:
+    def row_outcomes(self, result: Result, label: Any) -> Counter[Any]:
         given, true = _words(result["answer"]), [_words(answer["text"]) for answer in label] or [[]]
         scores: Any = {"exact_match": float(given in true), "f1": max(_overlap(given, one) for one in true)}
         return Counter(scores)
 
-    def measure(self, outcomes: Counter[Any], rows: int) -> Metrics:
+    def compute_metrics(self, outcomes: Counter[Any], rows: int) -> Metrics:
         return {name: outcomes[name] / rows for name in metrics.OF_ANSWERS}
 
 

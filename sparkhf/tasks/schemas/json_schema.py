@@ -28,14 +28,17 @@ def from_spark(kind: Any) -> dict[str, Any]:
     return {"type": {"long": "integer", "float": "number", "double": "number"}.get(name, name)}
 
 
-def narrowed(schema: Any) -> Any:
+def forbid_extra_properties(schema: Any) -> Any:
     """Without fields that it does not name, since no column would hold them."""
     if isinstance(schema, list):
-        return list(map(narrowed, schema))
+        return list(map(forbid_extra_properties, schema))
     if not isinstance(schema, dict):
         return schema
     closed = {"additionalProperties": False} if schema.get("type") == "object" and "properties" in schema else {}
-    return {**closed, **{key: value if key in ("enum", "const") else narrowed(value) for key, value in schema.items()}}
+    return {
+        **closed,
+        **{key: value if key in ("enum", "const") else forbid_extra_properties(value) for key, value in schema.items()},
+    }
 
 
 def to_spark(schema: Any, root: Any, where: str = "value") -> Any:

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from sparkhf.errors import UsageError, some
+from sparkhf.errors import UsageError, quote_names
 from sparkhf.tasks.base import Result
 
 # By their names in Spark's JSON: the name in SQL, and the Python types that fit.
@@ -20,7 +20,7 @@ BITS = {"integer": 31, "long": 63}
 RESERVED = ("truncated", "error")
 
 
-class Schema:
+class ResultSchema:
     """From a Spark type as JSON. A struct gives the result's fields, and any other type the one field `value`."""
 
     def __init__(self, as_json: str) -> None:
@@ -72,5 +72,5 @@ def _held(value: Any, kind: Any, where: str) -> Any:
     ):
         fields = {field["name"]: field["type"] for field in kind["fields"]}
         return {key: _held(value.get(key), own, f"{where}.{key}") for key, own in fields.items()}
-    found = f"a dict with {some(value)}" if isinstance(value, dict) else f"of the type {type(value).__name__}"
+    found = f"a dict with {quote_names(value)}" if isinstance(value, dict) else f"of the type {type(value).__name__}"
     raise UsageError(f'The pipeline\'s {where} is {found}, and "schema" has {_in_sql(kind)} there.')

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyspark.sql import DataFrame, SparkSession
 
-from sparkhf.errors import UsageError, did_you_mean, some
+from sparkhf.errors import UsageError, did_you_mean, quote_names
 from sparkhf.settings.scoring import CsvSettings
 from sparkhf.settings.training import PrepareSettings
 from sparkhf.spark.io.readers.label_types import with_typed_labels
@@ -153,7 +153,7 @@ def _find_layout(file: str, reading: Reading, encoding: str) -> Layout:
     if reading.setting:
         raise UsageError(
             f'{file} has no header line with a column "{anchor}".{did_you_mean(anchor, likeliest.names)} Line '
-            f'{likeliest.skip} has {some(likeliest.names)}. Set "{reading.setting}" or "delimiter", or "header" if it '
+            f'{likeliest.skip} has {quote_names(likeliest.names)}. Set "{reading.setting}" or "delimiter", or "header" if it '
             "has none."
         )
     return likeliest

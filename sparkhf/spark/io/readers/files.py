@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
-from sparkhf.errors import UsageError, some
+from sparkhf.errors import UsageError, quote_names
 
 FORMATS = {
     **dict.fromkeys((".csv", ".tsv", ".tab"), "CSV"),
@@ -64,7 +64,7 @@ def files_by_split(reference: str) -> dict[str, list[str]]:
     for file in files:
         splits[_split_of(file.relative_to(root))].append(str(file))
     if "" in splits and len(splits) > 1:
-        odd = some((Path(file).name for file in splits[""]), 3)
+        odd = quote_names((Path(file).name for file in splits[""]), 3)
         raise UsageError(
             f"The name of {odd} tells no split, and other files' names do. Put train, validation or "
             "test in it, or choose the files with a pattern."

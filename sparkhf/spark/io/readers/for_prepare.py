@@ -6,9 +6,9 @@ from pathlib import Path
 
 from pyspark.sql import DataFrame, SparkSession
 
-from sparkhf.errors import UsageError, some
+from sparkhf.errors import UsageError, quote_names
 from sparkhf.settings.training import PrepareSettings
-from sparkhf.spark.cluster.connect import is_frame
+from sparkhf.spark.cluster.connect import is_dataframe
 from sparkhf.spark.io.readers import delimited, hub, structured
 from sparkhf.spark.io.readers.files import FORMATS, files_by_split, format_of
 from sparkhf.spark.io.tables import Table, is_path
@@ -23,7 +23,7 @@ def is_hub_id(reference: str) -> bool:
 
 def read_splits(spark: SparkSession, job: PrepareSettings, scratch: Callable[[], Path]) -> dict[str, DataFrame]:
     """`scratch` gives a new folder that the executors can read."""
-    if is_frame(job.input):
+    if is_dataframe(job.input):
         _check_settings(job, None)
         return {"train": job.input}
     if is_hub_id(job.input):
@@ -38,7 +38,7 @@ def read_splits(spark: SparkSession, job: PrepareSettings, scratch: Callable[[],
     formats = {format_of(file) for files in splits.values() for file in files}
     if len(formats) > 1:
         raise UsageError(
-            f"{job.input} mixes {some(sorted(map(str, formats)))} files. Choose with a pattern, as in *.csv."
+            f"{job.input} mixes {quote_names(sorted(map(str, formats)))} files. Choose with a pattern, as in *.csv."
         )
     _check_settings(job, "CSV files" if formats == {FORMATS[".csv"]} else None)
     if formats == {FORMATS[".csv"]}:

@@ -9,10 +9,10 @@ from pathlib import Path
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
-from sparkhf.errors import UsageError, some
-from sparkhf.settings.base import mounted
+from sparkhf.errors import UsageError, quote_names
+from sparkhf.settings.base import dbfs_to_local_path
 from sparkhf.settings.scoring import InferSettings
-from sparkhf.spark.cluster.overrides import setting
+from sparkhf.spark.cluster.overrides import override_conf
 from sparkhf.spark.io.readers import delimited, structured
 from sparkhf.spark.io.readers.files import DOCUMENTS, FORMATS, format_of, local_files
 from sparkhf.spark.io.tables import Input, Table, is_path, read_input
@@ -38,7 +38,7 @@ def open_input(spark: SparkSession, job: InferSettings, scratch: Callable[[], Pa
         return table.read() if table else read_input(spark, given)
     assert table.path
     # Python can read a Volume, or DBFS, where it is mounted.
-    path = mounted(table.path.removeprefix("file:"))
+    path = dbfs_to_local_path(table.path.removeprefix("file:"))
     local = table.path.startswith("file:") or (format_of(path, KINDS) == "CSV" and path.startswith("/"))
     path = path if local else table.path
     files = (
@@ -55,7 +55,7 @@ def open_input(spark: SparkSession, job: InferSettings, scratch: Callable[[], Pa
         reading = delimited.Reading(job.column[0], "column", job)
         return Input(delimited.read_files(spark, files, reading, scratch())[0], job.input, table.path)
     # Else the folder id=007 would give the number 7.
-    with setting(spark, "spark.sql.sources.partitionColumnTypeInference.enabled", "false"):
+    with override_conf(spark, "spark.sql.sources.partitionColumnTypeInference.enabled", "false"):
         if kind in ("Parquet", "JSON"):
             read = structured.read_parquet if kind == "Parquet" else structured.read_json
             partitioned = local and Path(path).is_dir() and "=" in files[0].removeprefix(path)
@@ -71,7 +71,7 @@ def _kind(name: str, files: list[str]) -> str:
     for aside in ({"text"}, {"text", "CSV", "JSON"} if kinds & {"image", "audio"} else set()):
         kinds = kinds - aside or kinds
     if len(kinds) > 1:
-        raise UsageError(f"{name} mixes {some(sorted(kinds))} files. Choose with a pattern, as in *.csv.")
+        raise UsageError(f"{name} mixes {quote_names(sorted(kinds))} files. Choose with a pattern, as in *.csv.")
     if not kinds:
         raise UsageError(
             f"There is no table or data file at {name}. sparkhf reads files that end in {', '.join(KINDS)}."
@@ -88,7 +88,7 @@ def _documents(spark: SparkSession, paths: list[str], kind: str) -> DataFrame:
     """A row for each file: its path, size and time, and its text or its bytes."""
     suffixes = "|".join(re.escape(suffix) for suffix, own in DOCUMENTS.items() if own == kind)
     found = (
-        spark.read.format("binaryFile").option("recursiveFileLookup", True).load([*map(structured.for_spark, paths)])
+        spark.read.format("binaryFile").option("recursiveFileLookup", True).load([*map(structured.spark_path, paths)])
     )
     content = sql.col("content")
     if kind == "text":

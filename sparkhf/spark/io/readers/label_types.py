@@ -7,7 +7,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 
 from sparkhf.errors import UsageError
-from sparkhf.spark.io.columns import quoted, trimmed
+from sparkhf.spark.io.columns import exact_column, trim_to_null
 
 INTEGER = r"^[+-]?(0|[1-9]\d{0,17})$"
 NUMBER = r"^[+-]?((0|[1-9]\d{0,17})(MARK\d*)?|MARK\d+)([eE][+-]?\d+)?$"
@@ -22,7 +22,7 @@ def with_typed_labels(
     labelled = {split: rows for split, rows in splits.items() if name in rows.columns}
     if not labelled:
         return dict(splits)
-    text = trimmed(quoted(name))
+    text = trim_to_null(exact_column(name))
     value = sql.when(~text.rlike(MISSING), text)
     patterns = {
         "boolean": BOOLEAN,

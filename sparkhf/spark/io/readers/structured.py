@@ -22,7 +22,7 @@ def read_parquet(spark: SparkSession, files: Sequence[str], folder: str | None =
     with _reading(files):
         # Read first, as it names a damaged file's fault in one line.
         schemas = [pq.read_schema(file) for file in files if Path(file).is_absolute()]
-        rows = _reader(spark, folder).option("mergeSchema", True).parquet(*map(for_spark, files))
+        rows = _reader(spark, folder).option("mergeSchema", True).parquet(*map(spark_path, files))
     metadata = (schemas[0].metadata if schemas else None) or {}
     features = json.loads(metadata.get(b"huggingface", "{}")).get("info", {}).get("features", {})
     for column, feature in features.items():
@@ -47,7 +47,7 @@ def read_json(spark: SparkSession, files: Sequence[str], folder: str | None = No
         if Path(files[0]).is_absolute():
             with (gzip.open if files[0].lower().endswith(".gz") else open)(files[0], "rb") as file:
                 spans_lines = bool(re.match(rb"(\xef\xbb\xbf)?\s*(\[|\{\s*\n)", file.read(1024)))
-        return _reader(spark, folder).json(list(map(for_spark, files)), multiLine=spans_lines, mode="FAILFAST")
+        return _reader(spark, folder).json(list(map(spark_path, files)), multiLine=spans_lines, mode="FAILFAST")
 
 
 def _reader(spark: SparkSession, folder: str | None) -> DataFrameReader:
@@ -55,7 +55,7 @@ def _reader(spark: SparkSession, folder: str | None) -> DataFrameReader:
     return spark.read.option("basePath", f"file://{folder}") if folder else spark.read
 
 
-def for_spark(file: str) -> str:
+def spark_path(file: str) -> str:
     """Spark takes any path for a pattern, and one with no scheme for a path in the cluster's file system."""
     return "file://" + re.sub(r"[][{}*?\\]", r"\\\g<0>", file) if Path(file).is_absolute() else file
 

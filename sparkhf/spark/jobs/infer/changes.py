@@ -13,24 +13,24 @@ from pyspark.sql import functions as sql
 
 from sparkhf.errors import UsageError, first_line
 from sparkhf.spark.io.tables import Input
-from sparkhf.spark.jobs.infer.layout import Layout, named
+from sparkhf.spark.jobs.infer.layout import OutputLayout, with_aliases
 
 # Not an action: the feed does not lead from the output to a table with unique keys.
 CONFLICT = "conflict"
 
 
-def narrowed(source: Input, where: str | None) -> DataFrame:
+def filter_input(source: Input, where: str | None) -> DataFrame:
     try:
         return source.rows if where is None else source.rows.where(where)
     except (AnalysisException, ParseException) as error:
         raise UsageError(f'"where" is no condition on {source.name}: {first_line(error)}') from None
 
 
-def all_new(rows: DataFrame) -> DataFrame:
+def all_as_inserts(rows: DataFrame) -> DataFrame:
     return rows.withColumns({"action": sql.lit("insert"), "old_error": sql.lit(None).cast("string")})
 
 
-def by_comparing(layout: Layout, rows: DataFrame, stored: DataFrame, source: Input) -> DataFrame:
+def changes_by_comparison(layout: OutputLayout, rows: DataFrame, stored: DataFrame, source: Input) -> DataFrame:
     """`rows` are those of the run, which may be fewer than the `source` has."""
     if layout.keys:
         now = rows.withColumns({"copies": sql.lit(1), "first": sql.lit(True)})
@@ -46,7 +46,7 @@ def by_comparing(layout: Layout, rows: DataFrame, stored: DataFrame, source: Inp
     return _actions(layout, now.join(before, _same_id(layout), "full"), sql.lit(False))
 
 
-def net_of_feed(layout: Layout, feed: DataFrame) -> DataFrame:
+def net_feed_changes(layout: OutputLayout, feed: DataFrame) -> DataFrame:
     """For each key that the feed leaves changed: its new row, and how many rows it gained (`copies`) and `lost`."""
     sign = sql.when(sql.col("_change_type").isin("insert", "update_postimage"), 1).otherwise(-1)
     payload = sql.struct("row", "hash", "digest", *layout.texts)
@@ -60,8 +60,8 @@ def net_of_feed(layout: Layout, feed: DataFrame) -> DataFrame:
     return by_key.select("payload.*", *layout.ids, "copies", "lost")
 
 
-def from_feed(layout: Layout, net: DataFrame, stored: DataFrame, source: Input) -> DataFrame:
-    """The changes that `net_of_feed` makes, and a new try for each stored error."""
+def changes_from_feed(layout: OutputLayout, net: DataFrame, stored: DataFrame, source: Input) -> DataFrame:
+    """The changes that `net_feed_changes` makes, and a new try for each stored error."""
     failed = stored.where(layout.own_result(stored.schema)[1]["error"].isNotNull())
     if layout.holds_texts():
         again = layout.shape(failed, stored=True)
@@ -77,7 +77,7 @@ def from_feed(layout: Layout, net: DataFrame, stored: DataFrame, source: Input) 
     return _actions(layout, joined, lacks_key | unexplained | (sql.col("copies") > 1))
 
 
-def _in_scope(layout: Layout, stored: DataFrame) -> Column:
+def _in_scope(layout: OutputLayout, stored: DataFrame) -> Column:
     """Whether a stored row is the run's to delete, should the input lack it."""
     where = layout.job.where
     if where is not None:
@@ -92,9 +92,9 @@ def _in_scope(layout: Layout, stored: DataFrame) -> Column:
     return sql.lit(False) if layout.job.limit else sql.expr(where or "true")
 
 
-def _before(layout: Layout, stored: DataFrame, in_scope: Column) -> DataFrame:
+def _before(layout: OutputLayout, stored: DataFrame, in_scope: Column) -> DataFrame:
     key, result = layout.own_result(stored.schema)
-    ids = named(layout.stored_ids(stored.schema), [f"old_{name}" for name in layout.ids])
+    ids = with_aliases(layout.stored_ids(stored.schema), [f"old_{name}" for name in layout.ids])
     rows = stored.select(
         *ids,
         layout.stored_digest(stored.schema).alias("old_digest"),
@@ -109,11 +109,11 @@ def _before(layout: Layout, stored: DataFrame, in_scope: Column) -> DataFrame:
     )
 
 
-def _same_id(layout: Layout) -> Column:
+def _same_id(layout: OutputLayout) -> Column:
     return reduce(and_, (sql.col(name).eqNullSafe(sql.col(f"old_{name}")) for name in layout.ids))
 
 
-def _actions(layout: Layout, joined: DataFrame, conflicts: Column) -> DataFrame:
+def _actions(layout: OutputLayout, joined: DataFrame, conflicts: Column) -> DataFrame:
     """Rows with one id are updated together while their number holds, and else deleted and inserted anew."""
     copies, old_copies = (sql.coalesce(name, sql.lit(0)) for name in ("copies", "old_copies"))
     present, first = copies > 0, sql.col("first")

@@ -5,12 +5,12 @@ from collections import Counter
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
-from sparkhf.errors import UsageError, some
+from sparkhf.errors import UsageError, quote_names
 from sparkhf.spark.io.output import Output
-from sparkhf.spark.jobs.infer.layout import MODEL_DIGITS, Layout, named
+from sparkhf.spark.jobs.infer.layout import MODEL_DIGITS, OutputLayout, with_aliases
 
 
-def check_columns(output: Output, stored: DataFrame, layout: Layout, input_columns: list[str]) -> list[str]:
+def check_columns(output: Output, stored: DataFrame, layout: OutputLayout, input_columns: list[str]) -> list[str]:
     """Refuses a run that would drop a user's column or another model's results, unless it may "overwrite" them.
 
     Returns a warning for each such loss that was allowed. `stored` has the rows of an output that the job wrote.
@@ -30,23 +30,23 @@ def check_columns(output: Output, stored: DataFrame, layout: Layout, input_colum
     if record["fingerprint"] not in layout.fingerprints:
         origin = f"another model or other options ({record['model']})"
     elif sorted(map(str.lower, record["column"])) != sorted(map(str.lower, job.column)):
-        origin = f"this model on other input ({some(record['column'])})"
+        origin = f"this model on other input ({quote_names(record['column'])})"
     else:
         return warnings  # The results only get a new name.
     if not job.overwrite:
         raise UsageError(
             f'{output.name} holds the results of {origin} under the name "{old_name}", and this run would drop '
-            f'{some(old_results)} to write "{job.output_column}". Choose another output, or drop them with '
+            f'{quote_names(old_results)} to write "{job.output_column}". Choose another output, or drop them with '
             "--overwrite (in Python, overwrite=True)."
         )
-    return [*warnings, f'"overwrite" drops {some(old_results)} from {output.name}: the results of {origin}.']
+    return [*warnings, f'"overwrite" drops {quote_names(old_results)} from {output.name}: the results of {origin}.']
 
 
-def check_one_embedding_model(name: str, stored: DataFrame, changes: DataFrame, layout: Layout) -> None:
+def check_one_embedding_model(name: str, stored: DataFrame, changes: DataFrame, layout: OutputLayout) -> None:
     """Refuses a run whose `changes` would leave another model's vectors among the `stored` rows of table `name`."""
     key, result = layout.own_result(stored.schema)
     of_other_models = stored.where(~layout.is_own(key) & result["error"].isNull())
-    ids = of_other_models.select(*named(layout.stored_ids(stored.schema), layout.ids))
+    ids = of_other_models.select(*with_aliases(layout.stored_ids(stored.schema), layout.ids))
     if count := ids.join(changes.select(*layout.ids), layout.ids, "anti").count():
         raise UsageError(
             f'{count:,} row(s) of {name} have embeddings from another model or other options, and with "where" or '
@@ -55,7 +55,7 @@ def check_one_embedding_model(name: str, stored: DataFrame, changes: DataFrame, 
         )
 
 
-def mixed_model_warnings(output: Output, rows: DataFrame, layout: Layout, own_model: str) -> list[str]:
+def mixed_model_warnings(output: Output, rows: DataFrame, layout: OutputLayout, own_model: str) -> list[str]:
     """Returns a warning with the number of `rows` from each model, if any of them is not this run's."""
     key, _ = layout.own_result(rows.schema)
     own = layout.fingerprints[0][:MODEL_DIGITS]

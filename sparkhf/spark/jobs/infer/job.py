@@ -7,21 +7,21 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from sparkhf.engine.worker_metrics import Tally
+from sparkhf.engine.worker_metrics import WorkerMetrics
 from sparkhf.errors import UsageError
 from sparkhf.log import log_warnings, logger
 from sparkhf.settings.scoring import InferSettings
 from sparkhf.spark.cluster.connect import require_classic
 from sparkhf.spark.cluster.work_dir import scratch_folder, shared_folder
-from sparkhf.spark.io.cells import usual_names
+from sparkhf.spark.io.cells import default_columns
 from sparkhf.spark.io.readers.for_scoring import as_reference, open_input
 from sparkhf.spark.io.tables import Input, Table, job_session
 from sparkhf.spark.jobs.infer.on_ranks import RankScoring
 from sparkhf.spark.jobs.infer.on_udf import UdfScoring
-from sparkhf.spark.jobs.infer.outcome import Cause, Outcome
-from sparkhf.spark.jobs.infer.run import Run
-from sparkhf.spark.jobs.infer.stream import follow
-from sparkhf.spark.udf.predict import ready_model
+from sparkhf.spark.jobs.infer.outcome import ErrorCause, Outcome
+from sparkhf.spark.jobs.infer.run import ScoringRun
+from sparkhf.spark.jobs.infer.stream import follow_table
+from sparkhf.spark.udf.predict import open_model
 from sparkhf.tasks.options import split_settings
 
 # A shorter run is mostly start-up, which a lower precision does not shorten.
@@ -29,13 +29,13 @@ SECONDS_BEFORE_FAST_PAYS = 60
 
 
 @dataclass(frozen=True)
-class Summary:
+class ScoreSummary:
     rows: int
     to_score: int
     scored: int
     rescored: int
     errors: int
-    error_causes: list[Cause]
+    error_causes: list[ErrorCause]
     truncated: int
     written: int
     deleted: int
@@ -54,7 +54,7 @@ class Summary:
     warnings: list[str]
 
 
-def score_table(model: Any = None, **settings: Any) -> Summary:
+def score_table(model: Any = None, **settings: Any) -> ScoreSummary:
     """Scores what is new in `input`, a table, files or a DataFrame, and keeps `output` equal to its rows and results.
 
     The settings are those of `sparkhf infer --help`, with underscores.
@@ -69,10 +69,10 @@ def score_table(model: Any = None, **settings: Any) -> Summary:
         source = open_input(spark, job, lambda: stack.enter_context(scratch_folder(spark, job.work_dir, "input-")))
         if job.stream and not source.table:
             raise UsageError(f'"stream" follows a Delta table, and {source.name} is none. Schedule the job instead.')
-        ready = stack.enter_context(ready_model(job, task_options))
+        ready = stack.enter_context(open_model(job, task_options))
         task = ready.task
         if "column" not in job.model_fields_set:
-            usual = usual_names(source, [*task.columns.usual, ready.bundle.defaults.get("column")])
+            usual = default_columns(source, [*task.columns.usual, ready.resolved.defaults.get("column")])
             job = job.model_copy(update={"column": usual})
         task.columns.check(task.name, len(job.column), task.trained_columns)
         if job.tensor_parallel > 1 and not task.repeats:
@@ -86,44 +86,48 @@ def score_table(model: Any = None, **settings: Any) -> Summary:
 
         def run(rows: Input) -> None:
             nonlocal last
-            outcome = Run(rows, job, ready, scoring).finish()
+            outcome = ScoringRun(rows, job, ready, scoring).finish()
             for remark in remarks(outcome, job):
                 logger.info(remark)
             log_warnings(outcome.warnings)
             last = outcome.after(last)
 
-        (partial(follow, run=run, for_ever=job.stream != "available-now") if job.stream else run)(source)
+        (partial(follow_table, run=run, for_ever=job.stream != "available-now") if job.stream else run)(source)
 
-    tally: Tally = last.tally
-    return Summary(
+    worker_metrics: WorkerMetrics = last.worker_metrics
+    return ScoreSummary(
         **{name: getattr(last, name) for name in ("rows", "to_score", "truncated", "written", "deleted", "read")},
-        scored=tally.counts["scored"],
-        rescored=tally.counts["rescored"],
+        scored=worker_metrics.counts["scored"],
+        rescored=worker_metrics.counts["rescored"],
         errors=sum(cause.rows for cause in last.causes),
         error_causes=last.causes,
         version=last.version,
         seconds=round(time.monotonic() - started, 1),
         estimated_seconds=last.estimated_seconds,
-        model=ready.bundle.name,
+        model=ready.resolved.name,
         task=ready.spec.task,
-        backend=_joined(tally.backends),
-        precision=_joined(tally.precisions),
-        device=_joined(tally.devices),
+        backend=_joined(worker_metrics.backends),
+        precision=_joined(worker_metrics.precisions),
+        device=_joined(worker_metrics.devices),
         launcher=scoring.launch.launcher if scoring.launch else None,
         workers=scoring.launch.workers if scoring.launch else None,
         output=job.output,
-        warnings=sorted({*tally.warnings, *last.warnings}),
+        warnings=sorted({*worker_metrics.warnings, *last.warnings}),
     )
 
 
 def remarks(outcome: Outcome, job: InferSettings) -> Iterator[str]:
-    tally = outcome.tally
+    worker_metrics = outcome.worker_metrics
     for cause in outcome.causes:
         yield f"Not scored: {cause}"
     if job.stream:
         yield f"At input version {outcome.input_version}: {outcome.written:,} written, {outcome.deleted:,} deleted."
-    elif job.precision == "exact" and tally.quicker and tally.counts["microseconds"] > SECONDS_BEFORE_FAST_PAYS * 1e6:
-        yield f"Tip: --precision fast would be quicker here, with {_joined(tally.quicker)}."
+    elif (
+        job.precision == "exact"
+        and worker_metrics.faster_precision
+        and worker_metrics.counts["microseconds"] > SECONDS_BEFORE_FAST_PAYS * 1e6
+    ):
+        yield f"Tip: --precision fast would be quicker here, with {_joined(worker_metrics.faster_precision)}."
 
 
 def _joined(names: set[str]) -> str | None:

@@ -7,11 +7,11 @@ from pyspark.sql import functions as sql
 from pyspark.sql.types import StringType, StructField, StructType
 
 from sparkhf.settings.scoring import InferSettings
-from sparkhf.spark.io.cells import MOST_BYTES, input_cells, stamp_of, type_of
-from sparkhf.spark.io.columns import check_is_free, column_or_none, digest_of, find_column, quoted
+from sparkhf.spark.io.cells import MAX_CELL_BYTES, file_stamp_column, input_cells, type_of
+from sparkhf.spark.io.columns import check_name_is_free, column_or_none, digest_of, exact_column, find_column
 from sparkhf.spark.io.output import check_storable
 from sparkhf.spark.io.tables import Input
-from sparkhf.spark.udf.predict import ReadyModel
+from sparkhf.spark.udf.predict import CheckedModel
 from sparkhf.tasks.base import MESSAGES, ROW_KEY
 
 # A prediction key is this many digits of the model's fingerprint, a colon, and the input's hash.
@@ -28,14 +28,14 @@ def hash_in(key: Column) -> Column:
     return sql.substring(key, MODEL_DIGITS + 2, 64)
 
 
-class Layout:
-    def __init__(self, source: Input, job: InferSettings, model: ReadyModel) -> None:
+class OutputLayout:
+    def __init__(self, source: Input, job: InferSettings, model: CheckedModel) -> None:
         check_storable(StructType([StructField(name, StringType()) for name in source.rows.columns]), job.output)
         self.job, self.fields, self.result_type = job, model.fields, model.result_type
         self.fingerprints = model.spec.accepted_fingerprints
         self.key_prefix = f"{self.fingerprints[0][:MODEL_DIGITS]}:"
         self.cells = input_cells(source, job.column, model.task.columns)
-        self.most_bytes = MOST_BYTES[model.task.columns.medium]
+        self.most_bytes = MAX_CELL_BYTES[model.task.columns.medium]
         # Then a row can change although the table does not.
         self.reads_files = isinstance(type_of(source, self.cells[0]), StringType)
         self.keys = [find_column(source, name) for name in job.key]
@@ -49,14 +49,14 @@ class Layout:
         self.kept = Input(source.rows.select(*self.carried.values()), source.name)
         results = self._result_columns(sql.lit(None).cast(self.result_type), sql.lit(None).cast("string"))
         for name in results:
-            check_is_free(self.kept, name)
+            check_name_is_free(self.kept, name)
         self.schema = self.kept.rows.select("*", *(value.alias(name) for name, value in results.items())).schema
         check_storable(self.schema, job.output)
 
     def shape(self, rows: DataFrame, *more: Column, stored: bool = False) -> DataFrame:
         """Input rows, or the input's part of `stored` ones, as: row, hash, digest, the ids and the texts."""
-        carried = [quoted(name) for name in self.carried] if stored else list(self.carried.values())
-        stamps = [stamp_of(self.cells[0])] if self.reads_files else []
+        carried = [exact_column(name) for name in self.carried] if stored else list(self.carried.values())
+        stamps = [file_stamp_column(self.cells[0])] if self.reads_files else []
         cells = [*self.cells, *([self._identity(carried)] if self.task.samples else [])]
         hashed = input_hash([cell.cast("binary") for cell in (*cells, *stamps)])
         digest = self._digest(carried, hashed)
@@ -64,7 +64,7 @@ class Layout:
         texts = [sql.substring(cell, 1, self.most_bytes + len(MESSAGES) + 1) for cell in cells]
         columns = [sql.struct(*carried), hashed, digest, *(self.keys or [digest]), *texts]
         names = ["row", "hash", "digest", *self.ids, *self.texts]
-        return rows.select(*named(columns, names), *more)
+        return rows.select(*with_aliases(columns, names), *more)
 
     def _identity(self, carried: Sequence[Column]) -> Column:
         """What gives a row samples of its own: its key, else with no seed its number among the rows with its prompt."""
@@ -80,8 +80,8 @@ class Layout:
         return sql.concat(sql.lit(ROW_KEY), told.cast("string").cast("binary"))
 
     def stored_digest(self, schema: StructType) -> Column:
-        present = [quoted(name) for name in self.carried if name in schema.names]
-        return self._digest(present, hash_in(quoted(self.key_column)))
+        present = [exact_column(name) for name in self.carried if name in schema.names]
+        return self._digest(present, hash_in(exact_column(self.key_column)))
 
     def stored_ids(self, schema: StructType) -> list[Column]:
         """What identifies a stored row: its key or, without one, all that it holds."""
@@ -107,9 +107,11 @@ class Layout:
         ]
         for name in sorted(names, key=lambda name: name != self.job.output_column):
             if found.get(name) == self.result_type:
-                return quoted(f"{name}_key"), quoted(name)
+                return exact_column(f"{name}_key"), exact_column(name)
             if all(found.get(f"{name}_{field}") == kind for field, kind in self.fields.items()):
-                return quoted(f"{name}_key"), sql.struct(*(quoted(f"{name}_{f}").alias(f) for f in self.fields))
+                return exact_column(f"{name}_key"), sql.struct(
+                    *(exact_column(f"{name}_{f}").alias(f) for f in self.fields)
+                )
         return None
 
     def own_result(self, schema: StructType) -> tuple[Column, Column]:
@@ -138,7 +140,7 @@ class Layout:
         return {**parts, self.key_column: key}
 
 
-def named(columns: Sequence[Column], names: Sequence[str]) -> list[Column]:
+def with_aliases(columns: Sequence[Column], names: Sequence[str]) -> list[Column]:
     return [column.alias(name) for column, name in zip(columns, names, strict=True)]
 
 
@@ -157,7 +159,7 @@ def _carried(source: Input, job: InferSettings) -> dict[str, Column]:
     names, spelled = source.rows.columns, {name.lower(): name for name in source.rows.columns}
     carried = {}
     for asked in [*(root for key in job.key for root in _root(key, names)), *job.select] if job.select else names:
-        column = find_column(source, spelled.get(asked.lower(), asked)) if job.select else quoted(asked)
+        column = find_column(source, spelled.get(asked.lower(), asked)) if job.select else exact_column(asked)
         name = source.rows.select(column).columns[0] if job.select else asked
         carried[name] = column.alias(name)
     return carried

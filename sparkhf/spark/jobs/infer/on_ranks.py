@@ -16,17 +16,17 @@ from pyspark import TaskContext
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.pandas.types import to_arrow_schema
 
-from sparkhf.distributed.scoring import Scoring, read_batches, write_batches
-from sparkhf.engine.worker_metrics import Tally
+from sparkhf.distributed.scoring import RankScoringSpec, read_batches, write_batches
+from sparkhf.engine.worker_metrics import WorkerMetrics
 from sparkhf.errors import RunStopped, UsageError
 from sparkhf.log import log_warnings
 from sparkhf.progress import progress
 from sparkhf.settings.scoring import InferSettings
 from sparkhf.spark.cluster.resources import scheduled_slots, task_count, task_slots
 from sparkhf.spark.jobs.infer.layout import MODEL_DIGITS
-from sparkhf.spark.jobs.infer.on_udf import Keep
+from sparkhf.spark.jobs.infer.on_udf import SaveResults
 from sparkhf.spark.launchers import Launch, plan_launch
-from sparkhf.spark.udf.predict import ReadyModel
+from sparkhf.spark.udf.predict import CheckedModel
 
 # Of the result files, and part of their folder's name.
 FORMAT_VERSION = 1
@@ -45,9 +45,9 @@ def plan_ranks(spark: SparkSession, job: InferSettings) -> Launch:
 
 
 class RankScoring:
-    def __init__(self, spark: SparkSession, model: ReadyModel, job: InferSettings, shared: Path, output: str) -> None:
+    def __init__(self, spark: SparkSession, model: CheckedModel, job: InferSettings, shared: Path, output: str) -> None:
         self.spark, self.model, self.job, self.launch = spark, model, job, plan_ranks(spark, job)
-        self.lanes = self.launch.workers // job.tensor_parallel
+        self.parallel_scorers = self.launch.workers // job.tensor_parallel
         self.schema = spark.createDataFrame([], f"key string, result {model.result_type}").schema
         # A dry run must not take a real one's files.
         owner = uuid.uuid4().hex if job.dry_run else output
@@ -56,7 +56,7 @@ class RankScoring:
             f"results{FORMAT_VERSION}-{fingerprint[:MODEL_DIGITS]}" for fingerprint in model.spec.accepted_fingerprints
         )
 
-    def recover(self, keep: Keep) -> bool:
+    def recover(self, keep: SaveResults) -> bool:
         """Takes over from earlier attempts, whose ranks may still run, and stages what those have finished.
 
         Returns whether there was anything to stage.
@@ -67,7 +67,7 @@ class RankScoring:
         folders = [folder for folder in self.folder.glob("results*") if folder.name.startswith(self.result_prefixes)]
         return self._stage(folders, keep)
 
-    def score(self, work: DataFrame, rows: int, keep: Keep) -> Tally:
+    def score(self, work: DataFrame, rows: int, keep: SaveResults) -> WorkerMetrics:
         """`work` has a key and then the texts. `keep` stores their keys and results."""
         name = uuid.uuid4().hex
         attempt = self.folder / f"attempt-{name}"
@@ -76,8 +76,8 @@ class RankScoring:
         try:
             (attempt / CLAIM).touch()
             results.mkdir()
-            tally = self._run_ranks(work, rows, attempt, results)
-            log_warnings(sorted(tally.warnings))
+            worker_metrics = self._run_ranks(work, rows, attempt, results)
+            log_warnings(sorted(worker_metrics.warnings))
             self._stage([results], keep)
         except Exception:
             # A run that was taken over has lost its files, and may have failed in any way.
@@ -88,24 +88,24 @@ class RankScoring:
         finally:
             shutil.rmtree(attempt, ignore_errors=True)
             self._tidy(results)
-        return tally
+        return worker_metrics
 
-    def _run_ranks(self, work: DataFrame, rows: int, attempt: Path, results: Path) -> Tally:
+    def _run_ranks(self, work: DataFrame, rows: int, attempt: Path, results: Path) -> WorkerMetrics:
         job = self.job
-        scoring = Scoring(
+        scoring = RankScoringSpec(
             self.model.spec,
-            shutil.copytree(self.model.bundle.folder, attempt / "model"),
-            _write_inputs(work.repartition(task_count(rows, self.lanes)), attempt),
+            shutil.copytree(self.model.resolved.folder, attempt / "model"),
+            _write_inputs(work.repartition(task_count(rows, self.parallel_scorers)), attempt),
             results,
             attempt,
             to_arrow_schema(self.schema),
             job.tensor_parallel,
-            self.model.fails,
-            job.checkpoint_rows and max(1, job.checkpoint_rows // self.lanes),
+            self.model.fail_on_error,
+            job.checkpoint_rows and max(1, job.checkpoint_rows // self.parallel_scorers),
         )
-        with progress("Scoring", rows, lambda: scoring.tally().counts["rows"], starts_late=True):
+        with progress("RankScoringSpec", rows, lambda: scoring.worker_metrics().counts["rows"], starts_late=True):
             self.launch.run(self.spark, scoring.run, attempt, job.device)
-        return scoring.tally()
+        return scoring.worker_metrics()
 
     def _stop_if_taken_over(self, attempt: Path) -> None:
         if not (attempt / CLAIM).exists():
@@ -114,7 +114,7 @@ class RankScoring:
                 "nothing. Run it again if it has newer input or other settings."
             ) from None
 
-    def _stage(self, folders: list[Path], keep: Keep) -> bool:
+    def _stage(self, folders: list[Path], keep: SaveResults) -> bool:
         """Moves the result files in these folders to the staging table, and returns whether there were any."""
 
         def read(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

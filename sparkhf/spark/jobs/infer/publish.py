@@ -14,12 +14,12 @@ from pyspark.sql import functions as sql
 from sparkhf.errors import RunStopped
 from sparkhf.spark.cluster import compat
 from sparkhf.spark.cluster.connect import is_remote
-from sparkhf.spark.cluster.overrides import setting
+from sparkhf.spark.cluster.overrides import override_conf
 from sparkhf.spark.io.columns import in_backticks
 from sparkhf.spark.io.commits import Commit
 from sparkhf.spark.io.output import CHANGE_FEED, Output, as_metadata, needed_properties
 from sparkhf.spark.io.tables import Table
-from sparkhf.spark.jobs.infer.layout import Layout
+from sparkhf.spark.jobs.infer.layout import OutputLayout
 
 FEED_COLUMNS = {"_change_type", "_commit_version", "_commit_timestamp"}
 
@@ -32,7 +32,7 @@ class Published:
 
 
 class Publisher:
-    def __init__(self, output: Output, layout: Layout, record: dict[str, Any]) -> None:
+    def __init__(self, output: Output, layout: OutputLayout, record: dict[str, Any]) -> None:
         self.output, self.layout, self.record = output, layout, {**record, "run": uuid.uuid4().hex}
         self.before = output.last_write()
         self.done = False
@@ -93,7 +93,7 @@ class Publisher:
         options = {f"write.{option}": value for option, value in self._transaction().items()}
         with ExitStack() as stack:
             for name, value in {"commitInfo.userMetadata": as_metadata(self.record), **options}.items():
-                stack.enter_context(setting(spark, f"spark.databricks.delta.{name}", value))
+                stack.enter_context(override_conf(spark, f"spark.databricks.delta.{name}", value))
             yield spark
 
     def _properties(self) -> dict[str, str]:

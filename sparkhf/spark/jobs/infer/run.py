@@ -11,20 +11,20 @@ from pyspark.sql import functions as sql
 from sparkhf.errors import RunStopped, UsageError
 from sparkhf.log import logger
 from sparkhf.settings.scoring import InferSettings
-from sparkhf.spark.cluster.overrides import setting
-from sparkhf.spark.io.columns import quoted
+from sparkhf.spark.cluster.overrides import override_conf
+from sparkhf.spark.io.columns import exact_column
 from sparkhf.spark.io.output import Output
 from sparkhf.spark.io.tables import Input, Table
 from sparkhf.spark.jobs.infer import guards
-from sparkhf.spark.jobs.infer.change_detector import Finder
-from sparkhf.spark.jobs.infer.layout import Layout, named
+from sparkhf.spark.jobs.infer.change_detector import ChangeDetector
+from sparkhf.spark.jobs.infer.layout import OutputLayout, with_aliases
 from sparkhf.spark.jobs.infer.on_ranks import RankScoring
-from sparkhf.spark.jobs.infer.on_udf import UdfScoring, share_of
-from sparkhf.spark.jobs.infer.outcome import DEFAULT_ERROR_RATE, Outcome, survey, too_many
+from sparkhf.spark.jobs.infer.on_udf import UdfScoring, hash_range
+from sparkhf.spark.jobs.infer.outcome import DEFAULT_ERROR_RATE, Outcome, count_rows_and_errors, too_many_errors
 from sparkhf.spark.jobs.infer.publish import Publisher
 from sparkhf.spark.jobs.infer.staging import Staging
 from sparkhf.spark.jobs.infer.work import UNANSWERED, Work, find_work, with_results
-from sparkhf.spark.udf.predict import ReadyModel
+from sparkhf.spark.udf.predict import CheckedModel
 
 SAMPLE_LANE_ROWS = 64
 CONSTRAINTS = "spark.sql.constraintPropagation.enabled"
@@ -33,17 +33,19 @@ CONFLICT = re.compile(r"(Concurrent(Append|Delete\w+|Transaction|Write)|Protocol
 SHAPING = {"column", "key", "select", "output_column", "flatten", "on_model_change", "where", "limit"}
 
 
-class Run:
-    def __init__(self, source: Input, job: InferSettings, model: ReadyModel, scoring: UdfScoring | RankScoring) -> None:
+class ScoringRun:
+    def __init__(
+        self, source: Input, job: InferSettings, model: CheckedModel, scoring: UdfScoring | RankScoring
+    ) -> None:
         self.source, self.job, self.scoring = source, job, scoring
         self.output = Output(source.rows.sparkSession, job.output)
         self.output.check(source, job.overwrite)
-        self.layout = Layout(source, job, model)
+        self.layout = OutputLayout(source, job, model)
         self.publisher = Publisher(self.output, self.layout, self._record(model))
         self.staging = Staging(self.output, model.result_type)
         self.stored = self.output.read().rows if self.output.delta else None
         self.held = ExitStack()
-        self.finder = Finder(source, self.layout, self.held)
+        self.finder = ChangeDetector(source, self.layout, self.held)
         self.outcome = Outcome(input_version=source.version, version=self.output.version)
         self.merges = False
         if self.stored is not None and self.output.is_ours():
@@ -51,11 +53,11 @@ class Run:
             self.outcome.warnings += losses
             self.merges = not losses and self.layout.fits(self.stored.schema)
 
-    def _record(self, model: ReadyModel) -> dict[str, Any]:
+    def _record(self, model: CheckedModel) -> dict[str, Any]:
         source, job = self.source, self.job
         shape = [model.spec.fingerprint, self.layout.schema.simpleString(), job.model_dump_json(include=SHAPING)]
         return {
-            "model": model.bundle.name,
+            "model": model.resolved.name,
             "fingerprint": model.spec.fingerprint,
             "task": model.spec.task,
             "input": source.location,
@@ -71,7 +73,7 @@ class Run:
             with self.held:
                 if self.source.table:
                     # It finds nothing to prune in these queries, and takes a seventh of a small run's time.
-                    self.held.enter_context(setting(self.output.spark, CONSTRAINTS, "false"))
+                    self.held.enter_context(override_conf(self.output.spark, CONSTRAINTS, "false"))
                 self._work()
         except Exception as error:
             self._explain(error)
@@ -120,7 +122,9 @@ class Run:
             return None
         found = layout.stored_result(stored.schema)
         if job.on_model_change == "fail" or (job.on_model_change == "keep" and not found):
-            key = found[0] if found else quoted(layout.key_column) if layout.key_column in stored.columns else None
+            key = (
+                found[0] if found else exact_column(layout.key_column) if layout.key_column in stored.columns else None
+            )
             if key is not None and not stored.where(~layout.is_own(key)).isEmpty():
                 why = "" if found else ", in other fields,"
                 raise UsageError(
@@ -148,14 +152,16 @@ class Run:
         return commit.version if commit and commit.timestamp == last.get("input_timestamp") else None
 
     def _estimate(self, work: Work) -> None:
-        lanes, outcome = self.scoring.lanes, self.outcome
+        parallel_scorers, outcome = self.scoring.parallel_scorers, self.outcome
         outcome.estimated_seconds = 0
-        if size := min(work.to_score, SAMPLE_LANE_ROWS * lanes):
-            sample = share_of(work.todo(), 0, size / work.to_score)
-            outcome.tally = self.scoring.score(sample, size, lambda rows: rows.write.save(format="noop", mode="append"))
-            counts = outcome.tally.counts
+        if size := min(work.to_score, SAMPLE_LANE_ROWS * parallel_scorers):
+            sample = hash_range(work.todo(), 0, size / work.to_score)
+            outcome.worker_metrics = self.scoring.score(
+                sample, size, lambda rows: rows.write.save(format="noop", mode="append")
+            )
+            counts = outcome.worker_metrics.counts
             seconds_a_row = counts["microseconds"] / 1e6 / max(counts["rows"], 1)
-            outcome.estimated_seconds = round(work.to_score * seconds_a_row / lanes, 1)
+            outcome.estimated_seconds = round(work.to_score * seconds_a_row / parallel_scorers, 1)
         logger.info(
             f"A run would score {work.to_score:,} input(s), in about {outcome.estimated_seconds:,.0f} s after start-up."
         )
@@ -176,17 +182,17 @@ class Run:
                 self.publisher.stop_if_overtaken()
             self.staging.append(results)
 
-        self.outcome.tally = self.scoring.score(work.todo(), work.to_score, keep)
+        self.outcome.worker_metrics = self.scoring.score(work.todo(), work.to_score, keep)
         return self.staging.read()
 
     def _check_errors(self, work: Work, changes: DataFrame, results: DataFrame) -> None:
         rate = self.job.max_error_rate
-        if not too_many(self.outcome.tally.counts["errors"], work.new, rate):
+        if not too_many_errors(self.outcome.worker_metrics.counts["errors"], work.new, rate):
             return
         failed = work.newly_failed(results)
-        if too_many(count := failed.count(), work.new, rate):
+        if too_many_errors(count := failed.count(), work.new, rate):
             examples = [sql.col(name) for name in (self.layout.ids if self.layout.keys else ["key"])]
-            *_, causes = survey(changes.join(failed, "hash"), sql.col("result"), examples)
+            *_, causes = count_rows_and_errors(changes.join(failed, "hash"), sql.col("result"), examples)
             raise RunStopped(
                 f'{count:,} of {work.new:,} new inputs failed, and "max_error_rate" is '
                 f"{DEFAULT_ERROR_RATE if rate is None else rate}. Nothing was published; the results so far are kept "
@@ -205,8 +211,10 @@ class Run:
         if self.job.narrows:
             outcome.warnings += guards.mixed_model_warnings(self.output, rows, layout, self.publisher.record["model"])
             ids = self.finder.rows().select(sql.struct(*layout.ids).alias(f"ids_{self.publisher.record['run']}"))
-            rows = rows.join(ids, sql.struct(*named(layout.stored_ids(rows.schema), layout.ids)) == ids[0], "semi")
-        outcome.rows, outcome.truncated, outcome.causes = survey(rows, result, layout.keys or [key])
+            rows = rows.join(
+                ids, sql.struct(*with_aliases(layout.stored_ids(rows.schema), layout.ids)) == ids[0], "semi"
+            )
+        outcome.rows, outcome.truncated, outcome.causes = count_rows_and_errors(rows, result, layout.keys or [key])
 
     def _explain(self, error: Exception) -> None:
         """A run that wins removes the staging table under the one that loses, which may fail in any way."""

@@ -18,7 +18,7 @@ SECONDS_BETWEEN_LOOKS = 5
 INTERVAL = f"{SECONDS_BETWEEN_LOOKS} seconds"
 
 
-def follow(source: Input, run: Callable[[Input], None], for_ever: bool) -> None:
+def follow_table(source: Input, run: Callable[[Input], None], for_ever: bool) -> None:
     """Returns when the query is stopped or, unless `for_ever`, when the output has caught up."""
     spark, name, done = source.rows.sparkSession, source.reference or "", source
     failures: list[Exception] = []

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 
-from sparkhf.spark.cluster.caching import kept
-from sparkhf.spark.jobs.infer.layout import Layout, hash_in
+from sparkhf.spark.cluster.caching import cached
+from sparkhf.spark.jobs.infer.layout import OutputLayout, hash_in
 
 UNANSWERED = "sparkhf: a row has no result"
 
@@ -17,7 +17,7 @@ UNANSWERED = "sparkhf: a row has no result"
 class Work:
     """`inputs` has hash, the texts, and whether the input is `done`, `stored` with a usable result, and `new`."""
 
-    layout: Layout
+    layout: OutputLayout
     inputs: DataFrame
     to_score: int
     stored: int
@@ -47,7 +47,9 @@ class Work:
 
 
 @contextmanager
-def find_work(layout: Layout, changes: DataFrame, stored: DataFrame | None, staged: DataFrame | None) -> Iterator[Work]:
+def find_work(
+    layout: OutputLayout, changes: DataFrame, stored: DataFrame | None, staged: DataFrame | None
+) -> Iterator[Work]:
     """`stored` and `staged` have key and result. The inputs are held on the executors while the block runs."""
     key, sound = sql.col("key"), sql.col("result.error").isNull()
     hashes = changes.where("hash IS NOT NULL")
@@ -72,12 +74,12 @@ def find_work(layout: Layout, changes: DataFrame, stored: DataFrame | None, stag
         has("stored").alias("stored"),
         (~has("stored", "failed")).alias("new"),
     )
-    with kept(gathered.where("wanted").select("hash", "texts.*", "done", "stored", "new")) as inputs:
+    with cached(gathered.where("wanted").select("hash", "texts.*", "done", "stored", "new")) as inputs:
         counts = inputs.agg(*(sql.count_if(sql.expr(what)) for what in ("NOT done", "stored", "new"))).collect()[0]
         yield Work(layout, inputs, *counts)
 
 
-def with_results(layout: Layout, changes: DataFrame, results: DataFrame) -> DataFrame:
+def with_results(layout: OutputLayout, changes: DataFrame, results: DataFrame) -> DataFrame:
     """The changes with their key and result. A row that has none fails the query, and so the commit."""
     nothing = sql.struct(*(sql.lit(None).cast(kind).alias(name) for name, kind in layout.fields.items()))
     changes = changes.drop("digest", *layout.texts)

@@ -10,19 +10,19 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 from pyspark.sql import types as kinds
 
-from sparkhf.errors import UsageError, some, without_password
+from sparkhf.errors import UsageError, quote_names, without_password
 from sparkhf.log import log_warnings, logger
-from sparkhf.settings.base import check
+from sparkhf.settings.base import parse_settings
 from sparkhf.settings.training import LabelSettings, PrepareSettings
-from sparkhf.spark.cluster.caching import kept
-from sparkhf.spark.cluster.connect import is_frame
+from sparkhf.spark.cluster.caching import cached
+from sparkhf.spark.cluster.connect import is_dataframe
 from sparkhf.spark.cluster.work_dir import scratch_folder
-from sparkhf.spark.io.cells import holds_words, type_of, usual_names
-from sparkhf.spark.io.columns import find_column, quoted
+from sparkhf.spark.io.cells import default_columns, holds_words, type_of
+from sparkhf.spark.io.columns import exact_column, find_column
 from sparkhf.spark.io.label_metadata import names_as_metadata, names_in_metadata
 from sparkhf.spark.io.output import Output
 from sparkhf.spark.io.readers.for_prepare import read_splits
-from sparkhf.spark.io.tables import FORGETFUL, Input, forgets_tables, is_path, job_session
+from sparkhf.spark.io.tables import IN_MEMORY_CATALOG_WARNING, Input, has_in_memory_catalog, is_path, job_session
 from sparkhf.spark.jobs.prepare.stale_splits import split_table_name, stale_tables
 from sparkhf.spark.labels.classes import MAX_LABELS, read_labels
 from sparkhf.spark.labels.stratify import SPLIT, with_split
@@ -33,7 +33,7 @@ TEXT_LABELS = ("answer", "answers", "summary", "completion")
 
 
 @dataclass(frozen=True)
-class Summary:
+class PrepareSummary:
     tables: dict[str, str]  # by split
     rows: dict[str, int]
     labels: list[str]
@@ -41,16 +41,16 @@ class Summary:
     warnings: list[str]
 
 
-def prepare(input: Any = None, **settings: Any) -> Summary:
+def prepare(input: Any = None, **settings: Any) -> PrepareSummary:
     """Writes `input`, a hub dataset, files or a DataFrame, as a Delta table for each split, with its label names.
 
     The settings are those of `sparkhf prepare --help`, with underscores.
     """
     started = time.monotonic()
-    job = check(PrepareSettings, settings if input is None else {"input": input, **settings})
-    if not (isinstance(job.input, str) or is_frame(job.input)):
+    job = parse_settings(PrepareSettings, settings if input is None else {"input": input, **settings})
+    if not (isinstance(job.input, str) or is_dataframe(job.input)):
         raise UsageError(f"The input must be a hub id, a path or a Spark DataFrame, not {type(job.input)}.")
-    spark = job_session(job.input if is_frame(job.input) else None, job.output)
+    spark = job_session(job.input if is_dataframe(job.input) else None, job.output)
     name = without_password(job.input) if isinstance(job.input, str) else "the DataFrame"
 
     with ExitStack() as stack:
@@ -62,10 +62,12 @@ def prepare(input: Any = None, **settings: Any) -> Summary:
         if len(splits) == 1:
             splits = {"train": next(iter(splits.values()))}
         if "train" not in splits:
-            raise UsageError(f"{name} has the splits {some(splits)}, and none for training.")
+            raise UsageError(f"{name} has the splits {quote_names(splits)}, and none for training.")
         source = Input(splits["train"], name)
         if job.stratify and "label" not in job.model_fields_set:
-            job = job.model_copy(update={"label": usual_names(source, [[n] for t in TASKS for n in t.usual_labels])[0]})
+            job = job.model_copy(
+                update={"label": default_columns(source, [[n] for t in TASKS for n in t.usual_labels])[0]}
+            )
         fractions = _fractions(job, splits, name)
         if source.rows.isEmpty():
             raise UsageError(f"{name} has no rows to train on.")
@@ -82,9 +84,9 @@ def prepare(input: Any = None, **settings: Any) -> Summary:
             for rows in splits.values():
                 table.check_is_not_input(Input(rows, name))
         if fractions:
-            marked = stack.enter_context(kept(_marked(source, job, fractions, has_classes)))
+            marked = stack.enter_context(cached(_marked(source, job, fractions, has_classes)))
             splits.update({split: marked.where(marked[SPLIT] == split).drop(SPLIT) for split in ("train", *fractions)})
-        splits = {split: stack.enter_context(kept(_named(rows, job))) for split, rows in splits.items()}
+        splits = {split: stack.enter_context(cached(_named(rows, job))) for split, rows in splits.items()}
         # All are read before any is written, so that a bad file leaves every table as it was.
         counts = {split: rows.count() for split, rows in splits.items()}
         for split in ("train", *fractions):
@@ -102,10 +104,10 @@ def prepare(input: Any = None, **settings: Any) -> Summary:
             warnings += outputs[split].ownership.edit_warnings()
 
     # A name of three parts is in another catalog.
-    if not is_path(job.output) and job.output.count(".") < 2 and forgets_tables(spark):
-        warnings = [*warnings, FORGETFUL]
+    if not is_path(job.output) and job.output.count(".") < 2 and has_in_memory_catalog(spark):
+        warnings = [*warnings, IN_MEMORY_CATALOG_WARNING]
     tables = {split: output.name for split, output in outputs.items()}
-    return Summary(tables, counts, labels, round(time.monotonic() - started, 1), log_warnings(warnings))
+    return PrepareSummary(tables, counts, labels, round(time.monotonic() - started, 1), log_warnings(warnings))
 
 
 def _open_output(spark: SparkSession, output: str, split: str) -> Output:
@@ -148,14 +150,14 @@ def _has_no_classes(source: Input, job: PrepareSettings) -> bool:
     if "struct<" in kind.simpleString() or job.label.lower() in TEXT_LABELS:
         return True
     others = [name for name in source.rows.columns if name.lower() != job.label.lower() and holds_words(source, name)]
-    as_long = (sql.size(quoted(name)) == sql.size(find_column(source, job.label)) for name in others)
+    as_long = (sql.size(exact_column(name)) == sql.size(find_column(source, job.label)) for name in others)
     return isinstance(kind, kinds.ArrayType) and any(source.rows.where(~same).isEmpty() for same in as_long)
 
 
 def _marked(source: Input, job: PrepareSettings, fractions: dict[str, float], has_classes: bool) -> DataFrame:
     others = [column for column in source.rows.schema if column.name.casefold() != job.label.casefold()]
     texts = [column for column in others if isinstance(column.dataType, kinds.StringType | kinds.BinaryType)]
-    together = [find_column(source, name) for name in job.column] or [quoted(c.name) for c in texts or others]
+    together = [find_column(source, name) for name in job.column] or [exact_column(c.name) for c in texts or others]
     if not together:
         raise UsageError(f'{source.name} has no column but "{job.label}".')
     label = find_column(source, job.label) if has_classes else sql.lit(0)
@@ -169,5 +171,5 @@ def _named(rows: DataFrame, job: PrepareSettings) -> DataFrame:
         is_label = column.name.casefold() == job.label.casefold()
         names = job.label_names if is_label and job.label_names else names_in_metadata(column)
         metadata = {**column.metadata, **(names_as_metadata(names) if names else {})}
-        columns.append(quoted(column.name).alias(column.name, metadata=metadata))
+        columns.append(exact_column(column.name).alias(column.name, metadata=metadata))
     return rows.select(*columns)

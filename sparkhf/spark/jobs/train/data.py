@@ -9,12 +9,12 @@ from typing import Any
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as sql
 
-from sparkhf.errors import UsageError, some, without_password
+from sparkhf.errors import UsageError, quote_names, without_password
 from sparkhf.settings.training import TrainSettings
 from sparkhf.spark.io.tables import Input, read_input
-from sparkhf.spark.labels.classes import names_for
-from sparkhf.spark.labels.labelled import Labelled, open_labelled, select_labelled, settled
-from sparkhf.spark.labels.sharding import survey
+from sparkhf.spark.labels.classes import validation_label_names
+from sparkhf.spark.labels.labelled import LabelledRows, open_labelled, select_labelled, with_default_columns
+from sparkhf.spark.labels.sharding import count_and_fingerprint
 from sparkhf.tasks.base import Task
 from sparkhf.tasks.builtin.text_generation import TextGeneration
 from sparkhf.tasks.inputs.tags import OUTSIDE
@@ -28,13 +28,13 @@ SPELLED_ROWS = 1000
 
 @dataclass(frozen=True)
 class TrainingData:
-    training: Labelled
-    validation: Labelled
+    training: LabelledRows
+    validation: LabelledRows
     rows: int
     validation_rows: int
     fingerprint: str
     unlabelled: int
-    textless: int
+    rows_without_input: int
     warnings: list[str]
 
     def objective(self, job: TrainSettings, config: Any, task: type[Task] | Task) -> Objective:
@@ -48,7 +48,7 @@ class TrainingData:
             check_metric(job.metric, labels.problem, [])
             return self._weighed(self._answers(), job, counts)
         if labels.problem == "classification" and len(counts) < 2:
-            raise UsageError(" ".join([f"All training rows have the one label {some(counts)}.", *self.warnings]))
+            raise UsageError(" ".join([f"All training rows have the one label {quote_names(counts)}.", *self.warnings]))
         if not labels.names:
             raise UsageError(f'Column "{job.label}" holds only empty arrays, or no entity.')
         names, tagged = labels.names, labels.problem == "entities"
@@ -67,11 +67,11 @@ class TrainingData:
             return
         targets = self.training.rows.orderBy("lot").select(sql.substring("label", 1, 2000)).take(SPELLED_ROWS)
         texts = [text.replace(task.tokenizer.unk_token, "") for (text,) in targets]
-        if lacking := [text for text in texts if unknown in task.spell(text)]:
+        if lacking := [text for text in texts if unknown in task.tokenize(text)]:
             letters = Counter("".join(lacking)).most_common()
             self.warnings.append(
                 f"The tokenizer cannot spell {len(lacking):,} of {len(texts):,} sampled targets, so the model can "
-                f"never write them. It lacks {some(letter for letter, _ in letters if unknown in task.spell(letter))}. "
+                f"never write them. It lacks {quote_names(letter for letter, _ in letters if unknown in task.tokenize(letter))}. "
                 "Start from a model whose vocabulary has the language, such as mT5."
             )
 
@@ -84,7 +84,7 @@ class TrainingData:
 
     def _weighed(self, objective: Objective, job: TrainSettings, counts: dict[str, int]) -> Objective:
         if job.class_weights is not None:
-            objective.weigh(job.class_weights, counts, self.rows)
+            objective.set_class_weights(job.class_weights, counts, self.rows)
         return objective
 
 
@@ -93,7 +93,7 @@ class Tables:
 
     def __init__(self, spark: SparkSession, job: TrainSettings, task: type[Task] | Task) -> None:
         self.input = read_input(spark, job.input)
-        self.job = job = settled(job, self.input, task, {})
+        self.job = job = with_default_columns(job, self.input, task, {})
         self.selected = select_labelled(self.input, job, task, job.group)
         self.validation = None if job.validation is None else read_input(spark, job.validation)
         self.selected_validation = select_labelled(self.validation, job, task) if self.validation else None
@@ -107,17 +107,20 @@ class Tables:
                 training, validation = read[0].split(job.validation_fraction)
             else:
                 labels = read[0].labels
-                names = names_for(self.selected_validation, job.label_names, labels.given_names)
+                names = validation_label_names(self.selected_validation, job.label_names, labels.given_names)
                 alike = {"problem": labels.problem, "minus_one": labels.minus_one, "label_names": names}
                 opened = open_labelled(self.selected_validation, job.model_copy(update=alike), self.validation.name)
                 read.append(stack.enter_context(opened))
                 training, validation = read
                 if unseen := sorted(validation.counts().keys() - set(labels.names)):
                     raise UsageError(
-                        f"The validation rows have the labels {some(unseen)}, which no training row has. Those have "
-                        f"{some(labels.names)}."
+                        f"The validation rows have the labels {quote_names(unseen)}, which no training row has. Those have "
+                        f"{quote_names(labels.names)}."
                     )
-            (rows, mark), (validation_rows, validation_mark) = survey(training), survey(validation)
+            (rows, mark), (validation_rows, validation_mark) = (
+                count_and_fingerprint(training),
+                count_and_fingerprint(validation),
+            )
             if not (rows and validation_rows):
                 raise UsageError(
                     f"Holding rows out leaves {rows:,} rows to train on and {validation_rows:,}"
@@ -130,7 +133,7 @@ class Tables:
                 validation_rows,
                 fingerprint=f"{mark} {validation_mark}",
                 unlabelled=sum(part.unlabelled for part in read),
-                textless=sum(part.textless for part in read),
+                rows_without_input=sum(part.rows_without_input for part in read),
                 warnings=[warning for part in read for warning in part.labels.warnings],
             )
 

@@ -7,35 +7,37 @@ from typing import Any
 from sparkhf.errors import UsageError
 from sparkhf.log import logger
 from sparkhf.progress import progress
-from sparkhf.settings.base import check
+from sparkhf.settings.base import parse_settings
 from sparkhf.settings.training import TrainSettings
-from sparkhf.spark.jobs.train.training_job import Summary, TrainingJob
-from sparkhf.tracking.run_logger import Logbook
+from sparkhf.spark.jobs.train.training_job import TrainingJob, TrainSummary
+from sparkhf.tracking.run_logger import RunLogger
 from sparkhf.training.rank_entry import train_on_rank
-from sparkhf.training.spec import Recipe
+from sparkhf.training.spec import TrainingSpec
 
 
-def train(model: Any = None, **settings: Any) -> Summary:
+def train(model: Any = None, **settings: Any) -> TrainSummary:
     """Fine-tunes `model` on `input`, a labelled table or DataFrame, and logs the best epoch's model to MLflow.
 
     The settings are those of `sparkhf train --help`, with underscores.
     """
     with ExitStack() as stack:
-        job = TrainingJob(check(TrainSettings, settings if model is None else {"model": model, **settings}), stack)
-        recipe = job.shard(job.loop())
-        logbook, resumed_from = job.open_logbook(), recipe.run.state().step
-        logbook.log_settings(job.described(recipe.settings))
-        _fit(job, recipe, logbook)
-        return job.finish(recipe, logbook, resumed_from)
+        job = TrainingJob(
+            parse_settings(TrainSettings, settings if model is None else {"model": model, **settings}), stack
+        )
+        spec = job.shard(job.loop())
+        run_logger, resumed_from = job.open_logbook(), spec.run.state().step
+        run_logger.log_settings(job.described(spec.settings))
+        _fit(job, spec, run_logger)
+        return job.finish(spec, run_logger, resumed_from)
 
 
-def _fit(job: TrainingJob, recipe: Recipe, logbook: Logbook) -> None:
+def _fit(job: TrainingJob, spec: TrainingSpec, run_logger: RunLogger) -> None:
     """Runs the ranks, and meanwhile passes their news on to the user and to MLflow."""
-    seen, settings, data, launch = recipe.run.state(), recipe.settings, job.data, job.launch
+    seen, settings, data, launch = spec.run.state(), spec.settings, job.data, job.launch
 
     def follow() -> int:
         nonlocal seen
-        state = recipe.run.shown() or seen
+        state = spec.run.reported_progress() or seen
         for number, metrics in enumerate(state.epochs[len(seen.epochs) :], len(seen.epochs) + 1):
             overall = (
                 f"{name} {value:.4f}" for name, value in metrics.items() if "/" not in name and value is not None
@@ -43,7 +45,7 @@ def _fit(job: TrainingJob, recipe: Recipe, logbook: Logbook) -> None:
             logger.info(f"Epoch {number}: validation {', '.join(overall)}")
         seen = state
         with suppress(UsageError):  # A tracking server's hiccup does not end the run: the next call sends it all.
-            logbook.log_curves(state, recipe.epoch_steps)
+            run_logger.log_curves(state, spec.epoch_steps)
         return state.rows
 
     def note() -> str:
@@ -55,9 +57,9 @@ def _fit(job: TrainingJob, recipe: Recipe, logbook: Logbook) -> None:
         f"{settings.batch_size / launch.workers:.3g} of a step's {settings.batch_size} rows."
     )
     if seen.step:
-        logger.info(f"Going on from the checkpoint at step {seen.step:,} of {recipe.steps:,}.")
+        logger.info(f"Going on from the checkpoint at step {seen.step:,} of {spec.steps:,}.")
     if not seen.finished:
-        total = len(recipe.training) * settings.epochs
+        total = len(spec.training) * settings.epochs
         with progress("Training", total, follow, note, starts_late=True):
-            launch.run(job.spark, partial(train_on_rank, recipe), recipe.run.attempt)
-    logbook.log_curves(recipe.run.state(), recipe.epoch_steps)
+            launch.run(job.spark, partial(train_on_rank, spec), spec.run.attempt)
+    run_logger.log_curves(spec.run.state(), spec.epoch_steps)

@@ -8,7 +8,7 @@ from typing import Any
 
 from sparkhf.errors import UsageError, require
 from sparkhf.log import log_warnings
-from sparkhf.models import resolve
+from sparkhf.models import resolve_model
 from sparkhf.models.mlflow.registry import RegisteredModel, check_alias
 from sparkhf.settings.model import ModelSettings
 from sparkhf.settings.training import LoopSettings, TrainSettings
@@ -20,19 +20,19 @@ from sparkhf.spark.jobs.train.data import Tables
 from sparkhf.spark.labels.measure import measure
 from sparkhf.spark.labels.sharding import write_shards
 from sparkhf.spark.launchers import Launch, plan_launch
-from sparkhf.spark.udf.arrow_limits import bound_arrow_batches
-from sparkhf.spark.udf.broadcast import shipped_briefly
-from sparkhf.spark.udf.predict import ShippedModel, ready_model
+from sparkhf.spark.udf.arrow_limits import limit_arrow_batches
+from sparkhf.spark.udf.broadcast import temporary_broadcast
+from sparkhf.spark.udf.predict import DeployedModel, open_model
 from sparkhf.tasks import task_to_train, trainable_task
 from sparkhf.tasks.base import Task
 from sparkhf.tasks.objectives.generation import require_metrics
 from sparkhf.tasks.objectives.metrics import Metrics
 from sparkhf.tasks.parts import ModelParts
 from sparkhf.tasks.text import TextEncoder
-from sparkhf.tracking.run_logger import Logbook, find_experiment, open_logbook
+from sparkhf.tracking.run_logger import RunLogger, find_experiment, start_run
 from sparkhf.training import deepspeed_config
 from sparkhf.training.checkpoints import RunFolder, open_run, run_key
-from sparkhf.training.spec import Recipe, StartingModel
+from sparkhf.training.spec import StartingModel, TrainingSpec
 
 # With fewer rows of a step, a worker mostly exchanges gradients.
 LEAST_WORKER_ROWS = 8
@@ -40,7 +40,7 @@ LORA_RATE = 2e-4
 
 
 @dataclass(frozen=True)
-class Summary:
+class TrainSummary:
     model_uri: str
     version: int | None
     run_id: str
@@ -66,7 +66,7 @@ class Summary:
 
 
 class TrainingJob:
-    """Its steps are `shard`, `open_logbook` and, after the ranks have run, `finish`. What they hold is on `stack`."""
+    """Its steps are `shard`, `start_run` and, after the ranks have run, `finish`. What they hold is on `stack`."""
 
     def __init__(self, job: TrainSettings, stack: ExitStack) -> None:
         """Checks all that can be checked before a row is read."""
@@ -78,15 +78,15 @@ class TrainingJob:
         self.spark = spark = job_session(job.input, job.validation)
         require_classic(spark, "Training")
         self.registered = None if job.register_as is None else RegisteredModel(job.register_as, must_exist=False)
-        self.bundle = stack.enter_context(resolve(job))
-        self.parts = parts = ModelParts(self.bundle.folder, job.trust_remote_code)
+        self.resolved = stack.enter_context(resolve_model(job))
+        self.parts = parts = ModelParts(self.resolved.folder, job.trust_remote_code)
         kind = kind or task_to_train(parts)
         self.task, self.taught = kind.name, _taught(kind, parts, job)
         self.tables = Tables(spark, job, self.taught)
         self.settings = job = self.tables.job
-        self.max_length = _max_length(parts, kind, job.max_length or self.bundle.defaults.get("max_length"))
+        self.max_length = _max_length(parts, kind, job.max_length or self.resolved.defaults.get("max_length"))
         if kind.columns.medium != "text":
-            bound_arrow_batches(spark)
+            limit_arrow_batches(spark)
         self.experiment_id = find_experiment(job.experiment)
         most_useful, has_deepspeed = job.batch_size // LEAST_WORKER_ROWS, self.deepspeed is not None
         self.launch: Launch = plan_launch(spark, job.launcher, job.workers, most_useful, has_deepspeed, job.interfaces)
@@ -98,7 +98,7 @@ class TrainingJob:
         given = job.model_dump(include=job.model_fields_set & set(LoopSettings.model_fields))
         loop = LoopSettings(**{**given, **(changes or {})})
         if self.deepspeed is not None:
-            loop = deepspeed_config.adopt(self.deepspeed, loop, workers)
+            loop = deepspeed_config.merge_into_settings(self.deepspeed, loop, workers)
         if loop.qat and loop.lora:
             raise UsageError('"qat" does not go with "lora": merging the adapters would change what is rounded.')
         if loop.lora:
@@ -118,7 +118,7 @@ class TrainingJob:
             )
         return loop
 
-    def shard(self, loop: LoopSettings, *more_facts: Any) -> Recipe:
+    def shard(self, loop: LoopSettings, *more_facts: Any) -> TrainingSpec:
         """Takes over the folder of the run that has these rows, settings and facts."""
         job, stack, deepspeed = self.settings, self.stack, self.deepspeed
         work_dir = stack.enter_context(shared_folder(self.spark, job.work_dir))
@@ -129,12 +129,12 @@ class TrainingJob:
         # Only DeepSpeed's checkpoints depend on the number of workers. Defaults are left out so that new settings
         # do not orphan old checkpoints.
         names = objective.names or objective.config()
-        facts = [self.bundle.fingerprint, self.task, self.max_length, data.fingerprint, names]
+        facts = [self.resolved.fingerprint, self.task, self.max_length, data.fingerprint, names]
         facts += [loop.model_dump(exclude_defaults=True), deepspeed and [deepspeed, self.launch.workers], *more_facts]
         self.key = run_key(facts)
         run: RunFolder = stack.enter_context(open_run(work_dir, self.key))
         start = StartingModel(run.attempt / "model", self.task, job.trust_remote_code, len(job.column))
-        start.write(self.bundle, objective, self.max_length)
+        start.write(self.resolved, objective, self.max_length)
         training, self.counts = write_shards(data.training, data.rows, start, objective, run.attempt, to_validate=False)
         validation, _ = write_shards(
             data.validation, data.validation_rows, start, objective, run.attempt, to_validate=True
@@ -143,45 +143,47 @@ class TrainingJob:
             raise UsageError(
                 "No training row, or no validation row, has an input that the model can read, and a label that fits it."
             )
-        return Recipe(run, start, objective, training, validation, loop, deepspeed, job.checkpoint_steps)
+        return TrainingSpec(run, start, objective, training, validation, loop, deepspeed, job.checkpoint_steps)
 
-    def open_logbook(self) -> Logbook:
-        return self.stack.enter_context(open_logbook(self.experiment_id, self.key))
+    def open_logbook(self) -> RunLogger:
+        return self.stack.enter_context(start_run(self.experiment_id, self.key))
 
     def described(self, loop: LoopSettings) -> dict[str, Any]:
         """The settings as they are used, for MLflow."""
-        used = {"model": self.bundle.name, "task": self.task, "max_length": self.max_length}
+        used = {"model": self.resolved.name, "task": self.task, "max_length": self.max_length}
         used.update(problem=self.data.training.labels.problem, **self.tables.origins())
         used.update(launcher=self.launch.launcher, workers=self.launch.workers, **loop.model_dump())
         return {**self.settings.model_dump(by_alias=True, exclude={"token", "tokenizer", *used}), **used}
 
-    def finish(self, recipe: Recipe, logbook: Logbook, resumed_from: int) -> Summary:
+    def finish(self, spec: TrainingSpec, run_logger: RunLogger, resumed_from: int) -> TrainSummary:
         """Measures, logs, registers and promotes the model of the recipe's best epoch."""
-        data, state, objective = self.data, recipe.run.state(), recipe.objective
-        recipe.model.complete(best := recipe.run.path / str(state.best))
-        how: Any = {"precision": "int8", "device": "cpu"} if recipe.settings.qat else {}
+        data, state, objective = self.data, spec.run.state(), spec.objective
+        spec.model.complete(best := spec.run.path / str(state.best))
+        how: Any = {"precision": "int8", "device": "cpu"} if spec.settings.qat else {}
         scoring = ModelSettings(model=best, task=self.task, trust_remote_code=self.settings.trust_remote_code, **how)
-        with ready_model(scoring, {}) as model:
-            shipped = model.ship(self.spark, self.stack.enter_context(shipped_briefly(self.spark, model.bundle)))
+        with open_model(scoring, {}) as model:
+            shipped = model.deploy(
+                self.spark, self.stack.enter_context(temporary_broadcast(self.spark, model.resolved))
+            )
         measured = measure(data.validation, shipped)
-        logbook.log_result(measured.metrics, measured.confusion, state.best_epoch * recipe.epoch_steps)
-        model_uri = logbook.log_model(best, recipe.model, self._record())
+        run_logger.log_result(measured.metrics, measured.confusion, state.best_epoch * spec.epoch_steps)
+        model_uri = run_logger.log_model(best, spec.model, self._record())
         version, promotion = None, None
         if self.registered:
             version = self.registered.add_version(model_uri)
             model_uri = self.registered.uri(version)
             promotion = self._promote(self.registered, version, shipped, measured.metrics)
-        return Summary(
+        return TrainSummary(
             model_uri=model_uri,
             version=version,
-            run_id=logbook.run_id,
+            run_id=run_logger.run_id,
             metrics=measured.metrics,
             promotion=promotion,
-            labels=data.training.labels.names if objective.by_windows else objective.names,
+            labels=data.training.labels.names if objective.trains_on_windows else objective.names,
             rows=self.counts["rows"],
             validation_rows=measured.rows,
             unlabelled=data.unlabelled,
-            errors=data.textless + self.counts["errors"] + measured.errors,
+            errors=data.rows_without_input + self.counts["errors"] + measured.errors,
             truncated=self.counts["truncated"] + measured.truncated,
             epochs=len(state.epochs),
             best_epoch=state.best_epoch,
@@ -208,12 +210,12 @@ class TrainingJob:
         }
 
     def _promote(
-        self, registered: RegisteredModel, version: int, model: ShippedModel, metrics: Metrics
+        self, registered: RegisteredModel, version: int, model: DeployedModel, metrics: Metrics
     ) -> Promotion | None:
         job = self.settings
         if job.promote is None:
             return None
-        uri, holder = registered.uri(version), registered.holder(job.promote)
+        uri, holder = registered.uri(version), registered.version_with_alias(job.promote)
         promotion = Promotion(False, job.promote, uri, version, holder, job.metric, metrics[job.metric])
         try:
             return challenge(registered, promotion, self.data.validation, model, job)
