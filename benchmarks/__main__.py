@@ -31,7 +31,8 @@ def main():
         short = measure.distinct_texts("sst2/validation.parquet", "sentence", arguments.short_rows)
         long = measure.distinct_texts("imdb/test.parquet", "text", arguments.long_rows)
         tables = {"short": measure.Table(spark, short), "long": measure.Table(spark, long)}
-        few, batchful = measure.Table(spark, short[: 4 * cores]), measure.Table(spark, long[: 32 * cores])
+        few = measure.Table(spark, short[: 4 * cores])
+        batchful = measure.Table(spark, long[: 32 * cores])
         # The JVM's own warming up is charged to nobody.
         few.score(contenders.CONTENDERS[0].build(folder, "short"))
 

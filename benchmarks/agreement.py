@@ -37,7 +37,8 @@ def main():
     table = sparkhf.spark_session().read.format("delta").load(str(arguments.table.absolute()))
     rows = table.orderBy("id").select(arguments.column, "label", "prediction.label").collect()
     texts, truths, labels = zip(*rows, strict=True)
-    plain, truths = plain_labels(texts[: arguments.rows], arguments.notes), [TRUE_LABELS[truth] for truth in truths]
+    plain = plain_labels(texts[: arguments.rows], arguments.notes)
+    truths = [TRUE_LABELS[truth] for truth in truths]
     for title, these, those in (
         ("accuracy", labels, truths),
         ("accuracy of plain transformers", plain, truths[: len(plain)]),

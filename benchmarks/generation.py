@@ -58,7 +58,8 @@ CASES = {
 
 class Peers:
     def __init__(self, case, folder):
-        self.case, self.chats = case, "system" in case.options
+        self.case = case
+        self.chats = "system" in case.options
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(
             case.model, padding_side="left" if self.chats else "right"
         )
@@ -78,7 +79,8 @@ class Peers:
         return self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
 
     def generate(self, texts):
-        prompts, written = self.prompts(texts), []
+        prompts = self.prompts(texts)
+        written = []
         for start in range(0, len(prompts), 32):
             batch = self.tokenizer(prompts[start : start + 32], padding=True, truncation=True, return_tensors="pt")
             ids = self.model.generate(**batch, max_new_tokens=self.case.most)
@@ -88,7 +90,8 @@ class Peers:
 
     def bare(self, rows, texts):
         """It sorts the rows itself, and keeps the instruction's keys and values."""
-        tokenizer, most = self.tokenizer, self.case.most
+        tokenizer = self.tokenizer
+        most = self.case.most
         tokens = list(
             map(tokenizer.convert_ids_to_tokens, tokenizer(self.prompts(texts), truncation=True)["input_ids"])
         )
@@ -111,7 +114,8 @@ def in_engine(scorer, texts):
 
 def measure(name, folder, options):
     case = CASES[name]
-    (texts, *references), peers = case.data(options.rows), Peers(case, folder)
+    (texts, *references) = case.data(options.rows)
+    peers = Peers(case, folder)
     ways = {"`generate`, batch 32": peers.generate}
     sweep = {rows: seconds(partial(peers.bare, rows, texts)) for rows in (16, 32, 64) if rows <= len(texts)}
     note(name, "CTranslate2's seconds by batch size", sweep)
@@ -123,13 +127,15 @@ def measure(name, folder, options):
         )
         if precision == "exact" or scorer.plan.precision != "fp32":
             ways[f"`{backend}`, `{precision}` ({scorer.plan.precision})"] = partial(in_engine, scorer)
-    times, written = {way: [] for way in ways}, {}
+    times = {way: [] for way in ways}
+    written = {}
     for repeat in range(options.repeats):
         for way in list(ways)[:: -1 if repeat % 2 else 1]:
             times[way].append(seconds(lambda way=way: written.update({way: ways[way](texts)})))
     plain = next(iter(ways))
     for way in ways:
-        ratios, same = np.divide(times[plain], times[way]), np.mean(np.array(written[way]) == np.array(written[plain]))
+        ratios = np.divide(times[plain], times[way])
+        same = np.mean(np.array(written[way]) == np.array(written[plain]))
         bleu = f"{sacrebleu.corpus_bleu(written[way], references).score:.2f}" if references else ""
         speed = f"{len(texts) / np.median(times[way]):.3g} | {np.median(ratios):.2f}x"
         speed += f" ({ratios.min():.2f}-{ratios.max():.2f})"

@@ -28,7 +28,8 @@ from sparkhf.errors import UsageError
 from sparkhf.tasks.base import Encoded
 from sparkhf.training.packed import PackedTrainingPass
 
-MAX_LENGTH, NEW_TOKENS = 512, 32
+MAX_LENGTH = 512
+NEW_TOKENS = 32
 SHAPES = {
     "DistilBERT": ("distilbert", {}),
     "BERT-large": (
@@ -60,7 +61,8 @@ def make_tokenizer():
     words = {"".join(chance.choices(string.ascii_lowercase, k=chance.choice([3, 3, 4]))) for _ in range(30_000)}
     vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *sorted(words)]
     core = Tokenizer(models.WordPiece({word: at for at, word in enumerate(vocabulary)}, unk_token="[UNK]"))
-    core.normalizer, core.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+    core.normalizer = normalizers.BertNormalizer()
+    core.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     core.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=core,
@@ -114,7 +116,8 @@ def best_batch_size(classify, texts, seconds):
 
 def operations(config, lengths, backend):
     """For the mean row, without padding. The packed encoder all but skips a classifier's last layer."""
-    layers, width = config.num_hidden_layers - backend.startswith("packed"), config.hidden_size
+    layers = config.num_hidden_layers - backend.startswith("packed")
+    width = config.hidden_size
     return layers * float(np.mean(24 * width**2 * lengths + 4 * width * lengths**2))
 
 
@@ -146,7 +149,8 @@ def compare(name, shape, folder, device, options):
         texts, lengths = make_texts(words, quantiles, MOST_TOKENS if device.gpu else 50_000)
         size = best_batch_size(classify, texts, options.seconds / 4)
         plain = partial(with_pipeline, classify, size)
-        expected, baseline = np.array(plain(texts[:64])), rate(plain, texts, options.seconds, least=size)
+        expected = np.array(plain(texts[:64]))
+        baseline = rate(plain, texts, options.seconds, least=size)
         ways = {f"pipeline, batch {size}": (baseline, 0.0)}
         for scorer in scorers:
             score = partial(with_engine, scorer)
@@ -166,12 +170,14 @@ def compare_generation(folder, device, options):
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**shape)).eval()
     for part in (model, tokenizer):
         part.save_pretrained(folder)
-    precision, new = device.half_precisions[0] if device.gpu else "fp32", {"max_new_tokens": NEW_TOKENS}
+    precision = device.half_precisions[0] if device.gpu else "fp32"
+    new = {"max_new_tokens": NEW_TOKENS}
     scorer = Scorer(
         folder, ModelSpec("GPT-2", "text-generation", {"generation": new}, MAX_LENGTH, precision, "packed"), device
     )
     model.to(device.torch_device, HALF_TYPES.get(precision, torch.float32))
-    tokenizer.padding_side, (texts, _) = "left", make_texts(words, TEXTS["short"][0], MOST_TOKENS // 10)
+    tokenizer.padding_side = "left"
+    (texts, _) = make_texts(words, TEXTS["short"][0], MOST_TOKENS // 10)
 
     def generate(size, some):
         for start in range(0, len(some), size):
@@ -194,7 +200,8 @@ def compare_training(device, options):
     config = transformers.AutoConfig.for_model(architecture, **shape)
     model = transformers.AutoModelForSequenceClassification.from_config(config).to(device.torch_device).train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=has_fused_adamw(device.kind))
-    precision, (tokenizer, words) = device.half_precisions[0] if device.gpu else "bf16", make_tokenizer()
+    precision = device.half_precisions[0] if device.gpu else "bf16"
+    (tokenizer, words) = make_tokenizer()
     rows = [Encoded(ids, None) for ids in tokenizer(make_texts(words, TEXTS["short"][0], 1_000_000)[0])["input_ids"]]
 
     def train(way, size, some):

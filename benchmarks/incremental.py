@@ -77,7 +77,8 @@ def made_up_table(spark, folder, rows):
 
 
 def scale(folder, options):
-    model, seconds = TinyModels(folder / "model").make(), []
+    model = TinyModels(folder / "model").make()
+    seconds = []
     for rows in (1_000, 100_000, 1_000_000):
         with cold_session() as spark:
             source = made_up_table(spark, folder / f"in{rows}", rows)
@@ -85,7 +86,8 @@ def scale(folder, options):
             runtime = spark._jvm.Runtime.getRuntime()
             runtime.gc()
             time.sleep(1)
-            heap, python = runtime.totalMemory() - runtime.freeMemory(), psutil.Process().memory_info().rss
+            heap = runtime.totalMemory() - runtime.freeMemory()
+            python = psutil.Process().memory_info().rss
             print(f"  The driver holds {python >> 20} MB in Python, and {heap >> 20} MB of live JVM heap")
     print(f"  {seconds[2] / seconds[1]:.1f} times as long for ten times the rows (target: at most 11)")
 

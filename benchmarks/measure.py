@@ -44,7 +44,8 @@ def new_workers(spark, node_cache):
     """UDFs built in the block run in workers of their own. Yields a function that gives their peak memory in MB."""
     # Spark pools workers by the environment that a UDF was built with.
     environment = spark.sparkContext.environment
-    before, pool = dict(environment), uuid.uuid4().hex
+    before = dict(environment)
+    pool = uuid.uuid4().hex
     environment.update(BENCHMARK_POOL=pool, SPARKHF_CACHE_DIR=str(node_cache))
 
     def peak_megabytes():
@@ -88,10 +89,12 @@ def cold_starts(spark, folder, few, batchful):
 
 def warm_rates(spark, folder, tables, few, repeats):
     """Rows a second in each repeat, by length and contender; and each contender's agreement with its reference."""
-    rates, agreement = defaultdict(lambda: defaultdict(list)), defaultdict(dict)
+    rates = defaultdict(lambda: defaultdict(list))
+    agreement = defaultdict(dict)
     bare = BareEngine(spark.sparkContext.defaultParallelism)
     for length, table in tables.items():
-        udfs, references = {contender.name: contender.build(folder, length) for contender in CONTENDERS}, {}
+        udfs = {contender.name: contender.build(folder, length) for contender in CONTENDERS}
+        references = {}
         for repeat in range(repeats):
             # In turn forwards and backwards, so that a machine that drifts favours nobody.
             for contender in CONTENDERS[:: -1 if repeat % 2 else 1]:
@@ -113,7 +116,8 @@ def warm_rates(spark, folder, tables, few, repeats):
 
 def _agreement(results, reference):
     """The share of equal labels, or the mean cosine."""
-    ours, theirs = np.array(results), np.array(reference)
+    ours = np.array(results)
+    theirs = np.array(reference)
     if ours.ndim == 1:
         return float((ours == theirs).mean())
     return float(((ours * theirs).sum(axis=1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(theirs, axis=1)).mean())

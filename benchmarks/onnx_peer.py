@@ -51,7 +51,8 @@ def classify(model_name, file, texts):
     while order:
         width = len(ids[order[0]])
         size = max(1, TOKENS_A_BATCH // width)
-        batch, order = order[:size], order[size:]
+        batch = order[:size]
+        order = order[size:]
         padded = np.full((len(batch), width), tokenizer.pad_token_id)
         for row, index in zip(padded, batch, strict=True):
             row[: len(ids[index])] = ids[index]

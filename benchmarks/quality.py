@@ -29,7 +29,8 @@ def cola(spark, options, rows, held=None):
 
 def codec_seconds(values):
     """On one thread, for one of two ranks."""
-    rows, best = torch.randn(8192, codec.ROW), float("inf")
+    rows = torch.randn(8192, codec.ROW)
+    best = float("inf")
     for _ in range(3):
         start = time.perf_counter()
         coded = codec.encode(rows.add_(1), 0.99)
@@ -47,7 +48,8 @@ def gcq(spark, options):
     named = zip(("fp32, seed 0", "gcq, seed 0", "fp32, seed 1", "fp32, seed 2"), (*states, *others), strict=True)
     lines = [(name, *(f"{one.epochs[0][metric]:.3f}" for metric in ("matthews", "loss"))) for name, one in named]
     show(("CoLA", "Matthews", "Loss"), *lines)
-    sent, seconds = [one.bytes_sent / one.step / 2 for one in states], [32 / one.rows_per_second for one in states]
+    sent = [one.bytes_sent / one.step / 2 for one in states]
+    seconds = [32 / one.rows_per_second for one in states]
     show(
         ("Exchange", "MB a rank and step", "Seconds a step", "At 10 Gbit/s", "At 1 Gbit/s"),
         *(
@@ -72,7 +74,8 @@ def qat(spark, options):
 
                 def scores(rounds, runs=runs, metric=metric):
                     with runs.trained(qat=rounds) as run:
-                        state, job = run.state(), runs.job
+                        state = run.state()
+                        job = runs.job
                         runs.spec.model.complete(folder := run.path / state.best)
                         model = deploy_model(spark, ModelSettings(model=folder, task=job.task, precision="int8"), {})
                         in_int8 = measure(job.data.validation, model).metrics[metric]

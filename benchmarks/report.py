@@ -26,7 +26,8 @@ def _table(header, rows):
 def _contender_row(results, contender):
     cells = [f"**{contender.name}**" if contender.precision else contender.name]
     for length in LENGTHS:
-        rates, agreement = results["rates"][length][contender.name], results["agreement"][length][contender.name]
+        rates = results["rates"][length][contender.name]
+        agreement = results["agreement"][length][contender.name]
         cells.append(f"{median(rates):.1f} ({min(rates):.1f}-{max(rates):.1f})")
         cells.append(f"cosine {agreement:.4f}" if contender.embeds else f"{agreement:.1%}")
     start = results["starts"][contender.name]

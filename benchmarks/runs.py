@@ -45,7 +45,8 @@ def table(spark, frame):
 
 class Runs:
     def __init__(self, job, spec):
-        self.job, self.spec = job, spec
+        self.job = job
+        self.spec = spec
 
     @contextmanager
     def trained(self, launcher="single", workers=1, threads=1, deepspeed=None, **changes):

@@ -15,7 +15,9 @@ from benchmarks import DATA
 from benchmarks.runs import sample, session, sharded, show, side_by_side, table
 from sparkhf.spark.cluster.resources import scheduled_slots, task_cpus
 
-WORKER_ROWS, GIGABITS, PROJECTED = 8, (1, 10, 100), (4, 8, 16, 32, 64)
+WORKER_ROWS = 8
+GIGABITS = (1, 10, 100)
+PROJECTED = (4, 8, 16, 32, 64)
 WAYS = {
     "DDP": {"launcher": "torch"},
     "DDP, gcq": {"launcher": "torch", "gcq": True},
@@ -71,7 +73,8 @@ def projections(name, alone, workers, measured):
     compute = WORKER_ROWS / alone
     seconds = {way: WORKER_ROWS * workers / speed for way, (speed, *_) in measured.items()}
     for way in ("DDP", "DDP, gcq"):
-        whole, coding = measured[way][2] * workers / (workers - 1), max(0, seconds[way] - seconds["DDP"])
+        whole = measured[way][2] * workers / (workers - 1)
+        coding = max(0, seconds[way] - seconds["DDP"])
         for gigabits in GIGABITS:
             steps = (compute + coding + whole * (n - 1) / n / (gigabits * 1e9 / 8) for n in PROJECTED)
             yield name, way, gigabits, *(f"{compute / step:.0%}" for step in steps)
@@ -85,7 +88,8 @@ def main():
     parser.add_argument("--data", type=Path, default=DATA, help="has iwslt15_en_vi/train and wikitext2/test.parquet")
     parser.add_argument("--work-dir")
     options = parser.parse_args()
-    lines, projected = [], []
+    lines = []
+    projected = []
     with session() as spark:
         counts = sorted({1, *(options.workers or (2**n for n in range(scheduled_slots(spark).bit_length())))})
         for name, case in (("t5-small", translation), ("distilgpt2", language)):

@@ -15,7 +15,8 @@ from sparkhf.tasks.inputs.tags import entity_spans
 from sparkhf.tasks.objectives.metrics import entity_metrics
 from sparkhf.tasks.objectives.spans import Answers, Entities
 
-MOODS, CANDIDATES = ["negative", "positive"], 4
+MOODS = ["negative", "positive"]
+CANDIDATES = 4
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,9 @@ def accuracy(results, labels):
 
 def passages():
     """Each question with its own passage, and then others of the same article."""
-    table, chance, rows = sample("squad/validation", 1000), random.Random(0), []
+    table = sample("squad/validation", 1000)
+    chance = random.Random(0)
+    rows = []
     for row in table[:300].itertuples():
         others = sorted(set(table["context"][table["title"] == row.title]) - {row.context})
         rows += [(row.question, text) for text in (row.context, *chance.choices(others, k=CANDIDATES - 1))]
@@ -112,7 +115,9 @@ def reciprocal_rank(results, _):
 
 
 def masked():
-    chance, rows, right = random.Random(0), [], []
+    chance = random.Random(0)
+    rows = []
+    right = []
     for words in sample("sst2/validation", 872)["sentence"].str.split():
         right.append(words[place := chance.randrange(len(words))])
         rows.append((" ".join([*words[:place], "[MASK]", *words[place + 1 :]]),))
@@ -131,7 +136,8 @@ def speech():
     return [(file,) for name in ("librivox", "spoken_digits") for file in sample(f"{name}/test", 7)["audio"]], None
 
 
-VIT, RESNET = "google/vit-base-patch16-224", "microsoft/resnet-50"
+VIT = "google/vit-base-patch16-224"
+RESNET = "microsoft/resnet-50"
 CASES = {
     "entities": Case("dslim/bert-base-NER", tagged, 128, piped("ner", aggregation_strategy="first"), entity_f1),
     "answers": Case(

@@ -22,7 +22,8 @@ def seconds(work):
 
 
 def quality(case, exact, fast, rows, right):
-    ours, rough = exact.score(rows), fast.score(rows)
+    ours = exact.score(rows)
+    rough = fast.score(rows)
     if case.metric:
         return f"{100 * case.metric(ours, right):.2f}, {100 * case.metric(rough, right):.2f} on {len(rows):,} rows"
     if "embedding" in ours[0]:
@@ -34,7 +35,8 @@ def quality(case, exact, fast, rows, right):
 def measure(name, repeats):
     case = CASES[name]
     rows, right = case.data()
-    timed, peer = rows[: case.timed_rows], case.peer(case.model)
+    timed = rows[: case.timed_rows]
+    peer = case.peer(case.model)
     exact, fast = (open_scorer(case.model, precision=precision, **case.options) for precision in ("exact", "fast"))
     lower = fast.plan.precision != "fp32"
     peer(timed[:2], 1)

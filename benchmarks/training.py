@@ -16,7 +16,8 @@ from sparkhf.compat import quiet_transformers
 from sparkhf.engine.runtime.process import set_up_process
 from sparkhf.training.loop import UNTIMED_STEPS
 
-MODEL, BATCH = "distilbert/distilbert-base-uncased", 16
+MODEL = "distilbert/distilbert-base-uncased"
+BATCH = 16
 TARGETS = {"cola": 1.5, "sst2": 2}
 
 
@@ -31,7 +32,8 @@ class Clock(transformers.TrainerCallback):
 def with_trainer(training, validation, precision, grouped):
     """Tokenized beforehand and padded by the batch, with the fused optimizer, and sparkhf's settings and allocator."""
     transformers.set_seed(42)
-    tokenizer, clock = transformers.AutoTokenizer.from_pretrained(MODEL), Clock()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    clock = Clock()
     model = transformers.AutoModelForSequenceClassification.from_pretrained(MODEL)
     rows, held = (
         [{**tokenizer(text), "label": label} for text, label in zip(part["sentence"], part["label"], strict=True)]
@@ -63,17 +65,16 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.training", description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--precision", default="auto", choices=["auto", "fp32", "bf16"], help="for all contenders")
-    options, cores = parser.parse_args(), os.cpu_count()
+    options = parser.parse_args()
+    cores = os.cpu_count()
     lines = []
     with session() as spark, quiet_transformers():
         # For Trainer alone, as Spark is up: sparkhf's allocator, but torch's usual room for compiled kernels.
         os.environ.update(ONEDNN_PRIMITIVE_CACHE_CAPACITY="1024", LRU_CACHE_CAPACITY="1024")
         set_up_process(cores, keeps_memory=True)
         for name, target in TARGETS.items():
-            rows, held = (
-                sample(f"{name}/train.parquet", BATCH * options.steps),
-                sample(f"{name}/validation.parquet", 400),
-            )
+            rows = sample(f"{name}/train.parquet", BATCH * options.steps)
+            held = sample(f"{name}/validation.parquet", 400)
             tables = {"input": table(spark, rows), "validation": table(spark, held)}
             with sharded(model=MODEL, column="sentence", epochs=1, precision=options.precision, **tables) as runs:
                 ours = runs.state(threads=cores)

@@ -21,7 +21,8 @@ REVIEWS = [
 if __name__ == "__main__":
     spark = sparkhf.spark_session()
     with tempfile.TemporaryDirectory(prefix="sparkhf-demo-") as folder:
-        reviews, scored = f"{folder}/reviews", f"{folder}/scored"
+        reviews = f"{folder}/reviews"
+        scored = f"{folder}/scored"
         spark.createDataFrame(enumerate(REVIEWS), "id int, text string").write.format("delta").save(reviews)
         summary = sparkhf.score_table(model=MODEL, input=reviews, output=scored, column="text")
         fields = ["id", "text", "prediction.label", "prediction.score", "prediction.truncated"]

@@ -34,7 +34,8 @@ class Job(NamedTuple):
         return [*fields_of(self.settings), *self.task_options]
 
 
-TRAINED, TO_TRAIN = "--model models:/spam@champion", "--model distilbert/distilbert-base-uncased --input ./mail/train"
+TRAINED = "--model models:/spam@champion"
+TO_TRAIN = "--model distilbert/distilbert-base-uncased --input ./mail/train"
 JOBS = {
     "infer": Job(
         InferSettings, "infer.job", "score_table", f"{TRAINED} --input ./inbox --output ./scored", TASK_OPTIONS
@@ -74,7 +75,8 @@ def _parse(arguments: Sequence[str]) -> tuple[Job, dict[str, Any]]:
         parser.add_argument("--version", action="version", version=metadata.version("sparkhf"))
     commands = parser.add_subparsers(dest="job")
     for name, job in JOBS.items():
-        about, usage = job.settings.__doc__, f"%(prog)s [--FLAG VALUE ...]\n  as in: %(prog)s {job.example}".strip()
+        about = job.settings.__doc__
+        usage = f"%(prog)s [--FLAG VALUE ...]\n  as in: %(prog)s {job.example}".strip()
         command = commands.add_parser(
             name, usage=usage, help=about, description=about, argument_default=argparse.SUPPRESS, allow_abbrev=False
         )

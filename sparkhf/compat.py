@@ -14,7 +14,8 @@ from sparkhf.errors import UsageError
 # The method in which a transformers pipeline runs its model, as a traceback names it.
 PIPELINE_FORWARD_METHOD = "_forward"
 # A pipeline object travels as these, and only between processes that have the same versions.
-PIPELINE_FILE, PIPELINE_INFO_FILE = "pipeline.pickle", "pipeline.json"
+PIPELINE_FILE = "pipeline.pickle"
+PIPELINE_INFO_FILE = "pipeline.json"
 # Beside the weights of a model trained with "qat": what its rounding was set by. The number is the format's.
 INT8_STATISTICS = "sparkhf-int8-1.safetensors"
 
@@ -24,7 +25,8 @@ def quiet_transformers() -> Iterator[None]:
     """Holds back progress bars and load reports, which sparkhf reads itself, and restores the user's choice."""
     from transformers.utils import logging
 
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
+    bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:

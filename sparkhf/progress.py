@@ -36,7 +36,8 @@ def progress(
     If it `starts_late`, the clock starts with the first rows done, so that start-up does not skew the time left.
     """
     live = is_interactive()
-    stop, waiting = threading.Event(), starts_late
+    stop = threading.Event()
+    waiting = starts_late
     file = sys.stderr if live else _Lines()
     with tqdm(
         desc=title,
@@ -53,7 +54,9 @@ def progress(
             nonlocal waiting
             bar.n = min(done(), total)
             if waiting and bar.initial < bar.n < total:
-                waiting, bar.initial, bar.start_t = False, bar.n, time.time()
+                waiting = False
+                bar.initial = bar.n
+                bar.start_t = time.time()
             bar.set_postfix_str(note(), refresh=False)
 
         def follow() -> None:

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-ROW, LEVELS = 1024, 127
+ROW = 1024
+LEVELS = 127
 # A row's levels, and then the four bytes of its step.
 CODED_ROW = ROW + 4
 # At least this share of a row's largest value is sent. Else one that is always above the quantile would never arrive.
@@ -25,7 +26,8 @@ def encode(rows: Tensor, quantile: float) -> Tensor:
         step = _clips(values.abs(), quantile).div_(LEVELS).clamp_(min=LEAST_STEP)
         levels = torch.div(values, step).round_().clamp_(-LEVELS, LEVELS)
         # By way of int16, the cast is vectorized.
-        into[:, :ROW], into[:, ROW:] = levels.to(torch.int16), step.view(torch.int8)
+        into[:, :ROW] = levels.to(torch.int16)
+        into[:, ROW:] = step.view(torch.int8)
         values.sub_(levels.mul_(step)).nan_to_num_(0, 0, 0)
     return coded
 
@@ -54,7 +56,8 @@ def _blocks(rows: Tensor) -> tuple[Tensor, ...]:
 
 
 def _clips(sizes: Tensor, quantile: float) -> Tensor:
-    peak, place = sizes.amax(dim=1, keepdim=True), round(quantile * (ROW - 1))
+    peak = sizes.amax(dim=1, keepdim=True)
+    place = round(quantile * (ROW - 1))
     if place == ROW - 1:
         return peak
     if sizes.is_cpu:  # NumPy's selection is vectorized, and torch's is not

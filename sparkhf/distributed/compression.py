@@ -28,7 +28,8 @@ class _Bucket:
     """Each weight starts a new row, so that no scale spans two."""
 
     def __init__(self, weights: list[Tensor], ranks: int) -> None:
-        self.weights, self.rows = weights, sum(map(_rows_of, weights))
+        self.weights = weights
+        self.rows = sum(map(_rows_of, weights))
         self.residual = weights[0].new_zeros(-(-self.rows // ranks) * ranks, codec.ROW)
 
     def views(self, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -39,7 +40,8 @@ class _Bucket:
 class CompressedExchange(GradientExchange):
     def __init__(self, module: nn.Module, group: ProcessGroup, quantile: float) -> None:
         super().__init__(module)
-        self.group, self.quantile = group, quantile
+        self.group = group
+        self.quantile = quantile
         weights: list[Tensor] = [weight for weight in module.parameters() if weight.requires_grad]
         group.broadcast(weights)
         groups: list[list[Tensor]] = [[]]
@@ -56,7 +58,8 @@ class CompressedExchange(GradientExchange):
 
     @contextmanager
     def backward_pass(self, last: bool) -> Iterator[None]:
-        self.ready, self.sent = set() if last else None, []
+        self.ready = set() if last else None
+        self.sent = []
         yield
         if last:
             # Also those with a weight that this rank's rows did not reach.

@@ -41,7 +41,8 @@ class HorovodExchange(GradientExchange):
 
     def __init__(self, module: nn.Module, hvd: Any) -> None:
         super().__init__(module)
-        self.hvd, self.sending = hvd, False
+        self.hvd = hvd
+        self.sending = False
         self.names: dict[Tensor, str] = {
             weight: name for name, weight in module.named_parameters() if weight.requires_grad
         }

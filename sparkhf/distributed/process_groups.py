@@ -25,7 +25,9 @@ class ProcessGroup:
 
     def __init__(self, rank_info: RankInfo, size: int, device: Device) -> None:
         self.model_device = device
-        self.rank, self.size, self.device = rank_info.rank, size, self.model_device.torch_device
+        self.rank = rank_info.rank
+        self.size = size
+        self.device = self.model_device.torch_device
         self.model_device.activate()
 
     def gather(self, value: Any) -> list[Any]:
@@ -76,7 +78,8 @@ class ProcessGroup:
 class TorchProcessGroup(ProcessGroup):
     def __init__(self, rank_info: RankInfo, size: int, device: Device) -> None:
         super().__init__(rank_info, size, device)
-        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        host = os.environ["MASTER_ADDR"]
+        port = int(os.environ["MASTER_PORT"])
         self._join(host, lambda own: own if self.rank == 0 else (host, port), port)
         # NCCL refuses ranks that share a GPU, as those that score may.
         self.talk = dist.new_group(backend="gloo", timeout=TIMEOUT) if self.device.type == "cuda" else None

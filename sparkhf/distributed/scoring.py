@@ -20,12 +20,15 @@ if TYPE_CHECKING:
     from sparkhf.distributed.process_groups import ProcessGroup
     from sparkhf.engine.model import TensorParallelGroup
 
-CHECKPOINT_SECONDS, MOST_FILE_ROWS = 60, 100_000
+CHECKPOINT_SECONDS = 60
+MOST_FILE_ROWS = 100_000
 
 
 def write_batches(path: Path, batches: Iterable[pa.RecordBatch]) -> int:
     """The file gets its name only once it is whole. Returns its rows; with none, there is no file."""
-    partial, rows, writer = path.with_name(f".{uuid4().hex}.partial"), 0, None
+    partial = path.with_name(f".{uuid4().hex}.partial")
+    rows = 0
+    writer = None
     for batch in batches:
         writer = writer or pa.ipc.new_stream(str(partial), batch.schema)
         writer.write_batch(batch)

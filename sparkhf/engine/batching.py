@@ -19,6 +19,7 @@ def batches_by_tokens(lengths: Sequence[int], budget: int, pads: bool, ragged: b
                 batch.append(index)
                 continue
             yield batch
-        batch, cost = [index], lengths[index]
+        batch = [index]
+        cost = lengths[index]
     if batch:
         yield batch

@@ -42,7 +42,9 @@ class LocalModel:
         device: Device,
         tensor_parallel: TensorParallelGroup = NO_TENSOR_PARALLELISM,
     ) -> None:
-        self.spec, self.device, self.tensor_parallel = spec, device, tensor_parallel
+        self.spec = spec
+        self.device = device
+        self.tensor_parallel = tensor_parallel
         self.parts, self.task = spec.open(folder)
 
     def load(self) -> Any:

@@ -37,7 +37,8 @@ from sparkhf.errors import UsageError, first_line
 
 # How far a backend may be from the plain model, for each unit of the largest value. In half precision, only a gross
 # fault can be told from rounding, unless there is a sound backend to compare with.
-TOLERANCE, HALF_TOLERANCE = 5e-5, 0.1
+TOLERANCE = 5e-5
+HALF_TOLERANCE = 0.1
 # A quicker backend's rounding may be this many times that of the backend which it replaces.
 ROUNDING_FACTOR = 4.0
 # A call is close if its margin is under this many times the worst error seen on the probes.
@@ -93,7 +94,9 @@ def _key(model: LocalModel) -> str:
 
 class Planner:
     def __init__(self, model: LocalModel) -> None:
-        self.model, self.spec, self.task = model, model.spec, model.task
+        self.model = model
+        self.spec = model.spec
+        self.task = model.task
         self.warnings: list[str] = []
         self.statistics: ActivationStatistics = {}
         self.reads_text = self.task.columns.medium == "text"
@@ -107,7 +110,8 @@ class Planner:
         return make_runner(self.model, choice, make_linear)
 
     def plain_lines(self) -> np.ndarray:
-        plain, task = self.model.plain, self.task
+        plain = self.model.plain
+        task = self.task
         singly = PaddedModel(plain, task.reads, None) if self.reads_text else ArrayModel(plain, task)
         return BatchRunner(task, singly, 1)(self.rows)
 
@@ -128,7 +132,8 @@ class Planner:
         return max(1.0, np.abs(self.expected).max())
 
     def plan(self) -> Plan:
-        asked, (possible, worthwhile) = self.spec.precision, self.precisions()
+        asked = self.spec.precision
+        (possible, worthwhile) = self.precisions()
         if asked not in ("exact", "fp32", "fast", *possible):
             what = self.model.device.gpu.name if self.model.device.gpu else "This CPU"
             raise UsageError(f'{what} cannot run {asked} with this torch and backend. Try the precision "fast".')
@@ -197,14 +202,16 @@ class Planner:
         )
 
     def _fits_twice(self) -> bool:
-        device, weights = self.model.device, sum(weight.numel() for weight in self.model.plain.parameters())
+        device = self.model.device
+        weights = sum(weight.numel() for weight in self.model.plain.parameters())
         return device.gpu is None or weights * (4 + 2) <= MOST_FOR_WEIGHTS * device.gpu.memory * device.share
 
     def best(self, exact: BackendChoice, precision: str) -> BackendChoice:
         choice = replace(exact, precision=precision, on_cpu=False)
         if self.spec.backend == "deepspeed":
             return self.through_deepspeed(replace(choice, backend="deepspeed"))
-        gpu, varlen = self.model.device.gpu, replace(choice, backend="packed-varlen")
+        gpu = self.model.device.gpu
+        varlen = replace(choice, backend="packed-varlen")
         has_flash = gpu and gpu.capability >= 8 and precision != "fp32" and variable_length_attention()
         if choice.backend == "packed" and has_flash:
             if not (problem := self.problem(varlen, self._limit(choice))):

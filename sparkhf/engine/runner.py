@@ -44,7 +44,8 @@ def free_bytes(device: Device) -> float:
     """Of this process's share of a GPU."""
     assert device.gpu
     free, _ = torch.cuda.mem_get_info(device.index)
-    held, in_use = torch.cuda.memory_reserved(device.index), torch.cuda.memory_allocated(device.index)
+    held = torch.cuda.memory_reserved(device.index)
+    in_use = torch.cuda.memory_allocated(device.index)
     return min(free + held, device.gpu.memory * device.share) - in_use
 
 
@@ -57,7 +58,10 @@ class BatchRunner:
     """Sorts pieces into batches for a backend, and returns their lines in the order given."""
 
     def __init__(self, task: Task, backend: ForwardPass, token_budget: int, may_shrink: bool = True) -> None:
-        self.task, self.backend, self.token_budget, self.may_shrink = task, backend, token_budget, may_shrink
+        self.task = task
+        self.backend = backend
+        self.token_budget = token_budget
+        self.may_shrink = may_shrink
 
     def __call__(self, model_inputs: Sequence[Any]) -> np.ndarray:
         """All lines, in the form in which two backends can be compared."""
@@ -85,7 +89,8 @@ class BatchRunner:
         joined = torch.cat(values) if values else torch.empty(0)
 
         def fetch() -> list[np.ndarray]:
-            lines, ends = joined.cpu().numpy(), dict(zip(counts, accumulate(counts.values()), strict=True))
+            lines = joined.cpu().numpy()
+            ends = dict(zip(counts, accumulate(counts.values()), strict=True))
             return [lines[ends[index] - counts[index] : ends[index]] for index in range(len(model_inputs))]
 
         return fetch

@@ -29,7 +29,9 @@ from sparkhf.tasks.objectives.generation import Likelihood
 Cells = tuple[str | bytes | None, ...]
 
 # Rows are prepared and sorted a slice at a time, which bounds memory whatever the size of an Arrow batch.
-SLICE_ROWS, SLICE_TOKENS, SLICE_BYTES = 4096, 1 << 18, 64 << 20
+SLICE_ROWS = 4096
+SLICE_TOKENS = 1 << 18
+SLICE_BYTES = 64 << 20
 
 
 @dataclass
@@ -70,13 +72,16 @@ class Scorer:
     ) -> None:
         device.activate()
         model = LocalModel(folder, spec, device, tensor_parallel)
-        self.task, self.device, self.looks_ahead = model.task, device, device.gpu is not None
+        self.task = model.task
+        self.device = device
+        self.looks_ahead = device.gpu is not None
         if isinstance(self.task, AnyPipeline):
             self.runner = self.exact = PipelineRunner(model)
             self.plan = Plan(choice := BackendChoice("pipeline", "own"), choice)
             return
         if isinstance(self.task, Likelihood):
-            plain, choice = copy_to_device(model.plain, device.torch_device, None), BackendChoice("padded")
+            plain = copy_to_device(model.plain, device.torch_device, None)
+            choice = BackendChoice("padded")
             if spec.precision == "int8" and model.trained_statistics and not device.gpu:
                 plain = replace_linears(plain, linear_factory("int8", model.trained_statistics), with_head=True)
                 choice = BackendChoice("padded", "int8")
@@ -99,7 +104,8 @@ class Scorer:
 
     def report(self, counts: Counter[str]) -> WorkerMetrics:
         """What really ran."""
-        plan, gpu = self.plan, self.device.gpu
+        plan = self.plan
+        gpu = self.device.gpu
         quicker, warnings = (
             set(filter(None, some)) for some in ([plan.faster_precision], [*plan.warnings, self.device.warning])
         )
@@ -125,7 +131,8 @@ class Scorer:
             landed = running and (running[0], running[1]())
             running = part, self._start(part.inputs, counts)
             if not self.looks_ahead:
-                landed, running = (part, running[1]()), None
+                landed = (part, running[1]())
+                running = None
             if landed:
                 yield self._fill(*landed)
         if running:
@@ -138,7 +145,8 @@ class Scorer:
             start = 0
             while start < len(rows):
                 yield from self._slices(rows[start : start + limit], known)
-                start, limit = start + limit, min(4 * limit, SLICE_ROWS)
+                start = start + limit
+                limit = min(4 * limit, SLICE_ROWS)
 
     def _slices(self, rows: Sequence[Cells], known: dict[Cells, Result]) -> Iterator[_Slice]:
         new = [row for row in dict.fromkeys(rows) if row not in known] if self.task.repeats else rows

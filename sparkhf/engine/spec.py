@@ -37,6 +37,7 @@ class ModelSpec:
         return fingerprints(self.files, self.task, self.options, self.option_defaults, self.max_length, self.precision)
 
     def open(self, folder: Path) -> tuple[ModelParts, Task]:
-        parts, task = ModelParts(folder, self.trust_remote_code), task_named(self.task)
+        parts = ModelParts(folder, self.trust_remote_code)
+        task = task_named(self.task)
         opened = task(parts, task.Options(**self.options), self.max_length)
         return parts, Likelihood(opened) if self.likelihood and isinstance(opened, TextGeneration) else opened

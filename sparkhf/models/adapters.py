@@ -26,22 +26,23 @@ def merge_adapter(adapter: Source, folder: Path, token: str | None, trust_remote
     from peft import PeftModel
     from safetensors.torch import load_file
 
-    settings, base, own = read_json(path, adapter.name), folder / "base", folder / "adapter"
+    settings = read_json(path, adapter.name)
+    base = folder / "base"
+    own = folder / "adapter"
     if not (name := settings.get("base_model_name_or_path")):
         raise UsageError(f'{ADAPTER_CONFIG} of {adapter.name} has no "base_model_name_or_path".')
     if not (weights := adapter.fetch("adapter_model.safetensors")):
         raise UsageError(f"{adapter.name} has no adapter_model.safetensors.")
-    gatherer, original = (
-        FileGatherer(base, token, trust_remote_code),
-        open_source(name, settings.get("revision"), token),
-    )
+    gatherer = FileGatherer(base, token, trust_remote_code)
+    original = open_source(name, settings.get("revision"), token)
     gatherer.add_model(original)
     gatherer.add_tokenizer(adapter if adapter.fetch("tokenizer_config.json") else original)
     own.mkdir()
     for file in (path, weights):
         shutil.copy(file, own / (ADAPTER_CONFIG if file is path else "adapter_model.safetensors"))
 
-    config, changes = read_json(base / "config.json", name), {}
+    config = read_json(base / "config.json", name)
+    changes = {}
     # An adapter brings a classifier's head, and not the number of its labels.
     heads = [
         w

@@ -40,7 +40,9 @@ def edit_json(path: Path, without: Iterable[str] = (), **changes: Any) -> None:
 
 class FileGatherer:
     def __init__(self, folder: Path, token: str | None, trust_remote_code: bool) -> None:
-        self.folder, self.token, self.trust_remote_code = folder, token, trust_remote_code
+        self.folder = folder
+        self.token = token
+        self.trust_remote_code = trust_remote_code
 
     def add_model(self, source: Source) -> None:
         if not self._link(source, ["config.json"]):
@@ -104,7 +106,8 @@ class FileGatherer:
     def _add_shard(self, source: Source, original: str, name: str) -> None:
         from safetensors import safe_open
 
-        path, target = source.fetch(original), self._target(name)
+        path = source.fetch(original)
+        target = self._target(name)
         if path is None:
             raise UsageError(f"{source.name} lacks {original}, which its index names.")
         try:

@@ -49,7 +49,8 @@ def builtin_task_for(pipeline: Any) -> str | None:
             f"The model must be a hub id, a folder or a transformers pipeline, not a {type(pipeline).__name__}. "
             "Save it to a folder, or wrap it in transformers.pipeline."
         )
-    kind, model_module = type(pipeline), type(pipeline.model).__module__
+    kind = type(pipeline)
+    model_module = type(pipeline.model).__module__
     if kind.__module__.startswith("transformers.") and model_module.startswith(
         ("transformers.", "transformers_modules.")
     ):
@@ -72,10 +73,8 @@ def save_pipeline(pipeline: Any, folder: Path) -> FolderSource:
 
 def pipeline_settings(pipeline: Any) -> dict[str, Any]:
     """The settings that a pipeline was built with, under sparkhf's names."""
-    task, arguments = (
-        builtin_task_for(pipeline),
-        {**compat.pipeline_preprocess_arguments(pipeline), **compat.pipeline_postprocess_arguments(pipeline)},
-    )
+    task = builtin_task_for(pipeline)
+    arguments = {**compat.pipeline_preprocess_arguments(pipeline), **compat.pipeline_postprocess_arguments(pipeline)}
     if task == "automatic-speech-recognition":
         arguments["generate_kwargs"] = compat.pipeline_generate_arguments(pipeline) or None
     if task in GENERATION_TASKS:
@@ -92,10 +91,8 @@ def pipeline_settings(pipeline: Any) -> dict[str, Any]:
 def _generating(task: str | None, pipeline: Any) -> dict[str, Any]:
     """A pipeline has defaults of its own, such as sampling, over the model's."""
     config = getattr(pipeline, "generation_config", None) or pipeline.model.generation_config
-    own, given = (
-        {**compat.pipeline_generation_defaults(pipeline), **config.to_diff_dict()},
-        compat.pipeline_generate_arguments(pipeline),
-    )
+    own = {**compat.pipeline_generation_defaults(pipeline), **config.to_diff_dict()}
+    given = compat.pipeline_generate_arguments(pipeline)
     given.pop("prefix_length", None)
     generation = {name: value for name, value in {**own, **given}.items() if not name.startswith(("_", "transformers"))}
     if "max_length" in given and "max_new_tokens" not in given:

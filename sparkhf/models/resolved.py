@@ -57,11 +57,13 @@ def _gather(settings: ModelChoice, folder: Path) -> tuple[str, dict[str, Any]]:
         name, source, defaults = open_logged(settings.model, folder.with_name("logged"), token)
     elif isinstance(settings.model, str):
         source = open_source(settings.model, settings.revision, token)
-        name, defaults = source.name, {}
+        name = source.name
+        defaults = {}
     elif settings.revision:
         raise UsageError('"revision" is for hub models, and this model is already in memory.')
     else:
-        name, defaults = _name_of(settings.model), pipeline_settings(settings.model)
+        name = _name_of(settings.model)
+        defaults = pipeline_settings(settings.model)
         source = save_pipeline(settings.model, folder.with_name("pipeline"))
         source.name = name
 

@@ -33,7 +33,8 @@ class HubSource:
     def __init__(self, repository: str, revision: str | None, token: str | None, marker: str) -> None:
         from huggingface_hub import HfApi, hf_hub_download
 
-        self.repository, self.token = repository, token
+        self.repository = repository
+        self.token = token
         try:
             self.commit = Path(hf_hub_download(repository, marker, revision=revision, token=token)).parent.name
         except Exception as error:

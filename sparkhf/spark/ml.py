@@ -87,7 +87,8 @@ class Transformer(_Stage, ml.Model):
         from sparkhf.spark.io.cells import input_cells
         from sparkhf.spark.udf.predict import udf_and_task
 
-        source, names = Input(dataset, "the DataFrame"), self.getInputCols()
+        source = Input(dataset, "the DataFrame")
+        names = self.getInputCols()
         for name in names:
             find_column(source, name)
         udf, task = udf_and_task(self._arguments(dataset))
@@ -118,7 +119,8 @@ class Estimator(_Stage, HasLabelCol, ml.Estimator):
     def _fit(self, dataset: DataFrame) -> Transformer:
         from sparkhf.spark.jobs.train.job import train
 
-        arguments, columns = self._arguments(dataset), self.getInputCols()
+        arguments = self._arguments(dataset)
+        columns = self.getInputCols()
         run = train(**{**arguments, "input": dataset, "column": columns, "label": self.getLabelCol()})
         scoring = {"trust_remote_code": True} if arguments.get("trust_remote_code") else {}
         return Transformer(run.model_uri, inputCols=columns, outputCol=self.getOutputCol(), **scoring)

@@ -27,7 +27,8 @@ PER_TOKEN = ("token_logits", "tokens")
 HEADLESS = ("first_token", "tokens")
 
 # Cells that start with these are no text, as no UTF-8 has the first byte: a conversation as JSON, and a row's identity.
-MESSAGES, ROW_KEY = b"\xffmessages", b"\xffkey"
+MESSAGES = b"\xffmessages"
+ROW_KEY = b"\xffkey"
 
 # What sparkhf reads of a chat message.
 MESSAGE_FIELDS = ("role", "content")

@@ -25,8 +25,10 @@ class Classifier(Task):
     def set_labels(self, labels: Sequence[str], multi_label: bool, options: LabelOptions) -> None:
         if options.threshold is not None and not multi_label:
             raise UsageError('"threshold" applies only to multi-label models, and this one gives one label a row.')
-        self.labels, self.multi_label = list(labels), multi_label
-        self.top_k, self.threshold = options.top_k, options.threshold or DEFAULT_THRESHOLD
+        self.labels = list(labels)
+        self.multi_label = multi_label
+        self.top_k = options.top_k
+        self.threshold = options.threshold or DEFAULT_THRESHOLD
         self.function = "sigmoid" if multi_label or len(labels) == 1 else "softmax"
         self.reads = "logits"
         self.fields = {"label": "string", "score": "float", "scores": "map<string,float>"}
@@ -48,7 +50,8 @@ class Classifier(Task):
         return lines[0]
 
     def decode(self, inputs: Sequence[Prepared], values: Sequence[np.ndarray]) -> list[Result]:
-        logits, results = np.stack(list(map(self.logits, inputs, values))), []
+        logits = np.stack(list(map(self.logits, inputs, values)))
+        results = []
         ranks = np.argsort(-logits, axis=1, kind="stable")
         all_scores = {"sigmoid": sigmoid, "softmax": softmax}.get(self.function, np.asarray)(logits)
         for ranked, scores in zip(ranks.tolist(), all_scores.tolist(), strict=True):
@@ -64,7 +67,8 @@ class Classifier(Task):
     def margins(self, inputs: Sequence[Prepared], values: Sequence[np.ndarray]) -> np.ndarray | None:
         if len(self.labels) == 1 and not self.multi_label:
             return None
-        logits, gaps = np.stack(list(map(self.logits, inputs, values))), []
+        logits = np.stack(list(map(self.logits, inputs, values)))
+        gaps = []
         if len(self.labels) > 1:
             ordered = np.sort(logits, axis=1)
             gaps.append(ordered[:, -1] - ordered[:, -2])

@@ -38,10 +38,8 @@ class EmbeddingConfig:
 def read_embedding_config(folder: Path, architecture: str) -> EmbeddingConfig:
     if not (folder / "modules.json").exists():
         return EmbeddingConfig(["lasttoken" if architecture.endswith("ForCausalLM") else "mean"])
-    whole, encoder = (
-        read_optional_json(folder / "config_sentence_transformers.json"),
-        read_optional_json(folder / "sentence_bert_config.json"),
-    )
+    whole = read_optional_json(folder / "config_sentence_transformers.json")
+    encoder = read_optional_json(folder / "sentence_bert_config.json")
     config = EmbeddingConfig(
         pooling=["mean"],
         prefix=(whole.get("prompts") or {}).get(whole.get("default_prompt_name"), ""),

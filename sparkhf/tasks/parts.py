@@ -10,7 +10,8 @@ from sparkhf.errors import UsageError, first_line
 
 class ModelParts:
     def __init__(self, folder: Path, trust_remote_code: bool) -> None:
-        self.folder, self.trust_remote_code = folder, trust_remote_code
+        self.folder = folder
+        self.trust_remote_code = trust_remote_code
 
     @cached_property
     def config(self) -> Any:

@@ -7,7 +7,8 @@ from torch import Tensor
 def pool(tokens: Tensor, lengths: Tensor, mode: str, unpooled: int) -> Tensor:
     """`tokens` holds the rows one after another. Each row's first `unpooled` are left out, but never its last."""
     ends = lengths.cumsum(0)
-    starts, skipped = ends - lengths, (lengths - 1).clamp(max=unpooled)
+    starts = ends - lengths
+    skipped = (lengths - 1).clamp(max=unpooled)
     if mode in ("cls", "lasttoken"):
         return tokens[starts + skipped if mode == "cls" else ends - 1]
 

@@ -19,7 +19,8 @@ NO_LIMIT = 10**9
 # A long novel has 3 MB.
 MAX_CELL_BYTES = 16 << 20
 # A first guess at how much of a long text is needed. The spare tokens hold any word that the guess cuts in two.
-CHARACTERS_PER_TOKEN, SPARE_TOKENS = 6, 128
+CHARACTERS_PER_TOKEN = 6
+SPARE_TOKENS = 128
 
 
 def as_text(cell: str | bytes) -> str:
@@ -97,18 +98,22 @@ class TextEncoder:
             type_ids = batch["token_type_ids"][index] if "token_type_ids" in batch else None
             marks, *texts = _by_owner(batch.sequence_ids(index))
             chosen = int(len(texts[1]) > len(texts[0])) if which is None else which
-            own, other = texts[chosen], texts[1 - chosen]
+            own = texts[chosen]
+            other = texts[1 - chosen]
             room = self.max_length - len(marks)
             share = min(len(other), max(room // 2, room - len(own)))
             repeated = min(head, room // 2, len(own))
-            around, own, room = [*marks, *other[:share], *own[:repeated]], own[repeated:], room - share - repeated
+            around = [*marks, *other[:share], *own[:repeated]]
+            own = own[repeated:]
+            room = room - share - repeated
             spans = window_spans(len(own), room, min(overlap, room // 2)) if all_of_it else [(0, min(len(own), room))]
             model_inputs = [_taken(ids, type_ids, sorted(around + own[start:stop])) for start, stop in spans]
             if not ids:
                 model_inputs = [Encoded([self.empty_id], None if type_ids is None else [0])]
             read = slice(own[0], own[0] + spans[-1][1]) if own else slice(0, 0)
             offsets = np.array(batch["offset_mapping"][index][read], np.int32).reshape(-1, 2)
-            words, lead = batch.word_ids(index)[read], sum(at < read.start for at in around)
+            words = batch.word_ids(index)[read]
+            lead = sum(at < read.start for at in around)
             windows = Windows(row[chosen], ids[read], offsets, words, model_inputs, spans, lead)
             prepared.append(Prepared(model_inputs, share < len(other) or spans[-1][1] < len(own), windows))
         return prepared

@@ -33,7 +33,8 @@ class TextTask(Task):
             raise UsageError(
                 'Windows and offsets need a fast tokenizer, with a tokenizer.json. Name one with "tokenizer".'
             )
-        self.encoder, self.max_length = encoder, encoder.max_length
+        self.encoder = encoder
+        self.max_length = encoder.max_length
 
     @abstractmethod
     def encode(self, rows: Sequence[Row]) -> Sequence[Prepared | RowError]:
@@ -50,7 +51,8 @@ class TextTask(Task):
                 waiting.append(error)
             if size >= BYTES_AT_ONCE:
                 yield from self._encode_readable(waiting)
-                waiting, size = [], 0
+                waiting = []
+                size = 0
         yield from self._encode_readable(waiting)
 
     def _encode_readable(self, rows: list[Row | RowError]) -> Iterator[Prepared | RowError]:

@@ -8,7 +8,8 @@ import numpy as np
 
 from sparkhf.tasks.objectives.metrics import FOUND, MISSED, WRONG, Counts
 
-MOST_LABELS, MOST_NAMED_CURVES = 30, 10
+MOST_LABELS = 30
+MOST_NAMED_CURVES = 10
 
 
 def plot_confusion_matrix(confusion: Counts) -> Any:

@@ -43,7 +43,8 @@ def find_experiment(name: str | None) -> str | None:
 
 class RunLogger:
     def __init__(self, run_id: str) -> None:
-        self.mlflow, self.run_id = import_mlflow(), run_id
+        self.mlflow = import_mlflow()
+        self.run_id = run_id
         self.client = self.mlflow.MlflowClient()
         self.points = self.epochs = 0  # how many are logged
 
@@ -64,7 +65,8 @@ class RunLogger:
         if entries:
             with mlflow_errors("log the curves"):
                 self.client.log_batch(self.run_id, metrics=entries)
-        self.points, self.epochs = len(state.curve), len(state.epochs)
+        self.points = len(state.curve)
+        self.epochs = len(state.epochs)
 
     def _entries(self, metrics: Mapping[str, float | None], step: int) -> list[Any]:
         # A user's label may not suit a metric's name; metrics.json has them all.
@@ -113,7 +115,8 @@ class RunLogger:
 @contextmanager
 def start_run(experiment_id: str | None, key: str) -> Iterator[RunLogger]:
     """A new MLflow run, within the user's active one if there is one. It ends as failed if the block does."""
-    mlflow, status = import_mlflow(), "FAILED"
+    mlflow = import_mlflow()
+    status = "FAILED"
     with mlflow_errors("start a run"):
         if experiment_id is None and (parent := mlflow.active_run()):
             experiment_id = parent.info.experiment_id

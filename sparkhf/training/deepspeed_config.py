@@ -57,7 +57,8 @@ def merge_into_settings(config: Mapping[str, Any], settings: LoopSettings, worke
         raise UsageError('"gcq" does not go with "deepspeed", which exchanges the gradients itself. Leave one out.')
     if settings.qat and is_zero3(config):
         raise UsageError('"qat" rounds several layers\' weights together, and ZeRO-3 holds one at a time. Use zero2.')
-    passes, rows = fixed("gradient_accumulation_steps"), fixed("train_micro_batch_size_per_gpu")
+    passes = fixed("gradient_accumulation_steps")
+    rows = fixed("train_micro_batch_size_per_gpu")
     batch_size = fixed("train_batch_size") or (rows and rows * workers * (passes or settings.gradient_accumulation))
     theirs = {
         "batch_size": batch_size,

@@ -21,7 +21,9 @@ class DeepSpeedStepper:
     def __init__(self, learner: Learner, group: ProcessGroup, spec: TrainingSpec, precision: str) -> None:
         group.start_process_group()
         deepspeed = import_deepspeed(group.device.type)
-        self.model, self.group, self.settings = learner.model, group, spec.settings
+        self.model = learner.model
+        self.group = group
+        self.settings = spec.settings
         config = fill_auto_values(spec.deepspeed or {}, self.settings, spec.steps, group.size, precision)
         self.precision = next((half for half in ("bf16", "fp16") if config[half]["enabled"]), "fp32")
         if group.device.type == "cpu" and str(config.get("optimizer", {}).get("type")).lower() in ("adam", "adamw"):
@@ -41,7 +43,8 @@ class DeepSpeedStepper:
             raise UsageError(f"DeepSpeed refuses its config: {' '.join(str(error).split())}") from error
 
     def step(self, passes: Sequence[Pass], rate_factor: float) -> dict[str, float]:
-        engine, losses = self.module, []
+        engine = self.module
+        losses = []
         if engine.lr_scheduler is None:
             for group in engine.optimizer.param_groups:
                 group["lr"] = self.settings.learning_rate * rate_factor

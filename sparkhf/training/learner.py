@@ -28,7 +28,8 @@ from sparkhf.training.schedule import micro_batches
 from sparkhf.training.spec import StartingModel
 
 # On a CPU, casting eats a smaller gain on the bare product, and all of it in a narrower model.
-WORTHWHILE_GAIN, LEAST_WIDTH = 2.0, 256
+WORTHWHILE_GAIN = 2.0
+LEAST_WIDTH = 256
 # What one more pass through the model costs, in tokens: on a CPU it moves all weights, and on a GPU it starts kernels.
 PASS_TOKENS = {"cpu": 96, "cuda": 4096}
 
@@ -40,7 +41,8 @@ class Learner(nn.Module):
         """Unless it `may_split`, a call is one pass through the model, whatever padding that takes."""
         super().__init__()
         self.task = task = start.open_task()
-        self.start, self.dropout = start, settings.dropout
+        self.start = start
+        self.dropout = settings.dropout
         self.lora_rank = lora_rank = settings.lora * settings.lora_rank
         torch.manual_seed(settings.seed)
         try:

@@ -22,7 +22,8 @@ from sparkhf.training.shards import Example
 from sparkhf.training.spec import TrainingSpec
 from sparkhf.training.steppers import Pass, PlainStepper, Stepper
 
-SECONDS_BETWEEN_CHECKPOINTS, SECONDS_BETWEEN_NOTES = 300, 1
+SECONDS_BETWEEN_CHECKPOINTS = 300
+SECONDS_BETWEEN_NOTES = 1
 CURVE_POINTS = 200
 # Validation sorts this many steps' rows at once, so that it pads little.
 VALIDATION_STEPS = 16
@@ -33,20 +34,26 @@ UNTIMED_STEPS = 2
 
 class Throughput:
     def __init__(self) -> None:
-        self.steps, self.rows, self.seconds = 0, 0, 0.0
+        self.steps = 0
+        self.rows = 0
+        self.seconds = 0.0
 
     def rows_per_second(self, rows: int, seconds: float) -> float | None:
         """After one more step."""
         self.steps += 1
         if self.steps <= UNTIMED_STEPS:
             return None
-        self.rows, self.seconds = self.rows + rows, self.seconds + seconds
+        self.rows = self.rows + rows
+        self.seconds = self.seconds + seconds
         return self.rows / self.seconds
 
 
 class TrainingLoop:
     def __init__(self, spec: TrainingSpec, group: ProcessGroup) -> None:
-        self.spec, self.group, self.settings, self.objective = spec, group, spec.settings, spec.objective
+        self.spec = spec
+        self.group = group
+        self.settings = spec.settings
+        self.objective = spec.objective
         # Rank 0's view, in case another node's is stale.
         self.state = state = group.gather(spec.run.state())[0]
         self.learner = Learner(spec.model, self.settings, group.device, not is_zero3(spec.deepspeed))
@@ -69,7 +76,9 @@ class TrainingLoop:
         self.saved_at = self.shown_at = time.monotonic()
 
     def run(self) -> None:
-        spec, state, settings = self.spec, self.state, self.settings
+        spec = self.spec
+        state = self.state
+        settings = self.settings
         while not state.finished:
             epoch, steps_done = divmod(state.step, spec.epoch_steps)
             if spec.is_trial and epoch and not steps_done and not spec.run.wait_for_verdict(epoch):
@@ -101,7 +110,9 @@ class TrainingLoop:
 
     def _step(self, rows: list[Example]) -> bool:
         """Returns whether a checkpoint is due."""
-        state, settings, every = self.state, self.settings, self.spec.checkpoint_steps
+        state = self.state
+        settings = self.settings
+        every = self.spec.checkpoint_steps
         # Seeded afresh, so that a resumed run draws the same dropout with no generator's state to save.
         seed = hashlib.sha256(f"{settings.seed} {state.step} {self.group.rank}".encode()).digest()
         torch.manual_seed(int.from_bytes(seed[:8], "big"))
@@ -111,7 +122,8 @@ class TrainingLoop:
         passes = [self._pass(part or rows[:1], scale if part else 0) for part in parts]
         factor = learning_rate_factor(state.step, self.spec.steps, settings.warmup_ratio, settings.schedule)
         point = self.stepper.step(passes, factor)
-        state.step, state.rows = state.step + 1, state.rows + len(rows)
+        state.step = state.step + 1
+        state.rows = state.rows + len(rows)
 
         late = time.monotonic() - self.saved_at > SECONDS_BETWEEN_CHECKPOINTS
         losses, lates = zip(*self.group.gather((point["loss"], late)), strict=True)
@@ -140,7 +152,8 @@ class TrainingLoop:
 
     def _record(self, point: dict[str, float]) -> None:
         self.losses.append(point["loss"])
-        step, steps = self.state.step, self.spec.steps
+        step = self.state.step
+        steps = self.spec.steps
         mean = {**point, "loss": sum(self.losses) / len(self.losses), "step": step}
         self.state.loss = mean["loss"]
         if step % -(-steps // CURVE_POINTS) == 0 or step == steps:
@@ -153,8 +166,11 @@ class TrainingLoop:
     @torch.no_grad()
     def _validate(self) -> Metrics:
         self.stepper.module.eval()
-        validation, settings = self.spec.validation, self.settings
-        task, judged, at_once = self.learner.task, ValidationTotals(), self.at_once
+        validation = self.spec.validation
+        settings = self.settings
+        task = self.learner.task
+        judged = ValidationTotals()
+        at_once = self.at_once
         for rows in validation.batches(settings.batch_size * VALIDATION_STEPS, seed=0, epoch=0):
             (own,) = self._deal(rows, 1)
             inputs = [row.prepared(task) for row in own or rows[:1]]
@@ -177,15 +193,18 @@ class TrainingLoop:
     def _keep_if_best(self) -> None:
         state = self.state
         metric = state.epoch_metric(self.settings.metric)
-        new, best = state.epochs[-1][metric], state.epochs[state.best_epoch - 1][metric]
+        new = state.epochs[-1][metric]
+        best = state.epochs[state.best_epoch - 1][metric]
         if state.best is None or improvement(metric, new, best) > 0:
-            state.best, state.best_epoch = self.spec.run.name_for("model", state.step), len(state.epochs)
+            state.best = self.spec.run.name_for("model", state.step)
+            state.best_epoch = len(state.epochs)
             weights = self.stepper.weights()
             if self.group.rank == 0:
                 self.learner.save(self.spec.run.path / state.best, weights)
 
     def _checkpoint(self) -> None:
-        state, run = self.state, self.spec.run
+        state = self.state
+        run = self.spec.run
         state.checkpoint = None if state.finished else run.name_for("checkpoint", state.step)
         if state.checkpoint:
             self.stepper.save(run.path / state.checkpoint)

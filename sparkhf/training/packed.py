@@ -20,13 +20,17 @@ from sparkhf.tasks.base import PER_TOKEN, Encoded, Reads
 
 
 class PackedTrainingPass:
-    pads, ragged = False, True
+    pads = False
+    ragged = True
 
     def __init__(self, model: Any, reads: Reads) -> None:
         from transformers.activations import get_activation
 
-        self.model, self.per_token, config = model, reads in PER_TOKEN, model.config
-        self.family, self.activation = FAMILIES[config.model_type], get_activation(activation_name(config))
+        self.model = model
+        self.per_token = reads in PER_TOKEN
+        config = model.config
+        self.family = FAMILIES[config.model_type]
+        self.activation = get_activation(activation_name(config))
         if config.model_type == "distilbert":
             self.rates = {"attention": config.attention_dropout, "out": 0.0, "down": config.dropout}
         else:
@@ -45,8 +49,10 @@ class PackedTrainingPass:
         return self._head(x[None] if self.per_token else x[:, None])
 
     def _embed(self, batch: Sequence[Encoded]) -> Tensor:
-        base, indices = self.model.base_model, token_indices(batch, self.model.config)
-        own, places = base.embeddings, {name: to_device(at, self.model.device) for name, at in indices.items()}
+        base = self.model.base_model
+        indices = token_indices(batch, self.model.config)
+        own = base.embeddings
+        places = {name: to_device(at, self.model.device) for name, at in indices.items()}
         x = own.word_embeddings(places["words"]) + own.position_embeddings(places["positions"])
         if hasattr(own, "token_type_embeddings"):
             x = x + own.token_type_embeddings(places["types"])

@@ -43,7 +43,8 @@ def _rounded_layers(model: Any, task: Task) -> dict[str, list[nn.Module]]:
 
 def quantize(model: Any, task: Task, show_rows: Callable[[], Any]) -> ActivationStatistics:
     """Makes the model's layers round from now on, as suits what they see while `show_rows` runs. Returns that."""
-    layers, observer = _rounded_layers(model, task), ActivationObserver()
+    layers = _rounded_layers(model, task)
+    observer = ActivationObserver()
     hooks = [
         first.register_forward_pre_hook(lambda _, x, name=name: observer.note(name, x[0].flatten(0, -2)))
         for name, (first, *_) in layers.items()
@@ -73,7 +74,8 @@ def _simulated(module: nn.Module, fused: Sequence[nn.Module], statistics: Tensor
     """What Int8Linear computes, in floats."""
     weight, bias = weight_and_bias(module)
     with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-        exact, (peak, mean) = weight.float(), statistics
+        exact = weight.float()
+        (peak, mean) = statistics
         weight_peak = torch.stack([weight_and_bias(one)[0].abs().amax(dim=0) for one in fused]).amax(dim=0)
         outliers, spread, evening = smoothing_factors(peak, weight_peak.float())
         levels, scales = quantize_weight(exact * spread)

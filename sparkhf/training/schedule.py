@@ -12,7 +12,8 @@ def assign_rows(lengths: Sequence[int], rank: int, ranks: int, passes: int) -> l
 
     Each row goes to the rank with the fewest tokens so far, so that none waits for another.
     """
-    loads, own = [(0, other) for other in range(ranks)], []
+    loads = [(0, other) for other in range(ranks)]
+    own = []
     for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
         tokens, taker = loads[0]
         heapq.heapreplace(loads, (tokens + lengths[index], taker))
@@ -22,7 +23,8 @@ def assign_rows(lengths: Sequence[int], rank: int, ranks: int, passes: int) -> l
 
 def micro_batches(lengths: Sequence[int], overhead: float) -> list[slice]:
     """Cuts rows, the longest first, wherever that spares more tokens of padding than the `overhead` of a pass."""
-    cuts, pending = [], [(0, len(lengths))]
+    cuts = []
+    pending = [(0, len(lengths))]
     while pending:
         start, stop = pending.pop()
         widths = np.maximum.accumulate(np.array(lengths[start:stop])[::-1])[::-1]

@@ -17,7 +17,8 @@ from sparkhf.tasks.objectives.classification import Objective
 
 # Rows are stored in a random order. An epoch takes the blocks in a new order, and mixes a window of them at a time.
 # A checkpoint counts steps in that order, so these belong to its format.
-BLOCK_ROWS, WINDOW_BLOCKS = 2048, 8
+BLOCK_ROWS = 2048
+WINDOW_BLOCKS = 8
 ROWS_AT_ONCE = 256
 
 
@@ -55,7 +56,9 @@ class ShardWriter:
     def write(self, batches: Iterable[pa.RecordBatch], folder: Path) -> tuple[str, Counter[str]]:
         """From batches of cells and, last, a label. Returns the file's name, and counts of rows and `lines`."""
         # A name of its own, as Spark may run a task twice at once.
-        name, counts, writer = f"{uuid.uuid4().hex}.arrow", Counter[str](), None
+        name = f"{uuid.uuid4().hex}.arrow"
+        counts = Counter[str]()
+        writer = None
         with (folder / name).open("wb") as file:
             for batch in batches:
                 for start in range(0, len(batch), ROWS_AT_ONCE):
@@ -69,9 +72,11 @@ class ShardWriter:
 
     def _lines(self, batch: pa.RecordBatch, counts: Counter[str]) -> pa.RecordBatch:
         *columns, labels = (column.to_pylist() for column in batch.columns)
-        rows, task = list(zip(*columns, strict=True)), self.task
+        rows = list(zip(*columns, strict=True))
+        task = self.task
         as_cells = task.columns.medium != "text" or (self.to_validate and self.objective.validates_whole_rows)
-        kept, targets = [], []
+        kept = []
+        targets = []
         model_inputs: list[Encoded] = []
         readable = ((one, []) if isinstance(one, Prepared) else None for one in task.prepare(rows))  # type: ignore[var-annotated]
         for place, example in enumerate(readable if as_cells else self.objective.examples(task, rows, labels)):
@@ -109,7 +114,8 @@ class Shards:
 
     def _shuffled(self, seed: int, epoch: int, skip: int) -> Iterator[Example]:
         # The one generator whose numbers NumPy promises never to change.
-        random, total = np.random.RandomState([seed, epoch]), len(self)
+        random = np.random.RandomState([seed, epoch])
+        total = len(self)
         starts = (random.permutation(-(-total // BLOCK_ROWS)) * BLOCK_ROWS).tolist()
         for first in range(0, len(starts), WINDOW_BLOCKS):
             spans = [(start, min(start + BLOCK_ROWS, total)) for start in starts[first : first + WINDOW_BLOCKS]]
@@ -123,7 +129,8 @@ class Shards:
             if max(start, 0) < min(stop, rows):
                 table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
                 yield table.slice(max(start, 0), stop - max(start, 0))
-            start, stop = start - rows, stop - rows
+            start = start - rows
+            stop = stop - rows
 
 
 def _examples(window: pa.Table, order: np.ndarray) -> Iterator[Example]:

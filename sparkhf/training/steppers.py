@@ -40,9 +40,13 @@ class PlainStepper:
 
     def __init__(self, learner: Learner, group: ProcessGroup, settings: LoopSettings, precision: str) -> None:
         self.module: nn.Module = learner
-        self.model, self.group, self.settings, self.precision = learner.model, group, settings, precision
+        self.model = learner.model
+        self.group = group
+        self.settings = settings
+        self.precision = precision
         learner.autocast = HALF_TYPES.get(precision)
-        groups, fused = learner.groups(settings.weight_decay), has_fused_adamw(group.device.type)
+        groups = learner.groups(settings.weight_decay)
+        fused = has_fused_adamw(group.device.type)
         self.optimizer = torch.optim.AdamW(groups, settings.learning_rate, fused=fused)
         self.scaler = torch.amp.GradScaler(group.device.type, init_scale=2.0**12, enabled=precision == "fp16")
         compresses = settings.gcq and group.size > 1

@@ -42,13 +42,17 @@ class Search:
     def __init__(self, run: RunFolder, space: SearchSpace, metric: str, halving: int, min_epochs: int) -> None:
         import optuna
 
-        self.run, self.space, self.metric, self.halving = run, space, metric, halving
+        self.run = run
+        self.space = space
+        self.metric = metric
+        self.halving = halving
         self.rungs = {min_epochs * halving**power for power in range(32)} if halving > 1 else set()
         saved = read_message(run.path / "state.json") or {"format": FORMAT_VERSION, "trials": []}
         if saved["format"] > FORMAT_VERSION:
             raise UsageError(f"The search in {run.path} has format {saved['format']}, from a newer sparkhf. Upgrade.")
         self.trials = [Trial(**trial) for trial in saved["trials"]]
-        pruners, verbosity = optuna.pruners, optuna.logging.get_verbosity()
+        pruners = optuna.pruners
+        verbosity = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self.study = optuna.create_study(
             # Else a resumed search would draw its first points again.
@@ -87,7 +91,8 @@ class Search:
             self._save()
 
     def end(self, trial: Trial, status: Status, error: str | None = None) -> None:
-        trial.status, trial.error = status, error
+        trial.status = status
+        trial.error = error
         self._tell(trial)
         self._save()
 
@@ -117,7 +122,8 @@ class Search:
 
     def _is_beaten_already(self, trial: Trial) -> bool:
         """Optuna lets the first at a rung pass. But a trial that is better after fewer epochs will be so there too."""
-        epochs, cost = len(trial.scores), trial.cost()
+        epochs = len(trial.scores)
+        cost = trial.cost()
         rivals = [
             other.cost(epochs)
             for other in self.trials

@@ -15,7 +15,8 @@ from sparkhf.settings.training import LoopSettings, TuneSettings
 # Trials are compared by one metric, and share the tokenized rows and the starting model.
 SEARCHABLE = [name for name in LoopSettings.model_fields if name != "metric"]
 WHOLE_NUMBERS = [name for name in SEARCHABLE if LoopSettings.model_fields[name].annotation in (int, int | None)]
-USUAL_TRIALS, MOST_TRIALS = 10, 1000
+USUAL_TRIALS = 10
+MOST_TRIALS = 1000
 
 
 class Range(Settings):

@@ -80,7 +80,8 @@ def assert_whole(spark, output, rows=ROWS):
 
 
 def test_executor_and_then_driver_killed_while_scoring_publishing_and_cleaning_up(spark, witness, job, tmp_path):
-    output, staging = tmp_path / "out", tmp_path / "out_sparkhf_staging"
+    output = tmp_path / "out"
+    staging = tmp_path / "out_sparkhf_staging"
     edit_json(witness.folder / "config.json", seconds_a_row=0.01)
     driver = Driver(tmp_path, witness, "--checkpoint-rows", "80", master="local-cluster[2,1,1024]")
     driver.wait_until(lambda: commits(staging) >= 1)
@@ -88,7 +89,8 @@ def test_executor_and_then_driver_killed_while_scoring_publishing_and_cleaning_u
     driver.wait_until(lambda: commits(staging) >= 4)
     driver.kill()
     assert not output.exists()
-    staged, seen = read(spark, staging).count(), len(witness.numbers_seen())
+    staged = read(spark, staging).count()
+    seen = len(witness.numbers_seen())
     assert 0.7 * ROWS < staged < ROWS
 
     driver = Driver(tmp_path, witness)
@@ -130,7 +132,8 @@ def test_run_that_is_overtaken_just_before_its_commit_says_so(spark, tiny, job, 
     job["model"] = tiny.make()
     if exists:
         score_table(**job, where="id < 10")
-    check, versions = Publisher._transaction, commits(job["output"])
+    check = Publisher._transaction
+    versions = commits(job["output"])
 
     def overtaken(publisher):
         monkeypatch.setattr(Publisher, "_transaction", check)
@@ -184,7 +187,8 @@ def test_run_whose_ranks_are_taken_over_exits_with_code_3_and_loses_no_result(sp
 
 @pytest.mark.parametrize("key", [[], ["id"]])
 def test_stream_follows_appends_deletes_and_new_columns_once_across_restarts(spark, witness, tmp_path, key):
-    source, output = save(numbered(spark, 10), tmp_path / "in", feed=bool(key)), tmp_path / "out"
+    source = save(numbered(spark, 10), tmp_path / "in", feed=bool(key))
+    output = tmp_path / "out"
     job = {**witness.settings, "input": source, "output": output, "key": key}
     assert score_table(**job, stream="available-now").scored == 10
     edit(spark, source, "INSERT INTO {t} VALUES (10, '[MASK] 10')")
@@ -208,7 +212,8 @@ def test_stream_follows_appends_deletes_and_new_columns_once_across_restarts(spa
 
 
 def test_run_that_pinned_older_input_does_not_undo_a_newer_one(spark, tiny, job, monkeypatch):
-    job["model"], ready_model = tiny.make(), infer.open_model
+    job["model"] = tiny.make()
+    ready_model = infer.open_model
 
     def slow_download(*arguments):
         monkeypatch.undo()

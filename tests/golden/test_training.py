@@ -42,7 +42,8 @@ def registered(mlflow, stores, monkeypatch):
 
 
 def test_model_in_the_transformers_flavor_gives_its_answers(stores, expected, registered):
-    uri, answers = registered("transformers"), expected["served"]["transformers"]
+    uri = registered("transformers")
+    answers = expected["served"]["transformers"]
     results = open_scorer(uri).score(singles(scenarios.SERVED_TEXTS))
     scored = {name: [result[name] for result in results] for name in answers}
     for found in (scored, scenarios.served(stores, "transformers")):

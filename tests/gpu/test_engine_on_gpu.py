@@ -29,10 +29,8 @@ def test_embeddings(tiny, device, backend, precision, error):
 
 @pytest.mark.parametrize("architecture", ["bert", "llama"])
 def test_fast_is_half_precision_and_keeps_every_label(tiny, device, architecture):
-    scorer, expected = (
-        open_engine(tiny.make(architecture), device, precision="fast"),
-        plain_probabilities(tiny.make(architecture)),
-    )
+    scorer = open_engine(tiny.make(architecture), device, precision="fast")
+    expected = plain_probabilities(tiny.make(architecture))
     got = probabilities(scorer)
     assert scorer.plan.precision in device.half_precisions
     assert (got.argmax(1) == expected.argmax(1)).all()
@@ -52,7 +50,8 @@ def test_precision_that_the_card_lacks_is_an_error(tiny, precision):
 
 
 def test_only_the_rows_that_overflow_are_scored_again(tiny, device, tmp_path):
-    folder, counts = tiny.copy(tmp_path / "model"), Counter()
+    folder = tiny.copy(tmp_path / "model")
+    counts = Counter()
     model = AutoModelForSequenceClassification.from_pretrained(folder)
     model.bert.embeddings.word_embeddings.weight.data[4, 0] = 1e5
     model.save_pretrained(folder)
@@ -68,15 +67,18 @@ def test_second_look_moves_to_the_cpu_when_the_card_cannot_hold_both(tiny):
 
 
 def test_next_slice_is_tokenized_before_the_last_is_fetched(tiny, device):
-    scorer, events = open_engine(tiny.make(), device), []
-    encode, start = scorer.task.encode, scorer.runner.start
+    scorer = open_engine(tiny.make(), device)
+    events = []
+    encode = scorer.task.encode
+    start = scorer.runner.start
 
     def starting(rows):
         fetch = start(rows)
         events.append("start")
         return lambda: events.append("fetch") or fetch()
 
-    scorer.task.encode, scorer.runner.start = lambda rows: events.append("tokenize") or encode(rows), starting
+    scorer.task.encode = lambda rows: events.append("tokenize") or encode(rows)
+    scorer.runner.start = starting
     results = []
     for part in scorer.stream([ROWS[:30], [(None,)], ROWS[30:]]):
         events.append("pass on")

@@ -7,7 +7,8 @@ from tests.helpers.bare_engine import open_engine
 from tests.helpers.generating import PROMPTS, USUAL, assert_as_alone, writer
 from tests.helpers.tiny import WORDS
 
-ROWS, OPENING = [(prompt,) for prompt in PROMPTS], " ".join(WORDS) + " "
+ROWS = [(prompt,) for prompt in PROMPTS]
+OPENING = " ".join(WORDS) + " "
 
 
 def generator(folder, device, generation=USUAL, options=(), **settings):
@@ -24,17 +25,21 @@ def test_exact_text_is_that_of_each_row_alone(tiny, device, architecture, backen
 
 @pytest.mark.parametrize("backend", ["packed", "padded"])
 def test_half_precision_mostly_keeps_seeded_samples(tiny, device, backend):
-    folder, how = writer(tiny, "llama"), {**USUAL, "do_sample": True}
+    folder = writer(tiny, "llama")
+    how = {**USUAL, "do_sample": True}
     exact, half = (generator(folder, device, how, {"seed": 0}, backend=backend, precision=p) for p in ("exact", "fp16"))
     assert np.mean([one == other for one, other in zip(exact.score(ROWS), half.score(ROWS), strict=True)]) > 0.7
 
 
 def test_row_that_overflows_is_generated_again_and_spares_its_slots_next_row(tiny, device):
     scorer = generator(folder := writer(tiny, "gpt2"), device, backend="packed", precision="fp16")
-    sound, embed = scorer.score(ROWS), scorer.runner.network.decoder.embed
-    scorer.runner.most_rows, mark = 3, scorer.task.tokenizer.convert_tokens_to_ids("9")
+    sound = scorer.score(ROWS)
+    embed = scorer.runner.network.decoder.embed
+    scorer.runner.most_rows = 3
+    mark = scorer.task.tokenizer.convert_tokens_to_ids("9")
     scorer.runner.network.decoder.embed = lambda ids, at: embed(ids, at) / ((ids != mark) | (at > 0))[:, None]
-    counts, broken = Counter(), "9 " + "good " * 20
+    counts = Counter()
+    broken = "9 " + "good " * 20
     first, *others = scorer.score([(broken,), *ROWS], counts)
     assert_as_alone([first], folder, [broken], **USUAL)
     assert counts["rescored"] == 1 and np.mean([a == b for a, b in zip(others, sound, strict=True)]) > 0.8

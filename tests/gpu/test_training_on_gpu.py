@@ -51,7 +51,8 @@ def test_loss_and_gradients_equal_those_of_a_padded_batch(tiny, device, architec
 )
 def test_dropout_is_as_strong_as_the_plain_models(tiny, device, architecture, rates):
     model, padded, rows = opened(tiny, device, architecture, "TokenClassification", **rates)
-    packed, real = PackedTrainingPass(model.train(), "token_logits"), padded["attention_mask"].bool()
+    packed = PackedTrainingPass(model.train(), "token_logits")
+    real = padded["attention_mask"].bool()
     with torch.no_grad():
         plain = torch.stack([model(**padded).logits[real] for _ in range(30)])
         ours = torch.stack([packed.run(rows) for _ in range(30)])

@@ -22,7 +22,8 @@ def open_engine(folder, device, task="text-classification", options=(), max_leng
 
 
 def _plain(folder, auto_class, rows):
-    tokenizer, model = transformers.AutoTokenizer.from_pretrained(folder), auto_class.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = auto_class.from_pretrained(folder)
     with torch.no_grad():
         return [model(**tokenizer(*row, truncation=True, return_tensors="pt"))[0][0] for row in rows]
 

@@ -15,9 +15,11 @@ WORD_TAGS = "tokens array<string>, tags array<string>"
 
 
 def tagged(count, most=6, seed=0):
-    draw, rows = random.Random(seed), []
+    draw = random.Random(seed)
+    rows = []
     for _ in range(count):
-        words, tags = [], []
+        words = []
+        tags = []
         for phrase in draw.choices([*PLAIN, *NAMED], k=draw.randint(1, most)):
             words += (own := phrase.split())
             tags += [f"{place}-{NAMED[phrase]}" for place in "BI"[: len(own)]] if phrase in NAMED else ["O"]

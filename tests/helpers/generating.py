@@ -10,9 +10,11 @@ import transformers
 from sparkhf.tasks.base import MESSAGES
 from tests.helpers.tiny import WORDS, make_tokenizer
 
-DECODERS, TRANSLATORS = ["gpt2", "llama", "qwen2", "qwen3", "gpt_neox"], ["t5", "bart", "marian", "pegasus"]
+DECODERS = ["gpt2", "llama", "qwen2", "qwen3", "gpt_neox"]
+TRANSLATORS = ["t5", "bart", "marian", "pegasus"]
 # With so many end tokens, texts end at all lengths.
-ENDS, MOST = [3, 7, 11, 30, 50, 70], 12
+ENDS = [3, 7, 11, 30, 50, 70]
+MOST = 12
 USUAL = {"max_new_tokens": MOST, "eos_token_id": ENDS}
 SAMPLED = {**USUAL, "do_sample": True}
 CHAT = "{% for m in messages %}[CLS] {{ m.role[0] }} {{ m.content }} [SEP] {% endfor %}[CLS] a"
@@ -59,7 +61,8 @@ def plain_texts(folder, prompt, **arguments):
     tokenizer, model = loaded(str(folder))
     ids = torch.tensor([tokenizer(prompt, truncation=True)["input_ids"] if isinstance(prompt, str) else prompt])
     output = model.generate(ids, attention_mask=torch.ones_like(ids), **arguments)
-    ends, texts = arguments.get("eos_token_id") or [model.generation_config.eos_token_id], []
+    ends = arguments.get("eos_token_id") or [model.generation_config.eos_token_id]
+    texts = []
     for new in output[:, 1 if model.config.is_encoder_decoder else ids.shape[1] :].tolist():
         length = next((place for place, token in enumerate(new) if token in ends), len(new))
         texts.append((tokenizer.decode(new[:length], skip_special_tokens=True), min(length + 1, len(new))))

@@ -20,7 +20,8 @@ def plain_labels(model, files, top_k=3):
 
 def plain_objects(model, files, threshold):
     """The pipeline's, a picture at a time, kept within the picture."""
-    detect, results = pipeline("object-detection", str(model), device="cpu"), []
+    detect = pipeline("object-detection", str(model), device="cpu")
+    results = []
     for image in opened(files):
         found = sorted(detect(image, threshold=threshold), key=lambda one: -one["score"])
         for box in (one["box"] for one in found):

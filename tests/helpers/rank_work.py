@@ -40,7 +40,8 @@ def try_exchange(group):
     from sparkhf.distributed import compression
     from sparkhf.distributed.network import bytes_sent
 
-    shapes, steps = {"dense": (700, 300), "sparse": (900, 64), "zero": (5,), "unreached": (3, 7)}, 12
+    shapes = {"dense": (700, 300), "sparse": (900, 64), "zero": (5,), "unreached": (3, 7)}
+    steps = 12
 
     def gradients(rank, step):
         chance = torch.Generator().manual_seed(100 * step + rank)
@@ -53,7 +54,8 @@ def try_exchange(group):
         module = torch.nn.ParameterDict({name: torch.full(shape, 1.0 + group.rank) for name, shape in shapes.items()})
         with patch.object(compression, "BUCKET_ROWS", 50):
             exchange = compression.CompressedExchange(module, group, 0.99) if compressed else None
-        totals, before = {name: torch.zeros(shape) for name, shape in shapes.items()}, group.gather(bytes_sent())
+        totals = {name: torch.zeros(shape) for name, shape in shapes.items()}
+        before = group.gather(bytes_sent())
         for step in range(steps):
             own = gradients(group.rank, step)
             if not compressed:
@@ -67,14 +69,16 @@ def try_exchange(group):
         return module, exchange, totals, sum(group.gather(bytes_sent())) - sum(before)
 
     all_reduce = group.hvd.allreduce if hasattr(group, "hvd") else torch.distributed.all_reduce
-    (*_, plain_bytes), (module, exchange, totals, sent) = run(False), run(True)
+    (*_, plain_bytes) = run(False)
+    (module, exchange, totals, sent) = run(True)
     owed = {id(w): own.clone() for bucket in exchange.buckets for w, own in bucket.views(bucket.residual)}
     everyone = group.gather({name: (totals[name].numpy(), owed[id(w)].numpy()) for name, w in module.items()})
     report = {"fewer bytes": plain_bytes / sent, "weights": group.gather(module["zero"][0].item()), "errors": {}}
     for name, shape in shapes.items():
         all_steps = (gradients(rank, step) for rank in range(group.size) for step in range(steps))
         true = sum(own.get(name, torch.zeros(shape)) for own in all_steps).numpy() / group.size
-        given, left = totals[name].numpy(), sum(own[name][1] for own in everyone) / group.size
+        given = totals[name].numpy()
+        left = sum(own[name][1] for own in everyone) / group.size
         report["errors"][name] = {
             "versions": len({own[name][0].tobytes() for own in everyone}),
             "late": float(((given - true) ** 2).sum() ** 0.5 / ((true**2).sum() ** 0.5 or 1)),

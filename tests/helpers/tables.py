@@ -37,7 +37,8 @@ def reviews(spark, rows=30):
 
 def assert_in_step(spark, model, source, output):
     """The output has the input's rows, each with the plain model's answer."""
-    expected, got = source.collect(), read(spark, output).select(*source.columns, "prediction").collect()
+    expected = source.collect()
+    got = read(spark, output).select(*source.columns, "prediction").collect()
     assert sorted(map(repr, map(tuple, expected))) == sorted(repr(row[:-1]) for row in got)
     scored = [row for row in got if row.text is not None]
     assert_same_scores(

@@ -86,7 +86,8 @@ def make_tokenizer(marks=True, type_ids=True):
     from transformers import PreTrainedTokenizerFast
 
     core = Tokenizer(models.WordPiece({token: at for at, token in enumerate(VOCABULARY)}, unk_token="[UNK]"))
-    core.normalizer, core.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+    core.normalizer = normalizers.BertNormalizer()
+    core.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     specials = {"unk_token": "[UNK]"}
     if marks:
         core.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
@@ -99,7 +100,8 @@ def make_tokenizer(marks=True, type_ids=True):
 
 class TinyModels:
     def __init__(self, root):
-        self.root, self.made = root, {}
+        self.root = root
+        self.made = {}
 
     def make(self, architecture="bert", auto_class="AutoModelForSequenceClassification", **config):
         """The folder of such a model. It is shared: copy it before changing it."""

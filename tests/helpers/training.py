@@ -33,7 +33,8 @@ def base_model(tiny, architecture="bert"):
 
 def examples(count, problem="classification", seed=0):
     """Texts of uneven length, labelled by the moods that they name."""
-    draw, rows = random.Random(seed), []
+    draw = random.Random(seed)
+    rows = []
     for _ in range(count):
         moods = draw.sample(MOODS, draw.randint(0, 3)) if problem == "multi-label" else draw.choices(MOODS, [1, 2, 4])
         words = moods + draw.choices(WORDS[:6], k=draw.randint(2, 9))
@@ -48,13 +49,15 @@ def make_recipe(folder, model, problem="classification", rows=33, validation=Non
     run.attempt.mkdir(parents=True)
     extras = {name: settings.pop(name, None) for name in ("deepspeed", "checkpoint_steps")}
     defaults = {"epochs": 2, "batch_size": 8, "learning_rate": 2e-3, "dropout": 0, "precision": "fp32"}
-    loop, objective = LoopSettings(**{**defaults, **settings}), OBJECTIVES[problem](NAMES[problem])
+    loop = LoopSettings(**{**defaults, **settings})
+    objective = OBJECTIVES[problem](NAMES[problem])
     if weights:
         objective.set_class_weights(weights, {}, rows)
     start = StartingModel(run.attempt / "model", "text-classification", False)
     with resolve_model(ModelChoice(model=model)) as resolved:
         start.write(resolved, objective, MAX_LENGTH)
-    task, shards = start.open_task(), []
+    task = start.open_task()
+    shards = []
     for part in (examples(rows, problem), validation or examples(11, problem, seed=1)):
         texts, labels = zip(*part, strict=True)
         name, counts = ShardWriter(task, objective, False).write(
@@ -110,7 +113,8 @@ def plain_training(spec):
     """The weights after each epoch and the loss of each step, from whole batches of the recipe's rows."""
     from transformers import AutoModelForSequenceClassification, AutoTokenizer, get_scheduler
 
-    settings, names = spec.settings, spec.objective.names
+    settings = spec.settings
+    names = spec.objective.names
     torch.manual_seed(settings.seed)
     # In transformers 4, that argument changes which random numbers the new head gets.
     model = AutoModelForSequenceClassification.from_pretrained(spec.model.folder, ignore_mismatched_sizes=True)
@@ -123,7 +127,8 @@ def plain_training(spec):
     kind = {"constant": "constant_with_warmup"}.get(settings.schedule, settings.schedule)
     scheduler = get_scheduler(kind, optimizer, int(spec.steps * settings.warmup_ratio), spec.steps)
     class_weights = torch.tensor([spec.objective.weights[name] for name in names])
-    epochs, losses = [], []
+    epochs = []
+    losses = []
     for epoch in range(settings.epochs):
         for rows in spec.training.batches(settings.batch_size, settings.seed, epoch):
             logits = model(**tokenizer.pad({"input_ids": [row.input.ids for row in rows]}, return_tensors="pt")).logits

@@ -75,7 +75,8 @@ def test_users_column_is_guarded_and_a_stale_split_is_emptied(spark, tmp_path):
 
 
 def test_evaluate_works_and_training_says_what_it_needs(spark, tiny):
-    model, rows = tiny.make(id2label=dict(enumerate(MOODS))), examples(40)
+    model = tiny.make(id2label=dict(enumerate(MOODS)))
+    rows = examples(40)
     table = spark.createDataFrame(rows, "text string, label string")
     given = [next(iter(scores)) for scores in plain_scores(model, singles(text for text, _ in rows))]
     right = sum(own == label for own, (_, label) in zip(given, rows, strict=True))

@@ -22,7 +22,8 @@ def folder(spark, tmp_path):
 
 @pytest.fixture
 def spark_without_delta(tmp_path):
-    home, real = tmp_path / "spark", Path(pyspark.__file__).parent
+    home = tmp_path / "spark"
+    real = Path(pyspark.__file__).parent
     (home / "jars").mkdir(parents=True)
     for path in [*real.glob("jars/*.jar"), real / "bin", real / "python", real / "conf"]:
         if not path.name.startswith(("delta-", "unitycatalog-")):

@@ -37,7 +37,8 @@ def test_jobs_fit_databricks_own_classes(target):
 
     for described in jobs_of(target).values():
         job = Job.from_dict(described)
-        clusters, keys = [one.job_cluster_key for one in job.job_clusters], [task.task_key for task in job.tasks]
+        clusters = [one.job_cluster_key for one in job.job_clusters]
+        keys = [task.task_key for task in job.tasks]
         assert all(task.job_cluster_key in clusters and task.max_retries and task.libraries for task in job.tasks)
         assert [[one.task_key for one in task.depends_on] for task in job.tasks] == [[], *([key] for key in keys[:-1])]
     with pytest.raises(ValueError, match="shedule"):
@@ -81,7 +82,8 @@ def test_notebooks_run_in_order(spark, tiny, mlflow, volume):
     values = {"schema": "spark_catalog.noted", "files": volume / "labelled", "work_dir": volume / "work", "workers": 2}
     values |= {"base_model": base_model(tiny), "model": "models:/spark_catalog.noted.classifier/1"}
     widgets = SimpleNamespace(text=lambda name, *_: values[name], get=lambda name: str(values[name]))
-    shown, ends = [], []
+    shown = []
+    ends = []
     given = {
         "spark": spark,
         "dbutils": SimpleNamespace(widgets=widgets),

@@ -14,7 +14,8 @@ from tests.helpers.training import labelled_dataset
 
 def test_hub_dataset_with_a_subset(spark, tmp_path):
     dataset = labelled_dataset()
-    commit, files = "c" * 40, {}
+    commit = "c" * 40
+    files = {}
     for split, rows in dataset.items():
         rows.to_parquet(tmp_path / "file")
         files[f"small/{split}.parquet"] = (tmp_path / "file").read_bytes()

@@ -48,7 +48,8 @@ def test_doctor_reports_a_sound_cluster_and_each_fault_with_its_cure(spark, caps
     cli.main(["doctor"])
     shown = capsys.readouterr()
     report = json.loads(shown.out.splitlines()[-1])
-    (executor,), driver = report["executors"], report["driver"]
+    (executor,) = report["executors"]
+    driver = report["driver"]
     assert (report["problems"], report["delta"], report["slots"]) == ([], True, 2)
     assert executor["versions"]["torch"].partition("+")[0] == torch.__version__.partition("+")[0]
     assert "Executor" in shown.err and "horovod 0.28" in shown.err

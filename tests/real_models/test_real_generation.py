@@ -15,7 +15,9 @@ from tests.helpers.generating import (
 )
 from tests.helpers.reference import open_scorer, singles
 
-GPT2, CHAT, T5 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"
+GPT2 = "distilbert/distilgpt2"
+CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+T5 = "google-t5/t5-small"
 TEXTS = [
     "The house is wonderful.",
     "Hello",

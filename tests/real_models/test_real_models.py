@@ -58,7 +58,8 @@ def test_embeddings_exact_equal_sentence_transformers_and_fast_stay_near(sample)
 def test_model_logged_as_a_reference_to_the_hub(mlflow):
     from transformers import pipeline
 
-    classify, rows = pipeline("text-classification", SST2_MODEL, device="cpu"), singles(["Lovely.", "A dull film."])
+    classify = pipeline("text-classification", SST2_MODEL, device="cpu")
+    rows = singles(["Lovely.", "A dull film."])
     with mlflow.start_run():
         logged = mlflow.transformers.log_model(classify, save_pretrained=False, name="model", pip_requirements=[])
     assert_same_scores(open_scorer(logged.model_uri).score(rows), plain_scores(classify, rows))

@@ -17,8 +17,10 @@ from tests.helpers.media import picture, recorded, saved
 from tests.helpers.reference import assert_same_scores, open_scorer, shared_texts, singles
 from tests.helpers.text_tasks import assert_same_candidates, assert_same_entities
 
-NER, READER = "dslim/bert-base-NER", "distilbert/distilbert-base-cased-distilled-squad"
-WHISPER, WAV2VEC2 = "openai/whisper-tiny", "facebook/wav2vec2-base-960h"
+NER = "dslim/bert-base-NER"
+READER = "distilbert/distilbert-base-cased-distilled-squad"
+WHISPER = "openai/whisper-tiny"
+WAV2VEC2 = "facebook/wav2vec2-base-960h"
 NEWS = ["😀👩‍👩‍👧 Café owners met Émile Zola in São Paulo.", "Unicef opened an office in New York.", "Nothing here."]
 FILLER = "The weather stayed mild, and the harvest came in on time. "
 PICTURES = {
@@ -49,7 +51,8 @@ def test_squad_scores_are_those_of_the_transformers_4_pipeline():
     questions, contexts, answers = (
         shared_texts("squad", "validation", c)[:200] for c in ("question", "context", "answers")
     )
-    results, outcomes = scorer_of(READER).score(list(zip(questions, contexts, strict=True))), Counter()
+    results = scorer_of(READER).score(list(zip(questions, contexts, strict=True)))
+    outcomes = Counter()
     for result, right in zip(results, answers, strict=True):
         outcomes.update(Answers().compare(result, [{"text": text} for text in right["text"]]))
     # transformers 4.57.6's pipeline on these rows, scored by its own squad_metrics.
@@ -57,7 +60,8 @@ def test_squad_scores_are_those_of_the_transformers_4_pipeline():
 
 
 def test_zero_shot_equals_the_pipeline():
-    name, labels = "facebook/bart-large-mnli", ["travel", "charity", "food"]
+    name = "facebook/bart-large-mnli"
+    labels = ["travel", "charity", "food"]
     expected = pipeline("zero-shot-classification", name, device="cpu")(NEWS, labels)
     results = open_scorer(name, labels=labels).score(singles(NEWS))
     assert_same_scores(results, [dict(zip(one["labels"], one["scores"], strict=True)) for one in expected])
@@ -66,27 +70,31 @@ def test_zero_shot_equals_the_pipeline():
 def test_ranking_equals_the_cross_encoder():
     from sentence_transformers import CrossEncoder
 
-    name, rows = "cross-encoder/ms-marco-MiniLM-L6-v2", [("Where is Unicef?", text) for text in (*NEWS, FILLER * 99)]
+    name = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    rows = [("Where is Unicef?", text) for text in (*NEWS, FILLER * 99)]
     expected = CrossEncoder(name, device="cpu").predict(rows)
     assert [one["score"] for one in open_scorer(name).score(rows)] == pytest.approx(expected, abs=1e-4)
 
 
 def test_fill_mask_equals_the_pipeline():
-    name, texts = "distilbert/distilbert-base-uncased", ["The capital of France is [MASK].", "[MASK] rains."]
+    name = "distilbert/distilbert-base-uncased"
+    texts = ["The capital of France is [MASK].", "[MASK] rains."]
     assert_same_candidates(open_scorer(name).score(singles(texts)), pipeline("fill-mask", name, device="cpu")(texts))
 
 
 @pytest.mark.parametrize("sample", PICTURES)
 @pytest.mark.parametrize("name", ["google/vit-base-patch16-224", "microsoft/resnet-50"])
 def test_picture_labels_equal_the_pipelines(name, sample):
-    files, scorer = PICTURES[sample](), scorer_of(name, top_k=3)
+    files = PICTURES[sample]()
+    scorer = scorer_of(name, top_k=3)
     assert_same_scores(scorer.score(singles(files)), plain_labels(name, files))
     assert scorer.plan.backend == ("packed" if "vit" in name else "equal-shapes")
 
 
 @pytest.mark.parametrize("sample", PICTURES)
 def test_boxes_equal_the_pipelines(sample):
-    name, files = "facebook/detr-resnet-50", PICTURES[sample]()[:2]
+    name = "facebook/detr-resnet-50"
+    files = PICTURES[sample]()[:2]
     assert_same_objects(scorer_of(name, threshold=0.1).score(singles(files)), plain_objects(name, files, 0.1))
 
 
@@ -104,7 +112,8 @@ def shared_words(text, other):
 
 @pytest.mark.parametrize("name", [WHISPER, WAV2VEC2])
 def test_speech_equals_the_pipelines_in_any_format_rate_and_length(name):
-    clips, scorer = spoken(), scorer_of(name)
+    clips = spoken()
+    scorer = scorer_of(name)
     plain = pipeline("automatic-speech-recognition", name, device="cpu")
     greedy = {"generate_kwargs": {"num_beams": 1}} if name == WHISPER else {}
     expected = [plain(clip, **greedy)["text"].strip() for clip in clips]

@@ -27,7 +27,8 @@ def plain(model, rows):
 
 
 def test_classes_given_as_numbers_with_rows_that_are_left_out(spark, tiny):
-    model, (texts, true) = tiny.make(**NAMED), zip(*examples(60), strict=True)
+    model = tiny.make(**NAMED)
+    (texts, true) = zip(*examples(60), strict=True)
     cells = [(text, MOODS.index(label)) for text, label in zip(texts, true, strict=True)]
     rows = spark.createDataFrame([*cells, ("a", -1), ("a", None), (None, 1)], "sentence string, y int")
     result = sparkhf.evaluate(model, input=rows, column="sentence", label="y", metric="macro_f1")
@@ -41,11 +42,13 @@ def test_classes_given_as_numbers_with_rows_that_are_left_out(spark, tiny):
 
 
 def test_multi_label(spark, tiny):
-    model, rows = tiny.make(**NAMED, problem_type="multi_label_classification"), examples(60, "multi-label")
+    model = tiny.make(**NAMED, problem_type="multi_label_classification")
+    rows = examples(60, "multi-label")
     result = sparkhf.evaluate(
         model, input=spark.createDataFrame(rows, "text string, label array<string>"), threshold=0.3
     )
-    scores, true = plain(model, [text for text, _ in rows]), np.array([np.isin(MOODS, label) for _, label in rows])
+    scores = plain(model, [text for text, _ in rows])
+    true = np.array([np.isin(MOODS, label) for _, label in rows])
     expected = {**label_set_reference(true, scores >= 0.3), "loss": theirs.log_loss(true.ravel(), scores.ravel())}
     assert result.metrics == pytest.approx(expected, abs=1e-4)
 

@@ -32,7 +32,8 @@ def predictions(frame):
 
 
 def test_template_takes_its_columns_by_name_and_of_any_type(spark, tiny, tmp_path):
-    model, how = writer(tiny, "t5"), {"template": "{Stars} for {text}", "generation": USUAL, "backend": "packed"}
+    model = writer(tiny, "t5")
+    how = {"template": "{Stars} for {text}", "generation": USUAL, "backend": "packed"}
     rows = spark.createDataFrame([(0, "a {Stars}", 4), (1, "dull", None)], "id int, text string, stars int").coalesce(1)
     sparkhf.score_table(model, input=rows, output=tmp_path / "out", **how)
     by_udf = rows.select("id", sparkhf.predict_udf(model, **how)("text", "stars").alias("prediction"))
@@ -42,7 +43,8 @@ def test_template_takes_its_columns_by_name_and_of_any_type(spark, tiny, tmp_pat
 
 
 def test_messages_come_as_an_array_of_structs_in_sql_and_the_job(spark, tiny, tmp_path):
-    model, turns = chatter(tiny, tmp_path / "model"), [("user", 'a "film" é'), ("assistant", "bad"), ("user", "not")]
+    model = chatter(tiny, tmp_path / "model")
+    turns = [("user", 'a "film" é'), ("assistant", "bad"), ("user", "not")]
     how = {"generation": USUAL, "backend": "packed"}
     rows = spark.createDataFrame([(0, turns), (1, [])], "id int, messages array<struct<Role:string,content:string>>")
     spark.udf.register("chat", sparkhf.predict_udf(model, **how))
@@ -66,7 +68,8 @@ def test_job_draws_by_seed_prompt_and_key_and_never_draws_twice(spark, tiny, tmp
 
 
 def test_equal_prompts_get_their_own_samples_without_a_seed_or_a_key(spark, tiny, tmp_path):
-    rows, how = spark.range(0, 12, 1, 1).select(sql.lit("a film").alias("text")), {"generation": SAMPLED}
+    rows = spark.range(0, 12, 1, 1).select(sql.lit("a film").alias("text"))
+    how = {"generation": SAMPLED}
     job = {"model": writer(tiny), "input": save(rows, tmp_path / "in"), "output": tmp_path / "out", **how}
     assert [sparkhf.score_table(**job).scored for _ in range(2)] == [12, 0]
     by_udf = rows.select(sparkhf.predict_udf(writer(tiny), **how)("text").alias("prediction"))
@@ -127,7 +130,8 @@ def test_completions_are_learned_with_lora_and_the_template_stays_with_the_model
         ("was is not very", "stop")
     ]
     (saved,) = Path(mlflow.artifacts.download_artifacts(run.model_uri)).rglob("model.safetensors")
-    new, old = load_file(saved), load_file(base / "model.safetensors")
+    new = load_file(saved)
+    old = load_file(base / "model.safetensors")
     assert new.keys() == old.keys() and {name for name in old if not new[name].equal(old[name])} == {
         name for name in old if "proj" in name
     }

@@ -16,17 +16,17 @@ BAD = "cast(unhex('FF{:02}') AS string)"
 
 @pytest.mark.parametrize(("key", "feed"), [([], False), (["id"], False), (["id"], True)])
 def test_runs_after_random_edits_score_only_new_texts_and_match_the_input(spark, tiny, tmp_path, key, feed):
-    source, output, chance = save(reviews(spark), tmp_path / "in", feed), tmp_path / "out", random.Random(len(key))
+    source = save(reviews(spark), tmp_path / "in", feed)
+    output = tmp_path / "out"
+    chance = random.Random(len(key))
     job = {"model": tiny.make(), "input": source, "output": output, "key": key}
     assert score_table(**job).scored == 20
     again = score_table(**job)
     assert (again.rows, again.scored, again.written, len(history(spark, output))) == (30, 0, 0, 1)
     rows = [tuple(row) for row in read(spark, source).collect()]
     for round_ in range(2):
-        known, texts = (
-            {row[1] for row in rows},
-            [None, "film 3", *(" ".join(chance.sample(WORDS, 3)) for _ in range(3))],
-        )
+        known = {row[1] for row in rows}
+        texts = [None, "film 3", *(" ".join(chance.sample(WORDS, 3)) for _ in range(3))]
         chance.shuffle(rows)
         edited = [(at, text, stars) for (at, _, stars), text in zip(rows[:5], texts, strict=True)]
         added = [(100 + 10 * round_ + at, text, None) for at, text in enumerate(texts)]
@@ -77,7 +77,8 @@ def test_ten_edits_make_ten_changes_and_the_table_keeps_its_identity(spark, tiny
 
 
 def test_feed_is_all_that_is_read_and_is_left_when_it_cannot_be_trusted(spark, tiny, tmp_path):
-    source, output = save(reviews(spark), tmp_path / "in", feed=True), tmp_path / "out"
+    source = save(reviews(spark), tmp_path / "in", feed=True)
+    output = tmp_path / "out"
     job = {"model": tiny.make(), "input": source, "output": output, "key": "id"}
     score_table(**job)
     (first_file,) = source.glob("*.parquet")
@@ -99,7 +100,9 @@ def test_feed_is_all_that_is_read_and_is_left_when_it_cannot_be_trusted(spark, t
 
 
 def test_what_makes_a_model_new_and_what_the_user_can_do_about_it(spark, tiny, tmp_path):
-    source, output, other = save(reviews(spark), tmp_path / "in"), tmp_path / "out", tiny.make("roberta")
+    source = save(reviews(spark), tmp_path / "in")
+    output = tmp_path / "out"
+    other = tiny.make("roberta")
     job = {"input": source, "output": output, "key": "id"}
     score_table(tiny.make(), **job)
     assert score_table(tiny.copy(tmp_path / "moved"), **job, backend="padded", checkpoint_rows=3).scored == 0
@@ -125,7 +128,8 @@ def test_what_makes_a_model_new_and_what_the_user_can_do_about_it(spark, tiny, t
 
 @pytest.mark.parametrize("key", [[], ["id"]])
 def test_where_and_limit_leave_other_rows_untouched(spark, tiny, tmp_path, key):
-    source, output = save(reviews(spark), tmp_path / "in"), tmp_path / "out"
+    source = save(reviews(spark), tmp_path / "in")
+    output = tmp_path / "out"
     job = {"model": tiny.make(), "input": source, "output": output, "key": key}
     assert score_table(**job, limit=4).rows == 4
     assert score_table(**job, where="id < 20").rows == 20
@@ -143,7 +147,8 @@ def test_where_and_limit_leave_other_rows_untouched(spark, tiny, tmp_path, key):
 
 @pytest.mark.parametrize("select", [[], ["stars"]])
 def test_errors_are_counted_tried_again_and_block_a_run_only_when_new(spark, tiny, tmp_path, capsys, select):
-    source, output = save(reviews(spark), tmp_path / "in", feed=True), tmp_path / "out"
+    source = save(reviews(spark), tmp_path / "in", feed=True)
+    output = tmp_path / "out"
     edit(spark, source, f"INSERT INTO {{t}} VALUES (40, {BAD.format(1)}, 1), (41, {BAD.format(2)}, 1)")
     job = {"model": tiny.make(), "input": source, "output": output, "key": "id", "select": select}
     with pytest.raises(RunStopped, match=r"2 of 22 new inputs failed.*such as 40 and 41: The text is not valid UTF-8"):

@@ -120,7 +120,8 @@ def test_group_is_held_out_whole(spark):
 
 
 def test_shards_and_their_fingerprint_follow_the_rows_and_not_their_layout(spark, tiny, tmp_path, monkeypatch):
-    spec, settings = make_recipe(tmp_path, base_model(tiny)), LabelSettings()
+    spec = make_recipe(tmp_path, base_model(tiny))
+    settings = LabelSettings()
     monkeypatch.setattr("sparkhf.spark.labels.sharding.EPOCH_VALIDATION_ROWS", 100)
 
     def written(rows, to_validate=False):

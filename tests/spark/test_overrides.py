@@ -15,7 +15,8 @@ NAME = "spark.sparkhf.test.setting"
 def test_blocks_that_overlap_keep_their_value_and_the_last_puts_the_original_back(spark, original):
     if original:
         spark.conf.set(NAME, original)
-    first, second = ExitStack(), ExitStack()
+    first = ExitStack()
+    second = ExitStack()
     first.enter_context(override_conf(spark, NAME, "changed"))
     second.enter_context(override_conf(SparkSession.getActiveSession(), NAME, "changed"))
     first.close()

@@ -55,7 +55,8 @@ def test_summary(good, place):
 
 
 def test_mlflow_has_settings_curves_metrics_picture_and_the_tables_version(good, mlflow, reviews):
-    client, run = mlflow.MlflowClient(), mlflow.get_run(good.run_id)
+    client = mlflow.MlflowClient()
+    run = mlflow.get_run(good.run_id)
     assert (run.info.status, mlflow.get_experiment(run.info.experiment_id).name) == ("FINISHED", "moods")
     expected = {"input": f"file:{reviews}", "input_version": "1", "learning_rate": "0.005", "register": "moods"}
     assert expected.items() <= run.data.params.items()

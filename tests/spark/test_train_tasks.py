@@ -20,7 +20,8 @@ QUICK = {"learning_rate": 5e-3, "dropout": 0, "precision": "fp32"}
 
 
 def labels_of(spark, task, row, schema, **settings):
-    source, kind = Input(spark.createDataFrame([row], schema).coalesce(1), "the table"), task_named(task)
+    source = Input(spark.createDataFrame([row], schema).coalesce(1), "the table")
+    kind = task_named(task)
     job = with_default_columns(LabelSettings(**settings), source, kind, {})
     with open_labelled(select_labelled(source, job, kind), job, source.name) as labelled:
         return labelled.rows.first().asDict(recursive=True)["label"]
@@ -71,18 +72,21 @@ def test_entities_that_cannot_be_right_are_refused(spark, row, schema, message):
     ],
 )
 def test_answers_are_read_alike_in_every_form(spark, value, kind, expected):
-    row, schema = ("?", "a b c", value), f"question string, context string, answers {kind}"
+    row = ("?", "a b c", value)
+    schema = f"question string, context string, answers {kind}"
     assert [(one["text"], one["start"]) for one in labels_of(spark, "question-answering", row, schema)] == expected
 
 
 def test_evaluate_gives_seqevals_f1_for_the_tags_that_the_udf_gives(spark, tiny):
     kinds = {"work": "LOC", "person": "per"}
     rows = [(words, [tag[:2] + kinds.get(tag[2:], "") for tag in tags]) for words, tags in tagged(150)]
-    table, found = spark.createDataFrame(rows, WORD_TAGS).coalesce(1), []
+    table = spark.createDataFrame(rows, WORD_TAGS).coalesce(1)
+    found = []
     for (words, _), (result,) in zip(
         rows, table.select(sparkhf.predict_udf(tagger(tiny))("tokens")).collect(), strict=True
     ):
-        starts, tags = [len(" ".join([*words[:at], ""])) for at in range(len(words))], ["O"] * len(words)
+        starts = [len(" ".join([*words[:at], ""])) for at in range(len(words))]
+        tags = ["O"] * len(words)
         for entity in result.entities:
             for number, at in enumerate(at for at, start in enumerate(starts) if entity.start <= start < entity.end):
                 tags[at] = f"{'I' if number else 'B'}-{entity.label}"
@@ -93,9 +97,11 @@ def test_evaluate_gives_seqevals_f1_for_the_tags_that_the_udf_gives(spark, tiny)
 
 @pytest.mark.usefixtures("rank_in_this_process")
 def test_answers_are_learned_across_windows_and_so_is_having_none(spark, tiny, mlflow, tmp_path):
-    draw, rows = random.Random(0), [("it ?", "the", "absent")]
+    draw = random.Random(0)
+    rows = [("it ?", "the", "absent")]
     for number in range(500):
-        words, answer = draw.choices(PLAIN, k=draw.choice([5, 12, 70])), "great film" * (number % 5 > 0)
+        words = draw.choices(PLAIN, k=draw.choice([5, 12, 70]))
+        answer = "great film" * (number % 5 > 0)
         words.insert(draw.randint(0, len(words)), answer)
         rows.append(("it ?", " ".join(words), answer))
     table = save(spark.createDataFrame(rows, "question string, context string, answer string"), tmp_path / "in")

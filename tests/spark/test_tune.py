@@ -16,7 +16,9 @@ from tests.helpers.training import base_model, examples
 def test_stopped_search_goes_on_and_registers_the_best_trial(spark, tiny, mlflow, tmp_path, monkeypatch):
     job = {"input": spark.createDataFrame(examples(300), "text string, label string"), "work_dir": tmp_path}
     job.update(search={"learning_rate": [5e-3, 1e30, 1e-7]}, epochs=4, warmup_ratio=0, qat=True, register="tuned")
-    judge, fits, fit = Search.judge, [], tune.Trials._fit
+    judge = Search.judge
+    fits = []
+    fit = tune.Trials._fit
 
     def judge_until_the_second_epoch(search, trial, state):
         judge(search, trial, state)
@@ -40,7 +42,8 @@ def test_stopped_search_goes_on_and_registers_the_best_trial(spark, tiny, mlflow
         assert INT8_STATISTICS in resolved.files
     assert not list(tmp_path.iterdir())
 
-    client, parent = mlflow.MlflowClient(), mlflow.get_run(found.run_id)
+    client = mlflow.MlflowClient()
+    parent = mlflow.get_run(found.run_id)
     runs = [mlflow.get_run(one.run_id) for one in found.trials]
     assert {run.data.tags["mlflow.parentRunId"] for run in runs} == {found.run_id}
     assert [run.info.status for run in runs] == ["FINISHED", "FAILED", "FINISHED"]

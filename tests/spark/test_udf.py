@@ -55,7 +55,8 @@ def test_pairs_from_columns_and_from_sql(spark, tiny):
 
 def test_embeddings_and_label_lists_pass_through_spark_beside_nulls(spark, tiny):
     frame = table(spark, [None, *TEXTS])
-    encoder, tagger = tiny.make("bert", "AutoModel"), tiny.make(problem_type="multi_label_classification")
+    encoder = tiny.make("bert", "AutoModel")
+    tagger = tiny.make(problem_type="multi_label_classification")
     null, *embedded = results(frame, sparkhf.predict_udf(encoder)("text"))
     assert null == {"embedding": None, "truncated": None, "error": None}
     np.testing.assert_allclose(embeddings(embedded), embeddings(open_scorer(encoder).score(singles(TEXTS))), atol=1e-5)

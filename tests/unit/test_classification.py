@@ -80,7 +80,8 @@ def test_max_length_cuts_and_flags_only_longer_rows(tiny):
 def test_tokenizer_written_in_python_works(tiny):
     from transformers import pipeline
 
-    folder, tokenizer = tiny.make(vocab_size=400), ByT5Tokenizer(model_max_length=MAX_LENGTH)
+    folder = tiny.make(vocab_size=400)
+    tokenizer = ByT5Tokenizer(model_max_length=MAX_LENGTH)
     results = open_scorer(folder, tokenizer=tokenizer).score(PAIRS)
     assert [result["truncated"] for result in results] == [False, True, True, True]
     assert_same_scores(results, plain_scores(pipeline("text-classification", str(folder), tokenizer=tokenizer), PAIRS))
@@ -112,7 +113,8 @@ def encoder(tiny):
 )
 def test_rows_are_cut_as_the_tokenizer_cuts_them(encoder, sizes, pairs, max_length, side):
     rows = [tuple(" ".join((WORDS * 2)[:size]) for size in both[: 1 + pairs]) for both in sizes]
-    encoder.max_length, encoder.tokenizer.truncation_side = max_length, side
+    encoder.max_length = max_length
+    encoder.tokenizer.truncation_side = side
     for row, encoded in zip(rows, encoder.cut(rows), strict=True):
         expected = encoder.tokenizer(*row, truncation=True, max_length=max_length)
         (model_input,) = encoded.model_inputs
@@ -154,10 +156,13 @@ def test_weights_that_give_nan_for_one_row_fail_the_task_and_not_the_row(tiny, t
 
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_huge_text_is_cut_as_the_tokenizer_cuts_it_without_being_tokenized_whole(tiny, side):
-    encoder, read = open_scorer(tiny.make()).task.encoder, []
-    encoder.tokenizer.truncation_side, tokenize = side, encoder._tokenize
+    encoder = open_scorer(tiny.make()).task.encoder
+    read = []
+    encoder.tokenizer.truncation_side = side
+    tokenize = encoder._tokenize
     encoder._tokenize = lambda rows, **more: read.extend(map("".join, rows)) or tokenize(rows, **more)
-    huge, sparse = " ".join(WORDS * 3000), " " * 5000 + "good unknownish " * 20_000 + " " * 5000
+    huge = " ".join(WORDS * 3000)
+    sparse = " " * 5000 + "good unknownish " * 20_000 + " " * 5000
     for row in [(huge,), (sparse,), ("a film", huge), (huge, " ".join(WORDS * 20))]:
         read.clear()
         (encoded,) = encoder.cut([row])

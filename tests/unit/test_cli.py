@@ -23,7 +23,8 @@ def parse(*arguments):
 def test_help_has_a_flag_and_the_docs_an_entry_for_every_setting(capsys, job):
     with pytest.raises(SystemExit, match="0"):
         cli.main([job, "--help"])
-    shown, docs = capsys.readouterr().out, "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    shown = capsys.readouterr().out
+    docs = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
     assert [name for name in cli.JOBS[job].names if f"--{name.replace('_', '-')} " not in shown] == []
     assert [name for name in cli.JOBS[job].names if f"`{name}`" not in docs] == []
     assert (ROOT / "jobs" / f"{job}.py").exists()
@@ -43,7 +44,8 @@ def test_glue_file_serves_every_job_with_its_columns_and_metric(task):
     for name in ("prepare", "train", "evaluate"):
         job, settings = cli._parse([name, "--config", str(ROOT / f"conf/glue/{task}.yaml")])
         jobs[name] = parse_settings(job.settings, settings)
-    train, evaluate = jobs["train"], jobs["evaluate"]
+    train = jobs["train"]
+    evaluate = jobs["evaluate"]
     assert train.input == f"{jobs['prepare'].output}/train"
     assert (evaluate.input, evaluate.column, evaluate.metric) == (train.validation, train.column, train.metric)
     assert evaluate.model == f"models:/{train.register_as}@{train.promote}"

@@ -46,8 +46,10 @@ def test_overflow_shows_on_every_rank_and_spoils_no_later_step(bad):
 def simulated_errors(ranks, steps=30):
     """Of the first step's mean, and of the sum of all steps' means, each relative to the true one."""
     chance = torch.Generator().manual_seed(0)
-    signal, owed = torch.randn(ranks, codec.ROW, generator=chance), torch.zeros(ranks, ranks, codec.ROW)
-    given, true = [], []
+    signal = torch.randn(ranks, codec.ROW, generator=chance)
+    owed = torch.zeros(ranks, ranks, codec.ROW)
+    given = []
+    true = []
     for _ in range(steps):
         gradients = signal + 3 * torch.randn(owed.shape, generator=chance)
         mean, left = codec.average(codec.encode(owed.add_(gradients).flatten(0, 1), 0.99), ranks)
@@ -58,7 +60,8 @@ def simulated_errors(ranks, steps=30):
 
 
 def test_error_does_not_grow_up_to_64_ranks_and_does_not_add_up_over_steps():
-    (first_of_2, _), (first, total) = simulated_errors(2), simulated_errors(64)
+    (first_of_2, _) = simulated_errors(2)
+    (first, total) = simulated_errors(64)
     assert first <= first_of_2 < 0.06
     assert total < first / 10
 

@@ -75,14 +75,20 @@ def test_later_workers_on_a_node_do_not_build_the_plain_model(tiny, new_node, mo
 @given(st.integers(0, 1000), st.integers(1, 40), st.sampled_from([16, 300]))
 def test_int8_layer_is_near_fp32_despite_an_outlier_channel_and_saturating_values(seed, tokens, width):
     generator = torch.Generator().manual_seed(seed)
-    weight, bias = torch.randn(24, width, generator=generator), torch.randn(24, generator=generator)
-    weight[0], weight[1], weight[2] = 1, -1, 0
+    weight = torch.randn(24, width, generator=generator)
+    bias = torch.randn(24, generator=generator)
+    weight[0] = 1
+    weight[1] = -1
+    weight[2] = 0
     x = torch.randn(tokens + 2, width, generator=generator)
-    x[0], x[1], x[1, 0] = 0, 2, -2
+    x[0] = 0
+    x[1] = 2
+    x[1, 0] = -2
     usual = x.norm(dim=1, keepdim=True) + 1e-3
     peak = torch.full((width,), 3.0)
     if width > 128:
-        x[:, 7], peak[7] = 500, 500
+        x[:, 7] = 500
+        peak[7] = 500
     got = Int8Linear(weight, bias, torch.stack([peak, torch.zeros(width)]))(x)
     assert ((got - torch.nn.functional.linear(x, weight, bias)).abs() / usual).max() < 0.2
 
@@ -98,7 +104,8 @@ def test_measured_precisions_come_quickest_first():
 def test_a_named_precision_is_used_and_stays_near(tiny, architecture, precision):
     scorer = open_scorer(tiny.make(architecture), precision=precision)
     counts = Counter()
-    results, expected = scorer.score(MANY[:30], counts), plain_scores(tiny.make(architecture), MANY[:30])
+    results = scorer.score(MANY[:30], counts)
+    expected = plain_scores(tiny.make(architecture), MANY[:30])
     errors = [abs(got["scores"]["LABEL_0"] - scores["LABEL_0"]) for got, scores in zip(results, expected, strict=True)]
     assert (scorer.plan.precision, counts["rescored"]) == (precision, 0)
     assert 1e-5 < np.mean(errors) < 0.03
@@ -107,7 +114,8 @@ def test_a_named_precision_is_used_and_stays_near(tiny, architecture, precision)
 @pytest.mark.parametrize("problem_type", [None, "multi_label_classification"])
 def test_fast_keeps_the_labels_that_int8_alone_loses(tiny, hardware, problem_type):
     hardware(int8=2.0, bf16=1.5)
-    folder, counts = tiny.make(problem_type=problem_type, num_labels=6), Counter()
+    folder = tiny.make(problem_type=problem_type, num_labels=6)
+    counts = Counter()
     fast = open_scorer(folder, precision="fast")
 
     def decisions(results):
@@ -165,5 +173,6 @@ def test_rows_that_overflow_fp16_are_scored_again(tiny, tmp_path):
 @pytest.mark.parametrize("rows", [0, 1, 37])
 def test_onednn_gives_torchs_own_product(monkeypatch, prepacks, rows):
     monkeypatch.setattr("sparkhf.engine.forward.linear.onednn_is_faster", lambda: True)
-    layer, x = torch.nn.Linear(24, 40).requires_grad_(False), torch.randn(rows, 48)[:, ::2]
+    layer = torch.nn.Linear(24, 40).requires_grad_(False)
+    x = torch.randn(rows, 48)[:, ::2]
     torch.testing.assert_close(linear_factory("fp32", {}, prepacks)("", layer.weight, layer.bias)(x), layer(x))

@@ -97,7 +97,9 @@ def test_arguments_go_over_the_models_own_config_and_task_prefix(tiny, tmp_path)
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
 def test_shared_opening_is_read_once_and_each_prompt_once_for_all_its_samples(tiny, monkeypatch, architecture):
-    folder, read, admit = writer(tiny, architecture), [], KVCache.prefill
+    folder = writer(tiny, architecture)
+    read = []
+    admit = KVCache.prefill
     greedy, sampling = (
         engine(folder, how, prefix=INSTRUCTION, backend="packed", num_generations=n)
         for how, n in ((USUAL, 1), (SAMPLED, 3))
@@ -116,7 +118,8 @@ def test_shared_opening_is_read_once_and_each_prompt_once_for_all_its_samples(ti
 
 @pytest.mark.parametrize("architecture", ["gpt2", "bart"])
 def test_seeded_samples_owe_nothing_to_neighbours_batches_or_the_backend(tiny, architecture):
-    folder, how = writer(tiny, architecture), {"generation": {**SAMPLED, "top_p": 0.95}, "num_generations": 3}
+    folder = writer(tiny, architecture)
+    how = {"generation": {**SAMPLED, "top_p": 0.95}, "num_generations": 3}
     scorer = engine(folder, seed=1, **how)
     expected = texts_of(scorer)
     assert sum(len(set(texts)) > 1 for texts in expected) > len(PROMPTS) / 2
@@ -141,7 +144,8 @@ def test_equal_prompts_without_a_seed_are_drawn_from_the_models_distribution(tin
 
 @pytest.mark.parametrize("backend", ["packed", "padded"])
 def test_stop_string_ends_the_text_before_it(tiny, backend):
-    folder, endless = writer(tiny), {"max_new_tokens": MOST}
+    folder = writer(tiny)
+    endless = {"max_new_tokens": MOST}
     whole = engine(folder, endless, backend=backend).score(singles(PROMPTS))
     stop = whole[0]["text"][6:10]
     stopped = engine(folder, {**endless, "stop_strings": [stop]}, backend=backend).score(singles(PROMPTS))
@@ -180,7 +184,8 @@ def chat(tiny, tmp_path_factory):
 def test_chat_model_gets_its_template_from_text_or_messages(chat):
     scorer, folder = chat
     turns = [("system", "not dull"), ("user", "a film")]
-    tokenizer, messages = loaded(str(folder))[0], [{"role": role, "content": content} for role, content in turns]
+    tokenizer = loaded(str(folder))[0]
+    messages = [{"role": role, "content": content} for role, content in turns]
     ids = tokenizer(tokenizer.apply_chat_template(messages, tokenize=False), add_special_tokens=False)["input_ids"]
     results = scorer.score([("a film",), conversation(*turns), conversation(("User", "a film"))])
     assert_as_alone(results, folder, [ids] * 3, **USUAL)
@@ -247,7 +252,8 @@ def test_setting_that_would_be_ignored_or_cannot_work_is_refused(tiny, settings,
 
 
 def test_lack_of_memory_shrinks_the_batch(tiny, monkeypatch):
-    scorer, step = engine(writer(tiny), backend="packed"), KVCache.decode_step
+    scorer = engine(writer(tiny), backend="packed")
+    step = KVCache.decode_step
     expected = texts_of(scorer)
 
     def cramped(slots, tokens):

@@ -76,7 +76,8 @@ def test_logged_adapter_is_merged_into_its_base_model(mlflow, tiny):
     from peft import LoraConfig, get_peft_model
     from transformers import pipeline
 
-    classify, rows = pipeline("text-classification", str(tiny.make())), singles(TEXTS)
+    classify = pipeline("text-classification", str(tiny.make()))
+    rows = singles(TEXTS)
     classify.model = get_peft_model(classify.model, LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)).eval()
     with mlflow.start_run():
         logged = mlflow.transformers.log_model(classify, **PLAIN)

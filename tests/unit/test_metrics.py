@@ -28,7 +28,8 @@ def measured_by_ranks(problem, names, logits, labels):
 
 @given(st.integers(2, 3), st.lists(st.tuples(st.integers(0, 2), st.integers(0, 2)), min_size=1, max_size=20))
 def test_class_metrics(classes, pairs):
-    names, (true, predicted) = MOODS[:classes], np.array(pairs).T % classes
+    names = MOODS[:classes]
+    (true, predicted) = np.array(pairs).T % classes
     found = measured_by_ranks("classification", names, np.eye(classes)[predicted], [names[n] for n in true])
     assert found == pytest.approx(class_reference(np.take(names, true), np.take(names, predicted), names))
 

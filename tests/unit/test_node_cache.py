@@ -54,11 +54,9 @@ def test_folder_that_lost_a_file_is_made_again():
 
 
 def test_only_folders_long_unused_are_pruned(root):
-    old, recent, foreign = (
-        node_cache.get_or_create("old", write_one),
-        node_cache.get_or_create("recent", write_one),
-        root / "mine",
-    )
+    old = node_cache.get_or_create("old", write_one)
+    recent = node_cache.get_or_create("recent", write_one)
+    foreign = root / "mine"
     foreign.mkdir()
     for folder in (old, foreign):
         os.utime(folder, (0, 0))

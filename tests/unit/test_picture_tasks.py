@@ -52,7 +52,8 @@ def test_labels_equal_the_pipelines_for_pictures_of_every_kind(tiny, architectur
     ("architecture", "auto_class"), [("vit", "AutoModel"), ("resnet", "AutoModel"), ("vit", CLASSIFIER)]
 )
 def test_embedding_is_the_pooled_vector_or_without_a_trained_pooler_the_first_token(tiny, architecture, auto_class):
-    folder, has_pooler = tiny.make(architecture, auto_class), auto_class == "AutoModel"
+    folder = tiny.make(architecture, auto_class)
+    has_pooler = auto_class == "AutoModel"
     scorer = open_scorer(folder, task=None if has_pooler else "image-feature-extraction")
     plain = pipeline("image-feature-extraction", str(folder), device="cpu")(opened(FILES), pool=has_pooler)
     expected = [np.ravel(one[0] if has_pooler else one[0][0]) for one in plain]
@@ -67,7 +68,8 @@ def test_vit_runs_in_int8_near_its_exact_answers(tiny):
 
 
 def test_boxes_are_in_the_pictures_own_pixels_whatever_shares_the_batch(tiny):
-    folder, files = tiny.make("yolos", "AutoModelForObjectDetection"), FILES[: len(SIZES)]
+    folder = tiny.make("yolos", "AutoModelForObjectDetection")
+    files = FILES[: len(SIZES)]
     assert_same_objects(open_scorer(folder, threshold=0.2).score(singles(files)), plain_objects(folder, files, 0.2))
 
 
@@ -106,7 +108,8 @@ def test_damaged_file_gives_a_result_or_a_row_error(tiny, which, place, damage):
 
 
 def test_url_is_never_fetched(tiny):
-    asked, folder = [], tiny.make("vit", CLASSIFIER)
+    asked = []
+    folder = tiny.make("vit", CLASSIFIER)
     as_it_is = open_scorer(pipeline("image-classification", str(folder), device="cpu"), task="pipeline")
     with serve(lambda *request: asked.append(request) or (200, {}, FILES[0])) as address:
         for scorer in (scorer_of(folder), as_it_is):

@@ -12,7 +12,9 @@ def test_a_notebook_gets_one_line_redrawn_and_a_log_gets_whole_lines(monkeypatch
     if in_notebook:
         monkeypatch.setitem(sys.modules, "ipykernel", ModuleType("ipykernel"))
     monkeypatch.setattr("sparkhf.progress.SECONDS_BETWEEN_LOG_LINES", 0.01)
-    done, shown, deadline = [5], "", time.monotonic() + 60
+    done = [5]
+    shown = ""
+    deadline = time.monotonic() + 60
     with progress("Scoring", 20, lambda: done[-1]):
         done.append(12)
         while "12/20 rows" not in (shown := shown + capsys.readouterr().err):

@@ -80,7 +80,8 @@ def test_ranges_are_sampled_and_a_resumed_search_judges_against_the_earlier_tria
 def test_first_at_a_rung_stops_if_a_trial_behind_it_is_better_already(tmp_path):
     with open_run(tmp_path, "key") as folder:
         search = Search(folder, space_of({"seed": [1, 2]}), "loss", 3, 1)
-        behind, ahead = search.new_trial(), search.new_trial()
+        behind = search.new_trial()
+        ahead = search.new_trial()
         for trial, losses in [(behind, [6]), (ahead, [5]), (ahead, [5, 8]), (behind, [6, 4]), (ahead, [5, 8, 9])]:
             assert trial.status == "running"
             search.judge(trial, TrainingState(epochs=[{"loss": loss} for loss in losses]))

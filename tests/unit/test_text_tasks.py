@@ -63,12 +63,14 @@ def plain_answer(folder, question, context, longest=15):
     model = transformers.AutoModelForQuestionAnswering.from_pretrained(folder)
     room = MAX_LENGTH - len(tokenizer(question, "a")["input_ids"]) + 1
     how = {"truncation": "only_second", "stride": room // 2, "return_overflowing_tokens": True}
-    spans, refusals = [], []
+    spans = []
+    refusals = []
     for window in tokenizer(question, context, **how).encodings:
         inputs = {"input_ids": window.ids, "token_type_ids": window.type_ids}
         with torch.no_grad():
             output = model(**{k: torch.tensor([v]) for k, v in inputs.items() if k in tokenizer.model_input_names})
-        starts, ends = output.start_logits[0].tolist(), output.end_logits[0].tolist()
+        starts = output.start_logits[0].tolist()
+        ends = output.end_logits[0].tolist()
         own = [at for at, owner in enumerate(window.sequence_ids) if owner == 1]
         pairs = [(first, last) for first in own for last in own if 0 <= last - first < longest]
         spans += [(starts[a] + ends[b], window.offsets[a][0], window.offsets[b][1]) for a, b in pairs]
@@ -106,8 +108,10 @@ def test_empty_context_and_endless_question_are_inputs_like_any_other(tiny):
 def test_zero_shot_equals_the_pipeline_and_pairs_share_batches(tiny, architecture, multi_label, monkeypatch):
     folder = tiny.make(architecture, id2label=NLI, label2id={name: at for at, name in NLI.items()})
     how = {"multi_label": multi_label, "hypothesis_template": "it is {} ."}
-    labels, texts = ["good", "very bad", "a dull plot"], [*SHORT, LONG]
-    scorer, batches = open_scorer(folder, labels=labels, **how), []
+    labels = ["good", "very bad", "a dull plot"]
+    texts = [*SHORT, LONG]
+    scorer = open_scorer(folder, labels=labels, **how)
+    batches = []
     run = scorer.runner.backend.run
     monkeypatch.setattr(scorer.runner.backend, "run", lambda batch: batches.append(len(batch)) or run(batch))
     expected = pipeline("zero-shot-classification", str(folder), device="cpu")(texts, labels, **how)
@@ -164,7 +168,8 @@ def test_windows_give_the_mean_of_their_parts_and_leave_short_text_alone(tiny):
 
 
 def test_close_call_scores_all_of_an_inputs_pieces_again(tiny):
-    folder, counts = tiny.make(id2label=NLI), Counter()
+    folder = tiny.make(id2label=NLI)
+    counts = Counter()
     rough, exact = (open_scorer(folder, labels=["good", "bad"], precision=p) for p in ("bf16", "exact"))
     rough.plan.close_margin = np.inf
     assert_same_scores(rough.score(singles(SHORT), counts), [one["scores"] for one in exact.score(singles(SHORT))])

@@ -105,7 +105,8 @@ def test_run_stops_early_and_keeps_the_best_epoch(tiny, tmp_path):
     state = spec.run.state()
     losses = [metrics["loss"] for metrics in state.epochs]
     assert state.best_epoch == losses.index(min(losses)) + 1 == len(losses) - 2 < 7
-    best, (epochs, _) = best_weights(spec)["classifier.weight"], plain_training(spec)
+    best = best_weights(spec)["classifier.weight"]
+    (epochs, _) = plain_training(spec)
     assert torch.allclose(best, epochs[state.best_epoch - 1]["classifier.weight"], atol=1e-4)
     assert [path.name for path in tmp_path.glob("saved-*")] == [state.best]
 
@@ -174,7 +175,8 @@ def test_micro_batches_keep_the_order_and_each_pays_for_itself(lengths, overhead
 
 
 def numbered_shards(folder, sizes):
-    files, start = [], 0
+    files = []
+    start = 0
     for size in sizes:
         numbers = range(start, start + size)
         table = pa.table({"ids": [[n] for n in numbers], "type_ids": pa.nulls(size), "label": numbers})
@@ -192,7 +194,8 @@ def test_epoch_has_each_row_once_in_an_order_that_ignores_files_and_resumes_anyw
 
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr(shards, "BLOCK_ROWS", 3)
-        cut, whole = numbered_shards(folder, sizes), numbered_shards(folder, [sum(sizes)])
+        cut = numbered_shards(folder, sizes)
+        whole = numbered_shards(folder, [sum(sizes)])
         batches = order(cut, 0)
         assert sorted(row for batch in batches for row in batch) == list(range(sum(sizes)))
         assert {len(batch) for batch in batches[:-1]} <= {size}
@@ -205,7 +208,8 @@ def test_reading_holds_a_window_and_not_the_table(tmp_path):
     table = pa.table({"ids": pa.repeat([1] * 50, 400_000), "type_ids": pa.nulls(400_000), "label": range(400_000)})
     with pa.ipc.new_file(tmp_path / "shard", table.schema) as writer:
         writer.write_table(table, max_chunksize=256)
-    before, batches = pa.total_allocated_bytes(), shards.Shards([(tmp_path / "shard", 400_000)]).batches(64, 0, 0)
+    before = pa.total_allocated_bytes()
+    batches = shards.Shards([(tmp_path / "shard", 400_000)]).batches(64, 0, 0)
     assert len(next(batches)) == 64
     assert 0 < pa.total_allocated_bytes() - before < table.nbytes / 10
 

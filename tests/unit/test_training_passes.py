@@ -48,7 +48,8 @@ def test_bert_family_trains_packed(tiny, architecture):
 
 def test_a_literal_end_mark_is_refused_only_where_a_batch_must_be_one_pass(tiny):
     folder = tiny.make("t5", eos_token_id=3, decoder_start_token_id=1)
-    plain, marked = Encoded([2, 7, 8, 3], None), Encoded([2, 7, 3, 8, 3], None)
+    plain = Encoded([2, 7, 8, 3], None)
+    marked = Encoded([2, 7, 3, 8, 3], None)
     assert len(learner_of(folder)([plain, marked])) == 2
     sliced = learner_of(folder, may_split=False)
     assert len(sliced([plain, plain])) == 2
@@ -64,7 +65,8 @@ def test_other_models_run_micro_batches_with_the_gradients_of_one(tiny, architec
         learner = learner_of(writer(tiny, architecture, initializer_factor=1.0), "text-generation")
     marks = [[0] * (n - 2) + [1, 1] for n in (44, 40, 9, 8, 7, 7, 6, 5)]
     model_inputs = [Encoded([5 + (at * len(own)) % 60 for at in range(len(own))], own) for own in marks]
-    passes, results = [], []
+    passes = []
+    results = []
     learner.model.register_forward_hook(lambda *_: passes.append(learner.pass_tokens))
     for learner.pass_tokens in (96, math.inf):
         learner.zero_grad()
@@ -121,7 +123,8 @@ def test_gpt2_generates_through_the_rounding_that_it_learned(tiny, tmp_path):
         tmp_path, folder, "text-generation", lambda task: taught(short(calibration.ambiguous_inputs(task)))
     )
     prompts = short(calibration.typical_inputs(learner.task))
-    engine, exact = (open_scorer(tmp_path, precision="int8"), open_scorer(tmp_path, backend="packed"))
+    engine = open_scorer(tmp_path, precision="int8")
+    exact = open_scorer(tmp_path, backend="packed")
     assert engine.plan.backend == "packed"
     losses = (-scorer.runner(prompts).sum(axis=1) for scorer in (engine, exact))
     assert_rounded_alike(learner(taught(prompts))[:, 0].numpy(), *losses)
@@ -129,7 +132,8 @@ def test_gpt2_generates_through_the_rounding_that_it_learned(tiny, tmp_path):
 
 def test_qat_learns_resumes_and_scores_in_int8_as_in_validation(tiny, tmp_path):
     spec = alone(make_recipe(tmp_path / "whole", base_model(tiny), rows=64, epochs=3, qat=True, checkpoint_steps=3))
-    state, (texts, labels) = spec.run.state(), zip(*examples(11, seed=1), strict=True)
+    state = spec.run.state()
+    (texts, labels) = zip(*examples(11, seed=1), strict=True)
     assert sum(curve(spec, "loss")[-8:]) < sum(curve(spec, "loss")[:8])
     spec.model.complete(folder := spec.run.path / state.best)
     rough = [result["scores"] for result in open_scorer(folder, precision="int8").score(singles(texts))]

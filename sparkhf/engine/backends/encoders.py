@@ -40,7 +40,9 @@ class BackendChoice:
 def _packed(
     model: LocalModel, choice: BackendChoice, make: LinearFactory | None, layout: type[AttentionLayout] = PaddedGroups
 ) -> ForwardPass:
-    device, config, reads = choice.device(model), model.parts.config, model.task.reads
+    device = choice.device(model)
+    config = model.parts.config
+    reads = model.task.reads
     encoder = PackedVit if config.model_type == "vit" else PackedEncoder
     if device.gpu is None:
         return encoder(config, model.packed, reads, EqualRuns, device.torch_device, make_linear=make)
@@ -48,14 +50,17 @@ def _packed(
 
 
 def _padded(model: LocalModel, choice: BackendChoice, make: LinearFactory | None) -> ForwardPass:
-    device, half = choice.device(model), HALF_TYPES.get(choice.precision)
+    device = choice.device(model)
+    half = HALF_TYPES.get(choice.precision)
     if device.gpu is None:
         return PaddedModel(replace_linears(model.plain, make) if make else model.plain, model.task.reads, choice.side)
     return PaddedModel(copy_to_device(model.plain, device.torch_device, half), model.task.reads, choice.side, half)
 
 
 def _arrays(model: LocalModel, choice: BackendChoice, make: LinearFactory | None) -> ForwardPass:
-    device, half, plain = choice.device(model), HALF_TYPES.get(choice.precision), use_channels_last(model.plain)
+    device = choice.device(model)
+    half = HALF_TYPES.get(choice.precision)
+    plain = use_channels_last(model.plain)
     if device.gpu is None:
         return ArrayModel(replace_linears(plain, make) if make else plain, model.task)
     return ArrayModel(copy_to_device(plain, device.torch_device, half), model.task, half)

@@ -16,10 +16,13 @@ from sparkhf.tasks.base import Arrays, Task
 class ArrayModel:
     """Only pieces of one shape run together: padding would move a detector's boxes and a CTC model's letters."""
 
-    pads, ragged = False, True
+    pads = False
+    ragged = True
 
     def __init__(self, model: Any, task: Task, autocast: torch.dtype | None = None) -> None:
-        self.model, self.task, self.autocast = model, task, autocast
+        self.model = model
+        self.task = task
+        self.autocast = autocast
 
     def run(self, batch: Sequence[Arrays]) -> list[Tensor]:
         groups = defaultdict(list)

@@ -40,21 +40,25 @@ class PaddedGroups:
     """For a GPU, where a call costs more than a little padding: neighbours of like length attend under a mask."""
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
-        self.lengths, self.device = np.array(lengths), device
+        self.lengths = np.array(lengths)
+        self.device = device
         self.borders = np.cumsum([0, *lengths])
 
     @cached_property
     def groups(self) -> list[tuple[Tensor, Tensor, Tensor]]:
         """Each group's tokens as rows x width, which of those are real, and the places of the real ones."""
-        lengths, firsts = self.lengths.tolist(), [0]
+        lengths = self.lengths.tolist()
+        firsts = [0]
         for row, length in enumerate(lengths):
             if not LEAST_FILL * lengths[firsts[-1]] <= length <= lengths[firsts[-1]]:
                 firsts.append(row)
         groups = []
         for first, end in zip(firsts, [*firsts[1:], len(lengths)], strict=True):
-            positions, own = np.arange(lengths[first]), self.lengths[first:end, None]
+            positions = np.arange(lengths[first])
+            own = self.lengths[first:end, None]
             # A row is padded with its own last token: another row's NaN would pass through the mask.
-            tokens, real = self.borders[first:end, None] + np.minimum(positions, own - 1), positions < own
+            tokens = self.borders[first:end, None] + np.minimum(positions, own - 1)
+            real = positions < own
             groups.append(
                 (
                     to_device(tokens, self.device),
@@ -98,7 +102,8 @@ class VariableLengths(PaddedGroups):
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         super().__init__(lengths, device)
-        self.offsets, self.longest = to_device(self.borders.astype(np.int32), device), max(lengths)
+        self.offsets = to_device(self.borders.astype(np.int32), device)
+        self.longest = max(lengths)
 
     def attend(self, qkv: Tensor) -> Tensor:
         return variable_length_attention()(*qkv.unbind(1), self.offsets, self.offsets, self.longest, self.longest)

@@ -35,8 +35,10 @@ class DeepSpeedModel(PaddedModel):
     def __init__(self, model: LocalModel, side: PaddingSide, dtype: torch.dtype) -> None:
         # A copy of its own, since DeepSpeed casts, moves and slices the weights where they are.
         super().__init__(model.load(), model.task.reads, side)
-        deepspeed, tensor_parallel = import_deepspeed(model.device.kind), model.tensor_parallel
-        whole, slicing = self._weight_count(), {}
+        deepspeed = import_deepspeed(model.device.kind)
+        tensor_parallel = model.tensor_parallel
+        whole = self._weight_count()
+        slicing = {}
         if tensor_parallel.size > 1:
             deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
             teams = SimpleNamespace(get_model_parallel_group=lambda: tensor_parallel.group)

@@ -20,7 +20,8 @@ from sparkhf.tasks.base import Encoded
 
 ADAPTED = ("bert", "distilbert", "roberta")
 # The kernels' workspace is taken once, for the most rows at the greatest length.
-MOST_ROWS, WORKSPACE_SHARE = 256, 0.25
+MOST_ROWS = 256
+WORKSPACE_SHARE = 0.25
 # What the kernels add to the score of a padded place. It is finite in fp16.
 MASKED = -10_000.0
 
@@ -47,11 +48,14 @@ class InjectedModel(PaddedModel):
     least_width = 2
 
     def __init__(self, model: LocalModel, side: PaddingSide, dtype: torch.dtype) -> None:
-        self.source, self.side, self.dtype = model, side, dtype
+        self.source = model
+        self.side = side
+        self.dtype = dtype
         self._start()
 
     def _start(self) -> None:
-        model, config = self.source, self.source.parts.config
+        model = self.source
+        config = self.source.parts.config
         super().__init__(model.load(), model.task.reads, self.side)
         deepspeed = import_deepspeed(model.device.kind)
         _load_kernels()
@@ -67,7 +71,8 @@ class InjectedModel(PaddedModel):
             )
         if adapter:
             adapter.attach(self.dtype)
-        self.workspace, self.most_rows = _fused_type().workspace, _rows_that_fit(model, self.dtype)
+        self.workspace = _fused_type().workspace
+        self.most_rows = _rows_that_fit(model, self.dtype)
         # The first batch sizes the workspace, and nothing checks that later ones fit it.
         super().run([Encoded([0, 0], None)] * self.most_rows)
 
@@ -75,7 +80,8 @@ class InjectedModel(PaddedModel):
         # Any new engine frees the workspace of the one before it, so a model that has lost its own starts again.
         if _fused_type().workspace is not self.workspace:
             self._start()
-        run, most = super().run, self.most_rows
+        run = super().run
+        most = self.most_rows
         return torch.cat([run(batch[first : first + most]) for first in range(0, len(batch), most)])
 
 
@@ -104,7 +110,8 @@ class _Adapter:
 class _AdaptedLayer(nn.Module):
     def __init__(self, fused: nn.Module, adapter: _Adapter) -> None:
         super().__init__()
-        self.fused, self.adapter = fused, adapter
+        self.fused = fused
+        self.adapter = adapter
 
     def forward(self, x: Tensor, *others: Any, **keywords: Any) -> Tensor | tuple[Tensor]:
         output = self.fused(x.contiguous(), self.adapter.mask)[0]
@@ -118,7 +125,9 @@ def _fused_type() -> Any:
 
 
 def _rows_that_fit(model: LocalModel, dtype: torch.dtype) -> int:
-    config, gpu, length = model.parts.config, model.device.gpu, model.task.max_length
+    config = model.parts.config
+    gpu = model.device.gpu
+    length = model.task.max_length
     # As DeepSpeed counts a token: ten widths of activations, attention's scores twice, and keys and values.
     values = (10 + 2 * config.num_hidden_layers) * config.hidden_size + 2 * config.num_attention_heads * length
     room = WORKSPACE_SHARE * model.device.share * (gpu.memory if gpu else 0)

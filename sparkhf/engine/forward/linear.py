@@ -92,7 +92,9 @@ def _in_onednn(weight: Tensor, bias: Tensor, prepacks: bool) -> Linear:
 @cache
 def onednn_is_faster() -> bool:
     """In fp32. torch takes MKL, which leaves AVX-512 unused on AMD's CPUs, and so runs at half their speed."""
-    x, weight, bias = torch.ones(256, 768), torch.ones(1536, 768), torch.ones(1536)
+    x = torch.ones(256, 768)
+    weight = torch.ones(1536, 768)
+    bias = torch.ones(1536)
     ways = (partial(functional.linear, weight=weight, bias=bias), _in_onednn(weight, bias, prepacks=False))
     try:
         plain, other = map(min, zip(*([_time(choice, x) for choice in ways] for _ in range(5)), strict=True))
@@ -108,7 +110,8 @@ def linear_factory(precision: str, statistics: ActivationStatistics, prepacks: b
         if precision == "bf16" and weight.is_cpu and compat.onednn_supports_bf16():
             return _in_onednn(weight.bfloat16(), bias.bfloat16(), prepacks=True)
         if dtype := HALF_TYPES.get(precision):
-            half_weight, half_bias = weight.to(dtype), bias.to(dtype)
+            half_weight = weight.to(dtype)
+            half_bias = bias.to(dtype)
             return lambda x: functional.linear(x.to(dtype), half_weight, half_bias)
         if weight.is_cpu and onednn_is_faster():
             return _in_onednn(weight, bias, prepacks)
@@ -151,7 +154,8 @@ def measure_speedups(over_plain: bool = False) -> dict[str, float]:
     A precision that this CPU or this torch cannot run is left out. Timing takes up to a second, so it is done once.
     """
     generator = torch.Generator().manual_seed(0)
-    x, weight = torch.randn(128, 768, generator=generator), torch.randn(1536, 768, generator=generator)
+    x = torch.randn(128, 768, generator=generator)
+    weight = torch.randn(1536, 768, generator=generator)
     expected = x @ weight.T
     seconds: dict[str, float] = {}
     for precision in ("fp32", "int8", *HALF_TYPES):

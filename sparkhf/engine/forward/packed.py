@@ -64,7 +64,8 @@ class PackedEncoder:
     """Tokens pass between layers in `dtype`. What runs on one token a row costs little and decides much, so it stays
     in fp32."""
 
-    pads, ragged = False, True
+    pads = False
+    ragged = True
 
     def __init__(
         self,
@@ -76,8 +77,12 @@ class PackedEncoder:
         dtype: torch.dtype = torch.float32,
         make_linear: LinearFactory | None = None,
     ) -> None:
-        self.config, self.reads, self.layout, self.device = config, reads, layout, device
-        self.heads, self.depth = config.num_attention_heads, config.num_hidden_layers
+        self.config = config
+        self.reads = reads
+        self.layout = layout
+        self.device = device
+        self.heads = config.num_attention_heads
+        self.depth = config.num_hidden_layers
         self.epsilon = getattr(config, "layer_norm_eps", 1e-12)
         self.activation = ACTIVATIONS[activation_name(config)]
         head = FAMILIES[config.model_type].heads.get(reads, Head())
@@ -98,7 +103,8 @@ class PackedEncoder:
             qkv = self._linear(f"{layer}.qkv", self._before_attention(layer, x))
             x = self._feed_forward(layer, x, layout.attend(qkv.view(len(x), 3, self.heads, -1)).flatten(1))
         if self.whole_layers < self.depth:
-            x, read = x.float(), to_device(focus, self.device)
+            x = x.float()
+            read = to_device(focus, self.device)
             seen = self._before_attention(self.depth - 1, x)
             x = self._feed_forward(self.depth - 1, x[read], self._attend_from_one(seen[read], seen, layout))
         return self._head(x.float())

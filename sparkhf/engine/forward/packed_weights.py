@@ -94,7 +94,9 @@ def family_of(model: Any) -> Family:
 
 
 def packed_weights(model: Any, reads: Reads) -> dict[str, Tensor]:
-    family, base, embeddings = family_of(model), model.base_model, model.base_model.embeddings
+    family = family_of(model)
+    base = model.base_model
+    embeddings = model.base_model.embeddings
     weights = {}
     if model.config.model_type == "vit":
         weights = {"first": embeddings.cls_token.detach(), "positions": embeddings.position_embeddings.detach()}
@@ -111,7 +113,8 @@ def packed_weights(model: Any, reads: Reads) -> dict[str, Tensor]:
         modules.update({f"{number}.{name}": layer.get_submodule(path) for name, path in family.parts.items()})
         for kind in ("weight", "bias"):
             weights[f"{number}.qkv.{kind}"] = torch.cat([layer.get_parameter(f"{path}.{kind}") for path in family.qkv])
-    head, present = family.heads.get(reads, Head()), dict(model.named_modules())
+    head = family.heads.get(reads, Head())
+    present = dict(model.named_modules())
     if reads == "token_logits":
         head = Head(out="qa_outputs" if "qa_outputs" in present else "classifier")
     modules.update({f"head.{name}": present.get(getattr(head, name)) for name in ("dense", "norm", "out")})

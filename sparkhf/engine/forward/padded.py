@@ -26,9 +26,12 @@ class PaddedModel:
     may_split = True  # a batch, into several passes through the model
 
     def __init__(self, model: Any, reads: Reads, side: PaddingSide, autocast: torch.dtype | None = None) -> None:
-        self.model, self.autocast = model, autocast
+        self.model = model
+        self.autocast = autocast
         self.forward = model  # or an engine around it
-        self.reads, self.side, self.ragged = reads, side, side is not None
+        self.reads = reads
+        self.side = side
+        self.ragged = side is not None
         self.takes = inspect.signature(model.forward).parameters
 
     def run(self, batch: Sequence[Encoded]) -> Tensor:
@@ -87,7 +90,8 @@ class PaddedModel:
         return real[:, ::-1] if self.side == "left" else real
 
     def _inputs(self, batch: Sequence[Encoded], padding_id: int) -> dict[str, Any]:
-        real, device = self._real(batch), self.model.device
+        real = self._real(batch)
+        device = self.model.device
 
         def pad(rows: list[list[int]], filler: int) -> Tensor:
             padded = np.full(real.shape, filler, np.int64)

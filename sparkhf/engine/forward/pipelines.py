@@ -19,7 +19,8 @@ class PipelineRunner:
 
         from sparkhf.models.pickled_pipeline import unpickle_pipeline  # whose package needs more than the engine does
 
-        self.pipeline, self.arguments = unpickle_pipeline(model.parts.folder), model.spec.options.get("arguments", {})
+        self.pipeline = unpickle_pipeline(model.parts.folder)
+        self.arguments = model.spec.options.get("arguments", {})
         self.pipeline.device = model.device.torch_device
         self.pipeline.model.to(model.device.torch_device)
         # The base class would drop every argument but the first.
@@ -48,7 +49,8 @@ class PipelineRunner:
             raise
 
     def _is_too_long(self, cells: list[Any]) -> bool:
-        texts, tokenizer = [cell for cell in cells if isinstance(cell, str)], self.pipeline.tokenizer
+        texts = [cell for cell in cells if isinstance(cell, str)]
+        tokenizer = self.pipeline.tokenizer
         if not texts or tokenizer is None:
             return False
         positions = getattr(self.pipeline.model.config, "max_position_embeddings", None) or tokenizer.model_max_length

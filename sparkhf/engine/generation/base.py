@@ -16,14 +16,17 @@ from sparkhf.tasks.generation.decoding import Prompt
 Generated = list[list[int]] | None
 CHECKED_TOKENS = 6
 # Prompts that agree this far are taken to have one instruction, if there are enough of them.
-MIN_PREFIX_TOKENS, LEAST_SHARERS = 16, 4
+MIN_PREFIX_TOKENS = 16
+LEAST_SHARERS = 4
 
 
 class Generator(ABC):
     """Stands where other tasks have a Runner."""
 
     def __init__(self, task: TextGeneration, may_shrink: bool = True) -> None:
-        self.task, self.decoding, self.may_shrink = task, task.decoding, may_shrink
+        self.task = task
+        self.decoding = task.decoding
+        self.may_shrink = may_shrink
         self.share = 1.0  # of its usual memory
 
     @abstractmethod

@@ -19,8 +19,10 @@ from sparkhf.tasks.generation.constraints import AllowedTokens
 from sparkhf.tasks.generation.decoding import Prompt, restrict_logits
 
 # Rows in a step: enough that reading the weights is a small part of it.
-CPU_ROWS, GPU_ROWS = 128, 512
-CPU_CACHE_BYTES, GPU_PROMPT_TOKENS = 1 << 30, 8192
+CPU_ROWS = 128
+GPU_ROWS = 512
+CPU_CACHE_BYTES = 1 << 30
+GPU_PROMPT_TOKENS = 8192
 # Slots are filled once this share of them is free, so that prompts too are read many at a time.
 REFILL_SHARE = 1 / 8
 
@@ -39,7 +41,10 @@ class _Text:
 class ContinuousBatchingGenerator(Generator):
     def __init__(self, task: TextGeneration, network: Network, device: Device, dtype: torch.dtype) -> None:
         super().__init__(task)
-        self.network, self.torch_device, self.dtype, stack = network, device.torch_device, dtype, network.decoder
+        self.network = network
+        self.torch_device = device.torch_device
+        self.dtype = dtype
+        stack = network.decoder
         self.most_rows = GPU_ROWS if device.gpu else CPU_ROWS
         self.prompt_tokens = GPU_PROMPT_TOKENS if device.gpu else TOKENS_PER_THREAD * torch.get_num_threads()
         cache_bytes = CPU_CACHE_BYTES if device.index is None else free_bytes(device) / 2
@@ -59,15 +64,18 @@ class ContinuousBatchingGenerator(Generator):
         return [done[index] for index in range(len(prompts))]
 
     def token_log_probabilities(self, prompts: Sequence[Prompt], tokens: Sequence[list[int]]) -> np.ndarray:
-        lines, forced = [], np.array(tokens)
+        lines = []
+        forced = np.array(tokens)
         for start in range(0, len(prompts), 8):
-            some, own = prompts[start : start + 8], torch.from_numpy(forced[start : start + 8]).to(self.torch_device)
+            some = prompts[start : start + 8]
+            own = torch.from_numpy(forced[start : start + 8]).to(self.torch_device)
             longest = max(prompt.size for prompt in some)
             slots = KVCache(
                 self.network, CacheSize(len(some), longest + own.shape[1], longest), self.torch_device, self.dtype
             )
             slots.prefill(0, [prompt.ids for prompt in some])
-            last, steps = [self.decoding.before(prompt)[-1] for prompt in some], []
+            last = [self.decoding.before(prompt)[-1] for prompt in some]
+            steps = []
             for column in own.T:
                 steps.append(slots.decode_step(last).log_softmax(dim=1).gather(1, column[:, None]))
                 last = column.tolist()
@@ -87,7 +95,8 @@ class ContinuousBatchingGenerator(Generator):
 
     def _open(self, prompts: list[Prompt], shared: Tensor | None) -> tuple[KVCache, int]:
         """Slots for the first prompts, which are the longest, and how many those are."""
-        offset, count = 0 if shared is None else shared.shape[3], self.decoding.count
+        offset = 0 if shared is None else shared.shape[3]
+        count = self.decoding.count
         needs = np.array([len(self.decoding.before(prompt)) - offset + prompt.max_new_tokens for prompt in prompts])
         source = 0 if self.task.is_decoder_only else prompts[0].size
         most_rows = max(int(self.most_rows * self.share), count)
@@ -104,7 +113,9 @@ class ContinuousBatchingGenerator(Generator):
 
     def _run(self, slots: KVCache, prompts: list[Prompt]) -> list[list[_Text]]:
         texts = [self._texts(prompt) for prompt in prompts]
-        waiting, active, rows = deque(texts), list[_Text](), len(slots.lengths)
+        waiting = deque(texts)
+        active = list[_Text]()
+        rows = len(slots.lengths)
         while waiting or active:
             if rows - len(active) >= REFILL_SHARE * rows:
                 self._refill(slots, active, waiting)
@@ -113,7 +124,9 @@ class ContinuousBatchingGenerator(Generator):
                 if self._is_done(text := active[slot]):
                     if text.overflowed:
                         slots.clear(slot)
-                    text.rules, text.allowed, last = [], None, active.pop()
+                    text.rules = []
+                    text.allowed = None
+                    last = active.pop()
                     if slot < len(active):
                         slots.copy(len(active), slot)
                         active[slot] = last
@@ -124,11 +137,13 @@ class ContinuousBatchingGenerator(Generator):
         return [_Text(prompt, draw, last, [], None) for draw in prompt.draws or [None]]
 
     def _refill(self, slots: KVCache, active: list[_Text], waiting: deque[list[_Text]]) -> None:
-        decoding, count = self.decoding, self.decoding.count
+        decoding = self.decoding
+        count = self.decoding.count
         while waiting and (free := (len(slots.lengths) - len(active)) // count):
             width = waiting[0][0].prompt.size - slots.offset
             at_once = min(free, len(waiting), max(int(self.prompt_tokens * self.share) // width, 1))
-            first, new = len(active), [waiting.popleft() for _ in range(at_once)]
+            first = len(active)
+            new = [waiting.popleft() for _ in range(at_once)]
             slots.prefill(first, [own[0].prompt.ids for own in new])
             active += [own[0] for own in new]
             for slot, own in enumerate(new, first):
@@ -143,13 +158,16 @@ class ContinuousBatchingGenerator(Generator):
         if self.decoding.is_greedy:
             # Both take NaN for the greatest. NumPy's is several times as quick on a CPU.
             best = torch.from_numpy(logits.numpy().argmax(axis=1)) if logits.is_cpu else logits.argmax(dim=1)
-            tokens, finite = best.tolist(), logits.gather(1, best[:, None])[:, 0].isfinite().tolist()
+            tokens = best.tolist()
+            finite = logits.gather(1, best[:, None])[:, 0].isfinite().tolist()
         else:
-            finite, rows = logits.amax(dim=1).isfinite().tolist(), logits.cpu().split(1)
+            finite = logits.amax(dim=1).isfinite().tolist()
+            rows = logits.cpu().split(1)
             tokens = [self._pick(text, row) if ok else 0 for text, row, ok in zip(active, rows, finite, strict=True)]
         for text, token, is_finite in zip(active, tokens, finite, strict=True):
             text.ids.append(token)
-            text.last, text.overflowed = token, not is_finite
+            text.last = token
+            text.overflowed = not is_finite
 
     def _pick(self, text: _Text, scores: Tensor) -> int:
         if text.rules:

@@ -19,7 +19,9 @@ from sparkhf.tasks.builtin.text_generation import TextGeneration
 from sparkhf.tasks.generation.decoding import SPECIAL_TOKEN_ARGUMENTS, Prompt
 
 COMPUTE_TYPES = {"fp32": "float32", "int8": "int8", "bf16": "bfloat16", "fp16": "float16"}
-CPU_ROWS, GPU_ROWS, BATCH_TOKENS = 64, 256, 16_384
+CPU_ROWS = 64
+GPU_ROWS = 256
+BATCH_TOKENS = 16_384
 
 
 def why_ctranslate2_cannot_run(task: TextGeneration) -> str | None:
@@ -87,14 +89,16 @@ class CTranslate2Generator(Generator):
     def generate(self, prompts: Sequence[Prompt]) -> list[Generated]:
         done: dict[int, Generated] = {}
         for opening, group in group_by_prefix(prompts, self.task.is_decoder_only):
-            opening, by_most = opening if len(opening) >= MIN_PREFIX_TOKENS else [], defaultdict(list)
+            opening = opening if len(opening) >= MIN_PREFIX_TOKENS else []
+            by_most = defaultdict(list)
             for index in group:
                 # In a batch with a prompt of one token, it would give back the others' prompts too.
                 by_most[prompts[index].max_new_tokens, prompts[index].size - len(opening) == 1].append(index)
             for (most, _), rest in by_most.items():
                 while rest:
                     rows = max(int(min(self.rows, BATCH_TOKENS // prompts[rest[0]].size) * self.share), 1)
-                    batch, rest = rest[:rows], rest[rows:]
+                    batch = rest[:rows]
+                    rest = rest[rows:]
                     tokens = [self.names(prompts[index].ids[len(opening) :]) for index in batch]
                     done.update(zip(batch, ([ids] for ids in self._run(tokens, opening, most)), strict=True))
         return [done[index] for index in range(len(prompts))]
@@ -119,6 +123,7 @@ class CTranslate2Generator(Generator):
                     for one in self.engine.score_batch(whole, max_batch_size=8, max_input_length=0)
                 ]
             )
-        sources, targets = [self.names(prompt.ids) for prompt in prompts], list(map(self.names, tokens))
+        sources = [self.names(prompt.ids) for prompt in prompts]
+        targets = list(map(self.names, tokens))
         scored = self.engine.score_batch(sources, targets, max_batch_size=8, max_input_length=0)
         return np.array([one.log_probs[: len(tokens[0])] for one in scored])

@@ -27,8 +27,10 @@ class Tokens:
         real = np.arange(lengths.max()) < lengths[:, None]
         owners, columns = np.nonzero(real)
         self.ids = to_device(np.fromiter(chain.from_iterable(rows), np.int64), device)
-        self.owners, self.places = to_device(owners, device), to_device(np.asarray(starts)[owners] + columns, device)
-        self.shape, self.is_even = real.shape, bool(real.all())
+        self.owners = to_device(owners, device)
+        self.places = to_device(np.asarray(starts)[owners] + columns, device)
+        self.shape = real.shape
+        self.is_even = bool(real.all())
         self.real = to_device(np.flatnonzero(real), device)
         # A row is padded with its own last token.
         last = lengths.cumsum()[:, None] - 1
@@ -55,7 +57,11 @@ class KVCache:
         self, network: Network, room: CacheSize, device: torch.device, dtype: torch.dtype, shared: Tensor | None = None
     ) -> None:
         """`shared` has the keys and values of a start that all prompts have, as layers x 2 x heads x tokens x size."""
-        self.network, self.stack, self.device, self.dtype, self.shared = network, network.decoder, device, dtype, shared
+        self.network = network
+        self.stack = network.decoder
+        self.device = device
+        self.dtype = dtype
+        self.shared = shared
         self.offset = 0 if shared is None else shared.shape[3]
         self.own, self.source = (self._cache(room.rows, tokens) for tokens in (room.tokens, room.source_tokens))
         self.lengths, self.source_lengths = np.zeros((2, room.rows), np.int64)
@@ -87,7 +93,8 @@ class KVCache:
 
     def clear(self, slot: int) -> None:
         """A mask hides any finite leftover from the slot's next row, but not NaN."""
-        self.own[:, :, slot], self.source[:, :, slot] = 0, 0
+        self.own[:, :, slot] = 0
+        self.source[:, :, slot] = 0
 
     def _encode(self, slots: slice, tokens: Tokens, encoder: Stack) -> None:
         self.source_lengths[slots] = tokens.lengths
@@ -96,7 +103,8 @@ class KVCache:
         mask = mask + encoder.bias(places - places[:, None]).to(self.dtype) if encoder.bias else mask
 
         def attend(_: int, *qkv: Tensor) -> Tensor:
-            (query, key, value), scale = map(tokens.pad, qkv), None if encoder.scaled else 1.0
+            (query, key, value) = map(tokens.pad, qkv)
+            scale = None if encoder.scaled else 1.0
             return tokens.unpad(functional.scaled_dot_product_attention(query, key, value, mask, scale=scale))
 
         x = encoder.last_norm(self._through(encoder, tokens, attend))
@@ -106,16 +114,19 @@ class KVCache:
             self.source[number][:, tokens.owners + slots.start, :, tokens.places] = pairs
 
     def _decode(self, slots: slice, rows: Sequence[Sequence[int]], to_the_end: bool) -> Tensor:
-        stack, tokens = self.stack, Tokens(rows, self.lengths[slots].tolist(), self.device)
+        stack = self.stack
+        tokens = Tokens(rows, self.lengths[slots].tolist(), self.device)
         self.lengths[slots] += tokens.lengths
-        width, owners = int(self.lengths[slots].max()), tokens.owners + slots.start
+        width = int(self.lengths[slots].max())
+        owners = tokens.owners + slots.start
         distances = torch.arange(width, device=self.device) - tokens.places[tokens.padded][:, :, None]
         mask = self._mask(distances[:, None] > 0)
         mask = mask + stack.bias(distances).transpose(0, 1).to(self.dtype) if stack.bias else mask
 
         def attend(number: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor | None:
             keys, values = self.own[number]
-            keys[owners, :, tokens.places], values[owners, :, tokens.places] = key, value
+            keys[owners, :, tokens.places] = key
+            values[owners, :, tokens.places] = value
             if not to_the_end and number == len(stack.layers) - 1:
                 return None
             shared = None if self.shared is None else self.shared[number]
@@ -136,8 +147,10 @@ class KVCache:
 
     def _attend(self, query: Tensor, pairs: Tensor, mask: Tensor, shared: Tensor | None) -> Tensor:
         """Heads that share their keys attend as one head with more queries."""
-        stack, (rows, _, width, size) = self.stack, query.shape
-        groups, scale = stack.heads // stack.key_heads, size**-0.5 if stack.scaled else 1.0
+        stack = self.stack
+        (rows, _, width, size) = query.shape
+        groups = stack.heads // stack.key_heads
+        scale = size**-0.5 if stack.scaled else 1.0
         grouped = query.reshape(rows, stack.key_heads, groups * width, size)
         mask = mask.repeat(1, 1, groups, 1) if groups > 1 and width > 1 else mask
         if shared is None:
@@ -158,7 +171,8 @@ class KVCache:
         self, stack: Stack, tokens: Tokens, attend: Attend, cross: Callable[[int, Tensor], Tensor] | None = None
     ) -> Tensor:
         positions = tokens.places + self.offset
-        x, turns = stack.embed(tokens.ids, positions), stack.rotation(positions) if stack.rotation else None
+        x = stack.embed(tokens.ids, positions)
+        turns = stack.rotation(positions) if stack.rotation else None
 
         def before(part: Attention | Layer) -> Tensor:
             return part.norm(x) if stack.norms_first else x
@@ -170,9 +184,11 @@ class KVCache:
             qkv = layer.own.into(before(layer.own)).view(len(x), -1, stack.size)
             query, key, value = qkv.split([stack.heads, stack.key_heads, stack.key_heads], dim=1)
             if norms := layer.own.head_norms:
-                query, key = norms[0](query), norms[1](key)
+                query = norms[0](query)
+                key = norms[1](key)
             if turns:
-                query, key = _rotated(query, *turns), _rotated(key, *turns)
+                query = _rotated(query, *turns)
+                key = _rotated(key, *turns)
             if (context := attend(number, query.to(self.dtype), key.to(self.dtype), value.to(self.dtype))) is None:
                 break
             x = after(layer.own, layer.own.out(context))

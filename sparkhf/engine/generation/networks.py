@@ -72,7 +72,8 @@ class _Reader:
 
 
 def _gpt2(model: Any, read: _Reader) -> Network:
-    body, config = model.transformer, model.config
+    body = model.transformer
+    config = model.config
     layers = [
         Layer(
             Attention(block.ln_1, read.linear(block.attn.c_attn), read.linear(block.attn.c_proj)),
@@ -87,16 +88,21 @@ def _gpt2(model: Any, read: _Reader) -> Network:
 
 
 def _llama(model: Any, read: _Reader) -> Network:
-    body, config, layers = model.model, model.config, []
+    body = model.model
+    config = model.config
+    layers = []
     for block in body.layers:
-        own, mlp = block.self_attn, block.mlp
+        own = block.self_attn
+        mlp = block.mlp
         attention = Attention(
             block.input_layernorm, read.linear(own.q_proj, own.k_proj, own.v_proj), read.linear(own.o_proj)
         )
         attention.head_norms = (own.q_norm, own.k_norm) if hasattr(own, "q_norm") else None
-        up, down = read.linear(mlp.gate_proj, mlp.up_proj), read.linear(mlp.down_proj)
+        up = read.linear(mlp.gate_proj, mlp.up_proj)
+        down = read.linear(mlp.down_proj)
         layers.append(Layer(attention, block.post_attention_layernorm, up, down))
-    rotary, like = getattr(body, "rotary_emb", None) or own.rotary_emb, body.norm.weight
+    rotary = getattr(body, "rotary_emb", None) or own.rotary_emb
+    like = body.norm.weight
 
     def rotation(positions: Tensor) -> tuple[Tensor, Tensor]:
         cosines, sines = rotary(like, positions[None])
@@ -113,7 +119,8 @@ def _t5(model: Any, read: _Reader) -> Network:
     def stack(part: Any) -> Stack:
         layers = []
         for first, *crossing, last in (block.layer for block in part.block):
-            own, dense = first.SelfAttention, last.DenseReluDense
+            own = first.SelfAttention
+            dense = last.DenseReluDense
             up = read.linear(dense.wi_0, dense.wi_1) if config.is_gated_act else read.linear(dense.wi)
             attention = Attention(first.layer_norm, read.linear(own.q, own.k, own.v), read.linear(own.o))
             layers.append(layer := Layer(attention, last.layer_norm, up, read.linear(dense.wo)))
@@ -140,7 +147,8 @@ def _t5(model: Any, read: _Reader) -> Network:
 
 
 def _relative_bias(attention: Any) -> Step:
-    reach, device = attention.relative_attention_max_distance, attention.q.weight.device
+    reach = attention.relative_attention_max_distance
+    device = attention.q.weight.device
     whole = attention.compute_bias(reach + 1, reach + 1, device)[0]
     # Past its reach the bias stays the same.
     table = torch.cat([whole[:, -1, :-1], whole[:, 0]], dim=1)
@@ -160,14 +168,13 @@ def _bart(model: Any, read: _Reader) -> Network:
                 layer := Layer(attention, block.final_layer_norm, read.linear(block.fc1), read.linear(block.fc2))
             )
             if cross := getattr(block, "encoder_attn", None):
-                into, out, source = (
-                    read.linear(cross.q_proj),
-                    read.linear(cross.out_proj),
-                    read.linear(cross.k_proj, cross.v_proj),
-                )
+                into = read.linear(cross.q_proj)
+                out = read.linear(cross.out_proj)
+                source = read.linear(cross.k_proj, cross.v_proj)
                 layer.cross = Attention(block.encoder_attn_layer_norm, into, out, source)
         places = part.embed_positions.weight[getattr(part.embed_positions, "offset", 0) :]
-        norm, factor = getattr(part, "layernorm_embedding", _same), getattr(part, "embed_scale", 1)
+        norm = getattr(part, "layernorm_embedding", _same)
+        factor = getattr(part, "embed_scale", 1)
 
         def embed(ids: Tensor, positions: Tensor) -> Tensor:
             return norm(part.embed_tokens(ids) * factor + places[positions])

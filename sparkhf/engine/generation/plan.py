@@ -52,7 +52,8 @@ class GenerationPlanner(Planner):
         return bool(np.abs(exact - rough).mean() <= TOLERATED_NATS)
 
     def exact_way(self) -> BackendChoice:
-        asked, ways = self.spec.backend, []
+        asked = self.spec.backend
+        ways = []
         if asked in ("auto", "packed") and not why_not_packed(self.task, self.model.parts.config):
             ways.append(BackendChoice("packed"))
         side = "left" if self.task.is_decoder_only else "right"
@@ -67,7 +68,8 @@ class GenerationPlanner(Planner):
         raise UsageError(f"The model cannot generate: {problem}.")
 
     def best(self, exact: BackendChoice, precision: str) -> BackendChoice:
-        choice, asked = replace(exact, precision=precision, on_cpu=False), self.spec.backend
+        choice = replace(exact, precision=precision, on_cpu=False)
+        asked = self.spec.backend
         if asked == "deepspeed":
             return self.through_deepspeed(replace(choice, backend="deepspeed"), may_inject=False)
         has_long_frame = self.task.is_decoder_only and self.task.prompt_builder.template_tokens >= LONG_FRAME

@@ -19,17 +19,17 @@ class TeacherForced:
     pads = ragged = True
 
     def __init__(self, model: Any, task: TextGeneration) -> None:
-        self.model, self.task = model, task
+        self.model = model
+        self.task = task
 
     def run(self, batch: Sequence[Encoded]) -> Tensor:
-        counts, device = [sum(model_input.type_ids or ()) for model_input in batch], self.model.device
+        counts = [sum(model_input.type_ids or ()) for model_input in batch]
+        device = self.model.device
         targets = [model_input.ids[-count:] for model_input, count in zip(batch, counts, strict=True)]
         if self.task.is_decoder_only:
             ids, real = _padded([model_input.ids[:-1] for model_input in batch])
-            inputs, read = (
-                {"input_ids": ids, "attention_mask": real},
-                _padded([(p.type_ids or [])[1:] for p in batch])[0],
-            )
+            inputs = {"input_ids": ids, "attention_mask": real}
+            read = _padded([(p.type_ids or [])[1:] for p in batch])[0]
         else:
             ids, real = _padded([model_input.ids[:-count] for model_input, count in zip(batch, counts, strict=True)])
             shifted, read = _padded([[self.task.decoding.start, *target[:-1]] for target in targets])

@@ -17,7 +17,9 @@ from sparkhf.tasks.builtin.text_generation import TextGeneration
 from sparkhf.tasks.generation.decoding import BEAM_ARGUMENTS, SPECIAL_TOKEN_ARGUMENTS, Prompt, restrict_logits
 
 # Of prompts and their answers in a batch, for each thread of a CPU or for a GPU.
-CPU_TOKENS, GPU_TOKENS, MOST_ROWS = 16_384, 65_536, 64
+CPU_TOKENS = 16_384
+GPU_TOKENS = 65_536
+MOST_ROWS = 64
 # Padding changes nothing for these arguments. Others count it to a decoder's length, or to what a row has said.
 WITH_PADDING = {
     *SPECIAL_TOKEN_ARGUMENTS,
@@ -38,8 +40,11 @@ class TransformersGenerator(Generator):
         from transformers import GenerationConfig
 
         super().__init__(task, may_shrink)
-        decoding, names = self.decoding, self.decoding.arguments.keys()
-        self.model, self.autocast, self.may_pad = model, autocast, pads
+        decoding = self.decoding
+        names = self.decoding.arguments.keys()
+        self.model = model
+        self.autocast = autocast
+        self.may_pad = pads
         self.pads = pads and not (names - WITH_PADDING if task.is_decoder_only else names & READ_THE_SOURCE)
         # Beams are sampled by torch's generator, which is seeded for each prompt.
         self.samples_beams = decoding.samples and decoding.beams > 1
@@ -76,7 +81,8 @@ class TransformersGenerator(Generator):
 
     def _batches(self, prompts: Sequence[Prompt], pads: bool, rows: int) -> Iterator[list[int]]:
         budget = self.share * (CPU_TOKENS if self.model.device.type == "cpu" else GPU_TOKENS)
-        copies, groups = max(self.decoding.beams, self.decoding.count), defaultdict(list)
+        copies = max(self.decoding.beams, self.decoding.count)
+        groups = defaultdict(list)
         for index, prompt in enumerate(prompts):
             groups[prompt.max_new_tokens].append(index)
         for most, group in groups.items():
@@ -86,7 +92,8 @@ class TransformersGenerator(Generator):
                 yield from ([group[place] for place in batch[at : at + step]] for at in range(0, len(batch), step))
 
     def _generate(self, prompts: list[Prompt]) -> list[Generated]:
-        decoding, count = self.decoding, self.decoding.count
+        decoding = self.decoding
+        count = self.decoding.count
         arguments = {**decoding.arguments, **self.marks, "num_beams": decoding.beams, "do_sample": self.samples_beams}
         draws = [draw for prompt in prompts for draw in prompt.draws] if decoding.beams == 1 else []
         if decoding.beams > 1:
@@ -146,7 +153,8 @@ class TransformersGenerator(Generator):
         lengths = np.array([prompt.size for prompt in prompts])
         real = np.arange(lengths.max()) < lengths[:, None]
         real = real[:, ::-1] if self.task.is_decoder_only else real
-        ids, device = np.full(real.shape, self.padding), self.model.device
+        ids = np.full(real.shape, self.padding)
+        device = self.model.device
         ids[real] = np.concatenate([prompt.ids for prompt in prompts])
         with (
             torch.autocast(device.type, self.autocast) if self.autocast else nullcontext(),

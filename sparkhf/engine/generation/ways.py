@@ -19,7 +19,8 @@ SINGLY = BackendChoice("reference", side=None, on_cpu=True)
 
 
 def make_generator(model: LocalModel, choice: BackendChoice, make_linear: LinearFactory | None = None) -> Generator:
-    task, device = model.task, choice.device(model)
+    task = model.task
+    device = choice.device(model)
     make = make_linear if make_linear and choice.precision != "fp32" else linear_factory("fp32", {}, prepacks=True)
     assert isinstance(task, TextGeneration)
     if choice.backend == "ctranslate2":

@@ -26,7 +26,8 @@ def open_logged(uri: str, folder: Path, token: str | None) -> tuple[str, Source,
         root = Path(mlflow.artifacts.download_artifacts(uri, dst_path=str(folder)))
     description = root / "MLmodel"
     described = yaml.safe_load(description.read_bytes()) if description.is_file() else {}
-    flavors, record = described.get("flavors", {}), (described.get("metadata") or {}).get("sparkhf", {})
+    flavors = described.get("flavors", {})
+    record = (described.get("metadata") or {}).get("sparkhf", {})
     flavor = flavors.get("transformers")
     trained = {name: record.get(name) for name in ("column", "label")}
     if flavor is None:

@@ -17,7 +17,8 @@ class RegisteredModel:
     """A name in the registry, which may have no versions yet."""
 
     def __init__(self, name: str, must_exist: bool = True) -> None:
-        self.mlflow, self.name = import_mlflow(must_exist), name
+        self.mlflow = import_mlflow(must_exist)
+        self.name = name
         if not name.strip() or re.search("[/:@]", name):
             raise UsageError(f'"{name}" cannot name a registered model: a name is not empty, and has none of / : @.')
         in_unity_catalog = self.mlflow.get_registry_uri().startswith(("databricks-uc", "uc:"))

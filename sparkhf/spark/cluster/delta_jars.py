@@ -25,7 +25,8 @@ RELEASES = {
     "4.2": ("delta-spark_4.2_2.13", ("4.4.1", "4.4.0")),
 }
 # Later Deltas need Spark 3.5.3.
-EARLY_SPARKS, EARLY_DELTA = ("3.5.0", "3.5.1", "3.5.2"), "3.2.0"
+EARLY_SPARKS = ("3.5.0", "3.5.1", "3.5.2")
+EARLY_DELTA = "3.2.0"
 # The groups whose JARs Delta needs and Spark lacks.
 GROUPS = ("io.delta", "io.unitycatalog")
 LISTING = "delta-jars.txt"
@@ -45,7 +46,8 @@ class Repository:
     """Maven Central, or the mirror of it that Maven's settings name, with that mirror's login."""
 
     def __init__(self, settings_file: Path) -> None:
-        self.url, self.login = CENTRAL, None
+        self.url = CENTRAL
+        self.login = None
         if not settings_file.exists():
             return
         try:
@@ -71,7 +73,8 @@ class Repository:
 
     def jars(self, wanted: Artifact) -> dict[str, bytes]:
         """The artifact's JAR and those of its dependencies, by file name."""
-        jars, queue = {}, {wanted.name: wanted}
+        jars = {}
+        queue = {wanted.name: wanted}
         while waiting := [artifact for artifact in queue.values() if _file_name(artifact) not in jars]:
             for artifact in waiting:
                 jar = jars[_file_name(artifact)] = self.read(f"{artifact.path}.jar")
@@ -123,7 +126,8 @@ def listed(folder: Path) -> list[Path]:
 
 def fetch(folder: Path, spark_version: str) -> list[Path]:
     """Puts the best Delta that can be had into the folder, unless one for this Spark is there."""
-    wanted, present = candidates(spark_version), listed(folder)
+    wanted = candidates(spark_version)
+    present = listed(folder)
     if present and present[0].name in map(_file_name, wanted):
         return present
     repository = Repository(Path.home() / ".m2" / "settings.xml")

@@ -48,7 +48,8 @@ def send_code(spark: SparkSession) -> None:
 @cache
 def _zipped() -> tuple[str, Any]:
     """The file, and its folder, which lasts as long as this process."""
-    package, folder = Path(__file__).parents[2], tempfile.TemporaryDirectory(prefix="sparkhf-code-")
+    package = Path(__file__).parents[2]
+    folder = tempfile.TemporaryDirectory(prefix="sparkhf-code-")
     if not package.is_dir():  # it came by --py-files
         return str(package.parent), None
     with zipfile.ZipFile(path := Path(folder.name, "sparkhf-code.zip"), "w", strict_timestamps=False) as archive:

@@ -10,10 +10,13 @@ from sparkhf.spark.cluster import compat
 from sparkhf.spark.cluster.connect import is_remote
 from sparkhf.spark.cluster.session import allocates_dynamically, cluster_setting, is_local
 
-TASK_GPUS, EXECUTOR_GPUS = "spark.task.resource.gpu.amount", "spark.executor.resource.gpu.amount"
+TASK_GPUS = "spark.task.resource.gpu.amount"
+EXECUTOR_GPUS = "spark.executor.resource.gpu.amount"
 SECONDS_FOR_EXECUTORS = 20
 # Several tasks a slot give progress to report and even out slow nodes; too many give tiny files.
-TASKS_PER_SLOT, LEAST_TASK_ROWS, MOST_TASK_ROWS = 32, 200, 100_000
+TASKS_PER_SLOT = 32
+LEAST_TASK_ROWS = 200
+MOST_TASK_ROWS = 100_000
 
 
 def _number(spark: SparkSession, name: str, default: float) -> float:
@@ -37,7 +40,8 @@ def task_gpu() -> str | None:
 
 def task_slots(spark: SparkSession) -> int:
     """Counts executors that dynamic allocation may still add."""
-    cpus, gpus = task_cpus(spark), _number(spark, TASK_GPUS, 0)
+    cpus = task_cpus(spark)
+    gpus = _number(spark, TASK_GPUS, 0)
     by_gpus = gpus and not is_remote(spark)
     if not allocates_dynamically(spark):
         return max(1, scheduled_slots(spark) if by_gpus else _cores(spark) // cpus)

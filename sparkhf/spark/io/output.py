@@ -22,7 +22,8 @@ from sparkhf.spark.io.tables import Input, Table
 
 # Of the output and staging tables: their columns, and the record in their commits' userMetadata.
 FORMAT_VERSION = 1
-COLUMN_MAPPING, CHANGE_FEED = "delta.columnMapping.mode", "delta.enableChangeDataFeed"
+COLUMN_MAPPING = "delta.columnMapping.mode"
+CHANGE_FEED = "delta.enableChangeDataFeed"
 # Types that Delta stores only with a table feature.
 TYPE_FEATURES = {"timestamp_ntz": "timestampNtz", "variant": "variantType"}
 # This file stands in a table's folder while it is deleted, so that what a killed run leaves is not taken for a table.

@@ -102,7 +102,9 @@ class Table:
     def __init__(self, spark: SparkSession, reference: str) -> None:
         if as_in_sql := re.fullmatch(r"delta\.`(.*/.*)`", reference, re.IGNORECASE):
             reference = as_in_sql[1].replace("``", "`")
-        self.spark, self.name, self.file_system = spark, reference, file_system(spark)
+        self.spark = spark
+        self.name = reference
+        self.file_system = file_system(spark)
         try:
             self.path = self.file_system.qualify(reference) if is_path(reference) else None
             self.exists = self.file_system.holds_files(self.path) if self.path else spark.catalog.tableExists(reference)

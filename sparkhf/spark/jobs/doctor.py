@@ -32,12 +32,16 @@ class DoctorSummary:
 
 def doctor(**settings: Any) -> DoctorSummary:
     parse_settings(DoctorSettings, settings)
-    spark, driver, problems = spark_session(), describe_node(), []
+    spark = spark_session()
+    driver = describe_node()
+    problems = []
     try:
         require_delta(spark)
     except UsageError as error:
         problems.append(str(error))
-    has_delta, slots, executors = not problems, task_slots(spark), []
+    has_delta = not problems
+    slots = task_slots(spark)
+    executors = []
     try:
         # A task for each slot, each of which takes seconds, reaches every node.
         executors = list(
@@ -70,7 +74,8 @@ def _minor(version: str) -> str:
 
 
 def problems_of(node: dict[str, Any], driver: dict[str, Any]) -> Iterator[str]:
-    own, theirs = node["versions"], driver["versions"]
+    own = node["versions"]
+    theirs = driver["versions"]
 
     def pinned(names: list[str]) -> str:
         pins = (f"{name}=={theirs[name].partition('+')[0]}" if name in theirs else name for name in names)

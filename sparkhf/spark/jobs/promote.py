@@ -73,7 +73,8 @@ def promote(model: Any = None, **settings: Any) -> Promotion:
     shipped = _shipped(source.rows.sparkSession, promotion.model_uri, job.trust_remote_code)
     trainable_task((task := shipped.task).name)
     job = with_default_columns(job, source, task, {})
-    selected, recorded_names = select_labelled(source, job, task, own.get("group", ())), record.get("label_names", [])
+    selected = select_labelled(source, job, task, own.get("group", ()))
+    recorded_names = record.get("label_names", [])
     names = (
         (job.label_names or recorded_names)
         if own

@@ -65,7 +65,8 @@ def tune(model: Any = None, **settings: Any) -> TuneSummary:
             # Nothing is worth keeping, and a run that finds these failures would not try again.
             (shared.run.path / "state.json").unlink()
             raise UsageError(f"All {len(search.trials)} trials failed. The first: {search.trials[0].error}")
-        best, summaries = trials.spec(ranking[0]), trials.report(ranking)
+        best = trials.spec(ranking[0])
+        summaries = trials.report(ranking)
         trials.run_logger.log_settings(job.described(best.settings))
         summary = job.finish(best, trials.run_logger, trials.resumed_from)
         return TuneSummary(**vars(summary), best=space.settings_at(ranking[0].point), trials=summaries)
@@ -75,7 +76,10 @@ class Trials:
     """Only the launches run in threads. Optuna and MLflow are called from this one."""
 
     def __init__(self, job: TrainingJob, shared: TrainingSpec, search: Search, run_logger: RunLogger) -> None:
-        self.job, self.shared, self.search, self.run_logger = job, shared, search, run_logger
+        self.job = job
+        self.shared = shared
+        self.search = search
+        self.run_logger = run_logger
         self.recipes: dict[int, TrainingSpec] = {}
         self.books: dict[int, RunLogger] = {}
         self.running: dict[int, Future[None]] = {}
@@ -83,7 +87,9 @@ class Trials:
 
     def spec(self, trial: Trial) -> TrainingSpec:
         if trial.number not in self.recipes:
-            job, shared, own = self.job, self.shared, self.search.space.settings_at(trial.point)
+            job = self.job
+            shared = self.shared
+            own = self.search.space.settings_at(trial.point)
             objective = shared.objective
             if "class_weights" in own:
                 objective = job.data.objective(job.settings.model_copy(update=own), job.parts.config, job.taught)
@@ -92,7 +98,9 @@ class Trials:
         return self.recipes[trial.number]
 
     def run(self, most: int | None) -> None:
-        job, search, launch = self.job, self.search, self.job.launch
+        job = self.job
+        search = self.search
+        launch = self.job.launch
         waiting = [trial for trial in search.trials if trial.status == "running"]
         left = len(waiting) + search.space.trials - len(search.trials)
         at_once = max(1, min(scheduled_slots(job.spark) // launch.workers, left, most or left))
@@ -134,7 +142,9 @@ class Trials:
                     raise
 
     def _follow(self, trial: Trial) -> None:
-        spec, launched, search = self.recipes[trial.number], self.running[trial.number], self.search
+        spec = self.recipes[trial.number]
+        launched = self.running[trial.number]
+        search = self.search
         if not search.run.attempt.exists():
             raise UsageError(
                 "Another search with the same data and settings took this one over, or its folder is gone."
@@ -177,13 +187,15 @@ class Trials:
         return self.books[trial.number]
 
     def _close_book(self, trial: Trial) -> None:
-        spec, book = self.spec(trial), self._book(trial)
+        spec = self.spec(trial)
+        book = self._book(trial)
         book.log_curves(spec.run.state(), spec.epoch_steps)
         book.end_trial(trial.status, MLFLOW_STATUS[trial.status])
 
     def report(self, ranking: list[Trial]) -> list[TrialSummary]:
         """Also logs the table and the picture."""
-        space, metric = self.search.space, ranking[0].metric
+        space = self.search.space
+        metric = ranking[0].metric
         logger.info(f"{self._name(ranking[0])} is the best.")
         summaries = [
             TrialSummary(

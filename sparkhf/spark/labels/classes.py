@@ -51,7 +51,8 @@ def map_values(key: Column, mapping: Mapping[str, str]) -> Column:
 
 def read_targets(rows: DataFrame, settings: LabelSettings, owner: str) -> Labels:
     """The text that a model should generate, as it is written."""
-    label, kind = sql.col("label"), rows.schema["label"].dataType
+    label = sql.col("label")
+    kind = rows.schema["label"].dataType
     if not isinstance(kind, kinds.StringType):
         raise UsageError(f'Column "{settings.label}" of {owner} is {kind.simpleString()}, and the target must be text.')
     value = sql.when(label.rlike(r"\S"), label) if settings.label else label
@@ -60,7 +61,9 @@ def read_targets(rows: DataFrame, settings: LabelSettings, owner: str) -> Labels
 
 def read_labels(rows: DataFrame, settings: LabelSettings, owner: str) -> Labels:
     """`rows` has the user's labels in a column "label". `owner` names the table, for messages."""
-    column, label, what = rows.schema["label"], sql.col("label"), f'Column "{settings.label}" of {owner}'
+    column = rows.schema["label"]
+    label = sql.col("label")
+    what = f'Column "{settings.label}" of {owner}'
     names = settings.label_names or names_in_metadata(column)
     is_array = isinstance(column.dataType, kinds.ArrayType)
     kind = column.dataType.elementType if isinstance(column.dataType, kinds.ArrayType) else column.dataType
@@ -77,7 +80,8 @@ def read_labels(rows: DataFrame, settings: LabelSettings, owner: str) -> Labels:
         key = _key(label, kind)
     elif _is_multi_hot(rows, kind):
         places = sql.transform(label, lambda cell, place: sql.when(cell.cast("int") == 1, place.cast("string")))
-        key, kind = sql.array_compact(places), kinds.IntegerType()
+        key = sql.array_compact(places)
+        kind = kinds.IntegerType()
     else:
         key = sql.array_distinct(sql.array_compact(sql.transform(label, lambda cell: _key(cell, kind))))
     found = rows.select((sql.explode(key) if is_array else key).alias("key")).dropna().distinct().take(MAX_LABELS + 1)
@@ -117,7 +121,8 @@ def _is_multi_hot(rows: DataFrame, kind: kinds.DataType) -> bool:
     """Whether the arrays have a 0 or 1 for each label, and do not list the labels that a row has."""
     if isinstance(kind, kinds.StringType):
         return False
-    size, binary = sql.size("label"), sql.forall("label", lambda cell: cell.cast("double").isin(0, 1))
+    size = sql.size("label")
+    binary = sql.forall("label", lambda cell: cell.cast("double").isin(0, 1))
     shapes = rows.where(sql.col("label").isNotNull()).select(size, binary).distinct().take(2)
     if len(shapes) == 2 and (isinstance(kind, kinds.BooleanType) or all(n > 2 and ok for n, ok in shapes)):
         raise UsageError("The labels look like a 0 or 1 for each label, but the arrays differ in length or hold nulls.")
@@ -126,7 +131,8 @@ def _is_multi_hot(rows: DataFrame, kind: kinds.DataType) -> bool:
 
 def _name(keys: set[str], names: list[str], kind: kinds.DataType, what: str) -> tuple[dict[str, str], dict[str, int]]:
     """Each class's name, in the model's order; and by name, the numbers that stand for them in the table."""
-    booleans, numerals = isinstance(kind, kinds.BooleanType), all(map(NUMERAL.fullmatch, keys))
+    booleans = isinstance(kind, kinds.BooleanType)
+    numerals = all(map(NUMERAL.fullmatch, keys))
     if booleans and len(names) not in (0, 2):
         raise UsageError(f"{what} is boolean, so it takes two label names, for false and true.")
     if booleans:
@@ -175,7 +181,8 @@ def _numbers(rows: DataFrame, settings: LabelSettings, what: str) -> Labels:
         sql.max(value) - sql.min(value),
     )
     others_negative, has_minus_one, whole, spread = facts.collect()[0]
-    minus_one, warnings = _meaning_of_minus_one(settings, bool(others_negative)), []
+    minus_one = _meaning_of_minus_one(settings, bool(others_negative))
+    warnings = []
     if minus_one == "unlabelled" and has_minus_one:
         value = sql.when(value != -1, value)
         if settings.minus_one == "auto":

@@ -72,7 +72,8 @@ def select_labelled(
     source: Input, settings: LabelSettings, task: type[Task] | Task, group: Sequence[str] = ()
 ) -> DataFrame:
     """Checks the columns, without a Spark job."""
-    texts, words = input_cells(source, settings.column, task.columns), []
+    texts = input_cells(source, settings.column, task.columns)
+    words = []
     if task.columns.takes_words and holds_words(source, settings.column[0]):
         sizes = sql.transform(
             find_column(source, settings.column[0]), lambda w: sql.coalesce(sql.length(w), sql.lit(0))
@@ -105,7 +106,8 @@ def open_labelled(selected: DataFrame, settings: LabelSettings, owner: str) -> I
         texts = [name for name in selected.columns if name.startswith("text")]
         labels = READERS.get(settings.problem or "", read_labels)(selected, settings, owner)
         rows = selected.withColumn("label", labels.value)
-        has_label, has_text = sql.col("label").isNotNull(), sql.lit(True)
+        has_label = sql.col("label").isNotNull()
+        has_text = sql.lit(True)
         for text in texts:
             has_text &= sql.col(text).isNotNull()
         counted = rows.agg(*map(sql.count_if, (has_label & has_text, ~has_label, has_label & ~has_text)))

@@ -30,7 +30,8 @@ from sparkhf.tasks.objectives.metrics import FOUND, MISSED, WRONG, Counts, Metri
 from sparkhf.tasks.objectives.spans import Answers, Entities, SpanObjective
 
 # Scores are float32, which rounds a probability nearer to 0 or 1 than these away.
-LEAST_SCORE, LEAST_DOUBT = 1e-38, 2**-24
+LEAST_SCORE = 1e-38
+LEAST_DOUBT = 2**-24
 
 
 @dataclass(frozen=True)
@@ -53,11 +54,14 @@ def measure(
     labelled: LabelledRows, model: DeployedModel, metric: str | None = None, may_guess: bool = True
 ) -> Measured:
     """`metric` is checked before any row is scored, and so is whether the labels can only be guessed at."""
-    task, problem = model.task, labelled.labels.problem
+    task = model.task
+    problem = labelled.labels.problem
     trainable_task(task.name)
     if problem_of(task) != problem:
         raise UsageError(f"{model.name} is for {problem_of(task)}, and the labels are for {problem}.")
-    rows, label, warnings = labelled.rows, sql.col("label"), []
+    rows = labelled.rows
+    label = sql.col("label")
+    warnings = []
     if problem not in NAMELESS:
         theirs = match_labels(labelled.labels, list(labelled.counts()), task.labels)
         if guess := _guess(labelled.labels, theirs):
@@ -70,7 +74,8 @@ def measure(
     if metric is not None:
         metrics.check_metric(metric, problem, task.labels)
 
-    spark, total = rows.sparkSession, rows.count()
+    spark = rows.sparkSession
+    total = rows.count()
     counter = metrics_accumulator(spark, shows_warnings=False)
     result = _results(model, labelled, counter)
     spread = rows.repartition(task_count(total, task_slots(spark)))
@@ -85,7 +90,8 @@ def measure(
 
 
 def _results(model: DeployedModel, labelled: LabelledRows, counter: Any) -> Column:
-    texts, problem = list(map(sql.col, labelled.texts)), labelled.labels.problem
+    texts = list(map(sql.col, labelled.texts))
+    problem = labelled.labels.problem
     if not model.task.generates:
         return model.udf(deterministic=False, worker_metrics=counter)(*texts)
     require_metrics(problem)
@@ -153,7 +159,8 @@ def _classes(scored: DataFrame, names: Sequence[str]) -> tuple[Metrics, Counts]:
 
 
 def _label_sets(scored: DataFrame, names: Sequence[str]) -> tuple[Metrics, Counts]:
-    true, given = scored["true"], scored["labels"]
+    true = scored["true"]
+    given = scored["labels"]
     outcomes = {FOUND: sql.array_intersect(true, given), MISSED: sql.array_except(true, given)}
     outcomes[WRONG] = sql.array_except(given, true)
     counts = {

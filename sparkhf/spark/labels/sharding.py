@@ -17,7 +17,8 @@ from sparkhf.tasks.objectives.classification import Objective
 from sparkhf.training.shards import Shards, ShardWriter
 from sparkhf.training.spec import StartingModel
 
-LEAST_SHARD_ROWS, MOST_SHARD_ROWS = 10_000, 250_000
+LEAST_SHARD_ROWS = 10_000
+MOST_SHARD_ROWS = 250_000
 # Enough to choose an epoch by. The final metrics are of all validation rows.
 EPOCH_VALIDATION_ROWS = 100_000
 
@@ -50,7 +51,8 @@ def write_shards(
     copy = sql.row_number().over(Window.partitionBy("digest").orderBy("digest"))
     placed = _with_digest(labelled).withColumn("place", sql.xxhash64("digest", copy))
     if to_validate and rows > EPOCH_VALIDATION_ROWS:
-        placed, rows = placed.where(sql.pmod("place", sql.lit(rows)) < EPOCH_VALIDATION_ROWS), EPOCH_VALIDATION_ROWS
+        placed = placed.where(sql.pmod("place", sql.lit(rows)) < EPOCH_VALIDATION_ROWS)
+        rows = EPOCH_VALIDATION_ROWS
     files = max(1, min(task_slots(placed.sparkSession), rows // LEAST_SHARD_ROWS), -(-rows // MOST_SHARD_ROWS))
     ordered = placed.repartitionByRange(files, "place", "digest").sortWithinPartitions("place", "digest")
     with unwrap_worker_errors():

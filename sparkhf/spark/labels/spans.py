@@ -23,7 +23,8 @@ START_FIELDS = ("answer_start", "start")
 
 def read_entities(rows: DataFrame, settings: LabelSettings, owner: str) -> Labels:
     """`rows` has "text0", "label" and, if the text was given as words, their "lengths"."""
-    column, what = rows.schema["label"], f'Column "{settings.label}" of {owner}'
+    column = rows.schema["label"]
+    what = f'Column "{settings.label}" of {owner}'
     kind = column.dataType.elementType if isinstance(column.dataType, kinds.ArrayType) else None
     names = settings.label_names or names_in_metadata(column)
     if isinstance(kind, kinds.StringType | kinds.IntegralType):
@@ -50,7 +51,8 @@ def _distinct(rows: DataFrame, arrays: Column) -> list[Any]:
 
 
 def _from_tags(rows: DataFrame, kind: kinds.DataType, names: Sequence[str], what: str) -> tuple[Column, set[str]]:
-    label, lengths = sql.col("label"), sql.col("lengths")
+    label = sql.col("label")
+    lengths = sql.col("lengths")
     both = rows.where(label.isNotNull() & lengths.isNotNull())
     if uneven := both.select(sql.size(label), sql.size(lengths)).where(sql.size(label) != sql.size(lengths)).take(1):
         raise UsageError(
@@ -101,7 +103,8 @@ def _from_spans(rows: DataFrame, kind: kinds.StructType, what: str) -> tuple[Col
     spans = sql.array_sort(sql.array_distinct(sql.transform(sql.array_compact("label"), as_span)))
     placed = rows.select(sql.length(sql.col("text0").cast("string")).alias("size"), spans.alias("spans")).dropna()
     each = placed.select("size", "spans", sql.posexplode("spans").alias("place", "span"))
-    span, earlier = sql.col("span"), sql.get("spans", sql.col("place") - 1)
+    span = sql.col("span")
+    earlier = sql.get("spans", sql.col("place") - 1)
     inside = (span["start"] >= 0) & (span["start"] < span["end"]) & (span["end"] <= sql.col("size"))
     problem = (
         sql.when(span["label"].isNull(), "has no label")

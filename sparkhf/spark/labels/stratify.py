@@ -37,7 +37,9 @@ def with_split(
     drawn = sql.pmod(sql.xxhash64(sql.lit(str(seed)), sql.col(STRATUM)), sql.lit(HASH_RANGE)) / HASH_RANGE
     rounding = drawn if isinstance(kind, kinds.ArrayType | kinds.FractionalType) else sql.lit(0.5)
     place = (before + sql.col("size") * rounding) / sql.sum("size").over(whole)
-    split, edge = sql.lit("train"), 0.0
+    split = sql.lit("train")
+    edge = 0.0
     for name, fraction in fractions.items():
-        split, edge = sql.when((place >= edge) & (place < edge + fraction), name).otherwise(split), edge + fraction
+        split = sql.when((place >= edge) & (place < edge + fraction), name).otherwise(split)
+        edge = edge + fraction
     return keyed.join(groups.select(KEY, split.alias(SPLIT)), KEY).drop(KEY)

@@ -24,7 +24,8 @@ def launch(spark: SparkSession, assignment: Assignment) -> None:
     # In place of torchrun, which takes seconds to start and listens on every interface.
     def run_rank(*_: Any) -> None:
         context = BarrierTaskContext.get()
-        rank, hosts = context.partitionId(), [task.address.rpartition(":")[0] for task in context.getTaskInfos()]
+        rank = context.partitionId()
+        hosts = [task.address.rpartition(":")[0] for task in context.getTaskInfos()]
         rank_info = RankInfo("torch", rank, hosts[:rank].count(hosts[rank]), task_gpu(), hosts.count(hosts[rank]))
         environment = {name: value for name, value in os.environ.items() if name != GPU_MASK}
         if (mask := environment.pop(f"SPARKHF_{GPU_MASK}", None)) is not None:

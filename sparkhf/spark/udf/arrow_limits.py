@@ -5,7 +5,8 @@ from pyspark.sql import SparkSession
 from sparkhf.log import logger
 
 ARROW_ROWS, ARROW_BYTES = (f"spark.sql.execution.arrow.max{what}PerBatch" for what in ("Records", "Bytes"))
-FILES_A_BATCH, BYTES_A_BATCH = 32, 64 << 20
+FILES_A_BATCH = 32
+BYTES_A_BATCH = 64 << 20
 
 
 def limit_arrow_batches(spark: SparkSession) -> None:

@@ -47,7 +47,8 @@ def _cell(cell: Any, columns: Columns) -> str | bytes:
 def _from_struct(struct: pd.DataFrame, medium: str) -> list[str | bytes | None]:
     if medium == "text":
         raise UsageError('The model takes text, and was given a struct. Name its text field, as in "review.body".')
-    fields, any_file = set(struct.columns), Columns("image")
+    fields = set(struct.columns)
+    any_file = Columns("image")
     if fields >= {*images.SPARK_SIZES, "data"}:
         # Null rows have turned the sizes into floats.
         sizes = struct[list(images.SPARK_SIZES)].fillna(-1).astype(int).to_numpy().tolist()

@@ -34,7 +34,8 @@ class ConnectAccumulator:
     """Stands for the accumulator. A task's last result has its tally in FIELD."""
 
     def __init__(self, adding: _Adding) -> None:
-        self.adding, self.value = adding, WorkerMetrics()
+        self.adding = adding
+        self.value = WorkerMetrics()
 
     def add(self, worker_metrics: WorkerMetrics) -> None:
         self.value = self.adding.addInPlace(self.value, worker_metrics)

@@ -48,7 +48,8 @@ def predict_udf(model: Any, task: str | None = None, **options: Any) -> Callable
 def udf_and_task(options: dict[str, Any]) -> tuple[Callable[..., Column], Task]:
     settings, task_options = split_settings(UdfSettings, options)
     spark = spark_session()
-    shipped, counter = deploy_model(spark, settings, task_options), metrics_accumulator(spark)
+    shipped = deploy_model(spark, settings, task_options)
+    counter = metrics_accumulator(spark)
     shipped.check_on_executor(spark, counter)
     return shipped.udf(
         settings.deterministic, None if isinstance(counter, ConnectAccumulator) else counter
@@ -80,7 +81,8 @@ class DeployedModel:
 
     def for_likelihood(self) -> "DeployedModel":
         """Of a generating model. It takes the target as one more column."""
-        spec, fields = replace(self.predictor.spec, likelihood=True), ("loss", "tokens", *COMMON_FIELDS)
+        spec = replace(self.predictor.spec, likelihood=True)
+        fields = ("loss", "tokens", *COMMON_FIELDS)
         predictor = replace(self.predictor, spec=spec, fields=fields)
         return replace(
             self, predictor=predictor, result_type="struct<loss:double,tokens:long,truncated:boolean,error:string>"
@@ -137,7 +139,8 @@ class CheckedModel:
 
     def deploy(self, spark: SparkSession, broadcast: BroadcastModel | None = None) -> DeployedModel:
         broadcast = broadcast or broadcast_model(spark, self.resolved, self.work_dir)
-        columns, trained = self.task.columns, self.task.trained_columns
+        columns = self.task.columns
+        trained = self.task.trained_columns
         if columns.medium != "text":
             limit_arrow_batches(spark)
         predictor = Predictor(

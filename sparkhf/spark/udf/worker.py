@@ -55,7 +55,8 @@ class Predictor:
         rows = filter(None, map(self._rows, batches))
         if (first := next(rows, None)) is None:
             return
-        scorer, counts = self.scorer(), Counter[str]()
+        scorer = self.scorer()
+        counts = Counter[str]()
         held: list[Result] = []  # the last row, which is to carry the tally
         for results in scorer.stream(chain([first], rows), counts, FIRST_ROWS):
             count_results(results, counts, self.fail_on_error)

@@ -43,7 +43,8 @@ class AnyPipeline(Task):
         if max_length:
             raise UsageError('"max_length" does not apply to a pipeline that runs as it is. Try "arguments".')
         note = json.loads((parts.folder / PIPELINE_INFO_FILE).read_bytes())
-        self.rate, self.arguments = note["sampling_rate"], options.arguments or {}
+        self.rate = note["sampling_rate"]
+        self.arguments = options.arguments or {}
         first = AUDIO_COLUMNS if self.rate else IMAGE_COLUMNS if note["sees"] else Columns()
         self.columns = Columns(first.medium, 1, MOST_COLUMNS, first.usual)
         if self.rate:

@@ -28,14 +28,17 @@ class FillMaskOptions:
 class FillMask(TextTask):
     name = "fill-mask"
     Options = FillMaskOptions
-    head, auto_class, reads = "MaskedLM", "AutoModelForMaskedLM", "focus_logits"
+    head = "MaskedLM"
+    auto_class = "AutoModelForMaskedLM"
+    reads = "focus_logits"
 
     def __init__(self, parts: ModelParts, options: FillMaskOptions, max_length: int | None) -> None:
         self.tokenizer = parts.tokenizer
         if self.tokenizer.mask_token_id is None:
             raise UsageError(f"{self.name} needs a tokenizer with a mask token, and this one has none.")
         self.use(TextEncoder(parts, max_length), needs_offsets=True)
-        self.mask, self.top_k = self.tokenizer.mask_token, min(options.top_k or DEFAULT_TOP_K, parts.config.vocab_size)
+        self.mask = self.tokenizer.mask_token
+        self.top_k = min(options.top_k or DEFAULT_TOP_K, parts.config.vocab_size)
         self.fields = {"candidates": "array<struct<token:string,score:float>>"}
 
     def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
@@ -43,7 +46,8 @@ class FillMask(TextTask):
 
     def encode(self, rows: Sequence[Row]) -> list[Prepared | RowError]:
         # Of a very long text, only what is near the mask is tokenized.
-        reach, places = 4 * CHARACTERS_PER_TOKEN * self.max_length, [text.find(self.mask) for (text,) in rows]
+        reach = 4 * CHARACTERS_PER_TOKEN * self.max_length
+        places = [text.find(self.mask) for (text,) in rows]
         near = [(text[max(at - reach, 0) : at + reach],) for (text,), at in zip(rows, places, strict=True)]
         windows = self.encoder.windows(near, overlap=self.max_length)
         return [self._at_mask(text, prepared) for (text,), prepared in zip(rows, windows, strict=True)]

@@ -8,7 +8,8 @@ from sparkhf.tasks.parts import ModelParts
 class ImageClassification(Classifier, ImageTask):
     name = "image-classification"
     Options = LabelOptions
-    head, auto_class = "ImageClassification", "AutoModelForImageClassification"
+    head = "ImageClassification"
+    auto_class = "AutoModelForImageClassification"
     trainable = True
 
     def __init__(self, parts: ModelParts, options: LabelOptions, max_length: int | None) -> None:

@@ -25,7 +25,8 @@ class ImageEmbeddingOptions:
 class ImageFeatureExtraction(ImageTask):
     name = "image-feature-extraction"
     Options = ImageEmbeddingOptions
-    auto_class, reads = "AutoModel", "first_token"
+    auto_class = "AutoModel"
+    reads = "first_token"
 
     def __init__(self, parts: ModelParts, options: ImageEmbeddingOptions, max_length: int | None) -> None:
         self.use_processor(parts, max_length)

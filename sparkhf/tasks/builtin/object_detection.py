@@ -28,13 +28,16 @@ class DetectionOptions:
 class ObjectDetection(ImageTask):
     name = "object-detection"
     Options = DetectionOptions
-    head, auto_class, reads = "ForObjectDetection", "AutoModelForObjectDetection", "token_logits"
+    head = "ForObjectDetection"
+    auto_class = "AutoModelForObjectDetection"
+    reads = "token_logits"
     has_fast = False
 
     def __init__(self, parts: ModelParts, options: DetectionOptions, max_length: int | None) -> None:
         self.check_head(parts, ", such as facebook/detr-resnet-50")
         self.use_processor(parts, max_length)
-        self.names, self.threshold = parts.config.id2label, options.threshold or DEFAULT_THRESHOLD
+        self.names = parts.config.id2label
+        self.threshold = options.threshold or DEFAULT_THRESHOLD
         box = ",".join(f"{edge}:int" for edge in EDGES)
         self.fields = {"objects": f"array<struct<label:string,score:float,box:struct<{box}>>>"}
 

@@ -14,7 +14,8 @@ from sparkhf.tasks.text import TextEncoder
 from sparkhf.tasks.text_task import OVERLAP, TextOptions, TextTask
 
 # What such models are trained with, and the pipeline's defaults.
-USUAL_LENGTH, ANSWER_TOKENS = 384, 15
+USUAL_LENGTH = 384
+ANSWER_TOKENS = 15
 
 
 @dataclass(frozen=True)
@@ -34,14 +35,19 @@ class _Span(NamedTuple):
 class QuestionAnswering(TextTask):
     name = "question-answering"
     Options = AnswerOptions
-    head, auto_class, reads = "QuestionAnswering", "AutoModelForQuestionAnswering", "token_logits"
+    head = "QuestionAnswering"
+    auto_class = "AutoModelForQuestionAnswering"
+    reads = "token_logits"
     columns = Columns(least=2, most=2, usual=(("question", "context"),))
-    trainable, problem, usual_labels = True, "answers", ("label", "answers", "answer")
+    trainable = True
+    problem = "answers"
+    usual_labels = ("label", "answers", "answer")
 
     def __init__(self, parts: ModelParts, options: AnswerOptions, max_length: int | None) -> None:
         self.check_head(parts, ", such as distilbert/distilbert-base-cased-distilled-squad")
         self.use(TextEncoder(parts, max_length, self.usual_length(parts)), needs_offsets=True)
-        self.tokenizer, self.all_of_it = parts.tokenizer, options.long_text != "truncate"
+        self.tokenizer = parts.tokenizer
+        self.all_of_it = options.long_text != "truncate"
         defaults = self.option_defaults(parts)
         self.may_decline = defaults["allow_no_answer"] if options.allow_no_answer is None else options.allow_no_answer
         self.longest = options.max_answer_tokens or defaults["max_answer_tokens"]
@@ -77,7 +83,8 @@ class QuestionAnswering(TextTask):
             return {"answer": "", "start": 0, "end": 0, "score": 0.0}
         parts = zip(windows.model_inputs, windows.split(lines), windows.spans, strict=True)
         answers, refusals = zip(*(self._best(*part, windows.lead) for part in parts), strict=True)
-        best, refusal = max(answers), min(refusals)
+        best = max(answers)
+        refusal = min(refusals)
         if self.may_decline and refusal.logit > best.logit:
             return {"answer": "", "start": 0, "end": 0, "score": refusal.score}
         start, end = windows.trimmed(*windows.whole_words(best.first, best.last))
@@ -87,7 +94,9 @@ class QuestionAnswering(TextTask):
         """A window's best answer, and its claim to have none."""
         first, stop = span
         logits = np.concatenate([lines[lead : lead + stop - first], lines[[self.no_answer_place(model_input)]]]).T
-        (starts, ends), chances, longest = logits[:, :-1], softmax(logits), min(self.longest, stop - first)
+        (starts, ends) = logits[:, :-1]
+        chances = softmax(logits)
+        longest = min(self.longest, stop - first)
         sums = starts[:, None] + sliding_window_view(np.append(ends, np.full(longest - 1, -np.inf)), longest)
         start, length = divmod(int(sums.argmax()), longest)
         score = float(chances[0, start] * chances[1, start + length])

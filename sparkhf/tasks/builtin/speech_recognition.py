@@ -20,7 +20,10 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 # A CTC model hears a long recording in windows, and cannot hear less than the shortest.
-WINDOW_SECONDS, OVERLAP_SECONDS, SHORTEST_SECONDS, FRAMES_A_SECOND = 30, 6, 0.2, 50
+WINDOW_SECONDS = 30
+OVERLAP_SECONDS = 6
+SHORTEST_SECONDS = 0.2
+FRAMES_A_SECOND = 50
 # Whisper's decoder takes a token a step, and gains from batches far past the encoder's budget.
 CLIP_TOKENS = 96
 
@@ -34,7 +37,9 @@ class SpeechOptions:
 class SpeechRecognition(Task):
     name = "automatic-speech-recognition"
     Options = SpeechOptions
-    columns, reads, has_fast = AUDIO_COLUMNS, "token_logits", False
+    columns = AUDIO_COLUMNS
+    reads = "token_logits"
+    has_fast = False
 
     def __init__(self, parts: ModelParts, options: SpeechOptions, max_length: int | None) -> None:
         require_audio_packages(self.name)
@@ -46,7 +51,8 @@ class SpeechRecognition(Task):
             given = "max_length" if max_length else "language" if options.language else "generation"
             raise UsageError(f'"{given}" does not apply to {self.name} with a {parts.architecture}.')
         self.generation = _generation(parts, options) if self.whisper else {}
-        self.extractor, self.tokenizer = parts.feature_extractor, parts.tokenizer
+        self.extractor = parts.feature_extractor
+        self.tokenizer = parts.tokenizer
         self.rate = self.extractor.sampling_rate
         self.fields = {"text": "string"}
 
@@ -110,9 +116,11 @@ class SpeechRecognition(Task):
         if len(prepared.model_inputs) > 1:
             # Each window gives its half of what it shares with the next. All but the last have equally many frames.
             heard = np.array([stop - start for start, stop in prepared.context])
-            frames, edge = round(len(ids) * heard[0] / heard.sum()), OVERLAP_SECONDS / 2 / WINDOW_SECONDS
+            frames = round(len(ids) * heard[0] / heard.sum())
+            edge = OVERLAP_SECONDS / 2 / WINDOW_SECONDS
             place = np.arange(len(ids))
-            window, within = np.minimum(place // frames, len(heard) - 1), place % frames / frames
+            window = np.minimum(place // frames, len(heard) - 1)
+            within = place % frames / frames
             ids = ids[((within >= edge) | (window == 0)) & ((within < 1 - edge) | (window == len(heard) - 1))]
         # A CTC tokenizer needs its blanks, which are special tokens, to tell a doubled letter from a long one.
         return self.tokenizer.decode(ids.tolist(), skip_special_tokens=self.whisper).strip()

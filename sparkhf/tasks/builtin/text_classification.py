@@ -22,7 +22,8 @@ class TextClassification(Classifier, TextTask):
     name = "text-classification"
     aliases = ("sentiment-analysis",)
     Options = ClassificationOptions
-    head, auto_class = "SequenceClassification", "AutoModelForSequenceClassification"
+    head = "SequenceClassification"
+    auto_class = "AutoModelForSequenceClassification"
     columns = Columns(most=2)
     trainable = True
 

@@ -19,7 +19,8 @@ from sparkhf.tasks.schemas import json_schema
 from sparkhf.tasks.schemas.result_schema import ResultSchema
 from sparkhf.tasks.text import NO_LIMIT, TextEncoder
 
-MOST_GENERATIONS, MOST_CHOICES = 256, 10_000
+MOST_GENERATIONS = 256
+MOST_CHOICES = 10_000
 OF_THE_PROMPT = ("prefix", "template", "system", "chat")
 TRANSLATORS = ("marian", "m2m_100", "fsmt")
 
@@ -41,20 +42,25 @@ class TextGeneration(Task):
     name = "text-generation"
     aliases: ClassVar[tuple[str, ...]] = ("text2text-generation",)
     Options = GenerationOptions
-    reads, generates = "logits", True
-    trainable, problem = True, "generation"
+    reads = "logits"
+    generates = True
+    trainable = True
+    problem = "generation"
     usual_labels: ClassVar[tuple[str, ...]] = ("completion", "response")
 
     def __init__(self, parts: ModelParts, options: GenerationOptions, max_length: int | None) -> None:
         is_bare = parts.architecture.endswith("Model") and parts.config.is_encoder_decoder and not parts.has_processor
         if parts.architecture and not (is_bare or _can_generate(parts)):
             raise UsageError(f"{self.name} needs a language model for text, and a {parts.architecture} is none.")
-        config, self.tokenizer, self.seed = parts.config, parts.tokenizer, options.seed
+        config = parts.config
+        self.tokenizer = parts.tokenizer
+        self.seed = options.seed
         self.is_decoder_only = not config.is_encoder_decoder
         self.auto_class = "AutoModelForCausalLM" if self.is_decoder_only else "AutoModelForSeq2SeqLM"
         generation = {**getattr(config, "sparkhf_generation", {}), **(options.generation or {})}
         self.decoding = decoding = Decoding(parts, generation, options.num_generations)
-        self.samples, self.repeats = decoding.samples, not decoding.samples or options.seed is not None
+        self.samples = decoding.samples
+        self.repeats = not decoding.samples or options.seed is not None
         self.fields = {"text": "string", "texts": "array<string>", "finish_reason": "string"}
         self.fields |= {"input_tokens": "int", "output_tokens": "int"}
 
@@ -73,7 +79,9 @@ class TextGeneration(Task):
         self.window = max_length if max_length and max_length != usual else whole
         encoder.max_length = min(max_length, self.context - self.is_decoder_only) if max_length else usual
         self.prompt_builder = PromptBuilder(encoder, self.is_decoder_only, *map(prompt.get, OF_THE_PROMPT))  # type: ignore[arg-type]
-        self.max_length, self.vocabulary, names = encoder.max_length, encoder.vocabulary, self.prompt_builder.names
+        self.max_length = encoder.max_length
+        self.vocabulary = encoder.vocabulary
+        names = self.prompt_builder.names
         usual = (("text",), ("prompt",), ("messages",))
         self.columns = (
             Columns("text", len(names), len(names), (names,), by_name=True)
@@ -181,7 +189,8 @@ class TextGeneration(Task):
         return result
 
     def _text(self, ids: list[int], most: int) -> tuple[str, str]:
-        decoding, forced = self.decoding, self.decoding.arguments.get("forced_bos_token_id")
+        decoding = self.decoding
+        forced = self.decoding.arguments.get("forced_bos_token_id")
         ended = bool(ids) and ids[-1] in decoding.eos_token_ids
         body = ids[: len(ids) - ended]
         if self.choices:
@@ -195,13 +204,17 @@ class TextGeneration(Task):
 
 
 class Summarization(TextGeneration):
-    name, aliases = "summarization", ()
-    problem, usual_labels = "summarization", ("summary", "label", "target")
+    name = "summarization"
+    aliases = ()
+    problem = "summarization"
+    usual_labels = ("summary", "label", "target")
 
 
 class Translation(TextGeneration):
-    name, aliases = "translation", ()
-    problem, usual_labels = "translation", ("target", "label")
+    name = "translation"
+    aliases = ()
+    problem = "translation"
+    usual_labels = ("target", "label")
 
 
 def _can_generate(parts: ModelParts) -> bool:

@@ -22,7 +22,9 @@ ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 class TextRanking(TextTask):
     name = "text-ranking"
     Options = TextOptions
-    head, auto_class, reads = "SequenceClassification", "AutoModelForSequenceClassification", "logits"
+    head = "SequenceClassification"
+    auto_class = "AutoModelForSequenceClassification"
+    reads = "logits"
     columns = Columns(least=2, most=2, usual=(("query", "text"),))
 
     def __init__(self, parts: ModelParts, options: TextOptions, max_length: int | None) -> None:
@@ -31,7 +33,8 @@ class TextRanking(TextTask):
             raise UsageError(f'{self.name} needs a model with one output, not {outputs}. Try "text-classification".')
         if (activation := (_activation(parts) or "Sigmoid").rpartition(".")[2]) not in ACTIVATIONS:
             raise UsageError(f"The model's scores go through {activation}. sparkhf has {', '.join(ACTIVATIONS)}.")
-        self.activation, self.windowed = ACTIVATIONS[activation], options.long_text == "window"
+        self.activation = ACTIVATIONS[activation]
+        self.windowed = options.long_text == "window"
         own_length = read_optional_json(parts.folder / "sentence_bert_config.json").get("max_seq_length")
         self.use(TextEncoder(parts, max_length, own_length), self.windowed)
         self.fields = {"score": "float"}

@@ -31,17 +31,23 @@ class TokenClassification(TextTask):
     name = "token-classification"
     aliases = ("ner",)
     Options = EntityOptions
-    head, auto_class, reads = "TokenClassification", "AutoModelForTokenClassification", "token_logits"
+    head = "TokenClassification"
+    auto_class = "AutoModelForTokenClassification"
+    reads = "token_logits"
     columns = Columns(usual=(("text",), ("tokens",)), takes_words=True)
-    trainable, problem, usual_labels = True, "entities", ("label", "ner_tags", "tags", "entities")
+    trainable = True
+    problem = "entities"
+    usual_labels = ("label", "ner_tags", "tags", "entities")
 
     def __init__(self, parts: ModelParts, options: EntityOptions, max_length: int | None) -> None:
         self.check_head(parts, ", such as dslim/bert-base-NER")
         self.use(TextEncoder(parts, max_length), needs_offsets=True)
         self.tags = [str(parts.config.id2label[index]) for index in range(parts.config.num_labels)]
         self.labels = sorted({parse_tag(tag)[1] for tag in self.tags} - {""})
-        self.aggregation, self.all_of_it = options.aggregation or DEFAULT_AGGREGATION, options.long_text != "truncate"
-        self.tokenizer, self.trained_columns = parts.tokenizer, getattr(parts.config, "sparkhf_columns", None)
+        self.aggregation = options.aggregation or DEFAULT_AGGREGATION
+        self.all_of_it = options.long_text != "truncate"
+        self.tokenizer = parts.tokenizer
+        self.trained_columns = getattr(parts.config, "sparkhf_columns", None)
         self.subword_mark = getattr(self.tokenizer.backend_tokenizer.model, "continuing_subword_prefix", None)
         self.fields = {"entities": "array<struct<label:string,text:string,start:int,end:int,score:float>>"}
 
@@ -58,7 +64,8 @@ class TokenClassification(TextTask):
     def _entities(self, windows: Windows, lines: np.ndarray) -> Iterator[Result]:
         if not windows.ids:
             return
-        scores, count = softmax(windows.stitch(lines)), len(windows.ids)
+        scores = softmax(windows.stitch(lines))
+        count = len(windows.ids)
         whole_words = self.aggregation not in ("simple", "none")
         firsts = np.flatnonzero(self._starts_word(windows)) if whole_words else np.arange(count)
         stops = np.append(firsts[1:], count)
@@ -69,7 +76,8 @@ class TokenClassification(TextTask):
             scores = scores[[first + surest[first:stop].argmax() for first, stop in zip(firsts, stops, strict=True)]]
         else:
             scores = scores[firsts]
-        tags, best = [self.tags[index] for index in scores.argmax(axis=1).tolist()], scores.max(axis=1)
+        tags = [self.tags[index] for index in scores.argmax(axis=1).tolist()]
+        best = scores.max(axis=1)
         singly = ((place, place, tag) for place, tag in enumerate(tags) if tag != OUTSIDE)
         for first, last, label in singly if self.aggregation == "none" else entity_spans(tags):
             start, end = windows.trimmed(firsts[first], stops[last] - 1)
@@ -82,11 +90,9 @@ class TokenClassification(TextTask):
             tokens = self.tokenizer.convert_ids_to_tokens(windows.ids[1:])
             return [True, *(not token.startswith(self.subword_mark) for token in tokens)]
         # The pipeline ends words only at spaces. A model of ours has learned that the comma is no part of "Paris,".
-        joins, text, offsets = (
-            _in_one_word if self.trained_columns else _unspaced,
-            windows.text,
-            windows.offsets.tolist(),
-        )
+        joins = _in_one_word if self.trained_columns else _unspaced
+        text = windows.text
+        offsets = windows.offsets.tolist()
         pairs = pairwise(offsets)
         return [True, *(start >= end and not joins(text[start - 1 : start + 1]) for (_, end), (start, _) in pairs)]
 

@@ -27,11 +27,13 @@ class ZeroShotOptions(TextOptions, LabelOptions):
 class ZeroShotClassification(Classifier, TextTask):
     name = "zero-shot-classification"
     Options = ZeroShotOptions
-    head, auto_class = "SequenceClassification", "AutoModelForSequenceClassification"
+    head = "SequenceClassification"
+    auto_class = "AutoModelForSequenceClassification"
 
     def __init__(self, parts: ModelParts, options: ZeroShotOptions, max_length: int | None) -> None:
         self.check_head(parts, ", such as facebook/bart-large-mnli")
-        labels, template = options.labels, options.hypothesis_template or DEFAULT_TEMPLATE
+        labels = options.labels
+        template = options.hypothesis_template or DEFAULT_TEMPLATE
         if not labels:
             raise UsageError(f'{self.name} needs "labels" to choose from.')
         if len(set(labels)) < len(labels) or not all(map(str.strip, labels)):
@@ -40,7 +42,8 @@ class ZeroShotClassification(Classifier, TextTask):
             raise UsageError('"hypothesis_template" must have {} where the label goes.')
         self.set_labels(labels, bool(options.multi_label), options)
         self.hypotheses = [template.replace("{}", label) for label in labels]
-        self.copies, self.windowed = len(labels), options.long_text == "window"
+        self.copies = len(labels)
+        self.windowed = options.long_text == "window"
         self.yes = _entailment([str(parts.config.id2label[index]) for index in range(parts.config.num_labels)])
         self.no = 0 if self.yes else -1
         self.use(TextEncoder(parts, max_length), needs_offsets=True)
@@ -52,13 +55,12 @@ class ZeroShotClassification(Classifier, TextTask):
     def encode(self, rows: Sequence[Row]) -> list[Prepared]:
         """The context is the number of pieces for each label."""
         pairs = [(text, hypothesis) for (text,) in rows for hypothesis in self.hypotheses]
-        encoded, prepared = iter(self.encoder.windows(pairs, all_of_it=self.windowed)), []
+        encoded = iter(self.encoder.windows(pairs, all_of_it=self.windowed))
+        prepared = []
         for _ in rows:
             own = [next(encoded) for _ in self.hypotheses]
-            model_inputs, counts = (
-                [model_input for one in own for model_input in one.model_inputs],
-                [len(one.model_inputs) for one in own],
-            )
+            model_inputs = [model_input for one in own for model_input in one.model_inputs]
+            counts = [len(one.model_inputs) for one in own]
             prepared.append(Prepared(model_inputs, any(one.truncated for one in own), counts))
         return prepared
 

@@ -21,7 +21,8 @@ class Choices:
 
     def __init__(self, choices: Sequence[str], spell: Callable[[str], list[list[int]]], ends: Sequence[int]) -> None:
         """`spell` gives the ways in which the model may write a choice."""
-        self.eos_token_ids, self.named = list(ends), dict[tuple[int, ...], str]()
+        self.eos_token_ids = list(ends)
+        self.named = dict[tuple[int, ...], str]()
         self.next: dict[tuple[int, ...], set[int]] = {}
         for choice in dict.fromkeys(choices):
             for ids in map(tuple, spell(choice)):
@@ -43,7 +44,9 @@ class Grammar:
         require("llguidance", '"schema"', extra="generation")
         from llguidance import LLMatcher
 
-        self.tokenizer, self.vocabulary, self.eos_token_ids = tokenizer, vocabulary, list(ends)
+        self.tokenizer = tokenizer
+        self.vocabulary = vocabulary
+        self.eos_token_ids = list(ends)
         self.grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=LAYOUT)  # type: ignore[arg-type]
         if problem := LLMatcher.validate_grammar(self.grammar, self.tokens):
             raise UsageError(f'"schema" cannot be enforced: {problem.splitlines()[0]}')
@@ -67,7 +70,8 @@ class Grammar:
         return LLMatcher(self.tokens, self.grammar, log_level=0)
 
     def start(self) -> AllowedTokens:
-        matcher, taken = self.matcher.deep_copy(), list[int]()
+        matcher = self.matcher.deep_copy()
+        taken = list[int]()
 
         def allowed(ids: Sequence[int]) -> Sequence[int] | np.ndarray:
             if list(ids[: len(taken)]) != taken:  # another beam

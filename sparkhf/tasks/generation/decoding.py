@@ -67,7 +67,8 @@ class Decoding:
 
     def __init__(self, parts: ModelParts, asked: Mapping[str, Any], count: int | None) -> None:
         _check_names(asked)
-        self.tokenizer, self.is_decoder_only = parts.tokenizer, not parts.config.is_encoder_decoder
+        self.tokenizer = parts.tokenizer
+        self.is_decoder_only = not parts.config.is_encoder_decoder
         given = {**_models_own(parts), **asked}
         given = {name: value for name, value in given.items() if value is not None and IDLE.get(name, ...) != value}
         self.default_count = given.get("num_return_sequences", 1)
@@ -80,7 +81,8 @@ class Decoding:
         self.stops = [stops] if isinstance(stops, str) else list(stops)
         if not all(isinstance(stop, str) and stop for stop in self.stops):
             raise UsageError('"stop_strings" must be text, and none may be empty.')
-        self.most_new, self.most_in_all = given.pop("max_new_tokens", None), given.pop("max_length", None)
+        self.most_new = given.pop("max_new_tokens", None)
+        self.most_in_all = given.pop("max_length", None)
         self.is_given_max_length = "max_length" in asked
         if self.is_given_max_length and "max_new_tokens" not in asked:
             self.most_new = None
@@ -164,11 +166,9 @@ class Decoding:
         import torch
         import transformers as hf
 
-        get, before, ends = (
-            self.arguments.get,
-            len(self.before(prompt)),
-            torch.tensor(self.eos_token_ids, device=device),
-        )
+        get = self.arguments.get
+        before = len(self.before(prompt))
+        ends = torch.tensor(self.eos_token_ids, device=device)
         least = before + self.arguments["min_new_tokens"] if "min_new_tokens" in self.arguments else get("min_length")
         makers = (
             (get("repetition_penalty"), lambda value: hf.RepetitionPenaltyLogitsProcessor(float(value))),

@@ -30,8 +30,13 @@ class PromptBuilder:
         self, encoder: TextEncoder, continues: bool, prefix: str, template: str | None, system: str | None, chat: bool
     ) -> None:
         """A model that `is_decoder_only` its prompt has no encoder."""
-        self.encoder, self.tokenizer, self.is_decoder_only = encoder, encoder.tokenizer, continues
-        self.prefix, self.template, self.system, self.chat = prefix, template, system, chat
+        self.encoder = encoder
+        self.tokenizer = encoder.tokenizer
+        self.is_decoder_only = continues
+        self.prefix = prefix
+        self.template = template
+        self.system = system
+        self.chat = chat
         self.names = tuple(dict.fromkeys(PLACEHOLDER.findall(template or "")))
         if template is not None and not self.names:
             raise UsageError('"template" names no column. Put a name in braces, as in "Is this spam? {text}".')
@@ -134,11 +139,13 @@ def _cut(text: str, size: int, keeps_end: bool) -> str:
 
 def _greatest(holds: Callable[[int], Any], most: int, guess: int) -> int:
     """The greatest number up to `most` for which it holds, or 0. Nothing far past that number is tried."""
-    low, high = 0, min(guess, most)
+    low = 0
+    high = min(guess, most)
     while holds(high):
         if high == most:
             return most
-        low, high = high, min(2 * high, most)
+        low = high
+        high = min(2 * high, most)
     while high - low > 1:
         middle = (low + high) // 2
         low, high = (middle, high) if holds(middle) else (low, middle)

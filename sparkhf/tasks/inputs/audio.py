@@ -8,7 +8,8 @@ from sparkhf.errors import RowError, require
 from sparkhf.tasks.base import Columns
 from sparkhf.tasks.inputs.files import read_cell
 
-MAX_BYTES, MAX_HOURS = 1 << 30, 4
+MAX_BYTES = 1 << 30
+MAX_HOURS = 4
 # That long in stereo at 48 kHz. Silence compresses so well that a small file can hold far more.
 MAX_SAMPLES = MAX_HOURS * 3600 * 48_000 * 2
 AUDIO_COLUMNS = Columns("audio", usual=(("audio",), ("content",), ("path",)))
@@ -29,7 +30,8 @@ def open_audio(cell: str | bytes, rate: int) -> np.ndarray:
         with soundfile.SoundFile(io.BytesIO(content)) as file:
             if file.frames > MAX_HOURS * 3600 * file.samplerate or file.frames * file.channels > MAX_SAMPLES:
                 raise RowError(f"The recording is past the limit of {MAX_HOURS} hours, in stereo at 48 kHz.")
-            samples, own_rate = file.read(dtype="float32", always_2d=True).mean(axis=1), file.samplerate
+            samples = file.read(dtype="float32", always_2d=True).mean(axis=1)
+            own_rate = file.samplerate
     except soundfile.SoundFileError:
         raise RowError("The cell is no sound in a known format (WAV, FLAC, MP3, Ogg, AIFF).") from None
     if not np.isfinite(samples).all():

@@ -12,7 +12,8 @@ from sparkhf.tasks.base import Arrays, Columns, Prepared, Row, Task
 from sparkhf.tasks.inputs.files import read_cell
 from sparkhf.tasks.parts import ModelParts
 
-MAX_BYTES, MAX_PIXELS = 512 << 20, 128_000_000
+MAX_BYTES = 512 << 20
+MAX_PIXELS = 128_000_000
 # Processors scale the shorter side to a fixed length, so a thin strip would grow without bound.
 MAX_SIDE_RATIO = 200
 # Pillow reads more, but some of them by running other programs.
@@ -97,8 +98,10 @@ class ImageTask(Task):
         """Discs of all sizes that hide each other have the edges, and the spectrum, of a photograph."""
         from PIL import Image, ImageDraw
 
-        chance, side = np.random.RandomState(number), 256
-        palette, picture = chance.randint(0, 256, (6, 3)), Image.new("RGB", (side, side), "grey")
+        chance = np.random.RandomState(number)
+        side = 256
+        palette = chance.randint(0, 256, (6, 3))
+        picture = Image.new("RGB", (side, side), "grey")
         for radius in np.sort(2 / chance.uniform(0.0004, 1, 900) ** 0.5)[::-1]:
             x, y = chance.uniform(0, side, 2)
             colour = (palette[chance.randint(6)] * chance.uniform(0.3, 1)).astype(int).tolist()

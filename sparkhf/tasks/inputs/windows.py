@@ -43,7 +43,8 @@ class Windows:
 
     def trimmed(self, first: int, last: int) -> tuple[int, int]:
         """The characters of these tokens, without the space that some tokenizers count to a word."""
-        start, end = int(self.offsets[first, 0]), int(self.offsets[last, 1])
+        start = int(self.offsets[first, 0])
+        end = int(self.offsets[last, 1])
         covered = self.text[start:end]
         start += len(covered) - len(covered.lstrip())
         return start, start + len(covered.strip())

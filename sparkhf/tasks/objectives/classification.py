@@ -144,7 +144,8 @@ class LabelSets(RowObjective):
 
     def outcomes(self, logits: np.ndarray, labels: Sequence[list[str]]) -> Iterator[Any]:
         for row, names in zip(logits, labels, strict=True):
-            true, given = set(names), {self.names[place] for place in np.flatnonzero(row >= 0)}
+            true = set(names)
+            given = {self.names[place] for place in np.flatnonzero(row >= 0)}
             for how, these in ((FOUND, true & given), (MISSED, true - given), (WRONG, given - true)):
                 yield from ((name, how) for name in these)
             if true == given:

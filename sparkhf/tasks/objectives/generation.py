@@ -78,7 +78,8 @@ class Texts(Objective):
 
     def __init__(self, problem: str, config: Mapping[str, Any] | None = None) -> None:
         super().__init__([])
-        self.problem, self.own_config = problem, dict(config or {})
+        self.problem = problem
+        self.own_config = dict(config or {})
 
     def config(self) -> dict[str, Any]:
         return self.own_config
@@ -146,10 +147,12 @@ class Texts(Objective):
 class Likelihood(Task):
     """How surprised a generating model is by each row's last cell, after the others."""
 
-    name, reads = "likelihood", "logits"
+    name = "likelihood"
+    reads = "logits"
 
     def __init__(self, task: TextGeneration) -> None:
-        self.task, self.auto_class = task, task.auto_class
+        self.task = task
+        self.auto_class = task.auto_class
 
     def prepare(self, rows: Sequence[Row]) -> Iterator[Prepared | RowError]:
         for *cells, target in rows:

@@ -10,7 +10,9 @@ from sparkhf.errors import UsageError, did_you_mean, quote_names
 Metrics = dict[str, float | None]
 Counts = Mapping[tuple[str, str], int]
 
-FOUND, MISSED, WRONG = "found", "missed", "wrongly given"
+FOUND = "found"
+MISSED = "missed"
+WRONG = "wrongly given"
 LOWER_IS_BETTER = ("loss", "perplexity", "rmse", "mae")
 OF_ANSWERS = ("exact_match", "f1")
 ROUGES = ("rouge1", "rouge2", "rougeL")
@@ -25,7 +27,8 @@ def class_metrics(confusion: Counts, names: Sequence[str]) -> Metrics:
     for (label, prediction), count in confusion.items():
         true[label] += count
         predicted[prediction] += count
-    rows, right = true.total(), sum(confusion.get((label, label), 0) for label in true)
+    rows = true.total()
+    right = sum(confusion.get((label, label), 0) for label in true)
     f1 = {
         label: _f1(confusion.get((label, label), 0), true[label] + predicted[label])
         for label in dict.fromkeys([*names, *sorted(true)])
@@ -44,7 +47,8 @@ def class_metrics(confusion: Counts, names: Sequence[str]) -> Metrics:
 
 def label_set_metrics(outcomes: Counts, names: Sequence[str], accuracy: float) -> Metrics:
     """From how often each label was FOUND, MISSED or WRONG, and the share of rows that had all their labels right."""
-    f1, totals = _f1_by_label(outcomes, names), _totals(outcomes)
+    f1 = _f1_by_label(outcomes, names)
+    totals = _totals(outcomes)
     return {
         "accuracy": accuracy,
         "macro_f1": sum(f1.values()) / len(f1),
@@ -56,7 +60,8 @@ def label_set_metrics(outcomes: Counts, names: Sequence[str], accuracy: float) -
 def entity_metrics(outcomes: Counts, names: Sequence[str]) -> Metrics:
     """From how many entities of each label were FOUND, MISSED or WRONG."""
     totals = _totals(outcomes)
-    found, present = totals[FOUND], {label for label, _ in outcomes}
+    found = totals[FOUND]
+    present = {label for label, _ in outcomes}
     by_label = _f1_by_label(outcomes, names)
     return {
         "f1": _f1(found, found + totals.total()),

@@ -40,10 +40,8 @@ class SpanObjective(Objective):
     def validate(
         self, task: Any, inputs: Sequence[Prepared], logits: Tensor, labels: Sequence[Any]
     ) -> ValidationTotals:
-        judged, sizes = (
-            ValidationTotals(),
-            [sum(model_input.size for model_input in one.model_inputs) for one in inputs],
-        )
+        judged = ValidationTotals()
+        sizes = [sum(model_input.size for model_input in one.model_inputs) for one in inputs]
         for one, lines, label in zip(inputs, logits.split(sizes), labels, strict=True):
             judged.outcomes.update(self.row_outcomes(task.decode([one], [lines.cpu().numpy()])[0], label))
             try:
@@ -105,7 +103,8 @@ class Answers(SpanObjective):
 
     def __init__(self, may_decline: bool = False, most_characters: int = 0) -> None:
         super().__init__([])
-        self.may_decline, self.most_tokens = may_decline, max(LEAST_ANSWER_TOKENS, most_characters // 4)
+        self.may_decline = may_decline
+        self.most_tokens = max(LEAST_ANSWER_TOKENS, most_characters // 4)
 
     def config(self) -> dict[str, Any]:
         own = {"sparkhf_no_answer": self.may_decline, "sparkhf_answer_tokens": self.most_tokens}
@@ -133,7 +132,8 @@ class Answers(SpanObjective):
         return -torch.stack(right).sum() / 2
 
     def row_outcomes(self, result: Result, label: Any) -> Counter[Any]:
-        given, true = _words(result["answer"]), [_words(answer["text"]) for answer in label] or [[]]
+        given = _words(result["answer"])
+        true = [_words(answer["text"]) for answer in label] or [[]]
         scores: Any = {"exact_match": float(given in true), "f1": max(_overlap(given, one) for one in true)}
         return Counter(scores)
 

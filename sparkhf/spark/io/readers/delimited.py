@@ -57,7 +57,8 @@ class _Misfit(UsageError):
 def read_splits(
     spark: SparkSession, splits: Mapping[str, Sequence[str]], job: PrepareSettings, folder: Path
 ) -> dict[str, DataFrame]:
-    frames, delimiters = {}, set()
+    frames = {}
+    delimiters = set()
     for split, files in splits.items():
         # Other splits may lack the label column, as GLUE's test files do.
         setting = "label" if split == "train" or len(splits) == 1 else None
@@ -80,7 +81,8 @@ def read_files(spark: SparkSession, files: Sequence[str], reading: Reading, fold
         raise UsageError(f'There is no encoding "{reading.asked.encoding}". Try utf-8, utf-16 or cp1252.') from None
     # Python's own limit is 128 KB. A cell past sparkhf's is an error of its row alone.
     csv.field_size_limit(max(csv.field_size_limit(), 4 * MAX_CELL_BYTES))
-    targets, delimiters = [folder / f"{uuid4().hex}.parquet" for _ in files], set()
+    targets = [folder / f"{uuid4().hex}.parquet" for _ in files]
+    delimiters = set()
     spellings: dict[str, str] = {}
     for file, target in zip(files, targets, strict=True):
         encoding = reading.asked.encoding or _encoding_of(file)
@@ -122,7 +124,8 @@ def _open(file: str, encoding: str) -> Iterator[IO[str]]:
 
 def _find_layout(file: str, reading: Reading, encoding: str) -> Layout:
     """The header is the first line that has the anchor in a cell."""
-    job, anchor = reading.asked, reading.anchor
+    job = reading.asked
+    anchor = reading.anchor
     delimiters = {"tab": "\t", "\\t": "\t"}.get(job.delimiter or "", job.delimiter) or DELIMITERS
     if job.delimiter and len(delimiters) != 1:
         raise UsageError('"delimiter" is one character, or the word tab.')
@@ -172,10 +175,12 @@ def _convert(file: str, layout: Layout, encoding: str, target: Path) -> None:
 
 
 def _rows(text: IO[str], layout: Layout, file: str) -> Iterator[list[str | None]]:
-    lines, width = islice(text, layout.skip, None), len(layout.names)
+    lines = islice(text, layout.skip, None)
+    width = len(layout.names)
     spaced = layout.delimiter not in f"\t {NO_DELIMITER}"
     reader = csv.reader(lines, delimiter=layout.delimiter, quoting=layout.quoting, skipinitialspace=spaced, strict=True)
-    header, start = [name.casefold() for name in layout.names], layout.skip + 1
+    header = [name.casefold() for name in layout.names]
+    start = layout.skip + 1
     least = width - _trailing_blanks(header)
     try:
         for cells in reader:

@@ -60,7 +60,8 @@ def files_by_split(reference: str) -> dict[str, list[str]]:
             )
         return {"train": [reference]}
     files = local_files(reference)
-    root, splits = os.path.commonpath([file.parent for file in files]), defaultdict(list)
+    root = os.path.commonpath([file.parent for file in files])
+    splits = defaultdict(list)
     for file in files:
         splits[_split_of(file.relative_to(root))].append(str(file))
     if "" in splits and len(splits) > 1:

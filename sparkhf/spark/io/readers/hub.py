@@ -38,7 +38,8 @@ def read_dataset(spark: SparkSession, job: PrepareSettings, scratch: Callable[[]
 def read_saved(
     spark: SparkSession, splits: Mapping[str, Sequence[str]], scratch: Callable[[], Path]
 ) -> dict[str, DataFrame]:
-    folder, frames = scratch(), {}
+    folder = scratch()
+    frames = {}
     for split, files in splits.items():
         # The others are the results of `map` and `filter`.
         own = [file for file in files if not Path(file).name.startswith("cache-")]

@@ -40,7 +40,9 @@ class ChangeDetector:
 
     def find(self, stored: DataFrame | None, since: int | None) -> Changes:
         """`since` is the input's version that the `stored` rows stand for, if that is known."""
-        source, layout, job = self.source, self.layout, self.layout.job
+        source = self.source
+        layout = self.layout
+        job = self.layout.job
         if stored is not None and since is not None and (found := self._from_feed(stored, since)):
             return found
         rows = self.rows()
@@ -53,7 +55,8 @@ class ChangeDetector:
         return self._counted(changes.changes_by_comparison(layout, rows, stored, source), "table")
 
     def _from_feed(self, stored: DataFrame, since: int) -> Changes | None:
-        source, layout = self.source, self.layout
+        source = self.source
+        layout = self.layout
         has_feed = source.table and source.table.detail.properties.get(CHANGE_FEED, "").lower() == "true"
         if not (has_feed and layout.keys) or layout.job.narrows or layout.reads_files:
             return None

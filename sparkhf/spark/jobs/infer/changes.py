@@ -116,7 +116,8 @@ def _same_id(layout: OutputLayout) -> Column:
 def _actions(layout: OutputLayout, joined: DataFrame, conflicts: Column) -> DataFrame:
     """Rows with one id are updated together while their number holds, and else deleted and inserted anew."""
     copies, old_copies = (sql.coalesce(name, sql.lit(0)) for name in ("copies", "old_copies"))
-    present, first = copies > 0, sql.col("first")
+    present = copies > 0
+    first = sql.col("first")
     # A limit may take only some of a row's copies.
     as_many = old_copies >= copies if layout.job.limit and not layout.keys else old_copies == copies
     same = as_many & (sql.col("digest") == sql.col("old_digest"))

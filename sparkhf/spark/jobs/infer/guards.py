@@ -15,7 +15,8 @@ def check_columns(output: Output, stored: DataFrame, layout: OutputLayout, input
 
     Returns a warning for each such loss that was allowed. `stored` has the rows of an output that the job wrote.
     """
-    job, record = layout.job, output.ownership.record
+    job = layout.job
+    record = output.ownership.record
     old_name = record.get("output_column", job.output_column)
     old_results = [
         name for name in stored.columns if f"{name}_".startswith(f"{old_name}_") and name not in input_columns

@@ -81,7 +81,8 @@ def score_table(model: Any = None, **settings: Any) -> ScoreSummary:
             raise UsageError('"on_model_change" cannot be "keep" for embeddings: two models\' vectors do not compare.')
         scoring: UdfScoring | RankScoring = UdfScoring(spark, ready, job.checkpoint_rows)
         if job.on_ranks:
-            shared, output = stack.enter_context(shared_folder(spark, job.work_dir)), Table(spark, job.output)
+            shared = stack.enter_context(shared_folder(spark, job.work_dir))
+            output = Table(spark, job.output)
             scoring = RankScoring(spark, ready, job, shared, output.path or output.name.lower())
 
         def run(rows: Input) -> None:

@@ -31,7 +31,9 @@ def hash_in(key: Column) -> Column:
 class OutputLayout:
     def __init__(self, source: Input, job: InferSettings, model: CheckedModel) -> None:
         check_storable(StructType([StructField(name, StringType()) for name in source.rows.columns]), job.output)
-        self.job, self.fields, self.result_type = job, model.fields, model.result_type
+        self.job = job
+        self.fields = model.fields
+        self.result_type = model.result_type
         self.fingerprints = model.spec.accepted_fingerprints
         self.key_prefix = f"{self.fingerprints[0][:MODEL_DIGITS]}:"
         self.cells = input_cells(source, job.column, model.task.columns)
@@ -92,7 +94,8 @@ class OutputLayout:
 
     def fits(self, schema: StructType) -> bool:
         """Whether a table with these columns lacks at most some new ones of the input."""
-        wanted, found = _types(self.schema), _types(schema)
+        wanted = _types(self.schema)
+        found = _types(schema)
         needed = set(wanted) - set(self.carried) | {name for key in self.job.key for name in _root(key, self.carried)}
         return found.items() <= wanted.items() and needed <= set(found)
 
@@ -156,7 +159,8 @@ def _root(name: str, columns: Sequence[str] | dict[str, Column]) -> list[str]:
 
 def _carried(source: Input, job: InferSettings) -> dict[str, Column]:
     """The input's columns that the output holds, by their names there."""
-    names, spelled = source.rows.columns, {name.lower(): name for name in source.rows.columns}
+    names = source.rows.columns
+    spelled = {name.lower(): name for name in source.rows.columns}
     carried = {}
     for asked in [*(root for key in job.key for root in _root(key, names)), *job.select] if job.select else names:
         column = find_column(source, spelled.get(asked.lower(), asked)) if job.select else exact_column(asked)

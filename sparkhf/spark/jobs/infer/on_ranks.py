@@ -46,7 +46,10 @@ def plan_ranks(spark: SparkSession, job: InferSettings) -> Launch:
 
 class RankScoring:
     def __init__(self, spark: SparkSession, model: CheckedModel, job: InferSettings, shared: Path, output: str) -> None:
-        self.spark, self.model, self.job, self.launch = spark, model, job, plan_ranks(spark, job)
+        self.spark = spark
+        self.model = model
+        self.job = job
+        self.launch = plan_ranks(spark, job)
         self.parallel_scorers = self.launch.workers // job.tensor_parallel
         self.schema = spark.createDataFrame([], f"key string, result {model.result_type}").schema
         # A dry run must not take a real one's files.

@@ -17,7 +17,8 @@ from sparkhf.spark.udf.worker_errors import unwrap_worker_errors
 SaveResults = Callable[[DataFrame], None]
 
 # The first chunk shows how fast the model is. Later ones take about this long.
-FIRST_SLOT_ROWS, CHUNK_SECONDS = 256, 240
+FIRST_SLOT_ROWS = 256
+CHUNK_SECONDS = 240
 # Enough that few slots wait at a chunk's end.
 CHUNK_WAVES = 8
 DIGITS = 12
@@ -34,7 +35,9 @@ class UdfScoring:
     launch = None
 
     def __init__(self, spark: SparkSession, model: CheckedModel, checkpoint_rows: int | None) -> None:
-        self.spark, self.model, self.checkpoint_rows = spark, model, checkpoint_rows
+        self.spark = spark
+        self.model = model
+        self.checkpoint_rows = checkpoint_rows
 
     @property
     def parallel_scorers(self) -> int:
@@ -45,12 +48,14 @@ class UdfScoring:
 
     def score(self, work: DataFrame, rows: int, keep: SaveResults) -> WorkerMetrics:
         """`work` has a key and then the texts. `keep` stores each chunk's keys and results."""
-        counter, shipped = metrics_accumulator(self.spark), self.model.deploy(self.spark)
+        counter = metrics_accumulator(self.spark)
+        shipped = self.model.deploy(self.spark)
         shipped.check_on_executor(self.spark, counter)
         result = shipped.udf(deterministic=False, worker_metrics=counter, extra_columns=shipped.task.samples)(
             *map(sql.col, work.columns[1:])
         )
-        done, size = 0, self.checkpoint_rows or FIRST_SLOT_ROWS * self.parallel_scorers
+        done = 0
+        size = self.checkpoint_rows or FIRST_SLOT_ROWS * self.parallel_scorers
         with progress("Scoring", rows, lambda: counter.value.counts["rows"]), unwrap_worker_errors():
             while done < rows:
                 started = time.monotonic()

@@ -8,7 +8,8 @@ from pyspark.sql import functions as sql
 from sparkhf.engine.worker_metrics import WorkerMetrics
 
 # Unless "max_error_rate" is given, new inputs may fail at this rate, and this many may at any rate.
-DEFAULT_ERROR_RATE, SPARED_ERRORS = 0.05, 20
+DEFAULT_ERROR_RATE = 0.05
+SPARED_ERRORS = 20
 EXAMPLE_LENGTH = 100
 
 

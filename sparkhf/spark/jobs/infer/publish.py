@@ -33,7 +33,9 @@ class Published:
 
 class Publisher:
     def __init__(self, output: Output, layout: OutputLayout, record: dict[str, Any]) -> None:
-        self.output, self.layout, self.record = output, layout, {**record, "run": uuid.uuid4().hex}
+        self.output = output
+        self.layout = layout
+        self.record = {**record, "run": uuid.uuid4().hex}
         self.before = output.last_write()
         self.done = False
 
@@ -72,7 +74,8 @@ class Publisher:
         # Delta adds a column to the table only if the source has one of that name.
         added = [sql.col("row")[column].alias(column) for column in self.layout.carried if column not in stored.columns]
         source = changes.select(sql.struct("*").alias(name), *added)
-        deletes, inserts = change["action"] == "delete", change["action"] == "insert"
+        deletes = change["action"] == "delete"
+        inserts = change["action"] == "insert"
         matches = same & (change["action"] != "insert")
         with self.output.writing(), self._own_session() as spark:
             if is_remote(spark) and hasattr(source, "mergeInto"):

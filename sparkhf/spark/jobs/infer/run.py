@@ -37,7 +37,9 @@ class ScoringRun:
     def __init__(
         self, source: Input, job: InferSettings, model: CheckedModel, scoring: UdfScoring | RankScoring
     ) -> None:
-        self.source, self.job, self.scoring = source, job, scoring
+        self.source = source
+        self.job = job
+        self.scoring = scoring
         self.output = Output(source.rows.sparkSession, job.output)
         self.output.check(source, job.overwrite)
         self.layout = OutputLayout(source, job, model)
@@ -54,7 +56,8 @@ class ScoringRun:
             self.merges = not losses and self.layout.fits(self.stored.schema)
 
     def _record(self, model: CheckedModel) -> dict[str, Any]:
-        source, job = self.source, self.job
+        source = self.source
+        job = self.job
         shape = [model.spec.fingerprint, self.layout.schema.simpleString(), job.model_dump_json(include=SHAPING)]
         return {
             "model": model.resolved.name,
@@ -81,10 +84,14 @@ class ScoringRun:
         return self.outcome
 
     def _work(self) -> None:
-        job, layout, outcome = self.job, self.layout, self.outcome
+        job = self.job
+        layout = self.layout
+        outcome = self.outcome
         stored = self._stored_results()
         found = self.finder.find(self.stored if self.merges else None, self._last_input_version())
-        changes, actions, outcome.read = found.changes, found.actions, found.read
+        changes = found.changes
+        actions = found.actions
+        outcome.read = found.read
         if self.stored is not None and self.merges and job.narrows and "embedding" in layout.fields:
             guards.check_one_embedding_model(self.output.name, self.stored, changes, layout)
         left = self.staging.open(changes_nothing=job.dry_run)
@@ -111,13 +118,18 @@ class ScoringRun:
             outcome.rows = self.finder.rows().count()
             return
         if published:
-            outcome.version, outcome.written, outcome.deleted = published.version, published.written, published.deleted
+            outcome.version = published.version
+            outcome.written = published.written
+            outcome.deleted = published.deleted
             outcome.warnings += self.output.ownership.edit_warnings()
         self._report(left, whole=bool(published) and not job.narrows)
 
     def _stored_results(self) -> DataFrame | None:
         """The output's keys and results, once it is settled that this model may write there."""
-        job, layout, stored, name = self.job, self.layout, self.stored, self.output.name
+        job = self.job
+        layout = self.layout
+        stored = self.stored
+        name = self.output.name
         if stored is None or not self.output.is_ours():
             return None
         found = layout.stored_result(stored.schema)
@@ -137,7 +149,8 @@ class ScoringRun:
 
     def _last_input_version(self) -> int | None:
         """Returns the input's version that the output stands for, if a run like this one last wrote the output."""
-        last, own = (self.publisher.before and self.publisher.before.record) or {}, self.publisher.record
+        last = (self.publisher.before and self.publisher.before.record) or {}
+        own = self.publisher.record
         table = self.source.table
         if table is None or last.get("input_id") != own["input_id"]:
             return None
@@ -152,7 +165,8 @@ class ScoringRun:
         return commit.version if commit and commit.timestamp == last.get("input_timestamp") else None
 
     def _estimate(self, work: Work) -> None:
-        parallel_scorers, outcome = self.scoring.parallel_scorers, self.outcome
+        parallel_scorers = self.scoring.parallel_scorers
+        outcome = self.outcome
         outcome.estimated_seconds = 0
         if size := min(work.to_score, SAMPLE_LANE_ROWS * parallel_scorers):
             sample = hash_range(work.todo(), 0, size / work.to_score)
@@ -201,7 +215,8 @@ class ScoringRun:
 
     def _report(self, left: DataFrame | None, whole: bool) -> None:
         """Surveys the run's rows in the output, and removes the staging table unless it holds another run's work."""
-        layout, outcome = self.layout, self.outcome
+        layout = self.layout
+        outcome = self.outcome
         rows = self.output.load(versionAsOf=outcome.version)
         key, result = layout.own_result(rows.schema)
         if left is not None or self.staging.appended:

@@ -17,7 +17,9 @@ SUFFIX = "_sparkhf_staging"
 
 class Staging:
     def __init__(self, output: Table, result_type: str) -> None:
-        self.spark, self.name, self.appended = output.spark, output.beside(SUFFIX), False
+        self.spark = output.spark
+        self.name = output.beside(SUFFIX)
+        self.appended = False
         # A column for each type of result, so that a run of another task loses no other's work.
         self.column = f"result_{hashlib.sha256(result_type.encode()).hexdigest()[:8]}"
 

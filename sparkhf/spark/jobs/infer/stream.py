@@ -20,7 +20,9 @@ INTERVAL = f"{SECONDS_BETWEEN_LOOKS} seconds"
 
 def follow_table(source: Input, run: Callable[[Input], None], for_ever: bool) -> None:
     """Returns when the query is stopped or, unless `for_ever`, when the output has caught up."""
-    spark, name, done = source.rows.sparkSession, source.reference or "", source
+    spark = source.rows.sparkSession
+    name = source.reference or ""
+    done = source
     failures: list[Exception] = []
 
     def catch_up(batch: DataFrame | None = None, number: int = 0) -> None:
@@ -42,7 +44,8 @@ def follow_table(source: Input, run: Callable[[Input], None], for_ever: bool) ->
                 return
             time.sleep(SECONDS_BETWEEN_LOOKS)
         while True:
-            start, table = done.version, done.table
+            start = done.version
+            table = done.table
             assert table
             reader = spark.readStream.format("delta").options(startingVersion=start, skipChangeCommits=True)
             reader = reader.option("maxFilesPerTrigger", 2**31 - 1)

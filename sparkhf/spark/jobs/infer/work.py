@@ -30,7 +30,9 @@ class Work:
 
     def results(self, stored: DataFrame | None, staged: DataFrame | None) -> DataFrame:
         """One key and result for each hash: no error if there is such a one, and a stored one before a new one."""
-        layout, key, failed = self.layout, sql.col("key"), sql.col("result.error").isNotNull()
+        layout = self.layout
+        key = sql.col("key")
+        failed = sql.col("result.error").isNotNull()
         found = self.inputs.sparkSession.createDataFrame([], f"key string, result {layout.result_type}, rank int")
         if stored is not None and self.stored:
             rank = (~layout.is_own(key)).cast("int")
@@ -51,7 +53,8 @@ def find_work(
     layout: OutputLayout, changes: DataFrame, stored: DataFrame | None, staged: DataFrame | None
 ) -> Iterator[Work]:
     """`stored` and `staged` have key and result. The inputs are held on the executors while the block runs."""
-    key, sound = sql.col("key"), sql.col("result.error").isNull()
+    key = sql.col("key")
+    sound = sql.col("result.error").isNull()
     hashes = changes.where("hash IS NOT NULL")
     # One shuffle gathers each input's text and all that is known of it.
     facts = hashes.select("hash", sql.struct(*layout.texts).alias("texts"), sql.lit("wanted").alias("fact"))

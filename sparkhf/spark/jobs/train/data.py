@@ -39,7 +39,8 @@ class TrainingData:
 
     def objective(self, job: TrainSettings, config: Any, task: type[Task] | Task) -> Objective:
         """`config` is the starting model's. If it has these labels already, they keep their places in its head."""
-        labels, counts = self.training.labels, self.training.counts()
+        labels = self.training.labels
+        counts = self.training.counts()
         if isinstance(task, TextGeneration):
             check_metric(job.metric, labels.problem, [])
             self._check_spelling(task)
@@ -51,7 +52,8 @@ class TrainingData:
             raise UsageError(" ".join([f"All training rows have the one label {quote_names(counts)}.", *self.warnings]))
         if not labels.names:
             raise UsageError(f'Column "{job.label}" holds only empty arrays, or no entity.')
-        names, tagged = labels.names, labels.problem == "entities"
+        names = labels.names
+        tagged = labels.problem == "entities"
         if tagged:
             names = [OUTSIDE, *(f"{place}-{name}" for name in names for place in "BI")]
         folded = {name.casefold(): name for name in names}
@@ -117,10 +119,8 @@ class Tables:
                         f"The validation rows have the labels {quote_names(unseen)}, which no training row has. Those have "
                         f"{quote_names(labels.names)}."
                     )
-            (rows, mark), (validation_rows, validation_mark) = (
-                count_and_fingerprint(training),
-                count_and_fingerprint(validation),
-            )
+            (rows, mark) = count_and_fingerprint(training)
+            (validation_rows, validation_mark) = count_and_fingerprint(validation)
             if not (rows and validation_rows):
                 raise UsageError(
                     f"Holding rows out leaves {rows:,} rows to train on and {validation_rows:,}"

@@ -25,7 +25,8 @@ def train(model: Any = None, **settings: Any) -> TrainSummary:
             parse_settings(TrainSettings, settings if model is None else {"model": model, **settings}), stack
         )
         spec = job.shard(job.loop())
-        run_logger, resumed_from = job.open_logbook(), spec.run.state().step
+        run_logger = job.open_logbook()
+        resumed_from = spec.run.state().step
         run_logger.log_settings(job.described(spec.settings))
         _fit(job, spec, run_logger)
         return job.finish(spec, run_logger, resumed_from)
@@ -33,7 +34,10 @@ def train(model: Any = None, **settings: Any) -> TrainSummary:
 
 def _fit(job: TrainingJob, spec: TrainingSpec, run_logger: RunLogger) -> None:
     """Runs the ranks, and meanwhile passes their news on to the user and to MLflow."""
-    seen, settings, data, launch = spec.run.state(), spec.settings, job.data, job.launch
+    seen = spec.run.state()
+    settings = spec.settings
+    data = job.data
+    launch = job.launch
 
     def follow() -> int:
         nonlocal seen

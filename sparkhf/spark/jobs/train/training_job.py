@@ -70,7 +70,8 @@ class TrainingJob:
 
     def __init__(self, job: TrainSettings, stack: ExitStack) -> None:
         """Checks all that can be checked before a row is read."""
-        self.started, self.stack = time.monotonic(), stack
+        self.started = time.monotonic()
+        self.stack = stack
         kind = trainable_task(job.task) if job.task else None
         self.deepspeed = None if job.deepspeed is None else deepspeed_config.read_config(job.deepspeed)
         if job.promote is not None:
@@ -81,20 +82,23 @@ class TrainingJob:
         self.resolved = stack.enter_context(resolve_model(job))
         self.parts = parts = ModelParts(self.resolved.folder, job.trust_remote_code)
         kind = kind or task_to_train(parts)
-        self.task, self.taught = kind.name, _taught(kind, parts, job)
+        self.task = kind.name
+        self.taught = _taught(kind, parts, job)
         self.tables = Tables(spark, job, self.taught)
         self.settings = job = self.tables.job
         self.max_length = _max_length(parts, kind, job.max_length or self.resolved.defaults.get("max_length"))
         if kind.columns.medium != "text":
             limit_arrow_batches(spark)
         self.experiment_id = find_experiment(job.experiment)
-        most_useful, has_deepspeed = job.batch_size // LEAST_WORKER_ROWS, self.deepspeed is not None
+        most_useful = job.batch_size // LEAST_WORKER_ROWS
+        has_deepspeed = self.deepspeed is not None
         self.launch: Launch = plan_launch(spark, job.launcher, job.workers, most_useful, has_deepspeed, job.interfaces)
         self.warnings: list[str] = []
 
     def loop(self, changes: Mapping[str, Any] | None = None) -> LoopSettings:
         """The settings that the ranks get, with those of a trial."""
-        job, workers = self.settings, self.launch.workers
+        job = self.settings
+        workers = self.launch.workers
         given = job.model_dump(include=job.model_fields_set & set(LoopSettings.model_fields))
         loop = LoopSettings(**{**given, **(changes or {})})
         if self.deepspeed is not None:
@@ -120,7 +124,9 @@ class TrainingJob:
 
     def shard(self, loop: LoopSettings, *more_facts: Any) -> TrainingSpec:
         """Takes over the folder of the run that has these rows, settings and facts."""
-        job, stack, deepspeed = self.settings, self.stack, self.deepspeed
+        job = self.settings
+        stack = self.stack
+        deepspeed = self.deepspeed
         work_dir = stack.enter_context(shared_folder(self.spark, job.work_dir))
         self.data = data = stack.enter_context(self.tables.read())
         objective = data.objective(job, self.parts.config, self.taught)
@@ -157,7 +163,9 @@ class TrainingJob:
 
     def finish(self, spec: TrainingSpec, run_logger: RunLogger, resumed_from: int) -> TrainSummary:
         """Measures, logs, registers and promotes the model of the recipe's best epoch."""
-        data, state, objective = self.data, spec.run.state(), spec.objective
+        data = self.data
+        state = spec.run.state()
+        objective = spec.objective
         spec.model.complete(best := spec.run.path / str(state.best))
         how: Any = {"precision": "int8", "device": "cpu"} if spec.settings.qat else {}
         scoring = ModelSettings(model=best, task=self.task, trust_remote_code=self.settings.trust_remote_code, **how)
@@ -168,7 +176,8 @@ class TrainingJob:
         measured = measure(data.validation, shipped)
         run_logger.log_result(measured.metrics, measured.confusion, state.best_epoch * spec.epoch_steps)
         model_uri = run_logger.log_model(best, spec.model, self._record())
-        version, promotion = None, None
+        version = None
+        promotion = None
         if self.registered:
             version = self.registered.add_version(model_uri)
             model_uri = self.registered.uri(version)
@@ -215,7 +224,8 @@ class TrainingJob:
         job = self.settings
         if job.promote is None:
             return None
-        uri, holder = registered.uri(version), registered.version_with_alias(job.promote)
+        uri = registered.uri(version)
+        holder = registered.version_with_alias(job.promote)
         promotion = Promotion(False, job.promote, uri, version, holder, job.metric, metrics[job.metric])
         try:
             return challenge(registered, promotion, self.data.validation, model, job)
