@@ -6,7 +6,7 @@ RUN := env -u SPARK_HOME PATH="$(CURDIR)/$(BIN):$$PATH"
 PYTEST := pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: test test-distributed test-all test-real-models test-platforms test-long test-oldest
-.PHONY: quick lint benchmark pins setup horovod
+.PHONY: quick lint api benchmark pins setup horovod
 
 test: setup
 	$(RUN) $(PYTEST) -m "not long" tests/e2e tests/spark tests/golden tests/gpu tests/unit
@@ -41,6 +41,10 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Writes the public signatures and the docs' tables of settings again, after a change to a setting.
+api: setup
+	$(BIN)/python scripts/write_api.py
 
 benchmark:
 	scripts/setup.sh benchmark

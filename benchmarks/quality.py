@@ -75,10 +75,11 @@ def qat(spark, options):
                 def scores(rounds, runs=runs, metric=metric):
                     with runs.trained(qat=rounds) as run:
                         state = run.state()
-                        job = runs.job
                         runs.spec.model.complete(folder := run.path / state.best)
-                        model = deploy_model(spark, ModelSettings(model=folder, task=job.task, precision="int8"), {})
-                        in_int8 = measure(job.data.validation, model).metrics[metric]
+                        model = deploy_model(
+                            spark, ModelSettings(model=folder, task=runs.setup.task.name, precision="int8"), {}
+                        )
+                        in_int8 = measure(runs.data.validation, model).metrics[metric]
                         return state.epochs[state.best_epoch - 1][metric], in_int8, state.rows_per_second
 
                 (exact, after, speed), (validated, aware, own_speed) = side_by_side(scores, (False, True), 2)

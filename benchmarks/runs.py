@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,8 @@ from benchmarks import DATA
 from sparkhf.models.mlflow.connection import import_mlflow
 from sparkhf.settings.base import parse_settings
 from sparkhf.settings.training import TrainSettings
-from sparkhf.spark.jobs.train.training_job import TrainingJob
+from sparkhf.spark.jobs.train.launch import loop_settings, shard
+from sparkhf.spark.jobs.train.setup import set_up
 from sparkhf.spark.launchers import Launch
 from sparkhf.training.checkpoints import RunFolder
 from sparkhf.training.deepspeed_config import read_config
@@ -44,9 +45,10 @@ def table(spark, frame):
 
 
 class Runs:
-    def __init__(self, job, spec):
-        self.job = job
-        self.spec = spec
+    def __init__(self, setup, sharded_run):
+        self.setup = setup
+        self.data = sharded_run.data
+        self.spec = sharded_run.spec
 
     @contextmanager
     def trained(self, launcher="single", workers=1, threads=1, deepspeed=None, **changes):
@@ -54,9 +56,9 @@ class Runs:
         path = Path(tempfile.mkdtemp(dir=self.spec.run.attempt))
         (run := RunFolder(path, path / "attempt")).attempt.mkdir()
         config = deepspeed and read_config(deepspeed)
-        spec = replace(self.spec, run=run, settings=self.job.loop(changes), deepspeed=config)
+        spec = replace(self.spec, run=run, settings=loop_settings(self.setup, changes), deepspeed=config)
         try:
-            Launch(launcher, workers, threads).run(self.job.spark, partial(train_on_rank, spec), run.attempt)
+            Launch(launcher, workers, threads).run(self.setup.spark, partial(train_on_rank, spec), run.attempt)
             yield run
         finally:
             shutil.rmtree(path)
@@ -68,9 +70,8 @@ class Runs:
 
 @contextmanager
 def sharded(**settings):
-    with ExitStack() as stack:
-        job = TrainingJob(parse_settings(TrainSettings, settings), stack)
-        yield Runs(job, job.shard(job.loop()))
+    with set_up(parse_settings(TrainSettings, settings)) as setup, shard(setup, loop_settings(setup)) as sharded_run:
+        yield Runs(setup, sharded_run)
 
 
 def side_by_side(function, arguments, at_once):

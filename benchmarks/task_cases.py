@@ -12,8 +12,9 @@ import pandas as pd
 
 from benchmarks import DATA
 from sparkhf.tasks.inputs.tags import entity_spans
+from sparkhf.tasks.objectives.answers import Answers
+from sparkhf.tasks.objectives.entities import Entities
 from sparkhf.tasks.objectives.metrics import entity_metrics
-from sparkhf.tasks.objectives.spans import Answers, Entities
 
 MOODS = ["negative", "positive"]
 CANDIDATES = 4
@@ -76,7 +77,7 @@ def tagged():
 
 
 def entity_f1(results, labels):
-    return entity_metrics(sum(map(Entities([]).compare, results, labels), Counter()), [])["f1"]
+    return entity_metrics(sum(map(Entities([]).row_outcomes, results, labels), Counter()), [])["f1"]
 
 
 def questions():
@@ -86,7 +87,7 @@ def questions():
 
 
 def answer_f1(results, labels):
-    return sum(map(Answers().compare, results, labels), Counter())["f1"] / len(results)
+    return sum(map(Answers().row_outcomes, results, labels), Counter())["f1"] / len(results)
 
 
 def reviews():

@@ -1,4 +1,8 @@
-"""Run and fine-tune Hugging Face models on Spark tables."""
+"""Run and fine-tune Hugging Face models on Spark tables.
+
+`predict_udf` adds a model's answers to a DataFrame, and `score_table` keeps them up to date in a Delta table.
+`prepare`, `train`, `tune`, `evaluate` and `promote` lead from labelled rows to a model in MLflow's registry.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -6,20 +10,35 @@ from typing import TYPE_CHECKING, Any
 from sparkhf.errors import RunStopped, UsageError
 
 if TYPE_CHECKING:
+    from sparkhf.spark.api.evaluate import evaluate
+    from sparkhf.spark.api.predict_udf import predict_udf
+    from sparkhf.spark.api.prepare import prepare
+    from sparkhf.spark.api.promote import promote
+    from sparkhf.spark.api.score_table import score_table
+    from sparkhf.spark.api.train import train
+    from sparkhf.spark.api.tune import tune
     from sparkhf.spark.cluster.session import spark_session
-    from sparkhf.spark.jobs.evaluate import evaluate
-    from sparkhf.spark.jobs.infer.job import score_table
-    from sparkhf.spark.jobs.prepare.job import prepare
-    from sparkhf.spark.jobs.promote import promote
-    from sparkhf.spark.jobs.train.job import train
-    from sparkhf.spark.jobs.tune import tune
+    from sparkhf.spark.jobs.evaluate import EvaluateSummary
+    from sparkhf.spark.jobs.infer.outcome import ErrorCause
+    from sparkhf.spark.jobs.infer.summary import ScoreSummary
+    from sparkhf.spark.jobs.prepare.job import PrepareSummary
+    from sparkhf.spark.jobs.promote import Promotion
+    from sparkhf.spark.jobs.train.summary import TrainSummary
+    from sparkhf.spark.jobs.tune import TrialSummary, TuneSummary
     from sparkhf.spark.ml import Estimator, Transformer
-    from sparkhf.spark.udf.predict import predict_udf
 
 __all__ = [
+    "ErrorCause",
     "Estimator",
+    "EvaluateSummary",
+    "PrepareSummary",
+    "Promotion",
     "RunStopped",
+    "ScoreSummary",
+    "TrainSummary",
     "Transformer",
+    "TrialSummary",
+    "TuneSummary",
     "UsageError",
     "evaluate",
     "predict_udf",
@@ -31,22 +50,34 @@ __all__ = [
     "tune",
 ]
 
-# Imported on first use, so that `import sparkhf` loads neither torch nor Spark.
-_HOMES = {
-    "Estimator": "spark.ml",
-    "Transformer": "spark.ml",
-    "predict_udf": "spark.udf.predict",
-    "score_table": "spark.jobs.infer.job",
-    "spark_session": "spark.cluster.session",
-    **{job: f"spark.jobs.{job}" for job in ("tune", "evaluate", "promote")},
-    **{job: f"spark.jobs.{job}.job" for job in ("prepare", "train")},
+# The module of each name, in sparkhf.spark. It is imported on first use, so that `import sparkhf` loads neither torch
+# nor Spark.
+_MODULES = {
+    "ErrorCause": "jobs.infer.outcome",
+    "Estimator": "ml",
+    "EvaluateSummary": "jobs.evaluate",
+    "PrepareSummary": "jobs.prepare.job",
+    "Promotion": "jobs.promote",
+    "ScoreSummary": "jobs.infer.summary",
+    "TrainSummary": "jobs.train.summary",
+    "Transformer": "ml",
+    "TrialSummary": "jobs.tune",
+    "TuneSummary": "jobs.tune",
+    "evaluate": "api.evaluate",
+    "predict_udf": "api.predict_udf",
+    "prepare": "api.prepare",
+    "promote": "api.promote",
+    "score_table": "api.score_table",
+    "spark_session": "cluster.session",
+    "train": "api.train",
+    "tune": "api.tune",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'sparkhf' has no attribute {name!r}")
-    return getattr(import_module(f"sparkhf.{_HOMES[name]}"), name)
+    return getattr(import_module(f"sparkhf.spark.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -38,14 +38,14 @@ TRAINED = "--model models:/spam@champion"
 TO_TRAIN = "--model distilbert/distilbert-base-uncased --input ./mail/train"
 JOBS = {
     "infer": Job(
-        InferSettings, "infer.job", "score_table", f"{TRAINED} --input ./inbox --output ./scored", TASK_OPTIONS
+        InferSettings, "api.score_table", "score_table", f"{TRAINED} --input ./inbox --output ./scored", TASK_OPTIONS
     ),
-    "prepare": Job(PrepareSettings, "prepare.job", "prepare", "--input mail.csv --output ./mail"),
-    "train": Job(TrainSettings, "train.job", "train", f"{TO_TRAIN} --register spam --promote champion"),
-    "tune": Job(TuneSettings, "tune", "tune", f'{TO_TRAIN} --search "{{learning_rate: [2e-5, 5e-5]}}"'),
-    "evaluate": Job(EvaluateSettings, "evaluate", "evaluate", f"{TRAINED} --input ./mail/validation"),
-    "promote": Job(PromoteSettings, "promote", "promote", "--model spam --alias champion"),
-    "doctor": Job(DoctorSettings, "doctor", "doctor", ""),
+    "prepare": Job(PrepareSettings, "api.prepare", "prepare", "--input mail.csv --output ./mail"),
+    "train": Job(TrainSettings, "api.train", "train", f"{TO_TRAIN} --register spam --promote champion"),
+    "tune": Job(TuneSettings, "api.tune", "tune", f'{TO_TRAIN} --search "{{learning_rate: [2e-5, 5e-5]}}"'),
+    "evaluate": Job(EvaluateSettings, "api.evaluate", "evaluate", f"{TRAINED} --input ./mail/validation"),
+    "promote": Job(PromoteSettings, "api.promote", "promote", "--model spam --alias champion"),
+    "doctor": Job(DoctorSettings, "jobs.doctor", "doctor", ""),
 }
 
 
@@ -59,7 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     gc.set_threshold(50_000)  # at Python's 700, looking for garbage is a third of the time that imports take
     try:
         job, settings = _parse(sys.argv[1:] if arguments is None else arguments)
-        summary = getattr(import_module(f"sparkhf.spark.jobs.{job.module}"), job.function)(**settings)
+        summary = getattr(import_module(f"sparkhf.spark.{job.module}"), job.function)(**settings)
     except (UsageError, RunStopped) as error:
         print(f"sparkhf: {error}", file=sys.stderr)
         sys.exit(3 if isinstance(error, RunStopped) else 2)

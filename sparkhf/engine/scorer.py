@@ -24,7 +24,7 @@ from sparkhf.engine.worker_metrics import WorkerMetrics
 from sparkhf.errors import RowError, UsageError
 from sparkhf.tasks.base import Prepared, Result
 from sparkhf.tasks.builtin.any_pipeline import AnyPipeline
-from sparkhf.tasks.objectives.generation import Likelihood
+from sparkhf.tasks.generation.likelihood import Likelihood
 
 Cells = tuple[str | bytes | None, ...]
 

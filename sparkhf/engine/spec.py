@@ -7,8 +7,8 @@ from typing import Any
 from sparkhf.engine.fingerprints import fingerprints
 from sparkhf.tasks import task_named
 from sparkhf.tasks.base import Task
-from sparkhf.tasks.builtin.text_generation import TextGeneration
-from sparkhf.tasks.objectives.generation import Likelihood
+from sparkhf.tasks.generation.likelihood import Likelihood
+from sparkhf.tasks.generation.task import GenerationTask
 from sparkhf.tasks.parts import ModelParts
 
 
@@ -40,4 +40,4 @@ class ModelSpec:
         parts = ModelParts(folder, self.trust_remote_code)
         task = task_named(self.task)
         opened = task(parts, task.Options(**self.options), self.max_length)
-        return parts, Likelihood(opened) if self.likelihood and isinstance(opened, TextGeneration) else opened
+        return parts, Likelihood(opened) if self.likelihood and isinstance(opened, GenerationTask) else opened

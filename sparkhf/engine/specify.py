@@ -11,7 +11,7 @@ from sparkhf.settings.model import ModelSettings
 from sparkhf.tasks import task_named, task_of
 from sparkhf.tasks.base import Task
 from sparkhf.tasks.builtin.any_pipeline import AnyPipeline
-from sparkhf.tasks.builtin.text_generation import TextGeneration
+from sparkhf.tasks.generation.task import GenerationTask
 from sparkhf.tasks.options import check_options
 from sparkhf.tasks.parts import ModelParts
 
@@ -47,7 +47,7 @@ def _check_backend(settings: ModelSettings, task: Task, parts: ModelParts) -> No
             raise UsageError('A pipeline that runs as it is takes no "backend" and no "precision".')
     elif settings.needs_deepspeed and task.columns.medium != "text":
         raise UsageError(f'The backend "deepspeed" runs models for text, and not {task.name}.')
-    elif isinstance(task, TextGeneration):
+    elif isinstance(task, GenerationTask):
         from sparkhf.engine.generation.plan import check_backend
 
         check_backend(settings.backend, task, parts.config)

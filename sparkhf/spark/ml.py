@@ -1,9 +1,12 @@
-"""Scoring and training as stages of a pyspark.ml.Pipeline. A saved stage names this module and its class."""
+"""Scoring and training as stages of a pyspark.ml.Pipeline. A saved stage names this module and its class.
+
+`make api` writes the constructors' parameters and their descriptions from the settings.
+"""
 
 import json
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from pyspark import ml
 from pyspark.ml.param import Param, TypeConverters
@@ -12,6 +15,7 @@ from pyspark.ml.util import DefaultParamsReadable, DefaultParamsWritable
 from pyspark.sql import DataFrame
 
 from sparkhf.errors import UsageError
+from sparkhf.spark.api.declaring import Arguments, Names, PathLike, SchemaLike, TableLike, implemented_by
 from sparkhf.spark.cluster import compat
 from sparkhf.spark.io.columns import check_name_is_free, find_column, in_backticks
 from sparkhf.spark.io.tables import Input
@@ -20,13 +24,14 @@ FORMAT_VERSION = 1
 Stage = TypeVar("Stage", bound="_Stage")
 
 
-def _as_reference(model: Any) -> str:
+def _to_model_name(model: Any) -> str:
     if not isinstance(model, str | os.PathLike):
         raise UsageError("A stage is saved by its model's name. Give a hub id, a folder or an MLflow URI.")
     return os.fspath(model)
 
 
-def _as_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _to_saved_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings as plain JSON values, which is how Spark saves a stage's parameters."""
     if "token" in settings:
         raise UsageError('A stage would save its "token". Set HF_TOKEN on the driver instead.')
     try:
@@ -38,21 +43,29 @@ def _as_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class _Stage(HasInputCols, HasOutputCol, DefaultParamsReadable, DefaultParamsWritable):
-    model: Param = Param(compat.param_placeholder(), "model", "a hub id, a folder or an MLflow URI", _as_reference)
-    settings: Param = Param(compat.param_placeholder(), "settings", "sparkhf's other settings", _as_settings)
+    """The parameters that both stages save: the columns, the model's name, and all other settings in one mapping."""
+
+    model: Param = Param(compat.param_placeholder(), "model", "a hub id, a folder or an MLflow URI", _to_model_name)
+    settings: Param = Param(compat.param_placeholder(), "settings", "sparkhf's other settings", _to_saved_settings)
     format: Param = Param(compat.param_placeholder(), "format", "of the saved stage", TypeConverters.toInt)
 
-    def _start(self, model: Any, columns: str | Sequence[str], output: str, settings: Mapping[str, Any]) -> None:
-        for name in settings:
+    def _initialize(
+        self, model: Any = None, inputCols: Names = "text", outputCol: str = "prediction", **given: Any
+    ) -> None:
+        """The code of both stages' constructors."""
+        super().__init__()
+        if self.hasParam("labelCol"):
+            compat.set_params(self, labelCol=given.pop("labelCol", "label"))
+        for name in given:
             if name.endswith(("Col", "Cols")):
-                own = (param.name for param in self.params if "Col" in param.name)
-                raise UsageError(f'A stage has no "{name}". Its columns are named by {", ".join(own)}.')
-        given = dict(settings)
+                column_params = [param.name for param in self.params if "Col" in param.name]
+                raise UsageError(f'A stage has no "{name}". Its columns are named by {", ".join(column_params)}.')
         compat.set_param_defaults(self, outputCol="prediction")
-        self.setInputCols(columns).setOutputCol(output)
-        compat.set_params(self, settings=_as_settings({**given.pop("settings", {}), **given}), format=FORMAT_VERSION)
-        if model is not None:  # Spark makes a stage with no arguments, and then loads them
-            compat.set_params(self, model=_as_reference(model))
+        self.setInputCols(inputCols).setOutputCol(outputCol)
+        settings = {**given.pop("settings", {}), **given}
+        compat.set_params(self, settings=_to_saved_settings(settings), format=FORMAT_VERSION)
+        if model is not None:  # To load a stage, Spark makes one with no arguments and then sets its parameters.
+            compat.set_params(self, model=_to_model_name(model))
 
     def setInputCols(self: Stage, value: str | Sequence[str]) -> Stage:
         return compat.set_params(self, inputCols=[value] if isinstance(value, str) else list(value))
@@ -60,9 +73,11 @@ class _Stage(HasInputCols, HasOutputCol, DefaultParamsReadable, DefaultParamsWri
     def setOutputCol(self: Stage, value: str) -> Stage:
         return compat.set_params(self, outputCol=value)
 
-    def _arguments(self, dataset: DataFrame) -> dict[str, Any]:
-        if (found := self.getOrDefault(self.format)) > FORMAT_VERSION:
-            raise UsageError(f"The stage has format {found}, from a newer sparkhf. Upgrade this one.")
+    def _checked_settings(self, dataset: DataFrame) -> dict[str, Any]:
+        """Returns the stage's settings and model, once it is clear that the stage can run on this DataFrame."""
+        saved_format = self.getOrDefault(self.format)
+        if saved_format > FORMAT_VERSION:
+            raise UsageError(f"The stage has format {saved_format}, from a newer sparkhf. Upgrade this one.")
         if not self.isSet(self.model):
             raise UsageError('The setting "model" is required.')
         check_name_is_free(Input(dataset, "the DataFrame"), self.getOutputCol(), '"outputCol"')
@@ -70,18 +85,95 @@ class _Stage(HasInputCols, HasOutputCol, DefaultParamsReadable, DefaultParamsWri
 
 
 class Transformer(_Stage, ml.Model):
-    """Adds the column of `predict_udf(model, **settings)`."""
+    """A Spark ML stage that adds the column of `predict_udf`."""
 
+    @implemented_by(_Stage._initialize)  # noqa: SLF001
     def __init__(
         self,
-        model: Any = None,
+        model: PathLike | None = None,
         *,
-        inputCols: str | Sequence[str] = "text",
+        inputCols: Names = "text",
         outputCol: str = "prediction",
-        **settings: Any,
+        task: str | None = None,
+        revision: str | None = None,
+        tokenizer: Any = None,
+        trust_remote_code: bool = False,
+        max_length: int | None = None,
+        precision: Literal["exact", "fast", "fp32", "bf16", "fp16", "int8"] = "exact",
+        backend: Literal["auto", "packed", "padded", "deepspeed", "ctranslate2"] = "auto",
+        device: Literal["auto", "cpu", "cuda"] = "auto",
+        kernel_inject: bool | None = None,
+        work_dir: PathLike | None = None,
+        on_error: Literal["record", "fail"] = "record",
+        deterministic: bool = True,
+        schema: SchemaLike | None = None,
+        arguments: Arguments | None = None,
+        generation: Arguments | None = None,
+        num_generations: int | None = None,
+        seed: int | None = None,
+        prefix: str | None = None,
+        template: str | None = None,
+        system: str | None = None,
+        chat: bool | None = None,
+        choices: Names | None = None,
+        top_k: int | None = None,
+        long_text: Literal["truncate", "window"] | None = None,
+        pooling: Literal["mean", "cls", "max", "lasttoken", "weightedmean", "mean_sqrt_len_tokens"] | None = None,
+        normalize: bool | None = None,
+        language: str | None = None,
+        threshold: float | None = None,
+        allow_no_answer: bool | None = None,
+        max_answer_tokens: int | None = None,
+        aggregation: Literal["first", "average", "max", "simple", "none"] | None = None,
+        labels: Names | None = None,
+        multi_label: bool | None = None,
+        hypothesis_template: str | None = None,
     ) -> None:
-        super().__init__()
-        self._start(model, inputCols, outputCol, settings)
+        """Makes the stage. Its settings are checked when it first transforms a DataFrame.
+
+        Args:
+            model: A hub id, a model folder or an MLflow URI.
+            inputCols: The column to read, or two for pairs.
+            outputCol: The name of the result's column.
+            task: Such as text-classification or translation; by default read from the model.
+            revision: The branch, tag or commit of a hub model.
+            tokenizer: A hub id or folder to take the tokenizer from instead.
+            trust_remote_code: Run the Python code that comes with the model.
+            max_length: Tokens read of each row; by default the model's limit.
+            precision: Exact gives the plain model's answers, fast nearly so.
+            backend: Packed is sparkhf's own for common models, padded is transformers', and auto the quickest.
+            device: Auto takes a GPU where a task has one.
+            kernel_inject: True demands DeepSpeed's fused kernels, false forbids them; by default where they work.
+            work_dir: A folder that the driver and all executors share: for ranks, CSV files or Spark Connect.
+            on_error: What a row that cannot be scored does.
+            deterministic: False keeps Spark from running the model twice on a row.
+            schema: What the model must write, as JSON Schema or as in "name string, age int".
+            arguments: Keyword arguments for each call of a pipeline object.
+            generation: Arguments of transformers' generate, as in "{num_beams: 5}".
+            num_generations: How many texts for each prompt.
+            seed: Makes each row's samples the same in every run.
+            prefix: Text put before every input; by default the model's default prompt.
+            template: A prompt with columns in braces, as in "Put {text} into {language}.".
+            system: The system prompt of a chat model.
+            chat: Use the tokenizer's chat template; by default if it has one.
+            choices: The only texts that the model may give.
+            top_k: Keep only the best labels in `scores` (by default all), or candidates (5).
+            long_text: Cut text that is past max_length, or read all of it; by default window for entities and answers.
+            pooling: How token vectors become one; by default the model's own way, else mean.
+            normalize: Scale embeddings to unit length; by default as the model does.
+            language: What is spoken, as in "fr"; by default Whisper tells it from each recording.
+            threshold: The least score of a label in `labels`, or of an object; by default 0.5.
+            allow_no_answer: Give "" where the model finds no answer, as SQuAD 2 models can.
+            max_answer_tokens: The longest answer; by default 15.
+            aggregation: How tokens' tags become entities; by default first, which keeps words whole.
+            labels: The labels to choose from.
+            multi_label: Score each label on its own, so that a text can have several or none.
+            hypothesis_template: A sentence with {} for the label; by default "This example is {}.".
+
+        Example:
+            >>> stage = sparkhf.Transformer("models:/spam@champion", inputCols="body", precision="fast")
+            >>> stage.transform(mail).select("prediction.label")
+        """
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         from sparkhf.spark.io.cells import input_cells
@@ -91,36 +183,135 @@ class Transformer(_Stage, ml.Model):
         names = self.getInputCols()
         for name in names:
             find_column(source, name)
-        udf, task = udf_and_task(self._arguments(dataset))
+        udf, task = udf_and_task(self._checked_settings(dataset))
         result = udf(*(in_backticks(name) if name in dataset.columns else name for name in names))
-        input_cells(source, names, task.columns)  # refuses a wrong type here, and not from a worker
+        input_cells(source, names, task.columns)  # This refuses a column of the wrong type here, and not in a worker.
         return dataset.withColumn(self.getOutputCol(), result)
 
 
 class Estimator(_Stage, HasLabelCol, ml.Estimator):
-    """Runs `train(model, **settings)`, and gives a Transformer of the model that MLflow then holds."""
+    """A Spark ML stage whose `fit` runs `train`, and returns a Transformer of the model that MLflow then holds."""
 
+    @implemented_by(_Stage._initialize)  # noqa: SLF001
     def __init__(
         self,
-        model: Any = None,
+        model: PathLike | None = None,
         *,
-        inputCols: str | Sequence[str] = "text",
+        inputCols: Names = "text",
         labelCol: str = "label",
         outputCol: str = "prediction",
-        **settings: Any,
+        task: str | None = None,
+        revision: str | None = None,
+        tokenizer: Any = None,
+        trust_remote_code: bool = False,
+        max_length: int | None = None,
+        label_names: Names = (),
+        problem: Literal["classification", "multi-label", "regression"] | None = None,
+        minus_one: Literal["auto", "unlabelled", "label"] = "auto",
+        prefix: str | None = None,
+        template: str | None = None,
+        system: str | None = None,
+        chat: bool | None = None,
+        generation: Arguments | None = None,
+        epochs: int = 3,
+        batch_size: int = 16,
+        gradient_accumulation: int = 1,
+        learning_rate: float = 2e-05,
+        warmup_ratio: float = 0.1,
+        schedule: Literal["linear", "cosine", "constant"] = "linear",
+        weight_decay: float = 0.01,
+        max_grad_norm: float = 1.0,
+        class_weights: Mapping[Any, float] | str | None = None,
+        dropout: float | None = None,
+        lora: bool = False,
+        lora_rank: int = 16,
+        gcq: bool = False,
+        gcq_quantile: float = 0.99,
+        qat: bool = False,
+        precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto",
+        seed: int = 42,
+        metric: str = "loss",
+        patience: int | None = None,
+        validation: TableLike | None = None,
+        validation_fraction: float = 0.1,
+        group: Names = (),
+        workers: int | None = None,
+        launcher: Literal["auto", "horovod", "torch", "single"] = "auto",
+        deepspeed: PathLike | Mapping[str, Any] | None = None,
+        interfaces: Names = (),
+        work_dir: PathLike | None = None,
+        checkpoint_steps: int | None = None,
+        experiment: str | None = None,
+        register: str | None = None,
+        promote: str | None = None,
+        min_improvement: float = 0,
     ) -> None:
-        super().__init__()
-        self._start(model, inputCols, outputCol, settings)
-        self.setLabelCol(labelCol)
+        """Makes the stage. Its settings are checked when it is fitted.
+
+        Args:
+            model: The model to start from: a hub id, a model folder or an MLflow URI.
+            inputCols: The column to read, or two for pairs.
+            labelCol: The label column.
+            outputCol: The name of the result's column, in the Transformer that `fit` returns.
+            task: Such as text-classification or translation; by default read from the model.
+            revision: The branch, tag or commit of a hub model.
+            tokenizer: A hub id or folder to take the tokenizer from instead.
+            trust_remote_code: Run the Python code that comes with the model.
+            max_length: Tokens read of each row; by default the model's limit.
+            label_names: Names for the labels 0, 1, 2 and so on.
+            problem: What the labels are; by default read from their type.
+            minus_one: What the label -1 means; auto is unlabelled, unless other labels are negative too.
+            prefix: Text put before every prompt; by default the model's own.
+            template: A prompt with columns in braces, as in "Summarize: {dialogue}".
+            system: The system prompt of a chat model.
+            chat: Use the tokenizer's chat template; by default if it has one.
+            generation: Arguments of generate, as in "{max_new_tokens: 50}".
+            epochs: Passes over the training rows.
+            batch_size: Rows in a step, over all workers.
+            gradient_accumulation: Parts that a worker cuts its share of a step into.
+            learning_rate: AdamW's rate after the warm-up.
+            warmup_ratio: The share of steps over which the rate rises.
+            schedule: How the rate falls after that.
+            weight_decay: For all weights but biases and norms.
+            max_grad_norm: Where gradients are clipped; 0 is never.
+            class_weights: "balanced", or weights by label: "{spam: 5, ham: 1}".
+            dropout: Replaces each of the model's dropout rates.
+            lora: Train low-rank adapters, at a default rate of 2e-4, and merge them in.
+            lora_rank: Of those adapters.
+            gcq: Send gradients in 8 bits, for a slow network.
+            gcq_quantile: Where gcq clips, from 0.5 to 1; the rest is sent later.
+            qat: Train through int8's rounding, for a model that will score in int8.
+            precision: Auto takes mixed precision where the hardware gains by it.
+            seed: For the new head, the order of rows and dropout.
+            metric: What picks the best epoch, and decides a promotion; f1 for entities and answers.
+            patience: Stop after this many epochs with no better metric.
+            validation: The validation table; by default a part of the input.
+            validation_fraction: The share held out when there is no such table.
+            group: Columns whose equal values are held out together; by default the text.
+            workers: Processes that train; by default chosen from the cluster.
+            launcher: Auto is single for one worker, else horovod where it is installed, else torch.
+            deepspeed: zero1, zero2, zero3, or a DeepSpeed config file.
+            interfaces: The network interfaces that ranks talk over, such as eth1; by default the one that Spark uses.
+            work_dir: A folder that all nodes share; required on a cluster.
+            checkpoint_steps: Steps between checkpoints; by default 5 minutes' worth.
+            experiment: The MLflow experiment; made if it is new.
+            register: The registered model to add a version to.
+            promote: An alias to move to the new version, if that beats its holder.
+            min_improvement: By how much it must beat the holder.
+
+        Example:
+            >>> stage = sparkhf.Estimator("distilbert/distilbert-base-uncased", labelCol="is_spam", epochs=2)
+            >>> stage.fit(labelled_mail).transform(new_mail)
+        """
 
     def setLabelCol(self, value: str) -> "Estimator":
         return compat.set_params(self, labelCol=value)
 
     def _fit(self, dataset: DataFrame) -> Transformer:
-        from sparkhf.spark.jobs.train.job import train
+        from sparkhf.spark.jobs.train.job import run_train
 
-        arguments = self._arguments(dataset)
+        settings = self._checked_settings(dataset)
         columns = self.getInputCols()
-        run = train(**{**arguments, "input": dataset, "column": columns, "label": self.getLabelCol()})
-        scoring = {"trust_remote_code": True} if arguments.get("trust_remote_code") else {}
+        run = run_train(**{**settings, "input": dataset, "column": columns, "label": self.getLabelCol()})
+        scoring: dict[str, Any] = {"trust_remote_code": True} if settings.get("trust_remote_code") else {}
         return Transformer(run.model_uri, inputCols=columns, outputCol=self.getOutputCol(), **scoring)

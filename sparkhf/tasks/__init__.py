@@ -59,16 +59,28 @@ def trainable_task(name: str) -> type[Task]:
 
 def task_to_train(parts: ModelParts) -> type[Task]:
     """What the model's head is for. Any other is to classify: also a language model, unless sparkhf trained it."""
-    if trained := getattr(parts.config, "sparkhf_task", None):
-        return task_named(trained)
+    if trained := _trained_task(parts):
+        return trained
     bare: type[Task] = ImageClassification if parts.has_processor else TextClassification
     return next((task for task in TASKS if task.trainable and task.head and task.recognizes(parts)), bare)
 
 
 def task_of(parts: ModelParts, options: Collection[str] = ()) -> type[Task]:
-    if not (fitting := [task for task in TASKS if task.recognizes(parts)]):
+    fitting = [task for task in TASKS if task.recognizes(parts)]
+    # Several tasks may share a head, and then the one that the model was trained for comes first.
+    if (trained := _trained_task(parts)) in fitting:
+        fitting.insert(0, trained)
+    if not fitting:
         raise UsageError(
             f"A {parts.architecture or 'model of no stated class'} is not made for any task that sparkhf runs. "
             f'Set "task" to use it for one all the same, as any encoder can be for feature-extraction. {_OTHERS}'
         )
     return next((task for task in fitting if set(options) <= {one.name for one in fields(task.Options)}), fitting[0])
+
+
+def _trained_task(parts: ModelParts) -> type[Task] | None:
+    """Returns the task that sparkhf trained the model for, unless the model has been given another head since."""
+    if not (name := getattr(parts.config, "sparkhf_task", None)):
+        return None
+    task = task_named(name)
+    return task if task.head in parts.architecture else None

@@ -126,6 +126,8 @@ class Task(ABC):
     head: ClassVar[str] = ""  # part of the name of the model classes that are made for the task
     trainable: ClassVar[bool] = False
     problem: ClassVar[str | None] = None  # its objective, unless the labels decide
+    objective: ClassVar[Any] = None
+    label_reader: ClassVar[str] = "sparkhf.spark.labels.readers.classifier:ClassifierReader"
     usual_labels: ClassVar[tuple[str, ...]] = ("label",)
     has_fast: ClassVar[bool] = True  # whether probes can tell if a lower precision keeps its answers
     has_fast_int8: ClassVar[bool] = True

@@ -20,7 +20,7 @@ from sparkhf.errors import UsageError, first_line
 from sparkhf.models.files import edit_json
 from sparkhf.settings.training import LoopSettings
 from sparkhf.tasks.base import Prepared, Task
-from sparkhf.tasks.builtin.text_generation import TextGeneration
+from sparkhf.tasks.generation.task import GenerationTask
 from sparkhf.training import lora
 from sparkhf.training.packed import PackedTrainingPass
 from sparkhf.training.quantization_aware import quantize
@@ -115,7 +115,7 @@ class Learner(nn.Module):
 
 
 def _backend(model: Any, task: Task) -> ForwardPass:
-    if isinstance(task, TextGeneration):
+    if isinstance(task, GenerationTask):
         from transformers import GenerationConfig
 
         model.generation_config = GenerationConfig()  # transformers refuses to save some that it loads

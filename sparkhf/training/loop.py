@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from sparkhf.distributed.network import bytes_sent
 from sparkhf.distributed.process_groups import ProcessGroup
 from sparkhf.errors import UsageError
-from sparkhf.tasks.objectives.classification import ValidationTotals
+from sparkhf.tasks.objectives.base import ValidationTotals
 from sparkhf.tasks.objectives.metrics import Metrics, improvement
 from sparkhf.training.deepspeed_config import is_zero3
 from sparkhf.training.deepspeed_stepper import DeepSpeedStepper

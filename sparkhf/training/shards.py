@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from sparkhf.errors import RowError
 from sparkhf.tasks.base import Encoded, Prepared, Task
-from sparkhf.tasks.objectives.classification import Objective
+from sparkhf.tasks.objectives.base import Objective
 
 # Rows are stored in a random order. An epoch takes the blocks in a new order, and mixes a window of them at a time.
 # A checkpoint counts steps in that order, so these belong to its format.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import shutil
 from dataclasses import dataclass
@@ -13,15 +14,18 @@ from sparkhf.models.files import SENTENCE_TRANSFORMERS_FILES, edit_json
 from sparkhf.settings.training import LoopSettings
 from sparkhf.tasks import task_named
 from sparkhf.tasks.base import Task
-from sparkhf.tasks.objectives.classification import Objective
+from sparkhf.tasks.objectives.base import Objective
 from sparkhf.tasks.parts import ModelParts
 from sparkhf.training.checkpoints import RunFolder
 from sparkhf.training.shards import Shards
 
-OF_THE_OLD_HEAD = (
-    *("architectures", "num_labels", "_num_labels", "sentence_transformers", "sbert_ce_default_activation_function"),
-    *("sparkhf_function_to_apply", "sparkhf_no_answer", "sparkhf_answer_tokens"),
-    *("sparkhf_task", "sparkhf_prompt", "sparkhf_generation"),
+# The entries of a config that describe the model's old head, besides sparkhf's own.
+OLD_HEAD_ENTRIES = (
+    "architectures",
+    "num_labels",
+    "_num_labels",
+    "sentence_transformers",
+    "sbert_ce_default_activation_function",
 )
 
 
@@ -39,9 +43,10 @@ class StartingModel:
         for file in resolved.files:
             if "/" not in file and file not in SENTENCE_TRANSFORMERS_FILES:
                 shutil.copyfile(resolved.folder / file, self.folder / file)
-        edit_json(
-            self.folder / "config.json", without=OF_THE_OLD_HEAD, sparkhf_columns=self.columns, **objective.config()
-        )
+        config = self.folder / "config.json"
+        earlier_entries = [name for name in json.loads(config.read_bytes()) if name.startswith("sparkhf_")]
+        new_entries = {"sparkhf_task": self.task, "sparkhf_columns": self.columns, **objective.config()}
+        edit_json(config, without=(*OLD_HEAD_ENTRIES, *earlier_entries), **new_entries)
         if max_length:
             edit_json(self.folder / "tokenizer_config.json", model_max_length=max_length)
 

@@ -11,7 +11,7 @@ import soxr
 from transformers import pipeline
 
 from sparkhf.errors import UsageError
-from sparkhf.tasks.objectives.spans import Answers
+from sparkhf.tasks.objectives.answers import Answers
 from tests.helpers.images import assert_same_objects, plain_labels, plain_objects
 from tests.helpers.media import picture, recorded, saved
 from tests.helpers.reference import assert_same_scores, open_scorer, shared_texts, singles
@@ -54,9 +54,9 @@ def test_squad_scores_are_those_of_the_transformers_4_pipeline():
     results = scorer_of(READER).score(list(zip(questions, contexts, strict=True)))
     outcomes = Counter()
     for result, right in zip(results, answers, strict=True):
-        outcomes.update(Answers().compare(result, [{"text": text} for text in right["text"]]))
+        outcomes.update(Answers().row_outcomes(result, [{"text": text} for text in right["text"]]))
     # transformers 4.57.6's pipeline on these rows, scored by its own squad_metrics.
-    assert Answers().measure(outcomes, 200) == pytest.approx({"exact_match": 0.74, "f1": 0.8327}, abs=0.005)
+    assert Answers().compute_metrics(outcomes, 200) == pytest.approx({"exact_match": 0.74, "f1": 0.8327}, abs=0.005)
 
 
 def test_zero_shot_equals_the_pipeline():

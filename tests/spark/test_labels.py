@@ -9,9 +9,9 @@ from sparkhf import UsageError
 from sparkhf.settings.training import LabelSettings, TrainSettings
 from sparkhf.spark.io.label_metadata import names_as_metadata
 from sparkhf.spark.io.tables import Input
-from sparkhf.spark.jobs.train.data import Tables
-from sparkhf.spark.labels.classes import read_labels
+from sparkhf.spark.jobs.train.data import TrainingTables
 from sparkhf.spark.labels.labelled import open_labelled, select_labelled
+from sparkhf.spark.labels.readers.classifier import read_labels
 from sparkhf.spark.labels.sharding import count_and_fingerprint, write_shards
 from sparkhf.tasks.builtin.text_classification import TextClassification
 from tests.helpers.training import base_model, make_recipe
@@ -22,7 +22,7 @@ NAN = float("nan")
 def read(spark, kind, cells, metadata=None, **settings):
     rows = spark.range(1).select(sql_array(cells, kind)).selectExpr("explode(cells) AS label")
     rows = rows.withMetadata("label", metadata) if metadata else rows
-    labels = read_labels(rows, LabelSettings(**settings), "reviews")
+    labels = read_labels(rows, LabelSettings(**settings), 'Column "label" of reviews')
     return labels, [row[0] for row in rows.select(labels.value).collect()]
 
 
@@ -101,7 +101,9 @@ def table(spark, rows, partitions=2):
 
 def held_out(source, group=()):
     settings = LabelSettings()
-    with open_labelled(select_labelled(source, settings, TextClassification, group), settings, source.name) as labelled:
+    with open_labelled(
+        select_labelled(source, settings, TextClassification, group), settings, TextClassification, source.name
+    ) as labelled:
         assert labelled.unlabelled == -(-source.rows.count() // 3)
         return [{bytes(row.text0) for row in part.rows.collect()} for part in labelled.split(0.2)]
 
@@ -125,7 +127,9 @@ def test_shards_and_their_fingerprint_follow_the_rows_and_not_their_layout(spark
     monkeypatch.setattr("sparkhf.spark.labels.sharding.EPOCH_VALIDATION_ROWS", 100)
 
     def written(rows, to_validate=False):
-        with open_labelled(select_labelled(Input(rows, ""), settings, TextClassification), settings, "") as labelled:
+        with open_labelled(
+            select_labelled(Input(rows, ""), settings, TextClassification), settings, TextClassification, ""
+        ) as labelled:
             count, fingerprint = count_and_fingerprint(labelled)
             shards, _ = write_shards(labelled, count, spec.model, spec.objective, tmp_path, to_validate)
         return len(shards.files), fingerprint, next(shards.batches(9999, 0, 0))
@@ -145,7 +149,7 @@ def test_numbers_in_validation_rows_mean_what_their_own_names_say_or_else_the_tr
         return table.withMetadata("label", names_as_metadata(names)) if names else table
 
     for validation, expected in ((rows(), {"no": 1, "yes": 2}), (rows("yes", "no"), {"yes": 1, "no": 2})):
-        with Tables(
+        with TrainingTables(
             spark, TrainSettings(model="m", input=rows("no", "yes"), validation=validation), TextClassification
         ).read() as data:
-            assert data.validation.counts() == expected
+            assert data.validation.class_counts() == expected

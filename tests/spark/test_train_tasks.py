@@ -10,7 +10,7 @@ import sparkhf
 from sparkhf.errors import UsageError
 from sparkhf.settings.training import LabelSettings
 from sparkhf.spark.io.tables import Input
-from sparkhf.spark.labels.labelled import open_labelled, select_labelled, with_default_columns
+from sparkhf.spark.labels.labelled import open_labelled, select_labelled, with_task_defaults
 from sparkhf.tasks import task_named
 from tests.helpers.entities import PLAIN, SPANS, WORD_TAGS, encoder, tagged
 from tests.helpers.tables import save
@@ -22,8 +22,8 @@ QUICK = {"learning_rate": 5e-3, "dropout": 0, "precision": "fp32"}
 def labels_of(spark, task, row, schema, **settings):
     source = Input(spark.createDataFrame([row], schema).coalesce(1), "the table")
     kind = task_named(task)
-    job = with_default_columns(LabelSettings(**settings), source, kind, {})
-    with open_labelled(select_labelled(source, job, kind), job, source.name) as labelled:
+    job = with_task_defaults(LabelSettings(**settings), source, kind, {})
+    with open_labelled(select_labelled(source, job, kind), job, kind, source.name) as labelled:
         return labelled.rows.first().asDict(recursive=True)["label"]
 
 

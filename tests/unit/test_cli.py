@@ -8,7 +8,7 @@ from sparkhf import cli
 from sparkhf.settings.base import parse_settings
 from sparkhf.settings.scoring import InferSettings
 from sparkhf.tasks import task_named
-from sparkhf.tasks.objectives.metrics import check_metric
+from sparkhf.tasks.objectives.classification import OBJECTIVES
 from sparkhf.tasks.options import check_options, split_settings
 from tests.helpers.reference import ROOT
 
@@ -50,7 +50,8 @@ def test_glue_file_serves_every_job_with_its_columns_and_metric(task):
     assert (evaluate.input, evaluate.column, evaluate.metric) == (train.validation, train.column, train.metric)
     assert evaluate.model == f"models:/{train.register_as}@{train.promote}"
     assert len(train.column) == (1 if task in ("cola", "sst2") else 2)
-    check_metric(train.metric, train.problem or "classification", train.label_names)
+    problem = train.problem or "classification"
+    OBJECTIVES[problem].check_metric(train.metric, problem, train.label_names)
 
 
 def test_sections_do_not_hide_a_misspelt_setting(tmp_path, capsys):

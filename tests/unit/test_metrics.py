@@ -8,12 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from seqeval import metrics as seqeval
 
-from sparkhf.spark.labels.classes import Labels
-from sparkhf.spark.labels.measure import match_labels
+from sparkhf.spark.labels.matching import match_labels
+from sparkhf.spark.labels.readers.base import Labels
 from sparkhf.tasks.inputs.tags import entity_spans
+from sparkhf.tasks.objectives.answers import Answers
 from sparkhf.tasks.objectives.classification import OBJECTIVES
+from sparkhf.tasks.objectives.entities import Entities
 from sparkhf.tasks.objectives.metrics import entity_metrics
-from sparkhf.tasks.objectives.spans import Answers, Entities
 from tests.helpers.metrics import class_reference, label_set_reference, number_reference
 from tests.helpers.training import MOODS
 

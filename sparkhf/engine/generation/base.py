@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from sparkhf.engine.runner import Fetch, is_out_of_memory
-from sparkhf.tasks.builtin.text_generation import TextGeneration
 from sparkhf.tasks.generation.decoding import Prompt
+from sparkhf.tasks.generation.task import GenerationTask
 
 # For each text of a prompt, its new tokens. None stands for a prompt on which the model overflowed.
 Generated = list[list[int]] | None
@@ -23,7 +23,7 @@ LEAST_SHARERS = 4
 class Generator(ABC):
     """Stands where other tasks have a Runner."""
 
-    def __init__(self, task: TextGeneration, may_shrink: bool = True) -> None:
+    def __init__(self, task: GenerationTask, may_shrink: bool = True) -> None:
         self.task = task
         self.decoding = task.decoding
         self.may_shrink = may_shrink

@@ -14,9 +14,9 @@ from sparkhf.engine.generation.kv_cache import CacheSize, KVCache
 from sparkhf.engine.generation.networks import Network
 from sparkhf.engine.runner import TOKENS_PER_THREAD, free_bytes
 from sparkhf.engine.runtime.devices import Device
-from sparkhf.tasks.builtin.text_generation import TextGeneration
 from sparkhf.tasks.generation.constraints import AllowedTokens
 from sparkhf.tasks.generation.decoding import Prompt, restrict_logits
+from sparkhf.tasks.generation.task import GenerationTask
 
 # Rows in a step: enough that reading the weights is a small part of it.
 CPU_ROWS = 128
@@ -39,7 +39,7 @@ class _Text:
 
 
 class ContinuousBatchingGenerator(Generator):
-    def __init__(self, task: TextGeneration, network: Network, device: Device, dtype: torch.dtype) -> None:
+    def __init__(self, task: GenerationTask, network: Network, device: Device, dtype: torch.dtype) -> None:
         super().__init__(task)
         self.network = network
         self.torch_device = device.torch_device

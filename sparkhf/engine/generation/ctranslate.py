@@ -15,8 +15,8 @@ from sparkhf.compat import quiet_transformers
 from sparkhf.engine.generation.base import MIN_PREFIX_TOKENS, Generated, Generator, group_by_prefix
 from sparkhf.engine.model import CACHE_VERSION, LocalModel
 from sparkhf.engine.runtime import node_cache
-from sparkhf.tasks.builtin.text_generation import TextGeneration
 from sparkhf.tasks.generation.decoding import SPECIAL_TOKEN_ARGUMENTS, Prompt
+from sparkhf.tasks.generation.task import GenerationTask
 
 COMPUTE_TYPES = {"fp32": "float32", "int8": "int8", "bf16": "bfloat16", "fp16": "float16"}
 CPU_ROWS = 64
@@ -24,13 +24,13 @@ GPU_ROWS = 256
 BATCH_TOKENS = 16_384
 
 
-def why_ctranslate2_cannot_run(task: TextGeneration) -> str | None:
+def why_ctranslate2_cannot_run(task: GenerationTask) -> str | None:
     if not find_spec("ctranslate2"):
         return 'it is not installed (pip install "sparkhf[ctranslate2]")'
     return why_not_greedy(task)
 
 
-def why_not_greedy(task: TextGeneration) -> str | None:
+def why_not_greedy(task: GenerationTask) -> str | None:
     """Its beams, penalties and samples are not those of transformers."""
     decoding = task.decoding
     if decoding.is_greedy and not decoding.stops:
@@ -71,7 +71,7 @@ def converted(model: LocalModel) -> Path:
 
 
 class CTranslate2Generator(Generator):
-    def __init__(self, model: LocalModel, task: TextGeneration, precision: str, on_cpu: bool) -> None:
+    def __init__(self, model: LocalModel, task: GenerationTask, precision: str, on_cpu: bool) -> None:
         import ctranslate2
 
         super().__init__(task)

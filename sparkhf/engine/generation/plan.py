@@ -14,8 +14,8 @@ from sparkhf.engine.generation.networks import why_no_network
 from sparkhf.engine.generation.ways import SINGLY, make_generator
 from sparkhf.engine.plan import HALF_TOLERANCE, TOLERANCE, Planner
 from sparkhf.errors import UsageError, first_line
-from sparkhf.tasks.builtin.text_generation import TextGeneration
 from sparkhf.tasks.generation.decoding import Prompt
+from sparkhf.tasks.generation.task import GenerationTask
 
 # `fast` takes a precision that moves a token's log-probability by at most this, on average.
 TOLERATED_NATS = 0.2
@@ -23,13 +23,13 @@ TOLERATED_NATS = 0.2
 LONG_FRAME = 64
 
 
-def why_not_packed(task: TextGeneration, config: object) -> str | None:
+def why_not_packed(task: GenerationTask, config: object) -> str | None:
     if names := task.decoding.transformers_only_arguments:
         return f"only transformers' generate has {', '.join(names)}"
     return why_no_network(config)
 
 
-def check_backend(name: str, task: TextGeneration, config: object) -> None:
+def check_backend(name: str, task: GenerationTask, config: object) -> None:
     """On the driver, which need not have CTranslate2."""
     reason = {"packed": why_not_packed(task, config), "ctranslate2": why_not_greedy(task)}.get(name)
     if reason:
@@ -37,7 +37,7 @@ def check_backend(name: str, task: TextGeneration, config: object) -> None:
 
 
 class GenerationPlanner(Planner):
-    task: TextGeneration
+    task: GenerationTask
 
     def make(self, choice: BackendChoice, make_linear: LinearFactory | None) -> Generator:
         return make_generator(self.model, choice, make_linear)

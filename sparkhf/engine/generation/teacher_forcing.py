@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from sparkhf.engine.runtime.devices import to_device
 from sparkhf.tasks.base import Encoded
-from sparkhf.tasks.builtin.text_generation import TextGeneration
+from sparkhf.tasks.generation.task import GenerationTask
 
 
 class TeacherForced:
@@ -18,7 +18,7 @@ class TeacherForced:
 
     pads = ragged = True
 
-    def __init__(self, model: Any, task: TextGeneration) -> None:
+    def __init__(self, model: Any, task: GenerationTask) -> None:
         self.model = model
         self.task = task
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from sparkhf.compat import quiet_transformers
 from sparkhf.engine.batching import batches_by_tokens
 from sparkhf.engine.generation.base import Generated, Generator
-from sparkhf.tasks.builtin.text_generation import TextGeneration
 from sparkhf.tasks.generation.decoding import BEAM_ARGUMENTS, SPECIAL_TOKEN_ARGUMENTS, Prompt, restrict_logits
+from sparkhf.tasks.generation.task import GenerationTask
 
 # Of prompts and their answers in a batch, for each thread of a CPU or for a GPU.
 CPU_TOKENS = 16_384
@@ -35,7 +35,7 @@ ONE_AT_A_TIME = {"guidance_scale", "prompt_lookup_num_tokens", "assistant_early_
 
 class TransformersGenerator(Generator):
     def __init__(
-        self, task: TextGeneration, model: Any, pads: bool, autocast: torch.dtype | None, may_shrink: bool = True
+        self, task: GenerationTask, model: Any, pads: bool, autocast: torch.dtype | None, may_shrink: bool = True
     ) -> None:
         from transformers import GenerationConfig
 

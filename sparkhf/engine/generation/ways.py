@@ -12,7 +12,7 @@ from sparkhf.engine.generation.ctranslate import CTranslate2Generator
 from sparkhf.engine.generation.networks import read_network
 from sparkhf.engine.generation.transformers_generate import TransformersGenerator
 from sparkhf.engine.model import LocalModel
-from sparkhf.tasks.builtin.text_generation import TextGeneration
+from sparkhf.tasks.generation.task import GenerationTask
 
 # The plain model, as it is, that all others are checked against.
 SINGLY = BackendChoice("reference", side=None, on_cpu=True)
@@ -22,7 +22,7 @@ def make_generator(model: LocalModel, choice: BackendChoice, make_linear: Linear
     task = model.task
     device = choice.device(model)
     make = make_linear if make_linear and choice.precision != "fp32" else linear_factory("fp32", {}, prepacks=True)
-    assert isinstance(task, TextGeneration)
+    assert isinstance(task, GenerationTask)
     if choice.backend == "ctranslate2":
         return CTranslate2Generator(model, task, choice.precision, choice.on_cpu)
     if choice.backend == "deepspeed":

@@ -8,8 +8,9 @@ from sparkhf.log import log_warnings
 from sparkhf.settings.base import parse_settings
 from sparkhf.settings.training import EvaluateSettings
 from sparkhf.spark.io.tables import job_session, read_input
-from sparkhf.spark.labels.labelled import open_labelled, select_labelled, with_default_columns
-from sparkhf.spark.labels.measure import measure, problem_of
+from sparkhf.spark.labels.labelled import open_labelled, select_labelled, with_task_defaults
+from sparkhf.spark.labels.measure import measure
+from sparkhf.spark.labels.readers import label_reader_for
 from sparkhf.spark.udf.predict import deploy_model
 from sparkhf.tasks import trainable_task
 from sparkhf.tasks.objectives.metrics import Metrics
@@ -29,26 +30,23 @@ class EvaluateSummary:
     warnings: list[str]
 
 
-def evaluate(model: Any = None, **settings: Any) -> EvaluateSummary:
-    """Scores `input`, a labelled table or DataFrame, and returns the metrics.
-
-    The settings are those of `sparkhf evaluate --help`, with underscores.
-    """
+def run_evaluate(**given: Any) -> EvaluateSummary:
+    """Runs the job with the settings that the user gave. `sparkhf.evaluate` describes them."""
     started = time.monotonic()
-    job = parse_settings(EvaluateSettings, settings if model is None else {"model": model, **settings})
+    job = parse_settings(EvaluateSettings, given)
     if job.task:
         trainable_task(job.task)
     spark = job_session(job.input)
     source = read_input(spark, job.input)
     shipped = deploy_model(spark, job, job.prompt_options | job.model_dump(include={"threshold"}, exclude_none=True))
     trainable_task((task := shipped.task).name)
-    job = with_default_columns(job, source, task, shipped.defaults)
+    job = with_task_defaults(job, source, task, shipped.defaults)
     selected = select_labelled(source, job, task)
     # The model settles what the table alone leaves open.
-    reading = {"problem": job.problem or problem_of(task)}
+    reading = {"problem": job.problem or label_reader_for(task).model_problem()}
     if job.minus_one == "auto" and "-1" in task.labels:
         reading["minus_one"] = "label"
-    with open_labelled(selected, job.model_copy(update=reading), source.name) as labelled:
+    with open_labelled(selected, job.model_copy(update=reading), task, source.name) as labelled:
         measured = measure(labelled, shipped, job.metric)
     return EvaluateSummary(
         metrics=measured.metrics,

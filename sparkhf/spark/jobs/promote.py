@@ -13,9 +13,15 @@ from sparkhf.settings.base import parse_settings
 from sparkhf.settings.model import ModelSettings
 from sparkhf.settings.training import PromoteSettings, TrainSettings
 from sparkhf.spark.io.tables import Input, Table, job_session, read_input
-from sparkhf.spark.labels.classes import validation_label_names
-from sparkhf.spark.labels.labelled import LabelledRows, open_labelled, select_labelled, with_default_columns
-from sparkhf.spark.labels.measure import measure, problem_of
+from sparkhf.spark.labels.labelled import (
+    LabelledRows,
+    open_labelled,
+    select_labelled,
+    validation_label_names,
+    with_task_defaults,
+)
+from sparkhf.spark.labels.measure import measure
+from sparkhf.spark.labels.readers import label_reader_for
 from sparkhf.spark.udf.predict import DeployedModel, deploy_model
 from sparkhf.tasks import trainable_task
 from sparkhf.tasks.base import Task
@@ -41,12 +47,9 @@ class Promotion:
     warnings: Sequence[str] = ()
 
 
-def promote(model: Any = None, **settings: Any) -> Promotion:
-    """Moves an alias of the registered `model` to a version, if it has no holder or the version beats the holder.
-
-    The settings are those of `sparkhf promote --help`, with underscores.
-    """
-    job = parse_settings(PromoteSettings, settings if model is None else {"model": model, **settings})
+def run_promote(**given: Any) -> Promotion:
+    """Runs the job with the settings that the user gave. `sparkhf.promote` describes them."""
+    job = parse_settings(PromoteSettings, given)
     check_alias(job.alias)
     uri = MODEL_URI.fullmatch(job.model)
     in_uri = (uri["version"], uri["alias"]) if uri else (None, None)
@@ -72,7 +75,7 @@ def promote(model: Any = None, **settings: Any) -> Promotion:
     source, own = _validation_table(job, record, promotion.model_uri)
     shipped = _shipped(source.rows.sparkSession, promotion.model_uri, job.trust_remote_code)
     trainable_task((task := shipped.task).name)
-    job = with_default_columns(job, source, task, {})
+    job = with_task_defaults(job, source, task, {})
     selected = select_labelled(source, job, task, own.get("group", ()))
     recorded_names = record.get("label_names", [])
     names = (
@@ -80,15 +83,15 @@ def promote(model: Any = None, **settings: Any) -> Promotion:
         if own
         else validation_label_names(selected, job.label_names, recorded_names)
     )
-    with open_labelled(selected, job.model_copy(update={"label_names": names}), source.name) as rows:
+    with open_labelled(selected, job.model_copy(update={"label_names": names}), task, source.name) as rows:
         rows = rows.split(own["fraction"])[1] if own.get("fraction") else rows
         measured = measure(rows, shipped, job.metric, may_guess=False)
         warnings = log_warnings([*_replaced_version_warnings(source, own), *rows.labels.warnings, *measured.warnings])
         promotion = replace(promotion, metric=job.metric, score=measured.metrics[job.metric], warnings=warnings)
-        return challenge(registered, promotion, rows, shipped, job)
+        return promote_if_better(registered, promotion, rows, shipped, job)
 
 
-def challenge(
+def promote_if_better(
     registered: RegisteredModel,
     promotion: Promotion,
     rows: LabelledRows,
@@ -117,7 +120,7 @@ def challenge(
 
 def _holders_name(metric: str, challenger: Task, holder: Task) -> str:
     """A classifier's `f1` is of its second label, and the holder may have the two the other way round."""
-    if metric != "f1" or problem_of(challenger) != "classification":
+    if metric != "f1" or label_reader_for(challenger).model_problem() != "classification":
         return metric
     return next((f"f1/{name}" for name in holder.labels if name.casefold() == challenger.labels[1].casefold()), metric)
 

@@ -3,20 +3,24 @@
 import shutil
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from sparkhf.errors import RankError, UsageError, first_line, require
-from sparkhf.log import log_warnings, logger
+from sparkhf.log import logger
 from sparkhf.settings.base import parse_settings
 from sparkhf.settings.training import TuneSettings
 from sparkhf.spark.cluster.resources import scheduled_slots
 from sparkhf.spark.cluster.session import is_local
-from sparkhf.spark.jobs.train.training_job import TrainingJob, TrainSummary
+from sparkhf.spark.jobs.train.job import finish
+from sparkhf.spark.jobs.train.launch import ShardedRun, loop_settings, shard
+from sparkhf.spark.jobs.train.registration import run_parameters
+from sparkhf.spark.jobs.train.setup import TrainingSetup, set_up
+from sparkhf.spark.jobs.train.summary import TrainSummary
 from sparkhf.tracking.plots import plot_trial_curves
-from sparkhf.tracking.run_logger import RunLogger
+from sparkhf.tracking.run_logger import RunLogger, start_run
 from sparkhf.training.rank_entry import train_on_rank
 from sparkhf.training.spec import TrainingSpec
 from sparkhf.tuning.search import Search, Trial
@@ -45,39 +49,38 @@ class TuneSummary(TrainSummary):
     trials: list[TrialSummary]
 
 
-def tune(model: Any = None, **settings: Any) -> TuneSummary:
-    """Fine-tunes `model` with each of the settings in `search`, stops poor trials early, and logs the best model.
-
-    The settings are those of `sparkhf tune --help`, with underscores.
-    """
-    given = settings if model is None else {"model": model, **settings}
+def run_tune(**given: Any) -> TuneSummary:
+    """Runs the job with the settings that the user gave. `sparkhf.tune` describes them."""
     asked = parse_settings(TuneSettings, given)
     space = SearchSpace(asked)
     require("optuna", "A search", extra="tune")
-    with ExitStack() as stack:
-        job = TrainingJob(asked, stack)
-        loops = [job.loop(corner) for corner in space.corners()]  # each is checked before any trial runs
-        shared = job.shard(loops[0], "search", space.facts(), asked.halving, asked.min_epochs)
-        search = Search(shared.run, space, job.settings.metric, asked.halving, asked.min_epochs)
-        trials = Trials(job, shared, search, job.open_logbook())
-        trials.run(asked.parallel)
-        if not (ranking := search.ranking()):
-            # Nothing is worth keeping, and a run that finds these failures would not try again.
-            (shared.run.path / "state.json").unlink()
-            raise UsageError(f"All {len(search.trials)} trials failed. The first: {search.trials[0].error}")
-        best = trials.spec(ranking[0])
-        summaries = trials.report(ranking)
-        trials.run_logger.log_settings(job.described(best.settings))
-        summary = job.finish(best, trials.run_logger, trials.resumed_from)
-        return TuneSummary(**vars(summary), best=space.settings_at(ranking[0].point), trials=summaries)
+    with set_up(asked) as setup:
+        loops = [loop_settings(setup, corner) for corner in space.corners()]  # Each is checked before any trial runs.
+        search_facts = ("search", space.facts(), asked.halving, asked.min_epochs)
+        with (
+            shard(setup, loops[0], search_facts) as sharded,
+            start_run(setup.experiment_id, sharded.key) as run_logger,
+        ):
+            search = Search(sharded.spec.run, space, setup.settings.metric, asked.halving, asked.min_epochs)
+            trials = Trials(setup, sharded, search, run_logger)
+            trials.run(asked.parallel)
+            if not (ranking := search.ranking()):
+                # Nothing is worth keeping, and a run that finds these failures would not try again.
+                (sharded.spec.run.path / "state.json").unlink()
+                raise UsageError(f"All {len(search.trials)} trials failed. The first: {search.trials[0].error}")
+            best = trials.spec(ranking[0])
+            summaries = trials.report(ranking)
+            run_logger.log_settings(run_parameters(setup, sharded.data, best.settings))
+            summary = finish(setup, replace(sharded, spec=best), run_logger, trials.resumed_from)
+    return TuneSummary(**vars(summary), best=space.settings_at(ranking[0].point), trials=summaries)
 
 
 class Trials:
     """Only the launches run in threads. Optuna and MLflow are called from this one."""
 
-    def __init__(self, job: TrainingJob, shared: TrainingSpec, search: Search, run_logger: RunLogger) -> None:
-        self.job = job
-        self.shared = shared
+    def __init__(self, setup: TrainingSetup, sharded: ShardedRun, search: Search, run_logger: RunLogger) -> None:
+        self.setup = setup
+        self.sharded = sharded
         self.search = search
         self.run_logger = run_logger
         self.recipes: dict[int, TrainingSpec] = {}
@@ -87,25 +90,31 @@ class Trials:
 
     def spec(self, trial: Trial) -> TrainingSpec:
         if trial.number not in self.recipes:
-            job = self.job
-            shared = self.shared
+            setup = self.setup
+            shared = self.sharded.spec
             own = self.search.space.settings_at(trial.point)
             objective = shared.objective
             if "class_weights" in own:
-                objective = job.data.objective(job.settings.model_copy(update=own), job.parts.config, job.taught)
-            changes: Any = {"run": self.search.folder(trial), "settings": job.loop(own), "objective": objective}
+                objective = self.sharded.data.build_objective(
+                    setup.settings.model_copy(update=own), setup.parts.config, setup.task
+                )
+            changes: Any = {
+                "run": self.search.folder(trial),
+                "settings": loop_settings(setup, own),
+                "objective": objective,
+            }
             self.recipes[trial.number] = replace(shared, **changes, is_trial=True)
         return self.recipes[trial.number]
 
     def run(self, most: int | None) -> None:
-        job = self.job
+        setup = self.setup
         search = self.search
-        launch = self.job.launch
+        launch = self.setup.launch
         waiting = [trial for trial in search.trials if trial.status == "running"]
         left = len(waiting) + search.space.trials - len(search.trials)
-        at_once = max(1, min(scheduled_slots(job.spark) // launch.workers, left, most or left))
-        self.launch = replace(launch, threads=launch.threads // at_once or 1) if is_local(job.spark) else launch
-        logger.info(f"The search has {left} trial(s) to run, {at_once} at a time, on {job.data.rows:,} rows.")
+        at_once = max(1, min(scheduled_slots(setup.spark) // launch.workers, left, most or left))
+        self.launch = replace(launch, threads=launch.threads // at_once or 1) if is_local(setup.spark) else launch
+        logger.info(f"The search has {left} trial(s) to run, {at_once} at a time, on {self.sharded.data.rows:,} rows.")
         for trial in search.trials:
             if trial.status != "running":
                 self._close_book(trial)
@@ -135,7 +144,7 @@ class Trials:
             (notes := run.attempt / f"ranks-{tries_left}").mkdir()
             try:
                 if not run.state().finished:
-                    self.launch.run(self.job.spark, partial(train_on_rank, spec), notes)
+                    self.launch.run(self.setup.spark, partial(train_on_rank, spec), notes)
                 return
             except RankError:
                 if not tries_left:
@@ -164,7 +173,7 @@ class Trials:
             error = None
         except (UsageError, RankError) as failure:
             # If Spark itself is gone, this raises, and the trial stays as it is for the next attempt.
-            self.job.spark.range(1).count()
+            self.setup.spark.range(1).count()
             message = str(failure.args[0])  # This leaves out the rank's output.
             error = message.strip().splitlines()[-1] if "Traceback" in message else first_line(failure)
         if trial.status == "running":
@@ -182,8 +191,10 @@ class Trials:
 
     def _book(self, trial: Trial) -> RunLogger:
         if trial.number not in self.books:
-            self.books[trial.number] = self.run_logger.start_trial(self._name(trial), self.job.key)
-            self.books[trial.number].log_settings(self.job.described(self.spec(trial).settings))
+            self.books[trial.number] = self.run_logger.start_trial(self._name(trial), self.sharded.key)
+            self.books[trial.number].log_settings(
+                run_parameters(self.setup, self.sharded.data, self.spec(trial).settings)
+            )
         return self.books[trial.number]
 
     def _close_book(self, trial: Trial) -> None:
@@ -212,5 +223,5 @@ class Trials:
         failed = [trial for trial in self.search.trials if trial.status == "failed"]
         curves = {self._name(trial): trial.scores for trial in (*ranking, *failed)}
         self.run_logger.log_search(table, plot_trial_curves(curves, metric))
-        self.job.warnings += log_warnings(f"{self._name(trial)} failed. {trial.error}" for trial in failed)
+        self.setup.warn(f"{self._name(trial)} failed. {trial.error}" for trial in failed)
         return summaries

@@ -1,4 +1,4 @@
-"""A table's usable labelled rows, and the split that holds some of them out."""
+"""Selects the rows of a table that have both an input and a label, and holds some of them out for validation."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,109 +12,127 @@ from sparkhf.errors import UsageError
 from sparkhf.settings.training import LabelSettings
 from sparkhf.spark.cluster.caching import cached
 from sparkhf.spark.io.cells import default_columns, holds_words, input_cells
-from sparkhf.spark.io.columns import column_or_none, find_column
+from sparkhf.spark.io.columns import find_column
+from sparkhf.spark.io.label_metadata import names_in_metadata
 from sparkhf.spark.io.tables import Input
-from sparkhf.spark.labels.classes import Labels, read_labels, read_targets
-from sparkhf.spark.labels.spans import read_answers, read_entities
+from sparkhf.spark.labels.readers import label_reader_for
+from sparkhf.spark.labels.readers.base import Labels
 from sparkhf.tasks.base import Task
-from sparkhf.tasks.objectives.generation import WHOLE
-from sparkhf.tasks.objectives.metrics import OF_TEXTS
 
 HASH_RANGE = 1_000_000
-NAMELESS = ("regression", "answers", *OF_TEXTS)
-READERS = {"entities": read_entities, "answers": read_answers, **dict.fromkeys(OF_TEXTS, read_targets)}
 
-S = TypeVar("S", bound=LabelSettings)
+JobSettings = TypeVar("JobSettings", bound=LabelSettings)
 
 
 @dataclass(frozen=True)
 class LabelledRows:
-    rows: DataFrame  # the cells in `texts`, `label` as Labels gives it, and `lot`, a number below HASH_RANGE
-    texts: list[str]
+    """The usable rows of a labelled table.
+
+    Attributes:
+        rows: Has the `input_columns`, "label" as the task's reader gives it, and "split_hash", below HASH_RANGE.
+        input_columns: The columns that the model reads: "text0", "text1" and so on, also for images.
+        labels: What the reader made of the label column.
+        unlabelled: How many rows were left out for having no label.
+        rows_without_input: How many labelled rows were left out for having a null input.
+    """
+
+    rows: DataFrame
+    input_columns: list[str]
     labels: Labels
     unlabelled: int
     rows_without_input: int
 
     def split(self, fraction: float) -> tuple["LabelledRows", "LabelledRows"]:
-        """The rows to train on, and those held out."""
-        held_out = sql.col("lot") < round(fraction * HASH_RANGE)
-        return replace(self, rows=self.rows.where(~held_out)), replace(self, rows=self.rows.where(held_out))
+        """Returns the rows to train on, and about `fraction` of the rows to validate on."""
+        is_held_out = sql.col("split_hash") < round(fraction * HASH_RANGE)
+        return replace(self, rows=self.rows.where(~is_held_out)), replace(self, rows=self.rows.where(is_held_out))
 
-    def counts(self) -> dict[str, int]:
-        """How many rows have each label."""
-        if self.labels.problem in NAMELESS:
+    def class_counts(self) -> dict[str, int]:
+        """Returns how often each class occurs. It is empty for labels that have no classes."""
+        if self.labels.classes is None:
             return {}
-        several = {"multi-label": "label", "entities": "label.spans.label"}.get(self.labels.problem)
-        label = sql.explode(several) if several else sql.col("label")
-        return dict(self.rows.select(label.alias("name")).groupBy("name").count().collect())
+        occurrences = self.rows.select(sql.explode(self.labels.classes).alias("name"))
+        return dict(occurrences.groupBy("name").count().collect())
 
 
-def with_default_columns(job: S, source: Input, task: type[Task] | Task, trained: Mapping[str, Any]) -> S:
-    """With the columns that the user has not named: those that the model was `trained` on, or the task's usual."""
-    labels = [[name] for name in (trained.get("label"), *task.usual_labels) if name]
-    usual = {
-        "column": default_columns(source, [trained.get("column"), *task.columns.usual]),
-        "label": default_columns(source, labels)[0],
-    }
-    if task.problem == "generation" and column_or_none(source, str(usual["label"])) is None:
-        usual["label"] = WHOLE
-    if task.problem and job.problem not in (None, task.problem):
+def with_task_defaults(
+    settings: JobSettings, source: Input, task: type[Task] | Task, trained_on: Mapping[str, Any]
+) -> JobSettings:
+    """Fills in the settings that the user left out and that depend on the task: the columns, problem and metric.
+
+    `trained_on` has the "column" and "label" that the model was trained on, if they are known.
+    """
+    if task.problem and settings.problem not in (None, task.problem):
         raise UsageError(f'"problem" does not apply to {task.name}.')
-    own = {"problem": task.problem} if task.problem else {}
-    if task.problem in ("entities", "answers") and "metric" in type(job).model_fields and job.metric == "loss":  # type: ignore[attr-defined]
-        usual["metric"] = "f1"
-    job = job.model_copy(update={**own, **{name: usual[name] for name in usual.keys() - job.model_fields_set}})
-    task.columns.check(task.name, len(job.column))
-    return job
+    defaults: dict[str, Any] = {
+        "column": default_columns(source, [trained_on.get("column"), *task.columns.usual]),
+        "label": label_reader_for(task).default_label(source, trained_on.get("label")),
+    }
+    if task.objective and getattr(settings, "metric", None) not in (None, task.objective.default_metric):
+        defaults["metric"] = task.objective.default_metric
+    update = {name: value for name, value in defaults.items() if name not in settings.model_fields_set}
+    if task.problem:
+        update["problem"] = task.problem
+    settings = settings.model_copy(update=update)
+    task.columns.check(task.name, len(settings.column))
+    return settings
 
 
 def select_labelled(
     source: Input, settings: LabelSettings, task: type[Task] | Task, group: Sequence[str] = ()
 ) -> DataFrame:
-    """Checks the columns, without a Spark job."""
-    texts = input_cells(source, settings.column, task.columns)
-    words = []
-    if task.columns.takes_words and holds_words(source, settings.column[0]):
-        sizes = sql.transform(
-            find_column(source, settings.column[0]), lambda w: sql.coalesce(sql.length(w), sql.lit(0))
-        )
-        words = [sizes.alias("lengths")]
-    if task.generates and settings.label == WHOLE:
-        label = sql.when(texts[0].cast("string").rlike(r"\S"), WHOLE)
-    else:
-        label = find_column(source, settings.label)
-    groups = [find_column(source, name).cast("string") for name in group]
-    named = (text.alias(f"text{place}") for place, text in enumerate(texts))
-    return source.rows.select(*named, *words, label.alias("label"), _lot(texts, groups).alias("lot"))
+    """Returns the columns that `open_labelled` reads. It checks their names and types without running a Spark job.
 
-
-def _lot(texts: Sequence[Column], groups: Sequence[Column]) -> Column:
-    """Depends on nothing but the row, not even the seed, so that no model is ever compared on rows that it saw.
-
-    Registered models record their split, so this belongs to their format.
+    Rows with equal values in the `group` columns are held out together.
     """
-    drawn = sql.xxhash64(*texts)
+    cells = input_cells(source, settings.column, task.columns)
+    columns = [cell.alias(f"text{index}") for index, cell in enumerate(cells)]
+    if task.columns.takes_words and holds_words(source, settings.column[0]):
+        words = find_column(source, settings.column[0])
+        lengths = sql.transform(words, lambda word: sql.coalesce(sql.length(word), sql.lit(0)))
+        columns.append(lengths.alias("word_lengths"))
+    label = label_reader_for(task).select_label(source, settings.label, cells)
+    groups = [find_column(source, name).cast("string") for name in group]
+    return source.rows.select(*columns, label.alias("label"), _split_hash(cells, groups).alias("split_hash"))
+
+
+def _split_hash(cells: Sequence[Column], groups: Sequence[Column]) -> Column:
+    """Returns the number that decides whether a row is held out.
+
+    It depends on nothing but the row, not even the seed, so that no model is ever compared on rows that it was trained
+    on. Registered models record their split, so this function is part of their stored format.
+    """
+    hashed = sql.xxhash64(*cells)
     if groups:
-        drawn = sql.when(sql.coalesce(*groups).isNull(), drawn).otherwise(sql.xxhash64(*groups))
-    return sql.pmod(drawn, sql.lit(HASH_RANGE))
+        hashed = sql.when(sql.coalesce(*groups).isNull(), hashed).otherwise(sql.xxhash64(*groups))
+    return sql.pmod(hashed, sql.lit(HASH_RANGE))
+
+
+def validation_label_names(selected: DataFrame, asked: list[str], trained_with: list[str]) -> list[str]:
+    """Returns "label_names" for validation rows. Numbers mean what they did in training, unless they have names."""
+    if asked or names_in_metadata(selected.schema["label"]):
+        return asked
+    return trained_with
 
 
 @contextmanager
-def open_labelled(selected: DataFrame, settings: LabelSettings, owner: str) -> Iterator[LabelledRows]:
-    """Reads what `select_labelled` gave, once for the whole block."""
+def open_labelled(
+    selected: DataFrame, settings: LabelSettings, task: type[Task] | Task, table_name: str
+) -> Iterator[LabelledRows]:
+    """Reads the labels of what `select_labelled` returned. The rows stay cached while the block runs."""
     with cached(selected):
-        texts = [name for name in selected.columns if name.startswith("text")]
-        labels = READERS.get(settings.problem or "", read_labels)(selected, settings, owner)
+        labels = label_reader_for(task).read(selected, settings, f'Column "{settings.label}" of {table_name}')
         rows = selected.withColumn("label", labels.value)
+        input_columns = [name for name in selected.columns if name.startswith("text")]
         has_label = sql.col("label").isNotNull()
-        has_text = sql.lit(True)
-        for text in texts:
-            has_text &= sql.col(text).isNotNull()
-        counted = rows.agg(*map(sql.count_if, (has_label & has_text, ~has_label, has_label & ~has_text)))
-        usable, unlabelled, textless = counted.collect()[0]
+        has_input = sql.lit(True)
+        for name in input_columns:
+            has_input &= sql.col(name).isNotNull()
+        counts = rows.agg(*map(sql.count_if, (has_label & has_input, ~has_label, has_label & ~has_input)))
+        usable, unlabelled, without_input = counts.collect()[0]
         if not usable:
             raise UsageError(
-                f"No row of {owner} has both text and a label: {unlabelled:,} are unlabelled (null or -1), and "
-                f"{textless:,} more have no text."
+                f"No row of {table_name} has both text and a label: {unlabelled:,} are unlabelled (null or -1), and "
+                f"{without_input:,} more have no text."
             )
-        yield LabelledRows(rows.where(has_label & has_text), texts, labels, unlabelled, textless)
+        yield LabelledRows(rows.where(has_label & has_input), input_columns, labels, unlabelled, without_input)

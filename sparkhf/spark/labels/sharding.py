@@ -13,7 +13,7 @@ from pyspark.sql import functions as sql
 from sparkhf.spark.cluster.resources import task_slots
 from sparkhf.spark.labels.labelled import LabelledRows
 from sparkhf.spark.udf.worker_errors import unwrap_worker_errors
-from sparkhf.tasks.objectives.classification import Objective
+from sparkhf.tasks.objectives.base import Objective
 from sparkhf.training.shards import Shards, ShardWriter
 from sparkhf.training.spec import StartingModel
 
@@ -25,8 +25,8 @@ EPOCH_VALIDATION_ROWS = 100_000
 
 def _with_digest(labelled: LabelledRows) -> DataFrame:
     label = sql.array_sort("label") if labelled.labels.problem == "multi-label" else sql.col("label")
-    cells = sql.to_json(sql.struct(*labelled.texts, label.alias("label")))
-    return labelled.rows.select(*labelled.texts, "label", sql.sha2(cells, 256).alias("digest"))
+    cells = sql.to_json(sql.struct(*labelled.input_columns, label.alias("label")))
+    return labelled.rows.select(*labelled.input_columns, "label", sql.sha2(cells, 256).alias("digest"))
 
 
 def count_and_fingerprint(labelled: LabelledRows) -> tuple[int, str]:
@@ -56,7 +56,7 @@ def write_shards(
     files = max(1, min(task_slots(placed.sparkSession), rows // LEAST_SHARD_ROWS), -(-rows // MOST_SHARD_ROWS))
     ordered = placed.repartitionByRange(files, "place", "digest").sortWithinPartitions("place", "digest")
     with unwrap_worker_errors():
-        written = ordered.select(*labelled.texts, "label").mapInArrow(write, "report string").collect()
+        written = ordered.select(*labelled.input_columns, "label").mapInArrow(write, "report string").collect()
     reports = sorted(json.loads(row.report) for row in written)
     shards = Shards([(folder / name, counts["lines"]) for _, name, counts in reports if counts.get("lines")])
     return shards, sum((Counter(counts) for *_, counts in reports), Counter())

@@ -52,14 +52,17 @@ def plan_launch(
     launcher: str,
     workers: int | None,
     most_useful: int,
-    deepspeed: bool,
+    packages: Sequence[str] = (),
     interfaces: Sequence[str] = (),
 ) -> Launch:
-    """Settles "auto" and the defaults, and refuses what would wait for ever or fail on every rank."""
+    """Settles "auto" and the defaults, and refuses what would wait for ever or fail on every rank.
+
+    `packages` are those that the executors must have, besides the launcher's own.
+    """
     slots = scheduled_slots(spark, workers or 1)
     if workers is None:
         # On one machine, threads beat processes, which must also exchange gradients.
-        alone = launcher == "single" or (is_local(spark) and launcher == "auto" and not deepspeed)
+        alone = launcher == "single" or (is_local(spark) and launcher == "auto" and not packages)
         workers = 1 if alone else max(1, min(slots, most_useful))
     if workers > slots:
         raise UsageError(
@@ -72,8 +75,8 @@ def plan_launch(
         launcher = "torch" if _lacking(spark, "horovod") else "horovod"
     elif launcher == "horovod":
         _require(spark, "horovod")
-    if deepspeed:
-        _require(spark, "deepspeed", on_driver=False)
+    for package in packages:
+        _require(spark, package, on_driver=False)
     if launcher == "torch" and allocates_dynamically(spark):
         raise UsageError(
             "TorchDistributor cannot run with spark.dynamicAllocation.enabled. Turn it off, or use Horovod."

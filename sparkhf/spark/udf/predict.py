@@ -36,13 +36,9 @@ from sparkhf.tasks.options import split_settings
 COMMON_FIELDS = {"truncated": "boolean", "error": "string"}
 
 
-def predict_udf(model: Any, task: str | None = None, **options: Any) -> Callable[..., Column]:
-    """An iterator pandas UDF that runs `model`, a hub id, folder, MLflow URI or pipeline, on text, images or audio.
-
-    Call it with column names or Columns, or register it for SQL. It gives a struct that ends in `truncated` and
-    `error`. The options are those of `sparkhf infer --help` that concern the model, and `deterministic`.
-    """
-    return udf_and_task({"model": model, "task": task, **options})[0]
+def build_udf(**given: Any) -> Callable[..., Column]:
+    """Returns the UDF for the settings that the user gave. `sparkhf.predict_udf` describes them."""
+    return udf_and_task(given)[0]
 
 
 def udf_and_task(options: dict[str, Any]) -> tuple[Callable[..., Column], Task]:

@@ -1,7 +1,7 @@
 """A label for a picture; several labels; or a number."""
 
 from sparkhf.tasks.classifier import Classifier, LabelOptions
-from sparkhf.tasks.inputs.images import ImageTask
+from sparkhf.tasks.image_task import ImageTask
 from sparkhf.tasks.parts import ModelParts
 
 

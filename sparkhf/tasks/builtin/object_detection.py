@@ -11,7 +11,7 @@ import numpy as np
 
 from sparkhf.tasks.base import Prepared, Result, option
 from sparkhf.tasks.classifier import DEFAULT_THRESHOLD
-from sparkhf.tasks.inputs.images import ImageTask
+from sparkhf.tasks.image_task import ImageTask
 from sparkhf.tasks.parts import ModelParts
 
 if TYPE_CHECKING:

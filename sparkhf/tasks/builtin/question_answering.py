@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from sparkhf.tasks.base import Columns, Encoded, Prepared, Result, Row, option, softmax
 from sparkhf.tasks.inputs.windows import Windows
+from sparkhf.tasks.objectives.answers import Answers
 from sparkhf.tasks.parts import ModelParts
 from sparkhf.tasks.text import TextEncoder
 from sparkhf.tasks.text_task import OVERLAP, TextOptions, TextTask
@@ -41,6 +42,8 @@ class QuestionAnswering(TextTask):
     columns = Columns(least=2, most=2, usual=(("question", "context"),))
     trainable = True
     problem = "answers"
+    objective = Answers
+    label_reader = "sparkhf.spark.labels.readers.answers:AnswerReader"
     usual_labels = ("label", "answers", "answer")
 
     def __init__(self, parts: ModelParts, options: AnswerOptions, max_length: int | None) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from sparkhf.tasks.base import Columns, Prepared, Result, Row, option, softmax
 from sparkhf.tasks.inputs.tags import OUTSIDE, entity_spans, parse_tag
 from sparkhf.tasks.inputs.windows import Windows
+from sparkhf.tasks.objectives.entities import Entities
 from sparkhf.tasks.parts import ModelParts
 from sparkhf.tasks.text import TextEncoder
 from sparkhf.tasks.text_task import OVERLAP, TextOptions, TextTask
@@ -37,6 +38,8 @@ class TokenClassification(TextTask):
     columns = Columns(usual=(("text",), ("tokens",)), takes_words=True)
     trainable = True
     problem = "entities"
+    objective = Entities
+    label_reader = "sparkhf.spark.labels.readers.entities:EntityReader"
     usual_labels = ("label", "ner_tags", "tags", "entities")
 
     def __init__(self, parts: ModelParts, options: EntityOptions, max_length: int | None) -> None:

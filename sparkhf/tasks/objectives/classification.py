@@ -1,135 +1,97 @@
-"""What a model is trained towards. A classifier's is one class, a set of labels, or a number."""
+"""The objectives of a classifier: one class for a row, a set of labels, or a number."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sparkhf.errors import RowError, UsageError, did_you_mean, quote_names
-from sparkhf.tasks.base import Prepared, Row
+from sparkhf.errors import UsageError, did_you_mean, quote_names
+from sparkhf.tasks.base import Prepared
 from sparkhf.tasks.objectives import metrics
+from sparkhf.tasks.objectives.base import Objective, ValidationTotals
 from sparkhf.tasks.objectives.metrics import FOUND, MISSED, WRONG, Metrics
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-Example = tuple[Prepared, list[Any]]
 
+class ClassifierObjective(Objective):
+    """An objective for one vector of logits a row. It takes the outcomes of a whole batch straight from the logits."""
 
-@dataclass
-class ValidationTotals:
-    """Sums over some validation rows."""
-
-    loss: float = 0.0
-    weight: float = 0.0
-    outcomes: Counter[Any] = field(default_factory=Counter)
-
-    def __add__(self, other: ValidationTotals) -> ValidationTotals:
-        return ValidationTotals(self.loss + other.loss, self.weight + other.weight, self.outcomes + other.outcomes)
-
-
-class Objective(ABC):
-    problem_type: ClassVar[str | None] = None  # as transformers calls it
-    trains_on_windows: ClassVar[bool] = False  # a row is trained on in pieces, each with a list of numbers for a target
-    validates_whole_rows: ClassVar[bool] = False
+    validates_whole_rows = False
 
     def __init__(self, names: Sequence[str]) -> None:
-        self.names = list(names)
-        self.places = {name: place for place, name in enumerate(names)}
+        super().__init__(names)
         self.weights = dict.fromkeys(names, 1.0)
 
     def set_class_weights(self, asked: str | Mapping[str, float], counts: Mapping[str, int], rows: int) -> None:
-        """Sets class weights, given how many of the training rows have each label."""
         if isinstance(asked, str):
-            asked = {name: self._balanced(count, rows, len(counts)) for name, count in counts.items()}
-        for name in asked.keys() - self.weights.keys():
-            raise UsageError(
-                f'"class_weights" names "{name}", which is no label.{did_you_mean(name, self.names)} '
-                f"The labels are {quote_names(self.names)}."
-            )
+            asked = {name: self._balanced_weight(count, rows, len(counts)) for name, count in counts.items()}
+        for name in asked:
+            if name not in self.weights:
+                raise UsageError(
+                    f'"class_weights" names "{name}", which is not a label.{did_you_mean(name, self.names)} '
+                    f"The labels are {quote_names(self.names)}."
+                )
         self.weights.update(asked)
 
-    def _balanced(self, count: int, rows: int, classes: int) -> float:
+    def _balanced_weight(self, count: int, rows: int, classes: int) -> float:
+        """Returns the weight of a class that `count` of the rows have, as scikit-learn's "balanced" does."""
         return rows / (classes * count)
-
-    def examples(self, task: Any, rows: Sequence[Row], labels: Sequence[Any]) -> Iterator[Example | None]:
-        """Each row with the targets of its pieces; None for one that cannot be trained on."""
-        for one, label in zip(task.prepare(rows), labels, strict=True):
-            try:
-                yield None if isinstance(one, RowError) else (one, self.targets(task, one, label))
-            except RowError:
-                yield None
-
-    def targets(self, task: Any, prepared: Prepared, label: Any) -> list[Any]:
-        """What `loss_weight` and `loss` take for each piece. Raises RowError if the label does not fit the input."""
-        return [label]
-
-    def loss_weight(self, label: Any) -> float:
-        """What a row counts for in the mean of a step's weighted losses."""
-        return 1.0
-
-    def config(self) -> dict[str, Any]:
-        return {"problem_type": self.problem_type, "id2label": dict(enumerate(self.names)), "label2id": self.places}
-
-    @abstractmethod
-    def loss(self, logits: Tensor, labels: Sequence[Any], weighted: bool) -> Tensor:
-        """Summed over the rows."""
-
-    @abstractmethod
-    def validate(
-        self, task: Any, inputs: Sequence[Prepared], logits: Tensor, labels: Sequence[Any]
-    ) -> ValidationTotals: ...
-
-    @abstractmethod
-    def compute_metrics(self, outcomes: Counter[Any], rows: int) -> Metrics: ...
-
-
-class RowObjective(Objective):
-    """A row's label is a name, a list of names or a float."""
 
     def validate(
         self, task: Any, inputs: Sequence[Prepared], logits: Tensor, labels: Sequence[Any]
     ) -> ValidationTotals:
         outcomes = Counter(self.outcomes(logits.cpu().numpy(), labels))
-        return ValidationTotals(float(self.loss(logits, labels, weighted=False)), len(labels), outcomes)
+        loss = float(self.loss(logits, labels, weighted=False))
+        return ValidationTotals(loss, len(labels), outcomes)
 
     @abstractmethod
     def outcomes(self, logits: np.ndarray, labels: Sequence[Any]) -> Iterator[Any]:
-        """What `compute_metrics` needs to have counted of these rows."""
+        """Yields the outcomes of a batch, which `compute_metrics` takes once they are counted."""
 
 
-class Classes(RowObjective):
+class Classes(ClassifierObjective):
+    """Cross-entropy over classes. A label is a class's name, and an outcome is the true and the predicted name."""
+
     problem_type = "single_label_classification"
 
-    def loss_weight(self, label: str) -> float:
-        return self.weights[label]
+    def loss_weight(self, target: str) -> float:
+        return self.weights[target]
 
     def loss(self, logits: Tensor, labels: Sequence[str], weighted: bool) -> Tensor:
         from torch.nn import functional
 
-        targets = logits.new_tensor([self.places[label] for label in labels]).long()
+        targets = logits.new_tensor([self.label_ids[label] for label in labels]).long()
         weights = logits.new_tensor(list(self.weights.values())) if weighted else None
         return functional.cross_entropy(logits, targets, weights, reduction="sum")
 
     def outcomes(self, logits: np.ndarray, labels: Sequence[str]) -> Iterator[Any]:
-        return zip(labels, (self.names[place] for place in logits.argmax(axis=1)), strict=True)
+        predicted = [self.names[index] for index in logits.argmax(axis=1)]
+        return zip(labels, predicted, strict=True)
 
     def compute_metrics(self, outcomes: Counter[Any], rows: int) -> Metrics:
         return metrics.class_metrics(outcomes, self.names)
 
+    @classmethod
+    def metric_names(cls, labels: Sequence[str]) -> list[str]:
+        one_right_row = {(labels[0], labels[0]): 1}
+        return ["loss", *metrics.class_metrics(one_right_row, labels)]
 
-class LabelSets(RowObjective):
-    """A label's weight counts for the rows that have it."""
+
+class LabelSets(ClassifierObjective):
+    """Binary cross-entropy for each label. A row has a list of names, and a label's weight counts where it is true."""
 
     problem_type = "multi_label_classification"
+    # The outcome of a row whose predicted labels are exactly its true ones.
     ALL_RIGHT = "all right"
 
-    def _balanced(self, count: int, rows: int, classes: int) -> float:
+    def _balanced_weight(self, count: int, rows: int, classes: int) -> float:
+        """Returns the ratio of the rows without the label to those with it, as torch's `pos_weight` wants."""
         return max(rows - count, 1) / count
 
     def loss(self, logits: Tensor, labels: Sequence[list[str]], weighted: bool) -> Tensor:
@@ -137,26 +99,33 @@ class LabelSets(RowObjective):
 
         targets = logits.new_zeros(logits.shape)
         for row, names in enumerate(labels):
-            targets[row, [self.places[name] for name in names]] = 1
+            targets[row, [self.label_ids[name] for name in names]] = 1
         weights = logits.new_tensor(list(self.weights.values())) if weighted else None
         total = functional.binary_cross_entropy_with_logits(logits, targets, pos_weight=weights, reduction="sum")
         return total / len(self.names)
 
     def outcomes(self, logits: np.ndarray, labels: Sequence[list[str]]) -> Iterator[Any]:
-        for row, names in zip(logits, labels, strict=True):
+        for row_logits, names in zip(logits, labels, strict=True):
             true = set(names)
-            given = {self.names[place] for place in np.flatnonzero(row >= 0)}
-            for how, these in ((FOUND, true & given), (MISSED, true - given), (WRONG, given - true)):
-                yield from ((name, how) for name in these)
-            if true == given:
+            predicted = {self.names[index] for index in np.flatnonzero(row_logits >= 0)}
+            yield from ((name, FOUND) for name in true & predicted)
+            yield from ((name, MISSED) for name in true - predicted)
+            yield from ((name, WRONG) for name in predicted - true)
+            if true == predicted:
                 yield self.ALL_RIGHT
 
     def compute_metrics(self, outcomes: Counter[Any], rows: int) -> Metrics:
         by_label = {outcome: count for outcome, count in outcomes.items() if outcome != self.ALL_RIGHT}
-        return metrics.label_set_metrics(by_label, self.names, outcomes[self.ALL_RIGHT] / rows)
+        return metrics.label_set_metrics(by_label, self.names, accuracy=outcomes[self.ALL_RIGHT] / rows)
+
+    @classmethod
+    def metric_names(cls, labels: Sequence[str]) -> list[str]:
+        return ["loss", *metrics.label_set_metrics({}, labels, accuracy=0)]
 
 
-class Numbers(RowObjective):
+class Numbers(ClassifierObjective):
+    """Squared error, for regression. A label is a float, and an outcome is the true and the predicted number."""
+
     problem_type = "regression"
 
     def set_class_weights(self, asked: str | Mapping[str, float], counts: Mapping[str, int], rows: int) -> None:
@@ -171,10 +140,19 @@ class Numbers(RowObjective):
     def compute_metrics(self, outcomes: Counter[Any], rows: int) -> Metrics:
         import pandas as pd
 
-        pairs = pd.DataFrame(outcomes.elements())
-        errors = pairs[0] - pairs[1]
-        pearson, spearman = (float(pairs.corr(method)[0][1]) for method in ("pearson", "spearman"))
-        return metrics.number_metrics(float((errors**2).mean()), float(errors.abs().mean()), pearson, spearman)
+        pairs = pd.DataFrame(outcomes.elements(), columns=["true", "predicted"])
+        errors = pairs["true"] - pairs["predicted"]
+        return metrics.number_metrics(
+            squared_error=float((errors**2).mean()),
+            absolute_error=float(errors.abs().mean()),
+            pearson=float(pairs.corr("pearson")["true"]["predicted"]),
+            spearman=float(pairs.corr("spearman")["true"]["predicted"]),
+        )
+
+    @classmethod
+    def metric_names(cls, labels: Sequence[str]) -> list[str]:
+        return ["loss", *metrics.number_metrics(0, 0, 0, 0)]
 
 
+# By the setting "problem", which is read from the labels unless the user gives it.
 OBJECTIVES: dict[str, type[Objective]] = {"classification": Classes, "multi-label": LabelSets, "regression": Numbers}

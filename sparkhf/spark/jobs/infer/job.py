@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -18,9 +17,10 @@ from sparkhf.spark.io.readers.for_scoring import as_reference, open_input
 from sparkhf.spark.io.tables import Input, Table, job_session
 from sparkhf.spark.jobs.infer.on_ranks import RankScoring
 from sparkhf.spark.jobs.infer.on_udf import UdfScoring
-from sparkhf.spark.jobs.infer.outcome import ErrorCause, Outcome
+from sparkhf.spark.jobs.infer.outcome import Outcome
 from sparkhf.spark.jobs.infer.run import ScoringRun
 from sparkhf.spark.jobs.infer.stream import follow_table
+from sparkhf.spark.jobs.infer.summary import ScoreSummary
 from sparkhf.spark.udf.predict import open_model
 from sparkhf.tasks.options import split_settings
 
@@ -28,39 +28,10 @@ from sparkhf.tasks.options import split_settings
 SECONDS_BEFORE_FAST_PAYS = 60
 
 
-@dataclass(frozen=True)
-class ScoreSummary:
-    rows: int
-    to_score: int
-    scored: int
-    rescored: int
-    errors: int
-    error_causes: list[ErrorCause]
-    truncated: int
-    written: int
-    deleted: int
-    read: str
-    version: int | None
-    seconds: float
-    estimated_seconds: float | None
-    model: str
-    task: str
-    backend: str | None
-    precision: str | None
-    device: str | None
-    launcher: str | None
-    workers: int | None
-    output: str
-    warnings: list[str]
-
-
-def score_table(model: Any = None, **settings: Any) -> ScoreSummary:
-    """Scores what is new in `input`, a table, files or a DataFrame, and keeps `output` equal to its rows and results.
-
-    The settings are those of `sparkhf infer --help`, with underscores.
-    """
+def run_infer(**given: Any) -> ScoreSummary:
+    """Runs the job with the settings that the user gave. `sparkhf.score_table` describes them."""
     started = time.monotonic()
-    job, task_options = split_settings(InferSettings, settings if model is None else {"model": model, **settings})
+    job, task_options = split_settings(InferSettings, given)
     spark = job_session(as_reference(job.input), job.output)
     if job.on_ranks:
         require_classic(spark, 'A "launcher"')

@@ -41,7 +41,9 @@ def plan_ranks(spark: SparkSession, job: InferSettings) -> Launch:
             f'"tensor_parallel" is {team}, but the cluster has {slots} task slot(s), and each rank needs one.'
         )
     workers = job.workers or (1 if job.launcher == "single" else slots // team * team)
-    return plan_launch(spark, job.launcher or "auto", workers, workers, job.needs_deepspeed, job.interfaces)
+    return plan_launch(
+        spark, job.launcher or "auto", workers, workers, ("deepspeed",) if job.needs_deepspeed else (), job.interfaces
+    )
 
 
 class RankScoring:

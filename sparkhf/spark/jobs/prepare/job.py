@@ -24,7 +24,8 @@ from sparkhf.spark.io.output import Output
 from sparkhf.spark.io.readers.for_prepare import read_splits
 from sparkhf.spark.io.tables import IN_MEMORY_CATALOG_WARNING, Input, has_in_memory_catalog, is_path, job_session
 from sparkhf.spark.jobs.prepare.stale_splits import split_table_name, stale_tables
-from sparkhf.spark.labels.classes import MAX_LABELS, read_labels
+from sparkhf.spark.labels.readers.base import MAX_LABELS
+from sparkhf.spark.labels.readers.classifier import read_labels
 from sparkhf.spark.labels.stratify import SPLIT, with_split
 from sparkhf.tasks import TASKS
 
@@ -41,13 +42,10 @@ class PrepareSummary:
     warnings: list[str]
 
 
-def prepare(input: Any = None, **settings: Any) -> PrepareSummary:
-    """Writes `input`, a hub dataset, files or a DataFrame, as a Delta table for each split, with its label names.
-
-    The settings are those of `sparkhf prepare --help`, with underscores.
-    """
+def run_prepare(**given: Any) -> PrepareSummary:
+    """Runs the job with the settings that the user gave. `sparkhf.prepare` describes them."""
     started = time.monotonic()
-    job = parse_settings(PrepareSettings, settings if input is None else {"input": input, **settings})
+    job = parse_settings(PrepareSettings, given)
     if not (isinstance(job.input, str) or is_dataframe(job.input)):
         raise UsageError(f"The input must be a hub id, a path or a Spark DataFrame, not {type(job.input)}.")
     spark = job_session(job.input if is_dataframe(job.input) else None, job.output)
@@ -135,7 +133,7 @@ def _survey_labels(source: Input, job: PrepareSettings) -> tuple[list[str], list
     rows = source.rows.select(find_column(source, job.label).alias("label"))
     amounts = isinstance(rows.schema[0].dataType, kinds.IntegralType) and rows.distinct().count() > MAX_LABELS
     reading = LabelSettings(label=job.label, label_names=job.label_names, problem="regression" if amounts else None)
-    labels = read_labels(rows, reading, source.name)
+    labels = read_labels(rows, reading, f'Column "{job.label}" of {source.name}')
     return ([] if labels.problem == "regression" else labels.names), labels.warnings
 
 

@@ -1,1 +1,8 @@
-"""The training job: it reads and shards the data, launches the ranks, and measures and registers the model."""
+"""The training job. `job.py` has its steps in order, and each step has a file:
+
+setup          checks the settings, and opens the model, the tables and MLflow
+data           reads the labelled rows, and builds the objective from them
+launch         shards the rows, and runs the ranks
+measuring      scores the validation rows with the best epoch's model
+registration   logs that model to MLflow, registers it and promotes it
+"""

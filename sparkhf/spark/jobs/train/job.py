@@ -1,69 +1,60 @@
-"""The training job: shard the rows, run the ranks, then measure, log, register and promote the best model."""
+"""The training job, step by step."""
 
-from contextlib import ExitStack, suppress
-from functools import partial
+import time
 from typing import Any
 
-from sparkhf.errors import UsageError
-from sparkhf.log import logger
-from sparkhf.progress import progress
 from sparkhf.settings.base import parse_settings
 from sparkhf.settings.training import TrainSettings
-from sparkhf.spark.jobs.train.training_job import TrainingJob, TrainSummary
-from sparkhf.tracking.run_logger import RunLogger
-from sparkhf.training.rank_entry import train_on_rank
-from sparkhf.training.spec import TrainingSpec
+from sparkhf.spark.jobs.train.launch import ShardedRun, loop_settings, run_ranks, shard
+from sparkhf.spark.jobs.train.measuring import measure_best_model
+from sparkhf.spark.jobs.train.registration import register, run_parameters
+from sparkhf.spark.jobs.train.setup import TrainingSetup, set_up
+from sparkhf.spark.jobs.train.summary import TrainSummary
+from sparkhf.tracking.run_logger import RunLogger, start_run
 
 
-def train(model: Any = None, **settings: Any) -> TrainSummary:
-    """Fine-tunes `model` on `input`, a labelled table or DataFrame, and logs the best epoch's model to MLflow.
-
-    The settings are those of `sparkhf train --help`, with underscores.
-    """
-    with ExitStack() as stack:
-        job = TrainingJob(
-            parse_settings(TrainSettings, settings if model is None else {"model": model, **settings}), stack
-        )
-        spec = job.shard(job.loop())
-        run_logger = job.open_logbook()
-        resumed_from = spec.run.state().step
-        run_logger.log_settings(job.described(spec.settings))
-        _fit(job, spec, run_logger)
-        return job.finish(spec, run_logger, resumed_from)
+def run_train(**given: Any) -> TrainSummary:
+    """Runs the training job with the settings that the user gave. `sparkhf.train` describes them."""
+    with (
+        set_up(parse_settings(TrainSettings, given)) as setup,
+        shard(setup, loop_settings(setup)) as sharded,
+        start_run(setup.experiment_id, sharded.key) as run_logger,
+    ):
+        resumed_from = sharded.spec.run.state().step
+        run_logger.log_settings(run_parameters(setup, sharded.data, sharded.spec.settings))
+        run_ranks(setup, sharded, run_logger)
+        return finish(setup, sharded, run_logger, resumed_from)
 
 
-def _fit(job: TrainingJob, spec: TrainingSpec, run_logger: RunLogger) -> None:
-    """Runs the ranks, and meanwhile passes their news on to the user and to MLflow."""
-    seen = spec.run.state()
-    settings = spec.settings
-    data = job.data
-    launch = job.launch
-
-    def follow() -> int:
-        nonlocal seen
-        state = spec.run.reported_progress() or seen
-        for number, metrics in enumerate(state.epochs[len(seen.epochs) :], len(seen.epochs) + 1):
-            overall = (
-                f"{name} {value:.4f}" for name, value in metrics.items() if "/" not in name and value is not None
-            )
-            logger.info(f"Epoch {number}: validation {', '.join(overall)}")
-        seen = state
-        with suppress(UsageError):  # A tracking server's hiccup does not end the run: the next call sends it all.
-            run_logger.log_curves(state, spec.epoch_steps)
-        return state.rows
-
-    def note() -> str:
-        return "" if seen.loss is None else f"loss {seen.loss:.4f}"
-
-    logger.info(
-        f"Training on {data.rows:,} rows, validating on {data.validation_rows:,}; {data.unlabelled:,} are "
-        f"unlabelled. Each of {launch.workers} worker(s) ({launch.launcher}, {launch.threads} thread(s)) takes "
-        f"{settings.batch_size / launch.workers:.3g} of a step's {settings.batch_size} rows."
+def finish(setup: TrainingSetup, sharded: ShardedRun, run_logger: RunLogger, resumed_from: int) -> TrainSummary:
+    """Measures and registers the best model of a run whose ranks have ended, and returns the job's summary."""
+    data = sharded.data
+    spec = sharded.spec
+    with measure_best_model(setup, spec, data.validation) as model:
+        registration = register(setup, data, spec, model, run_logger)
+    measurement = model.measurement
+    state = spec.run.state()
+    return TrainSummary(
+        model_uri=registration.model_uri,
+        version=registration.version,
+        run_id=run_logger.run_id,
+        metrics=measurement.metrics,
+        promotion=registration.promotion,
+        labels=data.label_names(spec.objective),
+        rows=sharded.counts["rows"],
+        validation_rows=measurement.rows,
+        unlabelled=data.unlabelled,
+        errors=data.rows_without_input + sharded.counts["errors"] + measurement.errors,
+        truncated=sharded.counts["truncated"] + measurement.truncated,
+        epochs=len(state.epochs),
+        best_epoch=state.best_epoch,
+        steps=state.step,
+        resumed_from=resumed_from,
+        launcher=setup.launch.launcher,
+        workers=setup.launch.workers,
+        precision=state.precision,
+        bytes_sent=state.bytes_sent,
+        rows_per_second=state.rows_per_second and round(state.rows_per_second, 2),
+        seconds=round(time.monotonic() - setup.started, 1),
+        warnings=setup.warnings,
     )
-    if seen.step:
-        logger.info(f"Going on from the checkpoint at step {seen.step:,} of {spec.steps:,}.")
-    if not seen.finished:
-        total = len(spec.training) * settings.epochs
-        with progress("Training", total, follow, note, starts_late=True):
-            launch.run(job.spark, partial(train_on_rank, spec), spec.run.attempt)
-    run_logger.log_curves(spec.run.state(), spec.epoch_steps)

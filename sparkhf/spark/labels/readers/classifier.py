@@ -1,0 +1,73 @@
+"""The label reader of classifiers. The column's type decides between classes, sets of labels and regression."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as sql
+from pyspark.sql.types import ArrayType, BooleanType, FractionalType, NumericType, StringType
+
+from sparkhf.errors import UsageError
+from sparkhf.settings.training import LabelSettings
+from sparkhf.spark.io.label_metadata import names_in_metadata
+from sparkhf.spark.labels import classifier_metrics
+from sparkhf.spark.labels.readers.base import LabelReader, Labels, in_model_order, map_values
+from sparkhf.spark.labels.readers.classes import read_classes
+from sparkhf.spark.labels.readers.numbers import read_numbers
+from sparkhf.tasks.objectives.base import Objective
+from sparkhf.tasks.objectives.classification import OBJECTIVES
+from sparkhf.tasks.objectives.metrics import Counts, Metrics
+
+
+def read_labels(rows: DataFrame, settings: LabelSettings, description: str) -> Labels:
+    """Reads the column "label" of `rows` as names, arrays of names or numbers. `description` names it in errors."""
+    column = rows.schema["label"]
+    names = settings.label_names or names_in_metadata(column)
+    is_array = isinstance(column.dataType, ArrayType)
+    value_type = column.dataType.elementType if isinstance(column.dataType, ArrayType) else column.dataType
+    type_name = column.dataType.simpleString()
+    if not isinstance(value_type, StringType | BooleanType | NumericType):
+        raise UsageError(f"{description} is {type_name}. Labels are text, numbers, booleans or arrays.")
+    if is_array:
+        problem_by_type = "multi-label"
+    elif isinstance(value_type, FractionalType) and not names:
+        problem_by_type = "regression"
+    else:
+        problem_by_type = "classification"
+    problem = settings.problem or problem_by_type
+    if is_array != (problem == "multi-label"):
+        raise UsageError(f"{description} is {type_name}, which does not suit {problem}.")
+    if problem == "regression":
+        return read_numbers(rows, settings, description)
+    return read_classes(rows, settings, description, problem, value_type, names)
+
+
+class ClassifierReader(LabelReader):
+    """Reads the labels of text and image classification, and measures a classifier with Spark's own aggregates."""
+
+    def read(self, rows: DataFrame, settings: LabelSettings, description: str) -> Labels:
+        return read_labels(rows, settings, description)
+
+    def objective_class(self, problem: str) -> type[Objective]:
+        return OBJECTIVES[problem]
+
+    def build_objective(self, rows: DataFrame, labels: Labels, config: Any) -> Objective:
+        return OBJECTIVES[labels.problem](in_model_order(labels.names, config))
+
+    def model_problem(self) -> str:
+        if self.task.multi_label:
+            return "multi-label"
+        return "regression" if len(self.task.labels) == 1 else "classification"
+
+    def rename_classes(self, label: Column, names: Mapping[str, str]) -> Column:
+        if self.task.multi_label:
+            return sql.transform(label, lambda name: map_values(name, names))
+        return map_values(label, names)
+
+    def compute_metrics(self, scored: DataFrame) -> tuple[Metrics, Counts]:
+        problem = self.model_problem()
+        if problem == "regression":
+            return classifier_metrics.measure_numbers(scored), {}
+        if problem == "multi-label":
+            return classifier_metrics.measure_label_sets(scored, self.task.labels)
+        return classifier_metrics.measure_classes(scored, self.task.labels)

@@ -1,0 +1,82 @@
+"""The label reader of the tasks that generate. A label is the text that the model should write."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as sql
+from pyspark.sql.types import StringType
+
+from sparkhf.errors import UsageError, quote_names
+from sparkhf.settings.training import LabelSettings
+from sparkhf.spark.io.columns import column_or_none
+from sparkhf.spark.io.tables import Input
+from sparkhf.spark.labels.readers.base import LabelReader, Labels
+from sparkhf.spark.udf.predict import DeployedModel
+from sparkhf.tasks.generation.likelihood import NO_TARGET
+from sparkhf.tasks.objectives.base import Objective
+
+# This many targets, and this much of each, are checked for characters that the tokenizer lacks.
+SAMPLED_TARGETS = 1000
+SAMPLED_CHARACTERS = 2000
+
+
+class TargetReader(LabelReader):
+    """Reads target texts as they are written. Plain text generation can also learn from a table that has none."""
+
+    def read(self, rows: DataFrame, settings: LabelSettings, description: str) -> Labels:
+        label_type = rows.schema["label"].dataType
+        if not isinstance(label_type, StringType):
+            raise UsageError(f"{description} is {label_type.simpleString()}, and the target must be text.")
+        label = sql.col("label")
+        value = label if settings.label == NO_TARGET else sql.when(label.rlike(r"\S"), label)
+        return Labels(self.task.problem, value, settings.minus_one)
+
+    def default_label(self, source: Input, trained_on: str | None) -> str:
+        name = super().default_label(source, trained_on)
+        needs_target = bool(self.task.objective.text_metrics)
+        return name if needs_target or column_or_none(source, name) is not None else NO_TARGET
+
+    def select_label(self, source: Input, name: str, cells: Sequence[Column]) -> Column:
+        if name == NO_TARGET:
+            return sql.when(cells[0].cast("string").rlike(r"\S"), NO_TARGET)
+        return super().select_label(source, name, cells)
+
+    def build_objective(self, rows: DataFrame, labels: Labels, config: Any) -> Objective:
+        return self.task.objective(self.task.trained_config)
+
+    def training_warnings(self, rows: DataFrame) -> list[str]:
+        """Warns of targets with characters that the tokenizer lacks, which the model could never write."""
+        tokenizer = self.task.tokenizer
+        # A byte-level tokenizer has an unknown token only in name, if at all.
+        if tokenizer.unk_token_id in (None, tokenizer.eos_token_id):
+            return []
+
+        def has_unknown_token(text: str) -> bool:
+            return tokenizer.unk_token_id in self.task.tokenize(text)
+
+        sample = rows.orderBy("split_hash").select(sql.substring("label", 1, SAMPLED_CHARACTERS)).take(SAMPLED_TARGETS)
+        targets = [text.replace(tokenizer.unk_token, "") for (text,) in sample]
+        unspellable = list(filter(has_unknown_token, targets))
+        if not unspellable:
+            return []
+        characters = [character for character, _ in Counter("".join(unspellable)).most_common()]
+        return [
+            f"The tokenizer cannot spell {len(unspellable):,} of {len(targets):,} sampled targets, so the model can "
+            f"never write them. It lacks {quote_names(filter(has_unknown_token, characters))}. "
+            "Start from a model whose vocabulary has the language, such as mT5."
+        ]
+
+    def predict(self, model: DeployedModel, cells: Sequence[Column], accumulator: Any) -> Column:
+        """Returns the loss of the target and, only if a metric needs it, the generated text."""
+        self.task.objective.require_packages()
+        generates = bool(self.task.objective.text_metrics)
+        # Only one of the two UDFs counts the rows.
+        likelihood_udf = model.for_likelihood().udf(
+            deterministic=True, worker_metrics=None if generates else accumulator, extra_columns=1
+        )
+        likelihood = likelihood_udf(*cells, sql.col("label"))
+        if not generates:
+            return likelihood
+        return likelihood.withField("text", super().predict(model, cells, accumulator)["text"])

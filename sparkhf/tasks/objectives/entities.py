@@ -1,0 +1,88 @@
+"""The objective of token classification: a BIO tag for each token, measured by whole entities as seqeval does."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Sequence
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from sparkhf.tasks.base import Prepared, Result
+from sparkhf.tasks.inputs.tags import OUTSIDE
+from sparkhf.tasks.inputs.windows import Windows
+from sparkhf.tasks.objectives.base import Objective
+from sparkhf.tasks.objectives.metrics import FOUND, MISSED, WRONG, Metrics, entity_metrics
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# The target of a special token, which the loss leaves out.
+IGNORED = -100
+
+Entity = tuple[int, int, str]  # Its start and end in characters, and its label.
+
+
+class Entities(Objective):
+    """Cross-entropy over the tags of each window's tokens. `names` are the tags: "O", "B-PER", "I-PER" and so on.
+
+    A label has `spans`, each with start, end and label. If the user gave a tag for each word, it also has `words`: the
+    offset at which each word starts, and that at which one more would.
+    """
+
+    default_metric = "f1"
+    trains_on_windows = True
+
+    def targets(self, task: Any, prepared: Prepared, label: Any) -> list[Any]:
+        windows: Windows = prepared.context
+        tag_ids = np.full(len(windows.ids), self.label_ids[OUTSIDE])
+        for span in label["spans"]:
+            if tokens := windows.covering(span["start"], span["end"]):
+                tag_ids[tokens.start : tokens.stop] = self.label_ids[f"I-{span['label']}"]
+                tag_ids[tokens.start] = self.label_ids[f"B-{span['label']}"]
+        targets = []
+        for window, (start, stop) in zip(windows.model_inputs, windows.spans, strict=True):
+            trailing = window.size - windows.lead - (stop - start)
+            targets.append([IGNORED] * windows.lead + tag_ids[start:stop].tolist() + [IGNORED] * trailing)
+        return targets
+
+    def loss_weight(self, target: list[int]) -> float:
+        return len(target) - target.count(IGNORED)
+
+    def loss(self, logits: Tensor, labels: Sequence[list[int]], weighted: bool) -> Tensor:
+        from torch.nn import functional
+
+        targets = logits.new_tensor(list(chain.from_iterable(labels))).long()
+        return functional.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
+
+    def row_outcomes(self, result: Result, label: Any) -> Counter[Any]:
+        true = _as_set(label["spans"])
+        predicted = _as_set(result["entities"])
+        if label["words"] is not None:
+            predicted = _snap_to_words(predicted, label["words"])
+        by_outcome = {FOUND: true & predicted, MISSED: true - predicted, WRONG: predicted - true}
+        return Counter((name, outcome) for outcome, entities in by_outcome.items() for _, _, name in entities)
+
+    def compute_metrics(self, outcomes: Counter[Any], rows: int) -> Metrics:
+        return entity_metrics(outcomes, [tag.removeprefix("B-") for tag in self.names if tag.startswith("B-")])
+
+    @classmethod
+    def metric_names(cls, labels: Sequence[str]) -> list[str]:
+        return list(entity_metrics({}, labels))
+
+
+def _as_set(entities: Sequence[Any]) -> set[Entity]:
+    return {(entity["start"], entity["end"], entity["label"]) for entity in entities}
+
+
+def _snap_to_words(entities: set[Entity], word_starts: list[int]) -> set[Entity]:
+    """Gives each entity the words that start in it, just as seqeval's users give a word its first token's tag."""
+    snapped = set()
+    for start, end, name in entities:
+        first = bisect_left(word_starts, start)
+        stop = bisect_left(word_starts, end)
+        if first < stop:
+            snapped.add((word_starts[first], word_starts[stop] - 1, name))
+    return snapped
