@@ -1,60 +1,66 @@
-"""A model's files on this node, and the devices that are to run it."""
+"""A model's files on this node, and its weights in each form that a backend may ask for."""
+
+from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
-
-from safetensors.torch import load_file, save_file
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from sparkhf.compat import INT8_STATISTICS, load_model
-from sparkhf.engine.forward.packed_weights import packed_weights
 from sparkhf.engine.runtime import node_cache
 from sparkhf.engine.runtime.devices import Device
 from sparkhf.engine.spec import ModelSpec
 from sparkhf.errors import UsageError
+from sparkhf.tasks.base import Task
+from sparkhf.tasks.parts import ModelParts
 
-# Part of the names in the node's cache: raise it when what is stored there, or how it is chosen, changes.
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# This is part of the names in the node's cache. Raise it when what is stored there, or how it is chosen, changes.
 CACHE_VERSION = 6
+# Checkpoints may lack weights with these names, since only training reads them.
+TRAINING_ONLY_WEIGHTS = ("masked_spec_embed", "num_batches_tracked")
 
 
 @dataclass(frozen=True)
 class TensorParallelGroup:
-    """The ranks that each hold a slice of one model. They must run the same batches, in the same order."""
+    """The ranks that each hold a slice of one model. They must run the same batches, in the same order.
+
+    Attributes:
+        size: How many ranks share the model.
+        group: Their process group in torch.distributed.
+        gather: Returns the value of every rank of the job, also of those in other groups.
+    """
 
     size: int = 1
-    group: Any = None  # of torch.distributed
-    gather: Callable[[Any], list[Any]] = lambda value: [value]  # every rank's value, from all teams
+    group: Any = None
+    gather: Callable[[Any], list[Any]] = lambda value: [value]
 
 
 NO_TENSOR_PARALLELISM = TensorParallelGroup()
 
 
+@dataclass
 class LocalModel:
-    """Weights are read only in the form that is asked for."""
+    """What a backend is given to open: the model's task, settings and device. No weight is read until it is used."""
 
-    def __init__(
-        self,
-        folder: Path,
-        spec: ModelSpec,
-        device: Device,
-        tensor_parallel: TensorParallelGroup = NO_TENSOR_PARALLELISM,
-    ) -> None:
-        self.spec = spec
-        self.device = device
-        self.tensor_parallel = tensor_parallel
-        self.parts, self.task = spec.open(folder)
+    parts: ModelParts
+    task: Task
+    spec: ModelSpec
+    device: Device
+    tensor_parallel: TensorParallelGroup = NO_TENSOR_PARALLELISM
 
     def load(self) -> Any:
-        """A new copy of the plain model: in fp32, on the CPU."""
+        """Returns a new copy of the transformers model, in fp32 on the CPU. Raises UsageError if weights are missing."""
         model, missing = load_model(self.task.auto_class, self.parts.folder, self.spec.trust_remote_code)
-        # Many checkpoints leave out the pooler, which only a classifier cannot do without.
+        missing = [name for name in missing if not any(part in name for part in TRAINING_ONLY_WEIGHTS)]
+        # Many checkpoints leave out the pooler, which only a classifier needs.
         if self.task.reads != "logits" and any("pooler" in name for name in missing):
             model.base_model.pooler = None
-        unread = ("masked_spec_embed", "num_batches_tracked", *(() if self.task.reads == "logits" else ("pooler",)))
-        missing = [name for name in missing if not any(part in name for part in unread)]
+            missing = [name for name in missing if "pooler" not in name]
         if missing:
             raise UsageError(
                 f"The model's files lack {len(missing)} of the weights that {self.task.name} needs, such as "
@@ -64,18 +70,29 @@ class LocalModel:
 
     @cached_property
     def plain(self) -> Any:
+        """The transformers model as `load` gives it. Backends share this copy, and must not change its weights."""
         return self.load()
 
     @cached_property
     def trained_statistics(self) -> dict[str, Tensor]:
-        """For int8; empty unless the model was trained through that rounding."""
-        return load_file(path) if (path := self.parts.folder / INT8_STATISTICS).exists() else {}
+        """The activation statistics that quantization-aware training saved for int8. Other models have none."""
+        from safetensors.torch import load_file
+
+        path = self.parts.folder / INT8_STATISTICS
+        return load_file(path) if path.exists() else {}
 
     @cached_property
     def packed(self) -> dict[str, Tensor]:
-        """Mapped from a file, so that a node's workers share one copy and a new one skips transformers' models."""
-        folder = node_cache.get_or_create(
-            f"packed{CACHE_VERSION}-{self.spec.files}-{self.task.auto_class}",
-            lambda target: save_file(packed_weights(self.plain, self.task.reads), target / "weights.safetensors"),
-        )
+        """The weights for the packed encoder, mapped from a file in the node's cache.
+
+        So all workers of a node share one copy, and a new worker need not import transformers' model code.
+        """
+        from safetensors.torch import load_file, save_file
+
+        from sparkhf.engine.forward.packed_weights import packed_weights
+
+        def write(folder: Path) -> None:
+            save_file(packed_weights(self.plain, self.task.reads), folder / "weights.safetensors")
+
+        folder = node_cache.get_or_create(f"packed{CACHE_VERSION}-{self.spec.files}-{self.task.auto_class}", write)
         return load_file(folder / "weights.safetensors")

@@ -1,46 +1,43 @@
-"""Rows of cells in, results out."""
+"""Scores rows with one model: the task prepares them, a backend runs them, and the task decodes the outputs."""
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
-from typing import Any, Protocol
 
 import numpy as np
 
-from sparkhf.engine.backends.encoders import BackendChoice
-from sparkhf.engine.forward.linear import linear_factory
-from sparkhf.engine.forward.padded import copy_to_device, replace_linears
-from sparkhf.engine.forward.pipelines import PipelineRunner
-from sparkhf.engine.generation.plan import GenerationPlanner
-from sparkhf.engine.generation.teacher_forcing import TeacherForced
-from sparkhf.engine.model import NO_TENSOR_PARALLELISM, LocalModel, TensorParallelGroup
-from sparkhf.engine.plan import Plan, Planner, plan_for
-from sparkhf.engine.runner import TOKENS_PER_THREAD, BatchRunner, Fetch, is_out_of_memory
+from sparkhf.engine.backends.base import Runner
+from sparkhf.engine.loading import load
+from sparkhf.engine.model import NO_TENSOR_PARALLELISM, TensorParallelGroup
 from sparkhf.engine.runtime.devices import CPU, Device
 from sparkhf.engine.spec import ModelSpec
 from sparkhf.engine.worker_metrics import WorkerMetrics
-from sparkhf.errors import RowError, UsageError
+from sparkhf.errors import RowError
 from sparkhf.tasks.base import Prepared, Result
-from sparkhf.tasks.builtin.any_pipeline import AnyPipeline
-from sparkhf.tasks.generation.likelihood import Likelihood
 
+# The cells of one row, a cell for each input column.
 Cells = tuple[str | bytes | None, ...]
+# Waits for a runner, and returns the outputs of each row that it was given.
+FetchOutputs = Callable[[], list[np.ndarray]]
 
 # Rows are prepared and sorted a slice at a time, which bounds memory whatever the size of an Arrow batch.
 SLICE_ROWS = 4096
 SLICE_TOKENS = 1 << 18
 SLICE_BYTES = 64 << 20
+# Each of a stream's first slices is this many times as long as the one before it.
+SLICE_GROWTH = 4
 
 
 @dataclass
 class _Slice:
-    """Equal rows share one result, which is filled in when the model has run."""
+    """Rows that go to the model together. Equal rows share one result, which is filled in once the model has run."""
 
-    results: list[Result] = field(default_factory=list)
-    inputs: list[Prepared] = field(default_factory=list)
-    waiting: list[Result] = field(default_factory=list)  # the results of `inputs`
+    results: list[Result] = field(default_factory=list)  # One for each row, in order.
+    inputs: list[Prepared] = field(default_factory=list)  # The distinct rows that the model must run.
+    pending_results: list[Result] = field(default_factory=list)  # The result of each of the `inputs`.
     tokens: int = 0
     nbytes: int = 0
 
@@ -49,19 +46,25 @@ class _Slice:
             result["error"] = str(prepared)
             return
         self.inputs.append(prepared)
-        self.waiting.append(result)
+        self.pending_results.append(result)
         for model_input in prepared.model_inputs:
             self.tokens += model_input.size
             self.nbytes += model_input.nbytes
 
-
-class Starts(Protocol):
-    def start(self, model_inputs: Sequence[Any]) -> Fetch: ...
+    @property
+    def is_full(self) -> bool:
+        return self.tokens >= SLICE_TOKENS or self.nbytes >= SLICE_BYTES
 
 
 class Scorer:
-    runner: Starts
-    exact: Starts
+    """A loaded model that turns rows of cells into results. A result is a dict that leaves out its null fields.
+
+    Args:
+        folder: The model's files on this node.
+        spec: The model's settings, as the driver checked them.
+        device: Where the model runs.
+        tensor_parallel: The ranks that share the model, if it is sliced.
+    """
 
     def __init__(
         self,
@@ -71,136 +74,138 @@ class Scorer:
         tensor_parallel: TensorParallelGroup = NO_TENSOR_PARALLELISM,
     ) -> None:
         device.activate()
-        model = LocalModel(folder, spec, device, tensor_parallel)
-        self.task = model.task
+        loaded = load(folder, spec, device, tensor_parallel)
         self.device = device
+        self.task = loaded.task
+        self.plan = loaded.plan
+        self.runner = loaded.runner
+        self.exact_runner = loaded.exact_runner
+        # A GPU works on one slice while this thread decodes the last one and prepares the next.
         self.looks_ahead = device.gpu is not None
-        if isinstance(self.task, AnyPipeline):
-            self.runner = self.exact = PipelineRunner(model)
-            self.plan = Plan(choice := BackendChoice("pipeline", "own"), choice)
-            return
-        if isinstance(self.task, Likelihood):
-            plain = copy_to_device(model.plain, device.torch_device, None)
-            choice = BackendChoice("padded")
-            if spec.precision == "int8" and model.trained_statistics and not device.gpu:
-                plain = replace_linears(plain, linear_factory("int8", model.trained_statistics), with_head=True)
-                choice = BackendChoice("padded", "int8")
-            self.runner = self.exact = BatchRunner(self.task, TeacherForced(plain, self.task.task), TOKENS_PER_THREAD)
-            self.plan = Plan(choice, choice)
-            return
-        kind = GenerationPlanner if self.task.generates else Planner
-        try:
-            self.plan, statistics = plan_for(model, kind)
-            second = None if self.plan.precision == "fp32" else kind(model).make(self.plan.exact, None)
-            self.runner = kind(model).make(self.plan.choice, linear_factory(self.plan.precision, statistics))
-        except RuntimeError as error:
-            if device.gpu and is_out_of_memory(error):
-                raise UsageError(
-                    f'The model does not fit in the free memory of the {device.gpu.name}. Try the precision "fast", '
-                    'fewer tasks on each GPU, or "tensor_parallel".'
-                ) from error
-            raise
-        self.exact = second or self.runner
 
     def report(self, counts: Counter[str]) -> WorkerMetrics:
-        """What really ran."""
-        plan = self.plan
-        gpu = self.device.gpu
-        quicker, warnings = (
-            set(filter(None, some)) for some in ([plan.faster_precision], [*plan.warnings, self.device.warning])
+        """Returns the `counts` together with the backend, precision and device that really ran, for the driver."""
+        faster_precisions = {self.plan.faster_precision} if self.plan.faster_precision else set()
+        warnings = {warning for warning in (*self.plan.warnings, self.device.warning) if warning}
+        device_name = self.device.gpu.name if self.device.gpu else "cpu"
+        return WorkerMetrics(
+            counts, {self.plan.backend}, {self.plan.precision}, {device_name}, faster_precisions, warnings
         )
-        return WorkerMetrics(counts, {plan.backend}, {plan.precision}, {gpu.name if gpu else "cpu"}, quicker, warnings)
 
     def score(self, rows: Sequence[Cells], counts: Counter[str] | None = None) -> list[Result]:
+        """Returns the result of each row. See `stream` for the `counts`."""
         return [result for results in self.stream([rows], counts) for result in results]
 
     def stream(
         self, batches: Iterable[Sequence[Cells]], counts: Counter[str] | None = None, first_rows: int = SLICE_ROWS
     ) -> Iterator[list[Result]]:
-        """Yields the results in order, in slices that grow from `first_rows`. A batch's equal rows are scored once,
-        unless they are sampled with no seed.
+        """Yields the rows' results in order, in slices that grow from `first_rows`.
 
-        A result leaves out its null fields. `counts` gains the inputs `scored`, those `rescored` exactly, and
-        the `microseconds` taken.
-        A GPU works on one slice while this thread passes on the last and prepares the next.
+        Equal rows of a batch are scored once, unless they are sampled with no seed. `counts` gains the inputs that were
+        "scored", those that were "rescored" in fp32, and the "microseconds" taken.
         """
         counts = Counter() if counts is None else counts
         started = time.perf_counter()
-        running: tuple[_Slice, Fetch] | None = None
-        for part in self._prepare(batches, first_rows):
-            landed = running and (running[0], running[1]())
-            running = part, self._start(part.inputs, counts)
-            if not self.looks_ahead:
-                landed = (part, running[1]())
-                running = None
-            if landed:
-                yield self._fill(*landed)
-        if running:
-            yield self._fill(running[0], running[1]())
+        slices = self._slices(batches, first_rows)
+        if self.looks_ahead:
+            yield from self._run_overlapped(slices, counts)
+        else:
+            for part in slices:
+                fetch = self._start(part.inputs, counts)
+                yield self._decode(part, fetch())
         counts["microseconds"] += round(1e6 * (time.perf_counter() - started))
 
-    def _prepare(self, batches: Iterable[Sequence[Cells]], limit: int) -> Iterator[_Slice]:
+    def _run_overlapped(self, slices: Iterable[_Slice], counts: Counter[str]) -> Iterator[list[Result]]:
+        """Starts each slice before it decodes the one before, so that the device does not wait for Python."""
+        running: _Slice | None = None
+        fetch: FetchOutputs = list
+        for part in slices:
+            outputs = fetch()
+            fetch = self._start(part.inputs, counts)
+            if running is not None:
+                yield self._decode(running, outputs)
+            running = part
+        if running is not None:
+            yield self._decode(running, fetch())
+
+    def _slices(self, batches: Iterable[Sequence[Cells]], max_rows: int) -> Iterator[_Slice]:
         for rows in batches:
-            known: dict[Cells, Result] = {}
+            result_by_row: dict[Cells, Result] = {}
             start = 0
             while start < len(rows):
-                yield from self._slices(rows[start : start + limit], known)
-                start = start + limit
-                limit = min(4 * limit, SLICE_ROWS)
+                yield from self._prepare(rows[start : start + max_rows], result_by_row)
+                start += max_rows
+                max_rows = min(SLICE_GROWTH * max_rows, SLICE_ROWS)
 
-    def _slices(self, rows: Sequence[Cells], known: dict[Cells, Result]) -> Iterator[_Slice]:
-        new = [row for row in dict.fromkeys(rows) if row not in known] if self.task.repeats else rows
-        prepared = self.task.prepare([row for row in new if None not in row])
+    def _prepare(self, rows: Sequence[Cells], result_by_row: dict[Cells, Result]) -> Iterator[_Slice]:
+        """Yields the rows in as many slices as their tokens and bytes need. A row with a null cell gets no fields."""
+        shares_results = self.task.repeats
+        new_rows = [row for row in dict.fromkeys(rows) if row not in result_by_row] if shares_results else rows
+        prepared = self.task.prepare([row for row in new_rows if None not in row])
         part = _Slice()
         for row in rows:
-            if (result := known.get(row)) is None or not self.task.repeats:
-                result = known[row] = {}
+            result = result_by_row.get(row) if shares_results else None
+            if result is None:
+                result = result_by_row[row] = {}
                 if None not in row:
                     part.add(next(prepared), result)
             part.results.append(result)
-            if part.tokens >= SLICE_TOKENS or part.nbytes >= SLICE_BYTES:
+            if part.is_full:
                 yield part
                 part = _Slice()
         if part.results:
             yield part
 
-    def _start(self, inputs: list[Prepared], counts: Counter[str]) -> Fetch:
+    def _start(self, inputs: list[Prepared], counts: Counter[str]) -> FetchOutputs:
         counts["scored"] += len(inputs)
-        fetch = _by_input(self.runner, inputs)
-        return lambda: self._settle(inputs, fetch(), counts)
+        fetch = _start_rows(self.runner, inputs)
+        return lambda: self._rescore_close_calls(inputs, fetch(), counts)
 
-    def _settle(self, inputs: list[Prepared], values: list[np.ndarray], counts: Counter[str]) -> list[np.ndarray]:
-        """Scores again exactly what overflowed in a lower precision, or is a close call."""
-        if inputs and self.exact is not self.runner:
-            doubtful = np.array([not _is_finite(lines) for lines in values])
-            if (margins := self.task.margins(inputs, values)) is not None:
-                doubtful |= margins < self.plan.close_margin
-            again = np.flatnonzero(doubtful).tolist()
-            counts["rescored"] += len(again)
-            for index, lines in zip(again, _by_input(self.exact, [inputs[index] for index in again])(), strict=True):
-                values[index] = lines
-        if not all(map(_is_finite, values)):
+    def _rescore_close_calls(
+        self, inputs: list[Prepared], outputs: list[np.ndarray], counts: Counter[str]
+    ) -> list[np.ndarray]:
+        """Returns the outputs, with those that a lower precision left in doubt or overflowed run again in fp32."""
+        if inputs and self.exact_runner is not self.runner:
+            is_doubtful = np.array([not _is_finite(row_outputs) for row_outputs in outputs])
+            margins = self.task.margins(inputs, outputs)
+            if margins is not None:
+                is_doubtful |= margins < self.plan.close_margin
+            doubtful = np.flatnonzero(is_doubtful).tolist()
+            counts["rescored"] += len(doubtful)
+            fetch = _start_rows(self.exact_runner, [inputs[index] for index in doubtful])
+            for index, exact_outputs in zip(doubtful, fetch(), strict=True):
+                outputs[index] = exact_outputs
+        if not all(map(_is_finite, outputs)):
             raise FloatingPointError("The model gave NaN or infinity in fp32. Some of its weights are broken.")
-        return values
+        return outputs
 
-    def _fill(self, part: _Slice, values: list[np.ndarray]) -> list[Result]:
-        decoded = self.task.decode(part.inputs, values) if part.inputs else []
-        for result, prepared, fields in zip(part.waiting, part.inputs, decoded, strict=True):
-            result.update(fields if "error" in fields else {**fields, "truncated": prepared.truncated})
+    def _decode(self, part: _Slice, outputs: list[np.ndarray]) -> list[Result]:
+        decoded = self.task.decode(part.inputs, outputs) if part.inputs else []
+        for result, prepared, fields in zip(part.pending_results, part.inputs, decoded, strict=True):
+            result.update(fields)
+            if "error" not in fields:
+                result["truncated"] = prepared.truncated
         return part.results
 
 
-def _by_input(runner: Starts, inputs: Sequence[Prepared]) -> Fetch:
-    model_inputs = [model_input for one in inputs for model_input in one.model_inputs]
-    fetch: Fetch = runner.start(model_inputs) if model_inputs else list
+def _start_rows(runner: Runner, inputs: Sequence[Prepared]) -> FetchOutputs:
+    """Starts the runner on the model inputs of all rows. What it returns joins the outputs of each row again."""
+    model_inputs = [model_input for prepared in inputs for model_input in prepared.model_inputs]
+    fetch: FetchOutputs = runner.start(model_inputs) if model_inputs else list
 
-    def joined() -> list[np.ndarray]:
-        lines = iter(fetch())
-        own = ([next(lines) for _ in one.model_inputs] for one in inputs)
-        return [some[0] if len(some) == 1 else np.concatenate(some or [np.empty(0)]) for some in own]
+    def fetch_by_row() -> list[np.ndarray]:
+        outputs = iter(fetch())
+        return [_join(list(islice(outputs, len(prepared.model_inputs)))) for prepared in inputs]
 
-    return joined
+    return fetch_by_row
 
 
-def _is_finite(lines: np.ndarray) -> bool:
-    return lines.dtype == object or bool(np.isfinite(lines).all())
+def _join(outputs: list[np.ndarray]) -> np.ndarray:
+    if len(outputs) == 1:
+        return outputs[0]
+    return np.concatenate(outputs) if outputs else np.empty(0)
+
+
+def _is_finite(outputs: np.ndarray) -> bool:
+    """Returns whether the outputs hold no NaN or infinity. Outputs that are Python objects, such as text, never do."""
+    return outputs.dtype == object or bool(np.isfinite(outputs).all())

@@ -1,20 +1,24 @@
 """All that a worker is told about a model besides its files."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from sparkhf.engine.fingerprints import fingerprints
-from sparkhf.tasks import task_named
-from sparkhf.tasks.base import Task
-from sparkhf.tasks.generation.likelihood import Likelihood
-from sparkhf.tasks.generation.task import GenerationTask
-from sparkhf.tasks.parts import ModelParts
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    files: str  # their fingerprint
+    """The checked settings of a model. It is small and hashable, and a worker keeps its loaded models by it.
+
+    Attributes:
+        files: The fingerprint of the model's files.
+        task: The name of the task.
+        options: The task's own options, as far as they were given.
+        backend: The name of the backend that must run the model, or "auto" to leave that to each node.
+        option_defaults: For each option, the value that means the same as leaving it out.
+    """
+
+    files: str
     task: str
     options: dict[str, Any] = field(hash=False)
     max_length: int
@@ -23,7 +27,6 @@ class ModelSpec:
     trust_remote_code: bool = False
     device: str = "auto"
     kernel_inject: bool | None = None
-    likelihood: bool = False  # of given text, instead of new text
     option_defaults: dict[str, Any] = field(default_factory=dict, hash=False, repr=False)
 
     @property
@@ -35,9 +38,3 @@ class ModelSpec:
     def accepted_fingerprints(self) -> list[str]:
         """The fingerprints of all stored results that this model would give too."""
         return fingerprints(self.files, self.task, self.options, self.option_defaults, self.max_length, self.precision)
-
-    def open(self, folder: Path) -> tuple[ModelParts, Task]:
-        parts = ModelParts(folder, self.trust_remote_code)
-        task = task_named(self.task)
-        opened = task(parts, task.Options(**self.options), self.max_length)
-        return parts, Likelihood(opened) if self.likelihood and isinstance(opened, GenerationTask) else opened

@@ -6,6 +6,8 @@ from importlib import import_module
 
 MODULES = [
     "pyarrow.parquet",
+    "sparkhf.engine.backends.opening",
+    "sparkhf.engine.planner",
     "sparkhf.engine.scorer",
     "sparkhf.spark.udf.worker",
     "transformers.generation.utils",

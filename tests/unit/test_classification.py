@@ -94,7 +94,7 @@ def scorer(tiny):
 
 @given(st.lists(sentences, min_size=1, max_size=12), st.integers(1, 200), st.integers(1, 12))
 def test_a_row_does_not_depend_on_neighbours_budget_or_slices(scorer, texts, budget, first_rows):
-    scorer.exact.token_budget = budget
+    scorer.exact_runner.token_budget = budget
     together = [result for part in scorer.stream([singles(texts)], first_rows=first_rows) for result in part]
     for text, result in zip(texts, together, strict=True):
         assert result["scores"] == pytest.approx(scorer.score([(text,)])[0]["scores"], abs=1e-5)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForSequenceClassification
 
 from sparkhf import UsageError
-from sparkhf.engine import plan
+from sparkhf.engine import planner
 from sparkhf.engine.batching import batches_by_tokens
 from sparkhf.engine.forward import packed
 from sparkhf.engine.forward.linear import Int8Linear, linear_factory, measure_speedups
@@ -30,7 +30,7 @@ def new_node(tmp_path, monkeypatch):
 @pytest.fixture
 def hardware(new_node, monkeypatch):
     """Sets which precisions are quick, so that a test does not depend on the CPU that runs it."""
-    return lambda **gains: monkeypatch.setattr(plan, "measure_speedups", lambda: gains)
+    return lambda **gains: monkeypatch.setattr(planner, "measure_speedups", lambda: gains)
 
 
 @given(st.lists(st.integers(1, 40), max_size=50), st.integers(1, 100), st.booleans(), st.booleans())
@@ -52,7 +52,7 @@ def test_out_of_memory_gives_smaller_batches_and_the_same_results(tiny, witness)
     edit_json(witness.folder / "config.json", tokens_that_fit=100)
     scorer = open_scorer(**witness.settings)
     assert_same_scores(scorer.score(MANY[:40]), plain_scores(tiny.make(), MANY[:40]))
-    assert scorer.exact.token_budget < 200
+    assert scorer.exact_runner.token_budget < 200
 
 
 def test_a_wrong_packed_encoder_warns_and_steps_aside(tiny, new_node, monkeypatch):

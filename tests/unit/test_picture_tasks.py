@@ -148,5 +148,5 @@ def test_pipeline_object_brings_its_processor_and_its_weights_as_they_are(tiny):
 
 def test_fast_is_never_int8(tiny, monkeypatch, tmp_path):
     monkeypatch.setenv("SPARKHF_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr("sparkhf.engine.plan.measure_speedups", lambda: {"int8": 4.0, "bf16": 2.0})
+    monkeypatch.setattr("sparkhf.engine.planner.measure_speedups", lambda: {"int8": 4.0, "bf16": 2.0})
     assert open_scorer(tiny.make("vit", "AutoModel"), precision="fast").plan.precision == "bf16"

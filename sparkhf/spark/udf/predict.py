@@ -14,8 +14,10 @@ from pyspark.sql import Column, SparkSession
 from pyspark.sql.functions import col, pandas_udf
 from pyspark.sql.types import DataType
 
+from sparkhf.engine.backends import BACKENDS
+from sparkhf.engine.backends.likelihood import LikelihoodBackend
 from sparkhf.engine.spec import ModelSpec
-from sparkhf.engine.specify import build_spec
+from sparkhf.engine.specify import build_spec, requested_backend
 from sparkhf.engine.worker_metrics import WorkerMetrics
 from sparkhf.errors import UsageError, first_line
 from sparkhf.models import ResolvedModel, resolve_model
@@ -70,14 +72,16 @@ class DeployedModel:
             except UsageError as error:
                 return str(error)
 
-        if predictor.spec.backend == "deepspeed" or predictor.spec.device == "cuda":
+        if (
+            predictor.spec.backend in BACKENDS and BACKENDS[predictor.spec.backend].needs_trial_load
+        ) or predictor.spec.device == "cuda":
             if isinstance(report := on_executors(spark, load)[0], str):
                 raise UsageError(report)
             worker_metrics.add(WorkerMetrics.from_json(report))
 
     def for_likelihood(self) -> "DeployedModel":
         """Of a generating model. It takes the target as one more column."""
-        spec = replace(self.predictor.spec, likelihood=True)
+        spec = replace(self.predictor.spec, backend=LikelihoodBackend.name)
         fields = ("loss", "tokens", *COMMON_FIELDS)
         predictor = replace(self.predictor, spec=spec, fields=fields)
         return replace(
@@ -155,6 +159,7 @@ def open_model(settings: ModelSettings, task_options: Mapping[str, Any]) -> Iter
         or ("schema" in task_options and builtin_task_for(settings.model) not in GENERATION_TASKS)
     ):
         settings = settings.model_copy(update={"task": AnyPipeline.name})
+    requested_backend(settings)  # This refuses settings that do not suit the backend before any file is fetched.
     with resolve_model(settings) as resolved:
         yield CheckedModel(
             resolved, *build_spec(resolved, settings, task_options), settings.on_error == "fail", settings.work_dir

@@ -17,6 +17,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.pandas.types import to_arrow_schema
 
 from sparkhf.distributed.scoring import RankScoringSpec, read_batches, write_batches
+from sparkhf.engine.specify import requested_backend
 from sparkhf.engine.worker_metrics import WorkerMetrics
 from sparkhf.errors import RunStopped, UsageError
 from sparkhf.log import log_warnings
@@ -41,9 +42,9 @@ def plan_ranks(spark: SparkSession, job: InferSettings) -> Launch:
             f'"tensor_parallel" is {team}, but the cluster has {slots} task slot(s), and each rank needs one.'
         )
     workers = job.workers or (1 if job.launcher == "single" else slots // team * team)
-    return plan_launch(
-        spark, job.launcher or "auto", workers, workers, ("deepspeed",) if job.needs_deepspeed else (), job.interfaces
-    )
+    backend = requested_backend(job)
+    packages = backend.packages if backend else ()
+    return plan_launch(spark, job.launcher or "auto", workers, workers, packages, job.interfaces)
 
 
 class RankScoring:

@@ -1,0 +1,47 @@
+"""What the backends that run in torch share when they open a model. Unlike them, this module imports torch at once."""
+
+from typing import Any
+
+import torch
+
+from sparkhf.engine.forward.linear import HALF_TYPES, LinearFactory, linear_factory, onednn_is_faster
+from sparkhf.engine.forward.padded import copy_to_device, replace_linears
+from sparkhf.engine.model import LocalModel
+from sparkhf.engine.plan import BackendChoice
+from sparkhf.engine.runner import BatchRunner, ForwardPass, token_budget
+
+
+def dtype_of(choice: BackendChoice) -> torch.dtype:
+    """Returns the dtype of the activations, for a backend that keeps the whole model in one."""
+    return HALF_TYPES.get(choice.precision, torch.float32)
+
+
+def gpu_half_type(model: LocalModel, choice: BackendChoice) -> torch.dtype | None:
+    """Returns the half-precision dtype that a GPU runs in. On a CPU it is None, as only linear layers change there."""
+    return HALF_TYPES.get(choice.precision) if choice.device(model.device).gpu else None
+
+
+def linears_for(model: LocalModel, choice: BackendChoice, make_linear: LinearFactory | None) -> LinearFactory | None:
+    """Returns what makes the model's linear layers, or None to keep torch's own."""
+    if choice.precision != "fp32" and make_linear:
+        return make_linear
+    if model.task.generates:
+        # A decode step has few tokens, so it gains by weights that are laid out in advance.
+        return linear_factory("fp32", {}, prepacks=True)
+    on_cpu = choice.device(model.device).gpu is None
+    return linear_factory("fp32", {}) if on_cpu and onednn_is_faster() else None
+
+
+def transformers_model(model: LocalModel, choice: BackendChoice, make_linear: LinearFactory | None) -> Any:
+    """Returns the transformers model on the chosen device, at the chosen precision. `model.plain` stays as it is."""
+    device = choice.device(model.device)
+    if device.gpu:
+        return copy_to_device(model.plain, device.torch_device, gpu_half_type(model, choice))
+    make_linear = linears_for(model, choice, make_linear)
+    return replace_linears(model.plain, make_linear) if make_linear else model.plain
+
+
+def batch_runner(model: LocalModel, choice: BackendChoice, forward_pass: ForwardPass) -> BatchRunner:
+    """Returns a runner whose batches suit the memory that is free, now that the model is on its device."""
+    budget = token_budget(choice.device(model.device), model.parts.config, choice.precision)
+    return BatchRunner(model.task, forward_pass, budget)

@@ -1,0 +1,102 @@
+"""sparkhf's own forward passes, which spend no work on padding: the packed encoder, and continuous batching."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, ClassVar
+
+from sparkhf.compat import variable_length_attention
+from sparkhf.engine.backends.base import AUTO, PlannedBackend, Runner
+from sparkhf.engine.model import LocalModel
+from sparkhf.engine.plan import BackendChoice
+from sparkhf.tasks.base import Task
+from sparkhf.tasks.generation.task import GenerationTask
+from sparkhf.tasks.parts import ModelParts
+
+if TYPE_CHECKING:
+    from sparkhf.engine.forward.linear import LinearFactory
+
+
+class PackedBackend(PlannedBackend):
+    """Runs the common encoder and decoder families with sparkhf's own code."""
+
+    name = "packed"
+    title = "sparkhf's own forward pass"
+    is_selectable = True
+    shares_prefixes = True
+    # Whether attention on a GPU is one call of FlashAttention, and not a call for each group of rows of like length.
+    uses_flash_attention: ClassVar[bool] = False
+
+    def why_unsupported(self, task: Task, parts: ModelParts) -> str | None:
+        from sparkhf.engine.forward.packed import why_not_packed
+        from sparkhf.engine.generation.networks import why_no_network
+
+        if not isinstance(task, GenerationTask):
+            return why_not_packed(parts.config)
+        if arguments := task.decoding.transformers_only_arguments:
+            return f"only transformers' generate has {', '.join(arguments)}"
+        return why_no_network(parts.config)
+
+    def is_candidate(self, model: LocalModel) -> bool:
+        return model.spec.backend in (AUTO, self.name) and not self.why_unsupported(model.task, model.parts)
+
+    def open(self, model: LocalModel, choice: BackendChoice, make_linear: LinearFactory | None = None) -> Runner:
+        if isinstance(model.task, GenerationTask):
+            return _open_generator(model, model.task, choice, make_linear)
+        return _open_encoder(model, choice, make_linear, self.uses_flash_attention)
+
+
+class VariableLengthBackend(PackedBackend):
+    """The packed encoder with FlashAttention's variable-length kernel, in half precision on an A100 or later."""
+
+    name = "packed-varlen"
+    title = "Variable-length attention"
+    is_selectable = False
+    rounds_like_replaced = True
+    uses_flash_attention = True
+
+    def is_candidate(self, model: LocalModel) -> bool:
+        return False
+
+    def accelerates(self, model: LocalModel, current: PlannedBackend, precision: str) -> bool:
+        gpu = model.device.gpu
+        is_packed_encoder = isinstance(current, PackedBackend) and not model.task.generates
+        has_kernel = gpu is not None and gpu.capability >= 8 and precision != "fp32"
+        return is_packed_encoder and has_kernel and variable_length_attention() is not None
+
+
+def _open_encoder(
+    model: LocalModel, choice: BackendChoice, make_linear: LinearFactory | None, uses_flash_attention: bool
+) -> Runner:
+    from sparkhf.engine.backends import opening
+    from sparkhf.engine.forward.attention import EqualRuns, PaddedGroups, VariableLengths
+    from sparkhf.engine.forward.packed import PackedEncoder
+    from sparkhf.engine.forward.packed_vit import PackedVit
+
+    device = choice.device(model.device)
+    config = model.parts.config
+    reads = model.task.reads
+    encoder_class = PackedVit if config.model_type == "vit" else PackedEncoder
+    if device.gpu is None:
+        linears = opening.linears_for(model, choice, make_linear)
+        encoder = encoder_class(config, model.packed, reads, EqualRuns, device.torch_device, make_linear=linears)
+    else:
+        layout = VariableLengths if uses_flash_attention else PaddedGroups
+        encoder = encoder_class(config, model.packed, reads, layout, device.torch_device, opening.dtype_of(choice))
+    return opening.batch_runner(model, choice, encoder)
+
+
+def _open_generator(
+    model: LocalModel, task: GenerationTask, choice: BackendChoice, make_linear: LinearFactory | None
+) -> Runner:
+    import torch
+
+    from sparkhf.engine.backends import opening
+    from sparkhf.engine.generation.continuous import ContinuousBatchingGenerator
+    from sparkhf.engine.generation.networks import read_network
+
+    device = choice.device(model.device)
+    source = opening.transformers_model(model, choice, None) if device.gpu else model.plain
+    linears = opening.linears_for(model, choice, make_linear)
+    assert linears is not None
+    cache_dtype = opening.gpu_half_type(model, choice) or torch.float32
+    return ContinuousBatchingGenerator(task, read_network(source, linears), device, cache_dtype)

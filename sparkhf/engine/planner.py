@@ -1,0 +1,267 @@
+"""Chooses, once on each node, the backend and precision that run a model, by trying them against the plain model."""
+
+import hashlib
+import json
+import platform
+from dataclasses import asdict, replace
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+
+from sparkhf.engine import calibration
+from sparkhf.engine.backends import BACKENDS
+from sparkhf.engine.backends.base import PlannedBackend
+from sparkhf.engine.backends.padded import open_reference
+from sparkhf.engine.fingerprints import EXACT_PRECISIONS
+from sparkhf.engine.forward.arrays import is_mostly_linear
+from sparkhf.engine.forward.linear import (
+    WORTHWHILE_SPEEDUP,
+    ActivationObserver,
+    ActivationStatistics,
+    linear_factory,
+    measure_speedups,
+)
+from sparkhf.engine.model import CACHE_VERSION, LocalModel
+from sparkhf.engine.plan import BackendChoice, Plan
+from sparkhf.engine.runner import is_out_of_memory
+from sparkhf.engine.runtime import node_cache
+from sparkhf.errors import UsageError, first_line
+
+# How far a backend's values may be from the plain model's, relative to the largest of those.
+FP32_TOLERANCE = 5e-5
+# At a lower precision, only a gross fault can be told from rounding.
+LOW_PRECISION_TOLERANCE = 0.1
+# A backend that only swaps a kernel may have this many times the rounding error of the backend that it replaces.
+ROUNDING_FACTOR = 4.0
+# A row is a close call if its margin is under this many times the worst error on the calibration rows.
+CLOSE_CALL_FACTOR = 3.0
+# The share of a worker's GPU memory that the model's two copies, in half precision and in fp32, may take.
+MAX_WEIGHT_SHARE = 0.6
+
+
+def plan_for(model: LocalModel) -> tuple[Plan, ActivationStatistics]:
+    """Returns the node's plan for the model, and the activation statistics for int8. The first worker makes both."""
+    if model.tensor_parallel.size > 1:
+        # Every rank has to take part in the trials, so none can wait for another's plan. All then follow rank 0's.
+        planner = Planner(model)
+        return model.tensor_parallel.gather(planner.plan())[0], planner.statistics
+
+    def write(folder: Path) -> None:
+        planner = Planner(model)
+        (folder / "plan.json").write_text(json.dumps(asdict(planner.plan())))
+        save_file(planner.statistics, folder / "statistics.safetensors")
+
+    folder = node_cache.get_or_create(f"plan{CACHE_VERSION}-{_cache_key(model)}", write)
+    stored = json.loads((folder / "plan.json").read_bytes())
+    plan = Plan(BackendChoice(**stored.pop("choice")), BackendChoice(**stored.pop("exact")), **stored)
+    return plan, load_file(folder / "statistics.safetensors")
+
+
+def _planned_backends() -> list[PlannedBackend]:
+    return [backend for backend in BACKENDS.values() if isinstance(backend, PlannedBackend)]
+
+
+def _cache_key(model: LocalModel) -> str:
+    """Returns a hash of all that a plan depends on: the model's settings, the hardware, and the libraries."""
+    gpu = model.device.gpu
+    facts = [
+        model.spec,
+        platform.machine(),
+        torch.backends.cpu.get_cpu_capability(),
+        gpu and (gpu.name, gpu.capability, gpu.memory * model.device.share),
+        torch.__version__,
+        version("transformers"),
+        *(fact for backend in _planned_backends() for fact in backend.environment(model)),
+    ]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+class Planner:
+    """Makes one model's plan. It runs the backends on the calibration rows, and never on users' rows.
+
+    After `plan`, `statistics` has what int8 needs, if int8 was tried.
+    """
+
+    def __init__(self, model: LocalModel) -> None:
+        self.model = model
+        self.task = model.task
+        self.warnings: list[str] = []
+        self.statistics: ActivationStatistics = {}
+
+    def plan(self) -> Plan:
+        asked = self.model.spec.precision
+        possible, worthwhile = self._lower_precisions()
+        if asked not in (*EXACT_PRECISIONS, "fast", *possible):
+            hardware = self.model.device.gpu.name if self.model.device.gpu else "This CPU"
+            raise UsageError(f'{hardware} cannot run {asked} with this torch and backend. Try the precision "fast".')
+        exact = self._first_correct_choice()
+        if asked in EXACT_PRECISIONS:
+            fastest = self._fastest_choice(exact, "fp32")
+            return Plan(fastest, exact, faster_precision=next(iter(worthwhile), None), warnings=self.warnings)
+        if "int8" in (worthwhile if asked == "fast" else [asked]):
+            self._observe_activations(exact)
+        if asked == "fast":
+            return self._plan_fast(exact, worthwhile)
+        return Plan(self._fastest_choice(exact, asked), exact, warnings=self.warnings)
+
+    def _plan_fast(self, exact: BackendChoice, precisions: list[str]) -> Plan:
+        """Returns a plan with the first of the `precisions` that keeps the task's answers, or else with fp32."""
+        if not self.task.has_fast:
+            self.warnings.append(f'"fast" is fp32 for {self.task.name}. A lower precision can be named outright.')
+        model_inputs = self._precision_inputs() if precisions else []
+        exact_values = self._open(exact)(model_inputs) if model_inputs else np.empty(0)
+        for precision in precisions:
+            earlier_warnings = list(self.warnings)
+            choice = self._fastest_choice(exact, precision)
+            values = self._open(choice)(model_inputs)
+            if self.task.tolerates(exact_values, values):
+                worst_error = float(self.task.margin_errors(exact_values, values).max())
+                return Plan(choice, exact, close_margin=CLOSE_CALL_FACTOR * worst_error, warnings=self.warnings)
+            self.warnings = [
+                *earlier_warnings,
+                f'"fast" does not use {precision}: it moves this model\'s answers too far.',
+            ]
+        return Plan(self._fastest_choice(exact, "fp32"), exact, warnings=self.warnings)
+
+    def _precision_inputs(self) -> list[Any]:
+        """Returns the inputs on which a lower precision must keep the answers."""
+        typical = calibration.typical_inputs(self.task)
+        return typical if self.task.generates else typical + calibration.ambiguous_inputs(self.task)
+
+    def _lower_precisions(self) -> tuple[list[str], list[str]]:
+        """Returns the lower precisions that can run here, and those of them that "fast" may try, the fastest first."""
+        if self.model.device.gpu:
+            possible = self.model.device.half_precisions
+            worthwhile = possible if self.task.has_fast else []
+        else:
+            speedups = self.model.tensor_parallel.gather(measure_speedups())[0]
+            possible = list(speedups)
+            worthwhile = self._worthwhile_on_cpu(speedups)
+        requested = BACKENDS.get(self.model.spec.backend)
+        if isinstance(requested, PlannedBackend):
+            possible = requested.filter_precisions(self.model, possible)
+        return possible, [precision for precision in worthwhile if precision in possible]
+
+    def _worthwhile_on_cpu(self, speedups: dict[str, float]) -> list[str]:
+        # A CPU lowers only the precision of linear layers, which are a small part of a convolutional network.
+        may_pay = self.task.has_fast and (self.task.columns.medium == "text" or is_mostly_linear(self.model.plain))
+        if not may_pay:
+            return []
+        trusts_int8 = self.task.has_fast_int8 or bool(self.model.trained_statistics)
+        faster = [precision for precision, speedup in speedups.items() if speedup >= WORTHWHILE_SPEEDUP]
+        return [precision for precision in faster if precision != "int8" or trusts_int8]
+
+    def _observe_activations(self, exact: BackendChoice) -> None:
+        """Records the inputs of each linear layer, for int8. What quantization-aware training saved comes first."""
+        observer = ActivationObserver()
+        runner: Any = BACKENDS[exact.backend].open(self.model, replace(exact, precision="int8"), observer)
+        runner(calibration.typical_inputs(self.task))
+        trained = self.model.trained_statistics
+        self.statistics = {name: trained.get(name, observed) for name, observed in observer.statistics().items()}
+
+    def _first_correct_choice(self) -> BackendChoice:
+        """Returns the first candidate that gives the plain model's values in fp32."""
+        on_cpu = self._rescores_on_cpu()
+        problem = None
+        for backend in _planned_backends():
+            if not backend.is_candidate(self.model):
+                continue
+            choice = BackendChoice(backend.name, side=backend.side, on_cpu=on_cpu)
+            problem = self._why_incorrect(choice, self._tolerance("fp32")) if backend.is_checked else None
+            if problem is None:
+                return choice
+            self._report_failure(backend, choice, problem)
+        raise UsageError(f"No backend can run the model, even in batches of equally long rows: {problem}.")
+
+    def _rescores_on_cpu(self) -> bool:
+        """Returns whether the fp32 copy of the model, which scores close calls again, must stay off the GPU."""
+        if self.model.tensor_parallel.size > 1:
+            return True
+        device = self.model.device
+        if self.model.spec.precision in EXACT_PRECISIONS or device.gpu is None:
+            return False
+        weights = sum(weight.numel() for weight in self.model.plain.parameters())
+        bytes_of_both_copies = weights * (4 + 2)
+        return bytes_of_both_copies > MAX_WEIGHT_SHARE * device.gpu.memory * device.share
+
+    def _fastest_choice(self, exact: BackendChoice, precision: str) -> BackendChoice:
+        """Returns the `exact` choice at that precision, or what accelerates it and passes the checks."""
+        choice = replace(exact, precision=precision, on_cpu=False)
+        current = BACKENDS[choice.backend]
+        assert isinstance(current, PlannedBackend)
+        for backend in _planned_backends():
+            if not backend.accelerates(self.model, current, precision):
+                continue
+            candidate = replace(choice, backend=backend.name)
+            if problem := self._why_no_replacement(backend, candidate, replaced=choice):
+                self._report_failure(backend, candidate, problem)
+            else:
+                choice = candidate
+                current = backend
+        return choice
+
+    def _why_no_replacement(
+        self, backend: PlannedBackend, candidate: BackendChoice, replaced: BackendChoice
+    ) -> str | None:
+        if reason := backend.why_unavailable(self.model):
+            return reason
+        if backend.rounds_like_replaced:
+            tolerance = max(self._tolerance("fp32"), ROUNDING_FACTOR * self._difference(replaced))
+        else:
+            tolerance = self._tolerance(candidate.precision)
+        if problem := self._why_incorrect(candidate, tolerance):
+            return problem
+        return backend.why_results_differ(self.model, self._check_inputs, self._reference)
+
+    def _report_failure(self, backend: PlannedBackend, choice: BackendChoice, problem: str) -> None:
+        if warning := backend.report_failure(self.model, choice, problem):
+            self.warnings.append(warning)
+
+    def _why_incorrect(self, choice: BackendChoice, tolerance: float) -> str | None:
+        """Runs the choice, and returns how it failed or how far it is from the plain model. None means it passed."""
+        try:
+            difference = self._difference(choice)
+        except UsageError:
+            raise
+        except Exception as error:
+            # A lack of memory may pass, and must not be stored as the node's plan.
+            if is_out_of_memory(error):
+                raise
+            return f"it fails on this model ({first_line(error)})"
+        return None if difference <= tolerance else f"it differs from the plain model by {difference:.2g}"
+
+    def _difference(self, choice: BackendChoice) -> float:
+        """Returns the greatest difference between the choice's values and the plain model's."""
+        differences = np.abs(self._open(choice)(self._check_inputs) - self._expected).max(axis=1)
+        is_finite = np.isfinite(differences)
+        if choice.precision == "fp16" and is_finite.any():
+            differences = differences[is_finite]  # The scorer runs a row that overflows again in fp32.
+        return float(differences.max())
+
+    def _tolerance(self, precision: str) -> float:
+        relative = FP32_TOLERANCE if precision == "fp32" else LOW_PRECISION_TOLERANCE
+        return relative * max(1.0, np.abs(self._expected).max())
+
+    def _open(self, choice: BackendChoice) -> Any:
+        return BACKENDS[choice.backend].open(self.model, choice, linear_factory(choice.precision, self.statistics))
+
+    @cached_property
+    def _check_inputs(self) -> list[Any]:
+        return calibration.check_inputs(self.task)
+
+    @cached_property
+    def _reference(self) -> Any:
+        return open_reference(self.model)
+
+    @cached_property
+    def _expected(self) -> np.ndarray:
+        """The plain model's values for the inputs that backends are checked on."""
+        values = self._reference(self._check_inputs)
+        if not np.isfinite(values).all():
+            raise UsageError("The model gives NaN or infinity for ordinary input: its weights are broken.")
+        return values
