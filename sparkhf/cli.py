@@ -1,4 +1,4 @@
-"""`sparkhf JOB --flag ...`, and the scripts in jobs/."""
+"""The command line: `sparkhf JOB --flag ...`, which the scripts in jobs/ call too. Flags are made from the settings."""
 
 import argparse
 import gc
@@ -12,17 +12,32 @@ from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn
 
-import yaml
 from pydantic.fields import FieldInfo
 
 from sparkhf.errors import RunStopped, UsageError, did_you_mean
 from sparkhf.settings.base import Settings, dbfs_to_local_path, fields_of
-from sparkhf.settings.scoring import DoctorSettings, InferSettings
+from sparkhf.settings.config_file import read_config
+from sparkhf.settings.doctor import DoctorSettings
+from sparkhf.settings.scoring import InferSettings
 from sparkhf.settings.training import EvaluateSettings, PrepareSettings, PromoteSettings, TrainSettings, TuneSettings
 from sparkhf.tasks.options import TASK_OPTIONS
 
+EXIT_PROBLEMS_FOUND = 1
+EXIT_USAGE_ERROR = 2
+EXIT_RUN_STOPPED = 3
+
 
 class Job(NamedTuple):
+    """A command of the CLI.
+
+    Attributes:
+        settings: The class whose fields are its flags, and whose docstring is its help.
+        module: The module in sparkhf.spark that has its function. It is imported only when the job runs.
+        function: The function that takes its settings and returns its summary.
+        example: The flags of the example in its help.
+        task_options: The options of single tasks, if it takes them.
+    """
+
     settings: type[Settings]
     module: str
     function: str
@@ -31,6 +46,7 @@ class Job(NamedTuple):
 
     @property
     def names(self) -> list[str]:
+        """The names of all its settings and options."""
         return [*fields_of(self.settings), *self.task_options]
 
 
@@ -50,123 +66,103 @@ JOBS = {
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser that raises its errors, so that they are shown like any other mistake."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Runs a job and ends stdout with its summary. A user's mistake gets one message and exit code 2; a stop, 3."""
-    gc.set_threshold(50_000)  # at Python's 700, looking for garbage is a third of the time that imports take
+    """Runs a job, and prints its summary as the last line of stdout. An error that a user can act on is one line."""
+    gc.set_threshold(50_000)  # At Python's 700, looking for garbage is a third of the time that imports take.
     try:
         job, settings = _parse(sys.argv[1:] if arguments is None else arguments)
-        summary = getattr(import_module(f"sparkhf.spark.{job.module}"), job.function)(**settings)
+        run = getattr(import_module(f"sparkhf.spark.{job.module}"), job.function)
+        summary = run(**settings)
     except (UsageError, RunStopped) as error:
         print(f"sparkhf: {error}", file=sys.stderr)
-        sys.exit(3 if isinstance(error, RunStopped) else 2)
+        sys.exit(EXIT_RUN_STOPPED if isinstance(error, RunStopped) else EXIT_USAGE_ERROR)
     print(json.dumps(asdict(summary)), flush=True)
-    # A good job returns: Databricks fails a task that raises SystemExit, even with 0.
+    # A job that went well just returns: Databricks fails a task that raises SystemExit, even with the code 0.
     if getattr(summary, "problems", None):
-        sys.exit(1)
+        sys.exit(EXIT_PROBLEMS_FOUND)
 
 
 def _parse(arguments: Sequence[str]) -> tuple[Job, dict[str, Any]]:
+    """Returns the job, and the settings that its config file and flags give. They are not checked yet."""
+    parser = _build_parser()
+    parsed, unknown = parser.parse_known_args(arguments)
+    flags = vars(parsed)
+    job_name = flags.pop("job")
+    if job_name is None:
+        parser.error(f"name a job: {', '.join(JOBS)}")
+    job = JOBS[job_name]
+    if unknown:
+        _refuse_argument(unknown[0], job)
+    if "config" not in flags:
+        return job, flags
+    from_file = read_config(flags.pop("config"), job_name, {name: each.names for name, each in JOBS.items()})
+    return job, {**from_file, **flags}
+
+
+def _build_parser() -> _Parser:
     parser = _Parser(prog="sparkhf", description="Run and fine-tune Hugging Face models on Spark tables.")
-    with suppress(metadata.PackageNotFoundError):  # run from a checkout or --py-files
+    with suppress(metadata.PackageNotFoundError):  # It is run from a checkout, or from --py-files.
         parser.add_argument("--version", action="version", version=metadata.version("sparkhf"))
     commands = parser.add_subparsers(dest="job")
     for name, job in JOBS.items():
-        about = job.settings.__doc__
-        usage = f"%(prog)s [--FLAG VALUE ...]\n  as in: %(prog)s {job.example}".strip()
         command = commands.add_parser(
-            name, usage=usage, help=about, description=about, argument_default=argparse.SUPPRESS, allow_abbrev=False
+            name,
+            usage=f"%(prog)s [--FLAG VALUE ...]\n  as in: %(prog)s {job.example}".strip(),
+            help=job.settings.__doc__,
+            description=job.settings.__doc__,
+            argument_default=argparse.SUPPRESS,  # A flag that is left out stays out of the settings.
+            allow_abbrev=False,
         )
         command.add_argument(
             "--config",
-            type=lambda name: Path(dbfs_to_local_path(name)),
+            type=lambda path: Path(dbfs_to_local_path(path)),
             metavar="FILE",
-            help="a YAML file of settings; flags beat it",
+            help="a YAML file of settings; flags override it",
         )
         _add_flags(command, fields_of(job.settings))
         _add_flags(command.add_argument_group("options of single tasks"), job.task_options)
-    parsed, unknown = parser.parse_known_args(arguments)
-    flags = vars(parsed)
-    if (name := flags.pop("job")) is None:
-        parser.error(f"name a job: {', '.join(JOBS)}")
-    job = JOBS[name]
-    if unknown:
-        # Only the flag is shown: its value may be a token.
-        flag = unknown[0].partition("=")[0]
-        if not flag.startswith("-"):
-            raise UsageError("One of the arguments belongs to no flag. Put a value that has spaces in quotes.")
-        known = map(_flag, ["config", *job.names])
-        raise UsageError(f"There is no flag {flag}.{did_you_mean(flag, known)} Spark's own go before the job's file.")
-    return job, {**(_part_for(name, _read_config(flags.pop("config"))) if "config" in flags else {}), **flags}
+    return parser
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def _refuse_argument(argument: str, job: Job) -> NoReturn:
+    """Raises the error for an unknown argument. It never shows a value, which may be a token."""
+    flag = argument.partition("=")[0]
+    if not flag.startswith("-"):
+        raise UsageError("One of the arguments belongs to no flag. Put a value that has spaces in quotes.")
+    known = [_flag_for(name) for name in ("config", *job.names)]
+    raise UsageError(f"There is no flag {flag}.{did_you_mean(flag, known)} Spark's own go before the job's file.")
+
+
+def _flag_for(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
 
 
 def _add_flags(parser: Any, fields: Mapping[str, FieldInfo]) -> None:
-    """Values stay text here: the settings convert and check them, as they do Python keywords and YAML."""
+    """Adds a flag for each field. Values stay text: the settings convert and check them, as they do keywords and YAML."""
     for name, field in fields.items():
-        kinds = (field.annotation, *typing.get_args(field.annotation))
-        how: dict[str, Any] = {}
-        choices = [choice for kind in kinds if typing.get_origin(kind) is Literal for choice in typing.get_args(kind)]
-        if bool in kinds:
-            how = {"nargs": "?", "const": True, "metavar": "|".join(choices or ["true", "false"])}
-        elif any(typing.get_origin(kind) is list for kind in kinds):
-            how = {"nargs": "+", "action": "extend", "metavar": "NAME"}
-        elif choices:
-            how = {"metavar": "|".join(choices)}
-        if field.is_required():
-            note = " (required)"
-        else:
-            default = " ".join(field.default) if isinstance(field.default, list) else field.default
-            note = f" (default: {default})" if default else ""
-        parser.add_argument(_flag(name), help=f"{field.description}{note}".replace("%", "%%"), **how)
+        help_text = f"{field.description}{_describe_default(field)}".replace("%", "%%")
+        parser.add_argument(_flag_for(name), help=help_text, **_argparse_options(field))
 
 
-def _read_config(path: Path) -> dict[str, Any]:
-    try:
-        # Every value is read as text, like a flag's, so that `revision: 0123456` or `column: no` stay as written.
-        settings = yaml.load(path.read_bytes(), _TextLoader) or {}
-    except OSError as error:
-        raise UsageError(f"The config file {path} cannot be read: {error.strerror}.") from None
-    except yaml.YAMLError as error:
-        # Without the quoted line, which may hold a token.
-        mark = getattr(error, "problem_mark", None)
-        cause = f"line {mark.line + 1}: {error.problem}" if mark else "it is not UTF-8 text"  # type: ignore[attr-defined]
-        raise UsageError(f"The config file {path} is not valid YAML: {cause}.") from None
-    if not isinstance(settings, dict):
-        raise UsageError(f'The config file {path} must hold one setting a line, such as "model: my/model".')
-    return _spelled(settings)
+def _argparse_options(field: FieldInfo) -> dict[str, Any]:
+    """Returns how many values the field's flag takes, and how the help shows them."""
+    types = (field.annotation, *typing.get_args(field.annotation))
+    choices = [choice for each in types if typing.get_origin(each) is Literal for choice in typing.get_args(each)]
+    if bool in types:
+        return {"nargs": "?", "const": True, "metavar": "|".join(choices or ["true", "false"])}
+    if any(typing.get_origin(each) is list for each in types):
+        return {"nargs": "+", "action": "extend", "metavar": "NAME"}
+    return {"metavar": "|".join(choices)} if choices else {}
 
 
-def _spelled(settings: Mapping[Any, Any]) -> dict[str, Any]:
-    spelled = {str(name).replace("-", "_"): value for name, value in settings.items() if value is not None}
-    # These go to libraries that take no text for a number, and so are read again with their types.
-    typed = [name for name in ("generation", "arguments", "schema", "search") if isinstance(spelled.get(name), dict)]
-    texts = {name: yaml.dump(spelled[name], Dumper=_TextDumper, sort_keys=False) for name in typed}
-    return {**spelled, **{name: json.dumps(yaml.safe_load(text)) for name, text in texts.items()}}
-
-
-def _part_for(job: str, config: dict[str, Any]) -> dict[str, Any]:
-    """A file may have a section for each job. What stands above them is then for every job that has that setting."""
-    sections = {name: _spelled(value) for name, value in config.items() if name in JOBS and isinstance(value, dict)}
-    if "train" in sections:
-        sections["tune"] = {**sections["train"], **sections.get("tune", {})}
-    of_others = {name for other in JOBS.values() for name in other.names} - set(JOBS[job].names) if sections else set()
-    shared = {name: value for name, value in config.items() if name not in sections and name not in of_others}
-    return {**shared, **sections.get(job, {})}
-
-
-class _TextLoader(yaml.SafeLoader):
-    yaml_implicit_resolvers = {  # noqa: RUF012
-        start: [resolver for resolver in resolvers if resolver[0].endswith(":null")]
-        for start, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-
-
-class _TextDumper(yaml.SafeDumper):
-    yaml_implicit_resolvers = _TextLoader.yaml_implicit_resolvers
+def _describe_default(field: FieldInfo) -> str:
+    if field.is_required():
+        return " (required)"
+    default = " ".join(field.default) if isinstance(field.default, list) else field.default
+    return f" (default: {default})" if default else ""

@@ -13,10 +13,10 @@ from sparkhf.errors import UsageError
 
 # The method in which a transformers pipeline runs its model, as a traceback names it.
 PIPELINE_FORWARD_METHOD = "_forward"
-# A pipeline object travels as these, and only between processes that have the same versions.
+# The files of a pickled pipeline object. They pass only between processes that have the same versions.
 PIPELINE_FILE = "pipeline.pickle"
 PIPELINE_INFO_FILE = "pipeline.json"
-# Beside the weights of a model trained with "qat": what its rounding was set by. The number is the format's.
+# Quantization-aware training saves its activation statistics in this file, beside the weights. 1 is the format's version.
 INT8_STATISTICS = "sparkhf-int8-1.safetensors"
 
 
@@ -38,7 +38,7 @@ def quiet_transformers() -> Iterator[None]:
 
 
 def load_model(auto_class: str, folder: Path, trust_remote_code: bool) -> tuple[Any, list[str]]:
-    """The plain model in fp32, and the names of the weights that its files lack."""
+    """Returns the transformers model in fp32, ready for inference, and the names of the weights that its files lack."""
     model, missing, mismatched = load_weights(auto_class, folder, trust_remote_code)
     if mismatched:
         raise UsageError(f"The model's weights do not fit its config.json: {mismatched[0]} has another shape.")
@@ -48,39 +48,37 @@ def load_model(auto_class: str, folder: Path, trust_remote_code: bool) -> tuple[
 def load_weights(
     auto_class: str, folder: Path, trust_remote_code: bool, **changes: Any
 ) -> tuple[Any, list[str], list[str]]:
-    """The model in fp32, and the weights that were made anew: those missing, and those of another shape.
+    """Returns the model in fp32, the names of the weights that its files lack, and those that have another shape.
 
-    `changes` are made to its config.
+    transformers initializes both kinds anew. `changes` are made to the config before the model is built.
     """
     import torch
     import transformers
 
     dtype_keyword = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
     config = json.loads((folder / "config.json").read_bytes())
-    # Else a detector would download its backbone's first weights, only to replace them.
+    # Else a detector would download its backbone's pretrained weights, only to replace them.
     if config.get("use_pretrained_backbone", config.get("backbone")):
         changes["use_pretrained_backbone"] = False
     with quiet_transformers():
+        arguments: dict[str, Any] = {dtype_keyword: torch.float32}
         if changes:
-            changes = {
-                "config": transformers.AutoConfig.from_pretrained(
-                    folder, trust_remote_code=trust_remote_code, **changes
-                )
-            }
+            arguments["config"] = transformers.AutoConfig.from_pretrained(
+                folder, trust_remote_code=trust_remote_code, **changes
+            )
         model, report = getattr(transformers, auto_class).from_pretrained(
             folder,
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
-            **{dtype_keyword: torch.float32},
-            **changes,
+            **arguments,
         )
     mismatched = sorted(entry if isinstance(entry, str) else entry[0] for entry in report["mismatched_keys"])
     return model, sorted(report["missing_keys"]), mismatched
 
 
 def variable_length_attention() -> Any:
-    """torch has it from 2.10; before that, None."""
+    """Returns torch's variable-length FlashAttention function, or None before torch 2.10."""
     try:
         from torch.nn.attention.varlen import varlen_attn
     except ImportError:
@@ -89,6 +87,7 @@ def variable_length_attention() -> Any:
 
 
 def has_fused_adamw(device_type: str) -> bool:
+    """Returns whether torch has a fused AdamW for this type of device. For CPUs it came with torch 2.4."""
     import torch
 
     return device_type == "cuda" or torch.__version__ >= "2.4"

@@ -1,4 +1,4 @@
-"""The errors that a user can act on."""
+"""The errors that a user can act on, and helpers for wording them."""
 
 import difflib
 import re
@@ -31,32 +31,35 @@ class RankError(RuntimeError):
 
 
 def require(package: str, purpose: str, extra: str | None = None) -> None:
+    """Raises UsageError if the package is missing. `purpose` starts the message, and `extra` is the one that has it."""
     if find_spec(package) is None:
         install = f'pip install "sparkhf[{extra or package}]"'
         raise UsageError(f"{purpose} needs the package {package}. Install it: {install}")
 
 
 def without_password(text: str) -> str:
+    """Returns the text with the user name and password of each URL in it replaced by ***."""
     return re.sub(r"(://)[^/@\s]*:[^@\s]*@", r"\1***@", text)
 
 
 def quote_names(names: Iterable[str], most: int = 8) -> str:
-    """The first few names in quotes, for a message."""
+    """Returns the first `most` names in quotes, and how many more there are, for a message."""
     quoted = [f'"{name[:60]}"' for name in names]
-    most += len(quoted) == most + 1
-    return ", ".join(quoted[:most]) + (f" and {len(quoted) - most:,} more" if len(quoted) > most else "")
+    if len(quoted) <= most + 1:  # "and 1 more" would be no shorter than that name.
+        return ", ".join(quoted)
+    return f"{', '.join(quoted[:most])} and {len(quoted) - most:,} more"
 
 
 some = quote_names  # Its name in sparkhf 0.1.0.
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the known name nearest to `name`, with a leading space; empty if none is near."""
+    """Returns a sentence, with a leading space, that offers the known name nearest to `name`; or "" if none is near."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}
     nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
     return f' Did you mean "{by_lower_case[nearest[0]]}"?' if nearest else ""
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's error, to quote in one of ours."""
+    """Returns the first line of another library's error, to quote in one of ours."""
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)

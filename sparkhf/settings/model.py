@@ -2,55 +2,72 @@
 
 from typing import Literal
 
-from pydantic import Field, SecretStr, model_validator
+from pydantic import Field, SecretStr
 
-from sparkhf.settings.base import BackendName, Precision, Reference, Settings
+from sparkhf.settings.base import TOKEN_HELP, Reference, Settings
+
+Precision = Literal["exact", "fast", "fp32", "bf16", "fp16", "int8"]
+# "auto", and the selectable backends of `sparkhf.engine.backends`.
+BackendName = Literal["auto", "packed", "padded", "deepspeed", "ctranslate2"]
 
 
 class ModelChoice(Settings):
-    """Which model."""
+    """The settings that say which model is meant, in scoring and in training."""
 
-    model: Reference = Field(description="a hub id, a model folder or an MLflow URI (models:/name@alias, runs:/...)")
+    model: Reference = Field(
+        description="a hub id, a model folder, an MLflow URI (models:/name@alias, runs:/...) or, in Python, a pipeline"
+    )
     task: str | None = Field(
-        None, description="such as text-classification or translation; by default read from the model"
+        None, description="the task, such as text-classification or translation; by default it is read from the model"
     )
     revision: str | None = Field(None, description="the branch, tag or commit of a hub model")
-    token: SecretStr | None = Field(None, description="a hub token; by default HF_TOKEN or the saved login")
-    tokenizer: Reference = Field(None, description="a hub id or folder to take the tokenizer from instead")
+    token: SecretStr | None = Field(None, description=TOKEN_HELP)
+    tokenizer: Reference = Field(
+        None, description="a hub id, a folder or a tokenizer object to use in place of the model's own tokenizer"
+    )
     trust_remote_code: bool = Field(False, description="run the Python code that comes with the model")
-    max_length: int | None = Field(None, gt=0, description="tokens read of each row; by default the model's limit")
+    max_length: int | None = Field(
+        None, gt=0, description="how many tokens of each row are read; by default the model's limit"
+    )
 
 
 class ModelSettings(ModelChoice):
-    """Which model scores, and how."""
+    """The settings that say which model scores, and how it runs."""
 
-    precision: Precision = Field("exact", description="exact gives the plain model's answers, fast nearly so")
-    backend: BackendName = Field(
-        "auto", description="packed is sparkhf's own for common models, padded is transformers', and auto the quickest"
+    precision: Precision = Field(
+        "exact",
+        description='"exact" gives the answers of transformers in fp32; "fast" takes a lower precision that keeps them',
     )
-    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto takes a GPU where a task has one")
+    backend: BackendName = Field(
+        "auto",
+        description='what runs the model: "packed" is sparkhf\'s own forward pass, "padded" is that of transformers, '
+        'and "auto" takes the fastest that gives the same answers',
+    )
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        "auto", description='where the model runs; "auto" takes a GPU where a Spark task has one'
+    )
     kernel_inject: bool | None = Field(
-        None, description="true demands DeepSpeed's fused kernels, false forbids them; by default where they work"
+        None,
+        description="true demands DeepSpeed's fused kernels, and false forbids them; by default the backend "
+        '"deepspeed" uses them where they work',
     )
     work_dir: Reference = Field(
-        None, description="a folder that the driver and all executors share: for ranks, CSV files or Spark Connect"
+        None,
+        description="a folder that the driver and all executors share; on a cluster, launchers and CSV files need one",
     )
-    on_error: Literal["record", "fail"] = Field("record", description="what a row that cannot be scored does")
+    on_error: Literal["record", "fail"] = Field(
+        "record", description='whether a row that cannot be scored gets an "error" in its result, or fails the query'
+    )
 
     @property
-    def needs_deepspeed(self) -> bool:
-        return self.backend == "deepspeed" or bool(self.kernel_inject)
-
-    @model_validator(mode="after")
-    def _suits_deepspeed(self) -> "ModelSettings":
-        if self.needs_deepspeed and self.backend not in ("auto", "deepspeed"):
-            raise ValueError(
-                f'"kernel_inject" and "tensor_parallel" need the backend "deepspeed", not "{self.backend}".'
-            )
-        if self.needs_deepspeed and self.precision == "int8":
-            raise ValueError('The backend "deepspeed" does not run int8. Try the precision "fast".')
-        return self
+    def ranks_per_model(self) -> int:
+        """How many ranks the model is sliced over. Only the scoring job can have more than one."""
+        return 1
 
 
 class UdfSettings(ModelSettings):
-    deterministic: bool = Field(True, description="false keeps Spark from running the model twice on a row")
+    """The settings of `predict_udf`."""
+
+    deterministic: bool = Field(
+        True, description="false keeps Spark from running the model twice on a row, as it may for a filter"
+    )

@@ -1,71 +1,77 @@
-"""Settings, each declared once: a field is a Python keyword, a flag and a YAML key."""
+"""The settings of the scoring job. The class's docstring is the job's help."""
 
 from typing import Literal
 
 from pydantic import Field, model_validator
 
-from sparkhf.settings.base import COLUMN_HELP, INTERFACES_HELP, Location, Names, OutputLocation, Settings
+from sparkhf.settings.base import COLUMN_HELP, INTERFACES_HELP, Location, Names, OutputLocation
+from sparkhf.settings.files import CsvSettings
 from sparkhf.settings.model import ModelSettings
 
 
-class DoctorSettings(Settings):
-    """Reports the versions and devices of the driver and each executor, and the cure for what is wrong."""
-
-
-class CsvSettings(Settings):
-    header: Names = Field([], description="column names, for CSV files that have no header line")
-    delimiter: str | None = Field(None, description="of CSV files; by default found among , ; | and tab")
-    encoding: str | None = Field(None, description="of CSV files; by default found among utf-8, utf-16 and cp1252")
-
-
+# An output's commits record a hash of some of these fields in this order, so a new order costs users a full comparison.
 class InferSettings(CsvSettings, ModelSettings):
     """Scores what is new in a table with a Hugging Face model, and keeps its rows and predictions in a Delta table."""
 
-    input: Location = Field(description="a catalog name, or the path (with a / in it) of a Delta table or of files")
+    input: Location = Field(
+        description="what to score: a catalog name, the path (with a / in it) of a Delta table or of files, or a DataFrame"
+    )
     output: OutputLocation = Field(min_length=1, description="the Delta table to write: a catalog name, or a path")
     column: Names = Field(["text"], min_length=1, description=COLUMN_HELP)
-    key: Names = Field([], description="columns that identify a row; they must be unique and not null")
-    select: Names = Field([], description="the columns to carry over, besides the key; by default all")
+    key: Names = Field([], description="the columns that identify a row; they must be unique and not null")
+    select: Names = Field([], description="the columns to copy to the output, besides the key; by default all")
     output_column: str = Field("prediction", min_length=1, description="the name of the result's column")
-    flatten: bool = Field(False, description="a column for each field of the result, as in prediction_label")
-    overwrite: bool = Field(False, description="replace rows and drop columns of the output that others wrote")
-    where: str | None = Field(None, min_length=1, description="a SQL condition: only these rows are brought up to date")
-    limit: int | None = Field(None, gt=0, lt=2**31, description="only this many rows are brought up to date")
+    flatten: bool = Field(False, description="write a column for each field of the result, as in prediction_label")
+    overwrite: bool = Field(False, description="allow the run to replace rows and drop columns that others wrote")
+    where: str | None = Field(
+        None, min_length=1, description="a SQL condition; only the rows that meet it are brought up to date"
+    )
+    limit: int | None = Field(None, gt=0, lt=2**31, description="bring only this many rows up to date")
     dry_run: bool = Field(False, description="count what would be scored, time a sample, and write nothing")
     stream: Literal["continuous", "available-now"] | bool = Field(
-        False, description="follow the input with Structured Streaming; alone, the flag means continuous"
+        False, description='follow the input with Structured Streaming; true means "continuous"'
     )
     on_model_change: Literal["rescore", "keep", "fail"] = Field(
-        "rescore", description="what becomes of results from another model, or other options"
+        "rescore", description="what becomes of stored results that came from another model or other options"
     )
-    max_rows_to_score: int | None = Field(None, ge=0, description="stop, before scoring, a run that needs more")
+    max_rows_to_score: int | None = Field(
+        None, ge=0, description="stop before scoring anything if the run would have to score more inputs than this"
+    )
     max_error_rate: float | None = Field(
-        None, ge=0, le=1, description="the share of new inputs that may fail; by default 0.05, or 20 if more"
+        None,
+        ge=0,
+        le=1,
+        description="the share of new inputs that may fail before the run refuses to publish; by default 0.05, or 20 "
+        "inputs if that is more",
     )
     checkpoint_rows: int | None = Field(
-        None, gt=0, description="inputs between checkpoints; by default 4 minutes' worth"
+        None, gt=0, description="how many inputs are scored between checkpoints; by default 4 minutes' worth"
     )
     launcher: Literal["horovod", "torch", "single", "auto"] | None = Field(
-        None, description="score on a gang of ranks that this starts; by default with the UDF"
+        None, description="score on ranks that this launcher starts; by default the UDF scores"
     )
-    workers: int | None = Field(None, gt=0, description="the launcher's ranks; by default one for each task slot")
+    workers: int | None = Field(
+        None, gt=0, description="how many ranks the launcher starts; by default one for each task slot"
+    )
     interfaces: Names = Field([], description=INTERFACES_HELP)
     tensor_parallel: int = Field(1, gt=0, description="slice the model over this many ranks, with DeepSpeed")
 
     @property
-    def needs_deepspeed(self) -> bool:
-        return super().needs_deepspeed or self.tensor_parallel > 1
+    def ranks_per_model(self) -> int:
+        return self.tensor_parallel
 
     @property
     def on_ranks(self) -> bool:
+        """Whether a launcher's ranks score the rows, and not the UDF."""
         return self.launcher is not None or self.tensor_parallel > 1
 
     @property
     def narrows(self) -> bool:
+        """Whether the run covers only some rows of the input."""
         return self.where is not None or self.limit is not None
 
     @model_validator(mode="after")
-    def _fit_together(self) -> "InferSettings":
+    def _check_combinations(self) -> "InferSettings":
         if self.stream and (self.limit or self.dry_run):
             raise ValueError('"stream" does not go with "limit" or "dry_run".')
         for name in ("workers", "interfaces"):
@@ -73,7 +79,7 @@ class InferSettings(CsvSettings, ModelSettings):
                 raise ValueError(f'"{name}" applies only with a "launcher". The UDF runs in every task slot.')
         if self.kernel_inject and self.tensor_parallel > 1:
             raise ValueError('"kernel_inject" does not go with "tensor_parallel".')
-        if (self.workers or 0) % self.tensor_parallel:
+        if self.workers and self.workers % self.tensor_parallel:
             raise ValueError(f'"workers" must be a multiple of "tensor_parallel", which is {self.tensor_parallel}.')
         if self.launcher == "single" and max(self.workers or 1, self.tensor_parallel) > 1:
             raise ValueError('The launcher "single" runs one worker. For more, use "horovod" or "torch".')

@@ -1,4 +1,4 @@
-"""The settings of the jobs that work with labelled rows: prepare, train, evaluate and promote."""
+"""The settings of the jobs that work with labelled rows. The docstring of a job's class is that job's help."""
 
 from typing import Annotated, Any, Literal
 
@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_va
 from sparkhf.settings.base import (
     COLUMN_HELP,
     INTERFACES_HELP,
+    TOKEN_HELP,
     Arguments,
     Location,
     Names,
@@ -15,153 +16,211 @@ from sparkhf.settings.base import (
     Reference,
     Settings,
 )
+from sparkhf.settings.files import CsvSettings
 from sparkhf.settings.model import ModelChoice, ModelSettings
-from sparkhf.settings.scoring import CsvSettings
 
 Problem = Literal["classification", "multi-label", "regression"]
+DEFAULT_VALIDATION_FRACTION = 0.1
 
 
-def _distinct(names: list[str]) -> list[str]:
+def _check_distinct(names: list[str]) -> list[str]:
     if len(set(names)) < len(names):
         raise ValueError("A name stands twice")
     return names
 
 
-def _class_weights(value: Any) -> Any:
+def _to_class_weights(value: Any) -> Any:
+    """Returns None, "balanced", or a weight for each label's name, from a mapping or from a flag's YAML."""
     if value is None or value == "balanced":
         return value
     try:
-        weights = yaml.load(value, yaml.BaseLoader) if isinstance(value, str) else value
-        checked = {str(k).lower() if isinstance(k, bool) else str(k): float(v) for k, v in weights.items()}
+        given = yaml.load(value, yaml.BaseLoader) if isinstance(value, str) else value
+        weights = {_label_name(label): float(weight) for label, weight in given.items()}
     except (yaml.YAMLError, AttributeError, TypeError, ValueError):
         raise ValueError('Give "balanced", or a weight for each label, as in "{spam: 5, ham: 1}"') from None
-    if not all(0 < weight < float("inf") for weight in checked.values()):
+    if not all(0 < weight < float("inf") for weight in weights.values()):
         raise ValueError("Each weight must be above 0")
-    return checked
+    return weights
 
 
-LabelNames = Annotated[Names, AfterValidator(_distinct)]
-ClassWeights = Annotated[Any, BeforeValidator(_class_weights)]
+def _label_name(label: Any) -> str:
+    """Returns a label as Spark would cast it to text, which spells booleans in lower case."""
+    return str(label).lower() if isinstance(label, bool) else str(label)
+
+
+LabelNames = Annotated[Names, AfterValidator(_check_distinct)]
+ClassWeights = Annotated[Any, BeforeValidator(_to_class_weights)]
 
 
 class LabelSettings(Settings):
-    """Where a table has its texts and labels, and how its labels are to be read."""
+    """Where a table has its inputs and labels, and how its labels are to be read."""
 
     column: Names = Field(["text"], min_length=1, description=COLUMN_HELP)
-    label: str = Field("label", description="the label column, or the text that a model should generate")
+    label: str = Field(
+        "label",
+        description="the label column, or that of the text to generate; if it is left out, the task's usual name is taken",
+    )
     label_names: LabelNames = Field([], description="names for the labels 0, 1, 2 and so on")
-    problem: Problem | None = Field(None, description="what the labels are; by default read from their type")
+    problem: Problem | None = Field(
+        None, description="the kind of a classifier's labels; by default it is read from the column's type"
+    )
     minus_one: Literal["auto", "unlabelled", "label"] = Field(
-        "auto", description="what the label -1 means; auto is unlabelled, unless other labels are negative too"
+        "auto", description='what the label -1 means; "auto" is unlabelled, unless other labels are negative too'
     )
 
 
 class PromptSettings(Settings):
-    """For a model that generates. Training keeps these with it."""
+    """How a model that generates is prompted. Training saves these with the model."""
 
-    prefix: str | None = Field(None, description="text put before every prompt; by default the model's own")
-    template: str | None = Field(None, description='a prompt with columns in braces, as in "Summarize: {dialogue}"')
+    prefix: str | None = Field(None, description="text to put before every prompt; by default the model's own")
+    template: str | None = Field(
+        None, description='a prompt with column names in braces, as in "Summarize: {dialogue}"'
+    )
     system: str | None = Field(None, description="the system prompt of a chat model")
-    chat: bool | None = Field(None, description="use the tokenizer's chat template; by default if it has one")
-    generation: Arguments | None = Field(None, description='arguments of generate, as in "{max_new_tokens: 50}"')
+    chat: bool | None = Field(None, description="use the tokenizer's chat template; by default, if it has one")
+    generation: Arguments | None = Field(
+        None, description='arguments of transformers\' generate, as in "{max_new_tokens: 50}"'
+    )
 
     @property
     def prompt_options(self) -> dict[str, Any]:
+        """The settings of this class that are set, as options for a generation task."""
         return self.model_dump(include=set(PromptSettings.model_fields), exclude_none=True)
 
 
 class LoopSettings(Settings):
-    """All that shapes the trained weights, besides the model and the data."""
+    """The hyperparameters: all that shapes the trained weights, besides the model and the data."""
 
-    epochs: int = Field(3, gt=0, description="passes over the training rows")
-    batch_size: int = Field(16, gt=0, description="rows in a step, over all workers")
-    gradient_accumulation: int = Field(1, gt=0, description="parts that a worker cuts its share of a step into")
-    learning_rate: float = Field(2e-5, gt=0, allow_inf_nan=False, description="AdamW's rate after the warm-up")
-    warmup_ratio: float = Field(0.1, ge=0, lt=1, description="the share of steps over which the rate rises")
-    schedule: Literal["linear", "cosine", "constant"] = Field("linear", description="how the rate falls after that")
-    weight_decay: float = Field(0.01, ge=0, allow_inf_nan=False, description="for all weights but biases and norms")
-    max_grad_norm: float = Field(1.0, ge=0, allow_inf_nan=False, description="where gradients are clipped; 0 is never")
-    class_weights: ClassWeights = Field(None, description='"balanced", or weights by label: "{spam: 5, ham: 1}"')
-    dropout: float | None = Field(None, ge=0, lt=1, description="replaces each of the model's dropout rates")
-    lora: bool = Field(False, description="train low-rank adapters, at a default rate of 2e-4, and merge them in")
-    lora_rank: int = Field(16, gt=0, description="of those adapters")
-    gcq: bool = Field(False, description="send gradients in 8 bits, for a slow network")
+    epochs: int = Field(3, gt=0, description="how many passes are made over the training rows")
+    batch_size: int = Field(16, gt=0, description="the rows in one optimizer step, over all workers together")
+    gradient_accumulation: int = Field(
+        1, gt=0, description="into how many forward passes a worker cuts its share of a step, to save memory"
+    )
+    learning_rate: float = Field(2e-5, gt=0, allow_inf_nan=False, description="AdamW's learning rate after the warm-up")
+    warmup_ratio: float = Field(0.1, ge=0, lt=1, description="the share of steps over which the learning rate rises")
+    schedule: Literal["linear", "cosine", "constant"] = Field(
+        "linear", description="how the learning rate falls after the warm-up"
+    )
+    weight_decay: float = Field(
+        0.01, ge=0, allow_inf_nan=False, description="AdamW's weight decay, for all weights but biases and norms"
+    )
+    max_grad_norm: float = Field(
+        1.0, ge=0, allow_inf_nan=False, description="the norm at which gradients are clipped; 0 turns clipping off"
+    )
+    class_weights: ClassWeights = Field(
+        None, description='"balanced", or a weight for each label, as in "{spam: 5, ham: 1}"'
+    )
+    dropout: float | None = Field(
+        None, ge=0, lt=1, description="a rate that replaces each of the model's dropout rates"
+    )
+    lora: bool = Field(
+        False, description="train LoRA adapters, at a default learning rate of 2e-4, and merge them into the model"
+    )
+    lora_rank: int = Field(16, gt=0, description="the rank of the LoRA adapters")
+    gcq: bool = Field(False, description="send gradients between ranks in 8 bits, for a slow network")
     gcq_quantile: float = Field(
-        0.99, ge=0.5, le=1, description="where gcq clips, from 0.5 to 1; the rest is sent later"
+        0.99, ge=0.5, le=1, description='the quantile at which "gcq" clips gradients; the rest is sent in later steps'
     )
-    qat: bool = Field(False, description="train through int8's rounding, for a model that will score in int8")
+    qat: bool = Field(False, description="use quantization-aware training, for a model that will score in int8")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
-        "auto", description="auto takes mixed precision where the hardware gains by it"
+        "auto", description='the precision of training; "auto" takes mixed precision where the hardware gains by it'
     )
-    seed: int = Field(42, ge=0, lt=2**32, description="for the new head, the order of rows and dropout")
+    seed: int = Field(42, ge=0, lt=2**32, description="the seed for the new head, the order of rows and dropout")
     metric: str = Field(
-        "loss", description="what picks the best epoch, and decides a promotion; f1 for entities and answers"
+        "loss",
+        description="the metric that picks the best epoch and decides a promotion; if it is left out, entities and "
+        "answers take f1",
     )
-    patience: int | None = Field(None, gt=0, description="stop after this many epochs with no better metric")
+    patience: int | None = Field(None, gt=0, description="stop after this many epochs without a better metric")
 
 
 class TrainSettings(LoopSettings, PromptSettings, LabelSettings, ModelChoice):
     """Fine-tunes a model on labelled rows across the cluster, and logs and registers it in MLflow."""
 
-    input: Location = Field(description="the training table: a catalog name, or a path (which has a / in it)")
-    validation: Location = Field(None, description="the validation table; by default a part of the input")
-    validation_fraction: float = Field(0.1, gt=0, lt=1, description="the share held out when there is no such table")
-    group: Names = Field([], description="columns whose equal values are held out together; by default the text")
-    workers: int | None = Field(None, gt=0, description="processes that train; by default chosen from the cluster")
+    input: Location = Field(description="the training table: a catalog name, a path (with a / in it) or a DataFrame")
+    validation: Location = Field(None, description="the validation table; by default a part of the input is held out")
+    validation_fraction: float = Field(
+        DEFAULT_VALIDATION_FRACTION, gt=0, lt=1, description='the share that is held out if there is no "validation"'
+    )
+    group: Names = Field(
+        [], description="rows with equal values in these columns are held out together; by default equal texts are"
+    )
+    workers: int | None = Field(
+        None, gt=0, description="how many ranks train; by default it is chosen from the cluster"
+    )
     launcher: Literal["auto", "horovod", "torch", "single"] = Field(
-        "auto", description="auto is single for one worker, else horovod where it is installed, else torch"
+        "auto",
+        description='what starts the ranks; "auto" is single for one worker, else horovod where it is installed, else torch',
     )
-    deepspeed: Reference = Field(None, description="zero1, zero2, zero3, or a DeepSpeed config file")
+    deepspeed: Reference = Field(None, description="train with DeepSpeed: zero1, zero2, zero3, or a DeepSpeed config")
     interfaces: Names = Field([], description=INTERFACES_HELP)
-    work_dir: Reference = Field(None, description="a folder that all nodes share; required on a cluster")
-    checkpoint_steps: int | None = Field(
-        None, gt=0, description="steps between checkpoints; by default 5 minutes' worth"
+    work_dir: Reference = Field(
+        None, description="a folder that all nodes share, for shards and checkpoints; required on a cluster"
     )
-    experiment: str | None = Field(None, min_length=1, description="the MLflow experiment; made if it is new")
+    checkpoint_steps: int | None = Field(
+        None, gt=0, description="how many steps lie between checkpoints; by default 5 minutes' worth"
+    )
+    experiment: str | None = Field(None, min_length=1, description="the MLflow experiment, which is made if it is new")
+    # pydantic's classes have a method "register" of their own.
     register_as: str | None = Field(None, alias="register", description="the registered model to add a version to")
-    promote: str | None = Field(None, description="an alias to move to the new version, if that beats its holder")
-    min_improvement: float = Field(0, ge=0, description="by how much it must beat the holder")
+    promote: str | None = Field(
+        None, description="an alias to move to the new version, if that beats the version that has the alias"
+    )
+    min_improvement: float = Field(0, ge=0, description="by how much the new version must be better to get the alias")
 
     @model_validator(mode="after")
-    def _fit_together(self) -> "TrainSettings":
+    def _check_combinations(self) -> "TrainSettings":
         if self.promote is not None and self.register_as is None:
             raise ValueError('"promote" moves an alias of a registered model, so it needs "register".')
         if self.min_improvement and self.promote is None:
             raise ValueError('"min_improvement" applies only with "promote".')
-        if self.validation is not None and (given := {"group", "validation_fraction"} & self.model_fields_set):
-            raise ValueError(f'"{min(given)}" is for holding rows out, and does not apply with "validation".')
-        searched = {name.replace("-", "_") for name in getattr(self, "search", ())}
-        for detail, switch in (("lora_rank", "lora"), ("gcq_quantile", "gcq")):
-            if detail in self.model_fields_set | searched and not (getattr(self, switch) or switch in searched):
-                raise ValueError(f'"{detail}" applies only with "{switch}".')
+        holdout_settings = {"group", "validation_fraction"} & self.model_fields_set
+        if self.validation is not None and holdout_settings:
+            raise ValueError(
+                f'"{min(holdout_settings)}" is for holding rows out, and does not apply with "validation".'
+            )
+        self._check_switch("lora", detail="lora_rank")
+        self._check_switch("gcq", detail="gcq_quantile")
         if self.launcher == "single" and (self.workers or 1) > 1:
             raise ValueError(f'The launcher "single" runs one worker, not {self.workers}.')
         return self
 
+    def _check_switch(self, switch: str, detail: str) -> None:
+        """Refuses a `detail` that is given or searched while its `switch` is off, and so would have no effect."""
+        searched = {name.replace("-", "_") for name in getattr(self, "search", ())}
+        may_be_on = getattr(self, switch) or switch in searched
+        if detail in self.model_fields_set | searched and not may_be_on:
+            raise ValueError(f'"{detail}" applies only with "{switch}".')
+
 
 class TuneSettings(TrainSettings):
-    """Trains with many settings side by side, stops the poor trials early, and registers the best model."""
+    """Runs a hyperparameter search: trains trials side by side, stops the poor ones early, and logs the best model."""
 
     search: Arguments = Field(
-        description='a list or a range for each setting: "{seed: [1, 2], learning_rate: {low: 1e-5, high: 1e-4}}"'
+        description='a list or a range for each setting to vary, as in "{seed: [1, 2], learning_rate: {low: 1e-5, high: '
+        '1e-4}}"'
     )
-    trials: int | None = Field(None, gt=0, description="how many; by default the whole grid, or 10 with a range")
+    trials: int | None = Field(
+        None, gt=0, description="how many trials run; by default the whole grid, or 10 if there is a range"
+    )
     parallel: int | None = Field(None, gt=0, description="the most trials at once; by default as many as fit")
-    workers: int = Field(1, gt=0, description="processes that train in each trial")
-    halving: int = Field(3, gt=0, description="one trial in this many survives a comparison; 1 stops none")
-    min_epochs: int = Field(1, gt=0, description="epochs before trials are first compared")
+    workers: int = Field(1, gt=0, description="how many ranks train in each trial")
+    halving: int = Field(3, gt=0, description="one trial in this many survives each comparison; 1 stops none")
+    min_epochs: int = Field(1, gt=0, description="how many epochs run before trials are first compared")
 
 
 class EvaluateSettings(PromptSettings, LabelSettings, ModelSettings):
     """Scores a labelled table with a model, and reports the metrics."""
 
-    input: Location = Field(description="the labelled table: a catalog name, or a path (which has a / in it)")
-    metric: str | None = Field(None, description="a metric to repeat in the summary, as its score")
-    threshold: float | None = Field(None, gt=0, lt=1, description="for multi-label models; by default 0.5")
+    input: Location = Field(description="the labelled table: a catalog name, a path (with a / in it) or a DataFrame")
+    metric: str | None = Field(None, description='a metric to repeat in the summary, as its "score"')
+    threshold: float | None = Field(
+        None, gt=0, lt=1, description="the score from which a multi-label model gives a label; by default 0.5"
+    )
 
 
 class PromoteSettings(LabelSettings):
-    """Moves an alias to a version that beats its holder; or forces a version, or rolls back.
+    """Moves an alias to a version that beats the one that has it now; or forces a version, or rolls back.
 
     The rows, columns and metric default to those that the version was trained with.
     """
@@ -169,15 +228,19 @@ class PromoteSettings(LabelSettings):
     model: str = Field(description="the registered model's name, or a URI such as models:/name/3")
     version: int | None = Field(None, gt=0, description="the version to promote; by default the newest")
     alias: str = Field("champion", description="the alias to move")
-    validation: Location = Field(None, description="the table to compare on; by default the version's own rows")
-    metric: str = Field("loss", description="what the two are compared by, if the version records none")
-    min_improvement: float = Field(0, ge=0, description="by how much the version must beat the holder")
+    validation: Location = Field(
+        None, description="the table to compare on; by default the rows that the version was validated on"
+    )
+    metric: str = Field(
+        "loss", description="the metric to compare by; if it is left out, the one that the version was trained with"
+    )
+    min_improvement: float = Field(0, ge=0, description="by how much the version must be better to get the alias")
     trust_remote_code: bool = Field(False, description="run the Python code that comes with the models")
     force: bool = Field(False, description="move the alias without comparing")
-    rollback: bool = Field(False, description="give the alias back to its previous holder")
+    rollback: bool = Field(False, description="give the alias back to the version that had it before")
 
     @model_validator(mode="after")
-    def _fit_together(self) -> "PromoteSettings":
+    def _check_combinations(self) -> "PromoteSettings":
         if self.rollback and (self.force or self.version):
             raise ValueError('"rollback" finds the version itself, so it takes neither "force" nor "version".')
         if (self.rollback or self.force) and (self.validation is not None or self.min_improvement):
@@ -188,28 +251,40 @@ class PromoteSettings(LabelSettings):
 class PrepareSettings(CsvSettings):
     """Turns a Hugging Face dataset or files into Delta tables, one for each split."""
 
-    input: Reference = Field(description="a hub dataset's id, or a Parquet, JSON, CSV or TSV file, folder or pattern")
+    input: Reference = Field(
+        description="a hub dataset's id; a Parquet, JSON, CSV or TSV file, folder or pattern; or a DataFrame"
+    )
     output: OutputLocation = Field(
-        min_length=1, description="a folder, for OUTPUT/train and so on; or a catalog name, for OUTPUT_train"
+        min_length=1, description="a folder, for OUTPUT/train and so on; or a catalog name, for OUTPUT_train and so on"
     )
     subset: str | None = Field(None, description="a hub dataset's configuration, such as cola")
     revision: str | None = Field(None, description="a hub dataset's branch, tag or commit")
-    token: SecretStr | None = Field(None, description="a hub token; by default HF_TOKEN or the saved login")
-    column: Names = Field([], description="columns whose equal values stay in one split; by default all text")
-    label: str = Field("label", description="the label column, which the splits are stratified by")
-    stratify: bool = Field(True, description="false for rows with no classes, as for generation: no label is read")
+    token: SecretStr | None = Field(None, description=TOKEN_HELP)
+    column: Names = Field(
+        [], description="rows with equal values in these columns stay in one split; by default all text columns count"
+    )
+    label: str = Field("label", description="the label column, by which the splits are stratified")
+    stratify: bool = Field(
+        True, description="set it to false for rows that have no classes, as for generation; no label is read then"
+    )
     label_names: LabelNames = Field([], description="names for the labels 0, 1, 2 and so on; by default the dataset's")
     validation_fraction: float | None = Field(
-        None, ge=0, lt=1, description="the share of train to split off; by default 0.1 if there is no such split"
+        None,
+        ge=0,
+        lt=1,
+        description="the share of the training rows to split off for validation; by default 0.1 if there is no such split",
     )
-    test_fraction: float = Field(0, ge=0, lt=1, description="the share of train to split off for testing")
-    seed: int = Field(42, ge=0, lt=2**32, description="for the splits")
-    decimal: Literal[".", ","] | None = Field(None, description="the decimal mark of labels in CSV files")
-    work_dir: Reference = Field(None, description="a folder that all nodes share; on a cluster, for CSV and datasets")
-    overwrite: bool = Field(False, description="replace rows and drop columns of the tables that others wrote")
+    test_fraction: float = Field(0, ge=0, lt=1, description="the share of the training rows to split off for testing")
+    seed: int = Field(42, ge=0, lt=2**32, description="the seed for the splits")
+    decimal: Literal[".", ","] | None = Field(None, description="the decimal mark of the labels in CSV files")
+    work_dir: Reference = Field(
+        None, description="a folder that all nodes share; on a cluster, CSV files and hub datasets need one"
+    )
+    overwrite: bool = Field(False, description="allow the run to replace rows and drop columns that others wrote")
 
     @model_validator(mode="after")
-    def _fit_together(self) -> "PrepareSettings":
-        if (0.1 if self.validation_fraction is None else self.validation_fraction) + self.test_fraction >= 1:
+    def _check_combinations(self) -> "PrepareSettings":
+        validation = DEFAULT_VALIDATION_FRACTION if self.validation_fraction is None else self.validation_fraction
+        if validation + self.test_fraction >= 1:
             raise ValueError('"validation_fraction" and "test_fraction" leave no rows to train on.')
         return self

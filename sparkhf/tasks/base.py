@@ -1,4 +1,10 @@
-"""What the engine asks of a task."""
+"""What the engine asks of a task, and the values that pass between the two.
+
+A row goes through three steps. The task's `prepare` turns its cells into model inputs, a backend runs those in batches
+with the inputs of other rows, and the task's `decode` turns their outputs into the row's result.
+
+Users' own tasks build on this module, so its names stay as they are from release to release.
+"""
 
 from __future__ import annotations
 
@@ -16,30 +22,41 @@ if TYPE_CHECKING:
 
     from sparkhf.tasks.parts import ModelParts
 
-# An input's cells, none of them null.
+# The cells of one row, none of them null.
 Row = tuple[Any, ...]
+# The fields of one row's result.
 Result = dict[str, Any]
 Medium = Literal["text", "image", "audio"]
-# What a task reads of the model: the head's output for the piece, for each token or for the token in focus; or the
-# last layer's first or every token.
+# What a task reads of the model, for each model input:
+#   "logits"         one vector of logits from the head
+#   "token_logits"   a vector of logits for each token
+#   "focus_logits"   the logits at the token `Encoded.focus`
+#   "first_token"    the last hidden state of the first token
+#   "tokens"         the last hidden state of each token
 Reads = Literal["logits", "token_logits", "focus_logits", "first_token", "tokens"]
 PER_TOKEN = ("token_logits", "tokens")
 HEADLESS = ("first_token", "tokens")
 
-# Cells that start with these are no text, as no UTF-8 has the first byte: a conversation as JSON, and a row's identity.
+# Two kinds of cell hold no text, and start with a byte that UTF-8 never has.
+# After this prefix comes a conversation, as JSON.
 MESSAGES = b"\xffmessages"
+# After this prefix comes what identifies the row, so that it draws samples of its own.
 ROW_KEY = b"\xffkey"
-
 # What sparkhf reads of a chat message.
 MESSAGE_FIELDS = ("role", "content")
 
-# `fast` takes a precision whose mean error is at most this share of how much the model's outputs vary.
+# "fast" takes a precision whose mean error is at most this share of how much the model's outputs vary.
 TOLERATED_ERROR = 0.1
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """A text, or a window of it, as the model takes it, without padding."""
+    """A model input of text: the token ids of one sequence, with its special tokens and without padding.
+
+    Attributes:
+        type_ids: The token type ids, if the tokenizer gives any.
+        focus: The position whose output is read, by a task that reads only one token's.
+    """
 
     ids: list[int]
     type_ids: list[int] | None
@@ -48,15 +65,21 @@ class Encoded:
 
     @property
     def size(self) -> int:
+        """What it counts for in a batch's budget of tokens."""
         return len(self.ids)
 
 
 @dataclass(frozen=True)
 class Arrays:
-    """A picture or a stretch of sound, as the model's keyword arguments without their batch dimension."""
+    """A model input of an image or of audio.
+
+    Attributes:
+        inputs: The model's keyword arguments, without their batch dimension.
+        size: What it counts for in a batch's budget of tokens.
+    """
 
     inputs: dict[str, np.ndarray]
-    size: int  # what it counts for in a batch's budget of tokens
+    size: int
 
     @property
     def nbytes(self) -> int:
@@ -65,11 +88,18 @@ class Arrays:
 
 @dataclass(frozen=True, init=False)
 class Prepared:
-    """One input. Its pieces share batches with those of other inputs."""
+    """One row, ready for the model.
 
-    model_inputs: Sequence[Any]  # Encoded, or Arrays
+    Attributes:
+        model_inputs: What the model runs for this row, such as one `Encoded` for each window of a long text. The engine
+            needs only that each has a `size` and `nbytes`.
+        truncated: Whether some of the row was cut off.
+        context: Whatever the task needs again in `decode`.
+    """
+
+    model_inputs: Sequence[Any]
     truncated: bool = False
-    context: Any = None  # what the task needs again to decode
+    context: Any = None
 
     def __init__(
         self,
@@ -92,74 +122,117 @@ class Prepared:
 
 @dataclass(frozen=True)
 class Columns:
-    """What a task is called with."""
+    """The input columns that a task takes.
+
+    Attributes:
+        medium: What the first column holds. Any others hold text.
+        least: The fewest columns that it takes.
+        most: The most columns that it takes.
+        usual: Sets of column names. A job that is told no columns takes the first set that the table has.
+        takes_words: Whether a cell may be an array of words, which is joined with spaces.
+        takes_messages: Whether a cell may be an array of structs with a role and content.
+        by_name: Whether the columns fill a template. It names them in `usual`, and they may have any type.
+    """
 
     medium: Medium = "text"
     least: int = 1
     most: int = 1
-    # A job that is not told its columns takes the first of these that the table has.
     usual: tuple[tuple[str, ...], ...] = (("text",),)
-    takes_words: bool = False  # an array of them, which it joins with spaces
-    takes_messages: bool = False  # an array of structs with role and content
-    by_name: bool = False  # for a template, which has the `usual` names and takes values of any type
+    takes_words: bool = False
+    takes_messages: bool = False
+    by_name: bool = False
 
     def ordered(self, columns: Sequence[Any]) -> list[Any]:
-        """A template's own names may be given in any order."""
-        names = {column.lower(): column for column in columns if isinstance(column, str)}
-        own = [name.lower() for name in self.usual[0]]
-        return [names[name] for name in own] if self.by_name and sorted(names) == sorted(own) else list(columns)
+        """Returns the columns in the template's order, if they are just the names in a template; else as given."""
+        given_by_name = {column.lower(): column for column in columns if isinstance(column, str)}
+        template_names = [name.lower() for name in self.usual[0]]
+        if self.by_name and sorted(given_by_name) == sorted(template_names):
+            return [given_by_name[name] for name in template_names]
+        return list(columns)
 
     def check(self, task: str, count: int, trained: int | None = None) -> None:
+        """Raises UsageError unless the task takes `count` columns, and the model was `trained` on as many."""
         if not self.least <= count <= self.most:
-            takes = f"{self.least} to {self.most} columns" if self.least < self.most else "one column"
-            takes = f"two columns ({' and then '.join(self.usual[0])})" if self.least == 2 else takes
-            takes = f"the template's columns ({', '.join(self.usual[0])})" if self.by_name else takes
-            raise UsageError(f"{task} takes {takes}, and was given {count}.")
+            raise UsageError(f"{task} takes {self._describe()}, and was given {count}.")
         if trained not in (None, count):
             raise UsageError(f"The model was trained on {trained} text column(s), and was given {count}.")
 
+    def _describe(self) -> str:
+        if self.by_name:
+            return f"the template's columns ({', '.join(self.usual[0])})"
+        if self.least == 2:
+            return f"two columns ({' and then '.join(self.usual[0])})"
+        return f"{self.least} to {self.most} columns" if self.least < self.most else "one column"
+
 
 class Task(ABC):
+    """What a model is used for: which columns it reads, how they become model inputs, and what its outputs mean.
+
+    A task knows nothing of Spark, batches or devices, and holds no weights. It is built on the driver, to check the
+    settings, and again on each worker. Tasks on text start from `sparkhf.tasks.text_task.TextTask`.
+
+    In the methods below, the *values* of a row are a 2D array: the output vectors of its model inputs, one after another.
+    """
+
+    # The value of the setting "task", and other names for it.
     name: ClassVar[str]
     aliases: ClassVar[tuple[str, ...]] = ()
-    Options: ClassVar[type]  # a dataclass; a field's metadata holds the arguments of pydantic's Field
-    head: ClassVar[str] = ""  # part of the name of the model classes that are made for the task
-    trainable: ClassVar[bool] = False
-    problem: ClassVar[str | None] = None  # its objective, unless the labels decide
-    objective: ClassVar[Any] = None
-    label_reader: ClassVar[str] = "sparkhf.spark.labels.readers.classifier:ClassifierReader"
-    usual_labels: ClassVar[tuple[str, ...]] = ("label",)
-    has_fast: ClassVar[bool] = True  # whether probes can tell if a lower precision keeps its answers
-    has_fast_int8: ClassVar[bool] = True
+    # A dataclass of the task's own options, whose fields are made with `option`.
+    Options: ClassVar[type]
+    # A part of the name of the transformers classes that are made for the task, such as "TokenClassification".
+    head: ClassVar[str] = ""
+    # Whether the model writes new text, a token at a time.
     generates: ClassVar[bool] = False
+    # Whether the calibration rows can tell if a lower precision keeps the answers, and if they can tell that of int8.
+    has_fast: ClassVar[bool] = True
+    has_fast_int8: ClassVar[bool] = True
 
-    samples = False  # so that in a job, each row has a result of its own
-    repeats = True  # whether equal inputs give equal results
+    # Whether `train` and `evaluate` take the task. The next four matter only if they do.
+    trainable: ClassVar[bool] = False
+    # A name for the kind of labels, which is stored with a trained model. It is None if the label column decides.
+    problem: ClassVar[str | None] = None
+    # The subclass of `sparkhf.tasks.objectives.base.Objective` with the loss and metrics. None goes with no `problem`.
+    objective: ClassVar[Any] = None
+    # The subclass of `sparkhf.spark.labels.readers.base.LabelReader`, as "module:Class", since tasks import no Spark.
+    label_reader: ClassVar[str] = "sparkhf.spark.labels.readers.classifier:ClassifierReader"
+    # The names that a label column is looked for under, if the user gives none.
+    usual_labels: ClassVar[tuple[str, ...]] = ("label",)
+
+    # The rest may depend on the model and the options, and can be set in `__init__`.
     columns = Columns()
-    auto_class: str  # the transformers class that loads the model
+    # The name of the transformers class that loads the model, such as "AutoModel".
+    auto_class: str
     reads: Reads
-    fields: dict[str, str]  # the result's own fields, with their Spark SQL types
-    labels: Sequence[str] = ()  # that results can have
+    # The result's fields, with their Spark SQL types. Every result also gets `truncated` and `error`.
+    fields: dict[str, str]
+    # The labels that results can have.
+    labels: Sequence[str] = ()
+    # The tokens that are read of one model input, or 0 if that does not apply.
     max_length = 0
-    trained_columns: int | None = None  # how many the model was trained on, if sparkhf trained it
+    # Whether results are sampled, so that in a job each row gets its own even if its input equals another's.
+    samples = False
+    # Whether equal inputs always give equal results.
+    repeats = True
+    # How many columns the model was trained on, if sparkhf trained it.
+    trained_columns: int | None = None
 
     @abstractmethod
     def __init__(self, parts: ModelParts, options: Any, max_length: int | None) -> None:
-        """Raises UsageError if the model or the options do not suit the task."""
+        """Sets the task up for one model. Raises UsageError if the model or the options do not suit it."""
 
     @classmethod
     def recognizes(cls, parts: ModelParts) -> bool:
-        """Whether the model is meant for the task."""
+        """Returns whether the model is meant for this task, so that the user need not name the task."""
         return bool(cls.head) and cls.head in parts.architecture
 
     @classmethod
     def options_in(cls, name: str, parts: ModelParts) -> dict[str, Any]:
-        """What a name such as translation_en_to_de says besides the task."""
+        """Returns the options that a longer name of the task implies, as translation_en_to_de implies a prefix."""
         return {}
 
     @classmethod
     def usual_length(cls, parts: ModelParts) -> int | None:
-        """Where it is not the model's limit."""
+        """Returns the task's default for "max_length", or None if that is the model's own limit."""
         return None
 
     def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
@@ -170,6 +243,7 @@ class Task(ABC):
         return {}
 
     def check_head(self, parts: ModelParts, cure: str = "") -> None:
+        """Raises UsageError if the model lacks the task's `head`. `cure` ends the message, as in ", such as ..."."""
         if parts.architecture and self.head not in parts.architecture:
             raise UsageError(
                 f"The model is a {parts.architecture}, which has no trained head for {self.name}, so its answers would "
@@ -178,43 +252,50 @@ class Task(ABC):
 
     @abstractmethod
     def prepare(self, rows: Sequence[Row]) -> Iterator[Prepared | RowError]:
-        """One for each row, and not much ahead of the caller, so that memory stays bounded."""
+        """Yields each row's model inputs, or its error. To bound memory, it should not work far ahead of its caller."""
 
     @abstractmethod
     def probe(self, number: int, text: str, other: str) -> Row:
-        """An input to check the model on, made from any of these."""
+        """Returns a calibration row: an input that backends and precisions are checked on.
+
+        It may be made from any of the arguments, a seed and two sentences, and must be the same for the same ones.
+        """
 
     def forward(self, model: Any, inputs: dict[str, Tensor]) -> Tensor | list[Tensor]:
-        """Runs a batch of Arrays. Gives one line for each piece, or a list with each piece's lines."""
+        """Runs a batch of `Arrays`. Returns an output vector for each, or a list with a 2D tensor for each."""
         return model(**inputs).logits
 
     def reduce(self, outputs: Tensor, lengths: Tensor) -> Tensor:
-        """On the model's device, makes its `lengths` lines for each piece smaller: as many lines, or one a piece."""
+        """Shrinks a batch's outputs before they leave the device, as pooling does.
+
+        Each model input has as many of the output vectors as `lengths` says. The result has either the same number of
+        vectors, or one for each model input.
+        """
         return outputs
 
     def reduce_to_compare(self, outputs: Tensor, lengths: Tensor) -> Tensor:
-        """For a task whose `reduce` makes choices, values that move smoothly instead."""
+        """Takes the place of `reduce` when backends are compared. Override it if `reduce` picks, as top-k does."""
         return self.reduce(outputs, lengths)
 
     @abstractmethod
     def decode(self, inputs: Sequence[Prepared], values: Sequence[np.ndarray]) -> list[Result]:
-        """The result's fields. An input's values are its pieces' lines, one after another."""
+        """Returns the `fields` of each row, from its values. A row that has no result gets {"error": message}."""
 
     def tolerates(self, exact: np.ndarray, rough: np.ndarray) -> bool:
-        """Whether a lower precision's lines are near enough to the exact ones for `fast` to use it."""
+        """Returns whether the outputs at a lower precision (`rough`) are near enough to fp32's for "fast" to use it."""
         return bool(np.abs(exact - rough).mean() <= TOLERATED_ERROR * exact.std(axis=0).mean())
 
     def margins(self, inputs: Sequence[Prepared], values: Sequence[np.ndarray]) -> np.ndarray | None:
-        """How far each input is from another decision, for tasks that take a second look at close calls."""
+        """Returns how far each row is from another decision, or None. "fast" runs close calls again in fp32."""
         return None
 
     def margin_errors(self, exact: np.ndarray, rough: np.ndarray) -> np.ndarray:
-        """How far a lower precision moved each line, in the unit of `margins`."""
+        """Returns how far a lower precision moved each output vector, in the unit of `margins`."""
         return np.abs(exact - rough).max(axis=1)
 
 
 def option(description: str, **limits: Any) -> Any:
-    """A field of a task's Options. `limits` are pydantic's."""
+    """Returns a field for a task's `Options`, whose default is None. `limits` are those of pydantic's Field, as gt=0."""
     return field(default=None, metadata={"description": description, **limits})
 
 

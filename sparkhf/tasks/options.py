@@ -9,7 +9,7 @@ from typing import Any, get_type_hints
 from pydantic import Field, create_model
 
 from sparkhf.errors import UsageError
-from sparkhf.settings.base import Arguments, Names, S, Settings, fields_of, parse_settings
+from sparkhf.settings.base import Arguments, Names, Settings, SettingsT, fields_of, parse_settings
 from sparkhf.tasks import TASKS
 from sparkhf.tasks.base import Task
 
@@ -31,7 +31,7 @@ def _as_settings(options: Any) -> type[Settings]:
 TASK_OPTIONS = dict(ChainMap(*(fields_of(_as_settings(task.Options)) for task in TASKS)))
 
 
-def split_settings(kind: type[S], values: Mapping[str, Any]) -> tuple[S, dict[str, Any]]:
+def split_settings(kind: type[SettingsT], values: Mapping[str, Any]) -> tuple[SettingsT, dict[str, Any]]:
     """The checked settings, and apart from them the options that only the task can check."""
     general = {name: value for name, value in values.items() if name not in TASK_OPTIONS}
     options = {name: value for name, value in values.items() if name in TASK_OPTIONS and value is not None}

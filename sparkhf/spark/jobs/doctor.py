@@ -8,7 +8,7 @@ from typing import Any
 from sparkhf.errors import UsageError
 from sparkhf.log import logger
 from sparkhf.settings.base import parse_settings
-from sparkhf.settings.scoring import DoctorSettings
+from sparkhf.settings.doctor import DoctorSettings
 from sparkhf.spark.cluster.connect import is_remote
 from sparkhf.spark.cluster.executors import on_executors
 from sparkhf.spark.cluster.node_report import NEEDED, describe_node

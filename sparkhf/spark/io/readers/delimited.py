@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from pyspark.sql import DataFrame, SparkSession
 
 from sparkhf.errors import UsageError, did_you_mean, quote_names
-from sparkhf.settings.scoring import CsvSettings
+from sparkhf.settings.files import CsvSettings
 from sparkhf.settings.training import PrepareSettings
 from sparkhf.spark.io.readers.label_types import with_typed_labels
 from sparkhf.spark.io.readers.structured import read_parquet
