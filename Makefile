@@ -5,16 +5,19 @@ RUN := env -u SPARK_HOME PATH="$(CURDIR)/$(BIN):$$PATH"
 # Two processes take whole files, in the order given. Slow folders come first, so that both end together.
 PYTEST := pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: test test-distributed test-all test-real-models test-platforms test-long test-oldest
+.PHONY: test test-examples test-distributed test-all test-real-models test-platforms test-long test-oldest
 .PHONY: quick lint api benchmark pins setup horovod
 
 test: setup
-	$(RUN) $(PYTEST) -m "not long" tests/e2e tests/spark tests/golden tests/gpu tests/unit
+	$(RUN) $(PYTEST) -m "not long and not examples" tests/e2e tests/spark tests/golden tests/gpu tests/unit
+
+test-examples: setup
+	$(RUN) $(PYTEST) -m examples tests/e2e
 
 test-distributed: horovod
 	$(RUN) $(PYTEST) tests/distributed
 
-test-all: test test-distributed test-real-models test-platforms test-long test-oldest
+test-all: test test-examples test-distributed test-real-models test-platforms test-long test-oldest
 
 test-real-models: setup
 	$(RUN) $(PYTEST) tests/real_models

@@ -203,13 +203,13 @@ def test_pipeline_object_brings_its_options(tiny):
         open_scorer(pipeline("fill-mask", str(tiny.make("bert", "AutoModelForMaskedLM")), targets=["good"]))
 
 
-def test_task_from_the_contributors_page_runs(tiny, monkeypatch):
+def test_task_from_the_page_on_adding_one_runs(tiny, monkeypatch):
     from scipy.stats import entropy
 
     from sparkhf import tasks
     from tests.helpers.reference import ROOT, plain_scores, singles
 
-    exec((ROOT / "docs/contributing.md").read_text().split("```python")[1].split("```")[0], names := {})
+    exec((ROOT / "docs/adding-a-task.md").read_text().split("```python")[1].split("```")[0], names := {})
     monkeypatch.setattr(tasks, "TASKS", (*tasks.TASKS, names["Uncertainty"]))
     found = [result["entropy"] for result in open_scorer(tiny.make(), task="uncertainty").score(singles(TEXTS))]
     expected = [entropy(list(scores.values())) for scores in plain_scores(tiny.make(), singles(TEXTS))]

@@ -1,0 +1,33 @@
+"""The script of each guide runs, on a tiny model. tests/real_models runs them on their own models."""
+
+import pytest
+
+from tests.helpers.examples import SCRIPTS, run_example
+from tests.helpers.generating import writer
+
+pytestmark = pytest.mark.examples
+
+# What each script prints, whatever the model's weights.
+EXPECTED = {
+    "add_predictions": ["|  3|   NULL|", "|LABEL_"],
+    "evaluate_and_promote": ["On 24 rows", "Version 1 was promoted: True."],
+    "fine_tune": ["models:/spam/1 {'loss'", "You have won prize number 0!|"],
+    "generate_text": ["|Invoice|"],
+    "keep_a_table_scored": ["Scored 2 rows, read from the table.", "Scored 1 row, read from the change feed."],
+    "prepare_data": ["{'train': 16, 'validation': 4} ['ham', 'spam']"],
+    "run_on_a_cluster": ["2 inputs to score", "Scored 2 inputs on the"],
+    "score_files": ["praise.txt   |LABEL_", "complaint.txt|LABEL_"],
+    "search_hyperparameters": ["{'learning_rate': 1e-06} ", "{'learning_rate': 0.0001} ", "The best trial had"],
+    "tutorial": ["first run scored 2 of 3", "second run scored 1 of 4", "models:/topics/1 has", "not arrived.|"],
+    "use_gpus": ["with the backend packed"],
+    "use_spark_ml": ["|A wonderful film.|LABEL_"],
+}
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_example_runs(name, spark, mlflow, tiny, rank_in_this_process, tmp_path, monkeypatch, capsys):
+    if name == "search_hyperparameters":  # Trials run side by side, so each needs a process of its own.
+        monkeypatch.undo()
+    run_example(name, tmp_path, monkeypatch, writer(tiny) if name == "generate_text" else tiny.make())
+    printed = capsys.readouterr().out
+    assert [text for text in EXPECTED[name] if text not in printed] == [], printed

@@ -1,0 +1,27 @@
+"""The scripts in examples/ give sensible answers with the models that they name."""
+
+import pytest
+
+from tests.helpers.examples import SCRIPTS, run_example
+
+EXPECTED = {
+    "add_predictions": ["|  1|POSITIVE|", "|  2|NEGATIVE|"],
+    "evaluate_and_promote": ["was promoted: True"],
+    "fine_tune": ["number 0!|spam"],
+    "generate_text": ["|Invoice|"],
+    "keep_a_table_scored": ["Worth every penny.|POSITIVE"],
+    "prepare_data": ["['ham', 'spam']"],
+    "run_on_a_cluster": ["Scored 2 inputs"],
+    "score_files": ["praise.txt   |POSITIVE", "complaint.txt|NEGATIVE"],
+    "search_hyperparameters": ["The best trial had {'learning_rate': 0.0001}"],
+    "tutorial": ["A wonderful film.|POSITIVE", "accuracy of 100%", "not arrived.|delivery"],
+    "use_gpus": ["with the backend packed"],
+    "use_spark_ml": ["A dull sequel.|NEGATIVE"],
+}
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_example_gives_the_right_answers(name, spark, mlflow, tmp_path, monkeypatch, capsys):
+    run_example(name, tmp_path, monkeypatch)
+    printed = capsys.readouterr().out
+    assert [text for text in EXPECTED[name] if text not in printed] == [], printed
