@@ -145,7 +145,7 @@ def test_deepspeed_on_one_worker(spark, one_worker, tmp_path):
 @pytest.mark.parametrize(
     ("how", "message"),
     [
-        ("raises", r"Rank 1 .*OSError: the disk is on fire"),
+        ("raises", r"Rank 1 .*OSError: the disk is on fire\nIts last output:\n.*last words"),
         ("dies", r"Rank 1 .*SIGKILL.*last words"),
         ("loses its supervisor", r"The launcher \w+ lost a rank"),
     ],

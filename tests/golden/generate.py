@@ -99,12 +99,12 @@ def _write_chat_model(folder):
 
 def _write_pipeline_stub(folder):
     """A pipeline object is fingerprinted by its frozen files. These stand for them, since a pickle names paths."""
-    from sparkhf.tasks.builtin.any_pipeline import PIPELINE_FILE, PIPELINE_NOTE
+    from sparkhf.compat import PIPELINE_FILE, PIPELINE_INFO_FILE
 
     folder.mkdir()
     shutil.copy(STORES / "models/classifier/config.json", folder)
     (folder / PIPELINE_FILE).write_text("frozen")
-    (folder / PIPELINE_NOTE).write_text(json.dumps({"sampling_rate": None, "sees": False}))
+    (folder / PIPELINE_INFO_FILE).write_text(json.dumps({"sampling_rate": None, "sees": False}))
 
 
 def write_fingerprints(path):

@@ -132,9 +132,9 @@ def fail_on_rank_1(how, pids, group):
     everyone = group.gather(os.getpid())
     if group.rank == 1:
         pids.write_text(json.dumps(everyone))
+        print("last words")
         if how == "raises":
             raise OSError("the disk is on fire")
-        print("last words", flush=True)
         os.kill(os.getpid() if how == "dies" else os.getppid(), signal.SIGKILL)
         signal.pause()
     group.gather(None)

@@ -73,7 +73,7 @@ def lone_gang():
 
 def launch_in_this_process(spark, assignment):
     assignment.work(lone_gang())
-    write_message(assignment.note(0, "done"), True)
+    write_message(assignment.message_path(0, "done"), True)
 
 
 def alone(spec):

@@ -87,7 +87,7 @@ def test_result_that_does_not_fit_the_schema_fails_the_task(spread):
 
 PROGRAM = """
 import sys, transformers
-from sparkhf.models import resolve
+from sparkhf.models import resolve_model
 from sparkhf.settings.model import ModelChoice
 for answer in (1, 2):
     class Own(transformers.TextClassificationPipeline):
@@ -96,7 +96,7 @@ for answer in (1, 2):
     own = transformers.pipeline("text-classification", sys.argv[1], pipeline_class=Own, device="cpu")
     for _ in sys.argv[2:]:
         own("a call before", truncation=True)
-    with resolve(ModelChoice(model=own)) as bundle:
+    with resolve_model(ModelChoice(model=own)) as bundle:
         print(bundle.fingerprint)
 """
 

@@ -47,7 +47,14 @@ def test_file_of_one_column_keeps_its_commas(spark, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding"), [("an achievement \x96 a $53m film \x96 it \x85", "utf-8"), ("½ ©®™ ±±", "cp1252")]
+    ("text", "encoding"),
+    [
+        ("an achievement \x96 a $53m film \x96 it \x85", "utf-8"),
+        ("½ ©®™ ±±", "cp1252"),
+        ("\x1b[31mcafé\x1b[0m", "utf-8"),
+        ("\x1b[31mcafé\x1b[0m", "cp1252"),
+        ("<meta charset=cp1252> café", "utf-8"),
+    ],
 )
 def test_odd_characters_do_not_sway_the_encoding(spark, tmp_path, text, encoding):
     (tmp_path / "a.csv").write_text(f"text,\n{text},\n", encoding=encoding)
