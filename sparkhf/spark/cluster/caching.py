@@ -1,4 +1,4 @@
-"""Rows that are computed once."""
+"""Caches a DataFrame for the length of a `with` block."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,8 +11,8 @@ from sparkhf.spark.cluster.overrides import override_conf
 
 @contextmanager
 def cached(rows: DataFrame) -> Iterator[DataFrame]:
-    """The rows, computed once and held on the executors' disks while the block runs."""
-    # Else rows that come from a shuffle stay in 200 partitions, however few they are.
+    """Yields `rows`, which Spark computes once and keeps on the executors' disks until the block ends."""
+    # Without this setting, rows that come from a shuffle stay in 200 partitions, however few they are.
     with override_conf(rows.sparkSession, "spark.sql.optimizer.canChangeCachedPlanOutputPartitioning", "true"):
         rows.persist(StorageLevel.DISK_ONLY)
     try:

@@ -1,4 +1,4 @@
-"""Small errands on the executors, and getting sparkhf's own code there."""
+"""Runs small Python functions on the executors, and sends sparkhf's code to them."""
 
 import json
 import sys
@@ -17,43 +17,64 @@ from pyspark.sql.functions import udf
 
 from sparkhf.spark.cluster.connect import is_remote
 
-_have_the_code: WeakSet[Any] = WeakSet()
+# The Spark contexts and the Spark Connect sessions that `send_code` has dealt with.
+_contexts_with_code: WeakSet[Any] = WeakSet()
 
 
 def on_executors(spark: SparkSession, task_function: Callable[[int], Any], tasks: int = 1) -> list[Any]:
-    """What `task_function` returns in each task, by way of JSON. It gets the task's number."""
+    """Calls `task_function` with the task's number in each of `tasks` Spark tasks, and returns the results.
 
-    def as_json(number: int) -> str:
-        return json.dumps(task_function(number))
+    The results travel as JSON, so a tuple comes back as a list.
+    """
 
-    if not is_remote(spark):
-        return list(map(json.loads, spark.sparkContext.parallelize(range(tasks), tasks).map(as_json).collect()))
-    rows = spark.range(0, tasks, 1, tasks).select(udf(as_json, "string", useArrow=False)("id")).collect()
-    return [json.loads(answer) for (answer,) in rows]
+    def as_json(task_number: int) -> str:
+        return json.dumps(task_function(task_number))
+
+    if is_remote(spark):
+        task_numbers = spark.range(0, tasks, step=1, numPartitions=tasks)
+        rows = task_numbers.select(udf(as_json, "string", useArrow=False)("id")).collect()
+        results = [result for (result,) in rows]
+    else:
+        results = spark.sparkContext.parallelize(range(tasks), numSlices=tasks).map(as_json).collect()
+    return [json.loads(result) for result in results]
 
 
 def send_code(spark: SparkSession) -> None:
-    """Executors then run the driver's version of sparkhf, whether or not they have one."""
-    owner = spark if is_remote(spark) else spark.sparkContext
-    if owner in _have_the_code:
+    """Makes the executors run the driver's version of sparkhf, whether or not they have it installed."""
+    context = spark if is_remote(spark) else spark.sparkContext
+    if context in _contexts_with_code:
         return
     if is_remote(spark):
-        with suppress(PySparkException):  # A platform that takes no artifacts installs libraries on all nodes.
-            spark.addArtifacts(_zipped()[0], pyfile=True)
-    elif not (str(spark.sparkContext.master).startswith("local") and spark.sparkContext.pythonExec == sys.executable):
-        spark.sparkContext.addPyFile(_zipped()[0])
-    _have_the_code.add(owner)
+        # A platform that takes no artifacts installs libraries on all nodes.
+        with suppress(PySparkException):
+            archive_path, _ = _zip_package()
+            spark.addArtifacts(archive_path, pyfile=True)
+    elif not _workers_use_driver_python(spark):
+        archive_path, _ = _zip_package()
+        spark.sparkContext.addPyFile(archive_path)
+    _contexts_with_code.add(context)
+
+
+def _workers_use_driver_python(spark: SparkSession) -> bool:
+    """Returns whether the Python workers run on this machine, and with the interpreter of this process."""
+    context = spark.sparkContext
+    return str(context.master).startswith("local") and context.pythonExec == sys.executable
 
 
 @cache
-def _zipped() -> tuple[str, Any]:
-    """The file, and its folder, which lasts as long as this process."""
+def _zip_package() -> tuple[str, tempfile.TemporaryDirectory[str] | None]:
+    """Returns the path of a zip file of sparkhf, and the temporary folder that it is in, if any.
+
+    The folder is returned so that the cache keeps it from being deleted until this process ends.
+    """
     package = Path(__file__).parents[2]
-    folder = tempfile.TemporaryDirectory(prefix="sparkhf-code-")
-    if not package.is_dir():  # it came by --py-files
+    if not package.is_dir():
+        # The package came by --py-files, so its parent is a zip file already.
         return str(package.parent), None
-    with zipfile.ZipFile(path := Path(folder.name, "sparkhf-code.zip"), "w", strict_timestamps=False) as archive:
+    folder = tempfile.TemporaryDirectory(prefix="sparkhf-code-")
+    archive_path = Path(folder.name, "sparkhf-code.zip")
+    with zipfile.ZipFile(archive_path, "w", strict_timestamps=False) as archive:
         for file in package.rglob("*"):
             if file.suffix in (".py", ".txt"):
                 archive.write(file, file.relative_to(package.parent))
-    return str(path), folder
+    return str(archive_path), folder

@@ -1,4 +1,4 @@
-"""The files of tables: through Hadoop where the JVM is at hand, and through queries on Spark Connect."""
+"""Lists and deletes the files of tables: through Hadoop on a classic session, and through queries on Spark Connect."""
 
 import os
 import re
@@ -14,91 +14,127 @@ from sparkhf.errors import UsageError
 from sparkhf.spark.cluster import compat
 from sparkhf.spark.cluster.connect import is_remote
 
-MOST_LISTED = 1000
+# On Spark Connect, a listing brings at most this many paths to the client.
+MAX_LISTED_FILES = 1000
+# This matches the start of a URI, such as "s3://bucket" or "file:".
 SCHEME_AND_HOST = r"^\w+:(//[^/]*)?"
 
 
-def canonical(uri: str) -> str:
-    """Follows local links, so that two names for one folder compare equal."""
-    return f"file:{Path(re.sub('^file:/*', '/', uri)).resolve()}" if uri.startswith("file:") else uri
-
-
-def _as_spark_has_it(path: str) -> str:
-    if "DATABRICKS_RUNTIME_VERSION" in os.environ and path.startswith("/dbfs/"):
-        return "dbfs:" + path.removeprefix("/dbfs")
-    return str(Path(path).expanduser()) if path.startswith("~") else path
-
-
-def _scala_items(sequence: Any) -> list[Any]:
-    return [sequence.apply(index) for index in range(sequence.size())]
-
-
 class HadoopFileSystem:
+    """Reaches files through Hadoop's FileSystem API in the driver's JVM, with the session's Hadoop settings."""
+
     def __init__(self, spark: Any) -> None:
         self.spark = spark
 
-    def _open(self, path: str) -> tuple[Any, Any]:
-        hadoop_path = compat.jvm().org.apache.hadoop.fs.Path(path)
-        return hadoop_path.getFileSystem(compat.java_session(self.spark).sessionState().newHadoopConf()), hadoop_path
-
     def qualify(self, path: str) -> str:
-        files, hadoop_path = self._open(_as_spark_has_it(path))
-        return canonical(files.makeQualified(hadoop_path).toString())
+        """Returns the path as a full URI, with local symbolic links resolved."""
+        hadoop_fs, hadoop_path = self._open(_to_spark_path(path))
+        return _resolve_local_links(hadoop_fs.makeQualified(hadoop_path).toString())
 
     def exists(self, path: str) -> bool:
-        files, hadoop_path = self._open(path)
-        return files.exists(hadoop_path)
+        hadoop_fs, hadoop_path = self._open(path)
+        return hadoop_fs.exists(hadoop_path)
 
     def holds_files(self, path: str) -> bool:
-        files, hadoop_path = self._open(path)
-        return files.exists(hadoop_path) and files.listStatusIterator(hadoop_path).hasNext()
+        """Returns whether the path is a file, or a folder that is not empty."""
+        hadoop_fs, hadoop_path = self._open(path)
+        return hadoop_fs.exists(hadoop_path) and hadoop_fs.listStatusIterator(hadoop_path).hasNext()
 
     def under(self, pattern: str) -> Iterator[str]:
-        files, hadoop_path = self._open(pattern)
-        for match in files.globStatus(hadoop_path) or []:
-            found = files.listFiles(match.getPath(), True)
-            while found.hasNext():
-                yield found.next().getPath().toString()
+        """Yields the URI of each file that matches a glob pattern, or lies at any depth in a folder that does."""
+        hadoop_fs, hadoop_path = self._open(pattern)
+        for match in hadoop_fs.globStatus(hadoop_path) or []:
+            statuses = hadoop_fs.listFiles(match.getPath(), True)
+            while statuses.hasNext():
+                yield statuses.next().getPath().toString()
 
     def folders_in(self, path: str) -> list[str]:
-        files, folder = self._open(path)
-        entries = files.listStatus(folder) if files.exists(folder) else []
+        """Returns the names of the folders directly in `path`, which need not exist."""
+        hadoop_fs, folder = self._open(path)
+        entries = hadoop_fs.listStatus(folder) if hadoop_fs.exists(folder) else []
         return [entry.getPath().getName() for entry in entries if entry.isDirectory()]
 
     def delete(self, path: str, marker: str) -> None:
-        """A file named `marker` stands in the folder until all else is gone."""
-        files, folder = self._open(path)
-        files.create(self._open(f"{path}/{marker}")[1]).close()
-        for entry in files.listStatus(folder):
+        """Deletes a folder. A file named `marker` stays in it until all else is gone, to show an unfinished delete."""
+        hadoop_fs, folder = self._open(path)
+        _, marker_path = self._open(f"{path}/{marker}")
+        hadoop_fs.create(marker_path).close()
+        for entry in hadoop_fs.listStatus(folder):
             if entry.getPath().getName() != marker:
-                files.delete(entry.getPath(), True)
-        files.delete(folder, True)
+                hadoop_fs.delete(entry.getPath(), True)
+        hadoop_fs.delete(folder, True)
 
     def read_by(self, rows: DataFrame) -> list[str]:
-        """Read from the query itself, because `inputFiles` is empty once it is cached."""
-        of_files = compat.jvm().Class.forName("org.apache.spark.sql.execution.datasources.HadoopFsRelation")
-        plan = compat.analyzed_plan(rows)
-        leaves = [
-            leaf for part in (plan, *_scala_items(plan.subqueriesAll())) for leaf in _scala_items(part.collectLeaves())
-        ]
+        """Returns the root paths of the file sources that a DataFrame reads, those of its subqueries included.
+
+        They come from the query's plan, because `inputFiles` is empty once the DataFrame is cached.
+        """
+        file_relation_class = compat.jvm().Class.forName("org.apache.spark.sql.execution.datasources.HadoopFsRelation")
+        main_plan = compat.analyzed_plan(rows)
+        plans = [main_plan, *_scala_seq_to_list(main_plan.subqueriesAll())]
+        leaves = [leaf for plan in plans for leaf in _scala_seq_to_list(plan.collectLeaves())]
         relations = [leaf.relation() for leaf in leaves if leaf.nodeName() == "LogicalRelation"]
-        roots = [relation.location().rootPaths() for relation in relations if of_files.isInstance(relation)]
-        return [canonical(path.toString()) for paths in roots for path in _scala_items(paths)]
+        root_paths = []
+        for relation in relations:
+            if file_relation_class.isInstance(relation):
+                root_paths += _scala_seq_to_list(relation.location().rootPaths())
+        return [_resolve_local_links(path.toString()) for path in root_paths]
+
+    def _open(self, path: str) -> tuple[Any, Any]:
+        """Returns the JVM's FileSystem that serves a path, and the JVM's Path for it."""
+        hadoop_path = compat.jvm().org.apache.hadoop.fs.Path(path)
+        hadoop_conf = compat.java_session(self.spark).sessionState().newHadoopConf()
+        return hadoop_path.getFileSystem(hadoop_conf), hadoop_path
 
 
 class ConnectFileSystem:
-    """It cannot delete."""
+    """Reaches the files of a Spark Connect server by querying the binaryFile source.
+
+    It has the methods of HadoopFileSystem, except that it cannot delete.
+    """
 
     def __init__(self, spark: SparkSession) -> None:
         self.spark = spark
 
     def qualify(self, path: str) -> str:
-        path = _as_spark_has_it(path).rstrip("/")
-        if not re.match(r"/|[A-Za-z][\w+.-]*:/", path):
+        """Returns the path as the server should get it. Raises UsageError if it is relative."""
+        path = _to_spark_path(path).rstrip("/")
+        is_absolute_or_uri = re.match(r"/|[A-Za-z][\w+.-]*:/", path)
+        if not is_absolute_or_uri:
             raise UsageError(f'On Spark Connect a path is the server\'s, so write "{path}" in full, or as a URI.')
-        return canonical(path)
+        return _resolve_local_links(path)
 
-    def _listing(self, pattern: str) -> DataFrame | None:
+    def exists(self, path: str) -> bool:
+        return self._list_files(_escape_glob(path)) is not None
+
+    def holds_files(self, path: str) -> bool:
+        """Returns whether the path has a Delta log or any data file."""
+        return self.exists(f"{path}/_delta_log") or any(self.under(_escape_glob(path)))
+
+    def under(self, pattern: str) -> Iterator[str]:
+        """Returns the URIs of up to MAX_LISTED_FILES files that match a glob pattern, or lie in a folder that does."""
+        files = self._list_files(pattern)
+        if files is None:
+            return iter([])
+        return iter([path for (path,) in files.take(MAX_LISTED_FILES)])
+
+    def folders_in(self, path: str) -> list[str]:
+        """Returns the names of the folders directly in `path`. Only those that hold data files can be seen."""
+        files = self._list_files(_escape_glob(path))
+        if files is None:
+            return []
+        depth = len(re.sub(SCHEME_AND_HOST, "", path).split("/"))
+        segments = sql.split(sql.regexp_replace(files.columns[0], SCHEME_AND_HOST, ""), "/")
+        is_in_subfolder = sql.size(segments) > depth + 1
+        names = files.where(is_in_subfolder).select(segments[depth]).distinct()
+        return [name for (name,) in names.collect()]
+
+    def read_by(self, rows: DataFrame) -> list[str]:
+        """Returns the folders of the files that a DataFrame reads."""
+        return sorted({_resolve_local_links(file.rpartition("/")[0]) for file in rows.inputFiles()})
+
+    def _list_files(self, pattern: str) -> DataFrame | None:
+        """Returns a DataFrame whose only column has the paths of the files, or None if nothing matches the pattern."""
         try:
             files = self.spark.read.format("binaryFile").option("recursiveFileLookup", True).load(pattern)
             return files.select(files.columns[0])
@@ -107,33 +143,31 @@ class ConnectFileSystem:
                 raise
             return None
 
-    def exists(self, path: str) -> bool:
-        return self._listing(_literal(path)) is not None
 
-    def holds_files(self, path: str) -> bool:
-        return self.exists(f"{path}/_delta_log") or any(self.under(_literal(path)))
-
-    def under(self, pattern: str) -> Iterator[str]:
-        files = self._listing(pattern)
-        return iter([] if files is None else [path for (path,) in files.take(MOST_LISTED)])
-
-    def folders_in(self, path: str) -> list[str]:
-        """Only the folders that hold data files can be seen."""
-        files = self._listing(_literal(path))
-        if files is None:
-            return []
-        depth = len(re.sub(SCHEME_AND_HOST, "", path).split("/"))
-        parts = sql.split(sql.regexp_replace(files.columns[0], SCHEME_AND_HOST, ""), "/")
-        names = files.where(sql.size(parts) > depth + 1).select(parts[depth]).distinct()
-        return [name for (name,) in names.collect()]
-
-    def read_by(self, rows: DataFrame) -> list[str]:
-        return sorted({canonical(file.rpartition("/")[0]) for file in rows.inputFiles()})
+def file_system(spark: SparkSession) -> HadoopFileSystem | ConnectFileSystem:
+    """Returns the file system that works on this session."""
+    return ConnectFileSystem(spark) if is_remote(spark) else HadoopFileSystem(spark)
 
 
-def _literal(path: str) -> str:
+def _resolve_local_links(uri: str) -> str:
+    """Follows the symbolic links in a "file:" URI, so that two names for the same folder compare equal."""
+    if not uri.startswith("file:"):
+        return uri
+    local_path = Path(re.sub("^file:/*", "/", uri))
+    return f"file:{local_path.resolve()}"
+
+
+def _to_spark_path(path: str) -> str:
+    """Rewrites the two forms of path that Spark would misread: "~/...", and "/dbfs/..." on Databricks."""
+    if "DATABRICKS_RUNTIME_VERSION" in os.environ and path.startswith("/dbfs/"):
+        return "dbfs:" + path.removeprefix("/dbfs")
+    return str(Path(path).expanduser()) if path.startswith("~") else path
+
+
+def _escape_glob(path: str) -> str:
+    """Returns the Hadoop glob pattern that matches this path and no other."""
     return re.sub(r"[][{}*?\\]", r"\\\g<0>", path)
 
 
-def file_system(spark: SparkSession) -> HadoopFileSystem | ConnectFileSystem:
-    return ConnectFileSystem(spark) if is_remote(spark) else HadoopFileSystem(spark)
+def _scala_seq_to_list(sequence: Any) -> list[Any]:
+    return [sequence.apply(index) for index in range(sequence.size())]

@@ -1,4 +1,7 @@
-"""What a node has. It imports only the standard library, so that it runs where packages are missing."""
+"""Describes a node's packages, GPUs and build tools for `sparkhf doctor`.
+
+This module imports only the standard library, so that it runs where packages are missing.
+"""
 
 import os
 import platform
@@ -10,33 +13,60 @@ from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
+# Every node must have these packages.
 NEEDED = ("torch", "transformers", "tokenizers", "safetensors", "numpy", "pandas", "pyarrow", "pydantic", "filelock")
 OPTIONAL = ("sparkhf", "pyspark", "delta-spark", "mlflow", "mlflow-skinny", "horovod", "deepspeed", "ctranslate2")
-# Each in a process of its own: a library built for another torch may crash as it loads.
-TRIALS = {
+# Each check runs in a new process, because a library that was built for another torch may crash as it loads.
+IMPORT_CHECKS = {
     "torch": "import torch; print(*map(torch.cuda.get_device_name, range(torch.cuda.device_count())), sep='\\n')",
     "horovod": "import horovod.torch as hvd; assert hvd.gloo_built() and hvd.init, 'it was built without Gloo'",
 }
 
 
 def describe_node() -> dict[str, Any]:
-    versions = {}
-    for name in (*NEEDED, *OPTIONAL):
-        with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    tried = {name: _run([sys.executable, "-c", code]) for name, code in TRIALS.items() if name in versions}
-    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
-    listed = _run(["nvidia-smi", "-L"]) if shutil.which("nvidia-smi") else None
+    """Returns a report on the node that this process runs on, which can be written as JSON.
+
+    Its keys are "host", "python", "cores" and:
+        versions: The version of each needed or optional package that is installed.
+        gpus: The names of the GPUs that torch can use.
+        cards: The number of GPUs that nvidia-smi lists, whether or not torch can use them.
+        tools: The build tools for DeepSpeed's kernels that are installed.
+        broken: The last line of the error, for each package that fails its import check.
+    """
+    versions = _installed_versions()
+    checks = {name: _run([sys.executable, "-c", code]) for name, code in IMPORT_CHECKS.items() if name in versions}
+    torch_output = checks["torch"].stdout if "torch" in checks else ""
+    tool_path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
     return {
         "host": socket.gethostname(),
         "python": platform.python_version(),
         "versions": versions,
         "cores": os.cpu_count(),
-        "gpus": tried["torch"].stdout.split("\n")[:-1] if "torch" in tried and tried["torch"].stdout.strip() else [],
-        "cards": listed.stdout.count("GPU ") if listed and not listed.returncode else 0,
-        "tools": [tool for tool in ("ninja", "g++", "nvcc") if shutil.which(tool, path=path)],
-        "broken": {name: run.stderr.strip().rpartition("\n")[2] for name, run in tried.items() if run.returncode},
+        "gpus": torch_output.split("\n")[:-1] if torch_output.strip() else [],
+        "cards": _count_nvidia_smi_gpus(),
+        "tools": [tool for tool in ("ninja", "g++", "nvcc") if shutil.which(tool, path=tool_path)],
+        "broken": {name: _last_line(check.stderr) for name, check in checks.items() if check.returncode},
     }
+
+
+def _installed_versions() -> dict[str, str]:
+    versions = {}
+    for name in (*NEEDED, *OPTIONAL):
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
+def _count_nvidia_smi_gpus() -> int:
+    """Returns how many GPUs nvidia-smi lists, or 0 if it is absent or fails."""
+    if not shutil.which("nvidia-smi"):
+        return 0
+    listing = _run(["nvidia-smi", "-L"])
+    return 0 if listing.returncode else listing.stdout.count("GPU ")
+
+
+def _last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2]
 
 
 def _run(command: list[str]) -> subprocess.CompletedProcess[str]:

@@ -20,6 +20,7 @@ class _Override:
     values: list[str] = field(default_factory=list)
 
 
+# The overrides that are in force, by session and setting name.
 _overrides: dict[tuple[Any, str], _Override] = {}
 _overrides_lock = threading.Lock()
 _remote_writes_lock = threading.RLock()

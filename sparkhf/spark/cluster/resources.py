@@ -1,5 +1,9 @@
-"""How many tasks the cluster runs at once, and what each gets of a GPU."""
+"""Counts the cluster's task slots, finds each task's CPUs and GPU, and chooses the number of tasks for a job.
 
+A *task slot* is the capacity to run a single task, so a cluster runs as many tasks at once as it has slots.
+"""
+
+import math
 import time
 
 from pyspark import TaskContext
@@ -10,77 +14,102 @@ from sparkhf.spark.cluster import compat
 from sparkhf.spark.cluster.connect import is_remote
 from sparkhf.spark.cluster.session import allocates_dynamically, cluster_setting, is_local
 
-TASK_GPUS = "spark.task.resource.gpu.amount"
-EXECUTOR_GPUS = "spark.executor.resource.gpu.amount"
-SECONDS_FOR_EXECUTORS = 20
-# Several tasks a slot give progress to report and even out slow nodes; too many give tiny files.
-TASKS_PER_SLOT = 32
-LEAST_TASK_ROWS = 200
+TASK_GPUS_SETTING = "spark.task.resource.gpu.amount"
+EXECUTOR_GPUS_SETTING = "spark.executor.resource.gpu.amount"
+EXECUTOR_WAIT_SECONDS = 20
+# Several tasks for each slot give progress to report and even out slow nodes, but too many give tiny files.
+DEFAULT_MAX_WAVES = 32
+MIN_TASK_ROWS = 200
 MOST_TASK_ROWS = 100_000
 
 
-def _number(spark: SparkSession, name: str, default: float) -> float:
-    return float(cluster_setting(spark, name) or default)
-
-
 def task_cpus(spark: SparkSession) -> int:
-    return int(_number(spark, "spark.task.cpus", 1))
+    """Returns the number of cores that Spark gives each task."""
+    return int(_numeric_setting(spark, "spark.task.cpus", default=1))
 
 
 def gpu_share(spark: SparkSession) -> float:
-    return min(_number(spark, TASK_GPUS, 0) or 1, 1)
+    """Returns the fraction of a GPU that Spark gives each task. It is 1 if Spark does not schedule GPUs."""
+    gpus_per_task = _numeric_setting(spark, TASK_GPUS_SETTING, default=0)
+    return min(gpus_per_task or 1, 1)
 
 
 def task_gpu() -> str | None:
-    """The address of the GPU that Spark gave the running task."""
+    """Returns the address of the GPU that Spark gave the running task, or None if there is no such GPU or task."""
     context = TaskContext.get()
     gpus = context.resources().get("gpu") if context else None
     return gpus.addresses[0] if gpus and gpus.addresses else None
 
 
 def task_slots(spark: SparkSession) -> int:
-    """Counts executors that dynamic allocation may still add."""
-    cpus = task_cpus(spark)
-    gpus = _number(spark, TASK_GPUS, 0)
-    by_gpus = gpus and not is_remote(spark)
+    """Returns the number of task slots, including those of executors that dynamic allocation may still add."""
+    cpus_per_task = task_cpus(spark)
+    gpus_per_task = _numeric_setting(spark, TASK_GPUS_SETTING, default=0)
+    # GPUs may allow fewer tasks than the cores do. The scheduler knows, but Spark Connect cannot ask it.
+    asks_scheduler = gpus_per_task and not is_remote(spark)
     if not allocates_dynamically(spark):
-        return max(1, scheduled_slots(spark) if by_gpus else _cores(spark) // cpus)
-    now = _registered_slots(spark) if by_gpus else _cores(spark) // cpus
-    each = slots_per_executor(_number(spark, "spark.executor.cores", 0), cpus, _number(spark, EXECUTOR_GPUS, 0), gpus)
-    return max(1, now, int(_number(spark, "spark.dynamicAllocation.maxExecutors", 0)) * each)
-
-
-def _cores(spark: SparkSession) -> int:
-    if not is_remote(spark):
-        return spark.sparkContext.defaultParallelism
-    # A range has a partition for each.
-    return spark.range(100_000).select(sql.spark_partition_id()).distinct().count()
+        slots = scheduled_slots(spark) if asks_scheduler else _count_cores(spark) // cpus_per_task
+        return max(1, slots)
+    current_slots = _count_registered_slots(spark) if asks_scheduler else _count_cores(spark) // cpus_per_task
+    executor_slots = slots_per_executor(
+        cores=_numeric_setting(spark, "spark.executor.cores", default=0),
+        task_cores=cpus_per_task,
+        gpus=_numeric_setting(spark, EXECUTOR_GPUS_SETTING, default=0),
+        task_gpus=gpus_per_task,
+    )
+    max_executors = int(_numeric_setting(spark, "spark.dynamicAllocation.maxExecutors", default=0))
+    return max(1, current_slots, max_executors * executor_slots)
 
 
 def slots_per_executor(cores: float, task_cores: int, gpus: float, task_gpus: float) -> int:
+    """Returns how many tasks fit in an executor that has `cores` and `gpus`. An amount that is not set is 0."""
     limits = [cores // task_cores] if cores else []
     if task_gpus:
-        # A task's share of a GPU never spans two.
+        # A task's fraction of a GPU never spans two GPUs.
         limits.append(gpus * int(1 / task_gpus) if task_gpus < 1 else gpus // task_gpus)
     return int(min(limits, default=1))
 
 
 def scheduled_slots(spark: SparkSession, wanted: int = 1) -> int:
-    """The scheduler's own count, which spark.default.parallelism does not sway. Waits a while for `wanted`."""
+    """Returns the number of task slots as Spark's scheduler counts them, whatever spark.default.parallelism says.
+
+    A cluster's executors may still be starting, so this waits up to EXECUTOR_WAIT_SECONDS for `wanted` slots. Under
+    dynamic allocation, it returns `task_slots` at once.
+    """
     if allocates_dynamically(spark):
         return task_slots(spark)
-    deadline = time.monotonic() + (0 if is_local(spark) else SECONDS_FOR_EXECUTORS)
-    while (slots := _registered_slots(spark)) < wanted and time.monotonic() < deadline:
+    deadline = time.monotonic() + (0 if is_local(spark) else EXECUTOR_WAIT_SECONDS)
+    slots = _count_registered_slots(spark)
+    while slots < wanted and time.monotonic() < deadline:
         time.sleep(0.5)
+        slots = _count_registered_slots(spark)
     return slots
 
 
-def _registered_slots(spark: SparkSession) -> int:
+def task_count(rows: int, slots: int, most_waves: int = DEFAULT_MAX_WAVES) -> int:
+    """Returns how many tasks to split `rows` into, whatever the layout of the input's files.
+
+    It is a whole number of waves, each of a task for every slot, unless there are fewer rows than slots. There are
+    more than `most_waves` only if a task would otherwise have over MOST_TASK_ROWS rows.
+    """
+    preferred_waves = min(rows // (slots * MIN_TASK_ROWS), most_waves)
+    required_waves = math.ceil(rows / (slots * MOST_TASK_ROWS))
+    waves = max(1, preferred_waves, required_waves)
+    return max(1, min(rows, slots * waves))
+
+
+def _numeric_setting(spark: SparkSession, name: str, default: float) -> float:
+    return float(cluster_setting(spark, name) or default)
+
+
+def _count_cores(spark: SparkSession) -> int:
+    if not is_remote(spark):
+        return spark.sparkContext.defaultParallelism
+    # Spark Connect does not tell its default parallelism, but a range has a partition for each core.
+    return spark.range(100_000).select(sql.spark_partition_id()).distinct().count()
+
+
+def _count_registered_slots(spark: SparkSession) -> int:
+    """Returns the number of task slots on the executors that have registered with the driver so far."""
     context = compat.java_context(spark).sc()
     return context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile())
-
-
-def task_count(rows: int, slots: int, most_waves: int = TASKS_PER_SLOT) -> int:
-    """A whole number of waves over the cluster's slots, whatever the input's file layout."""
-    waves = max(min(rows // (slots * LEAST_TASK_ROWS), most_waves), -(-rows // (slots * MOST_TASK_ROWS)))
-    return max(1, min(rows, slots * max(1, waves)))
