@@ -1,1 +1,1 @@
-"""A model as a pandas UDF: how its files reach the workers, what runs there, and what they report back."""
+"""Runs a model as a pandas UDF: how its files reach the workers, what runs there, and what they report back."""

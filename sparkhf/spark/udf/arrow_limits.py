@@ -4,18 +4,28 @@ from pyspark.sql import SparkSession
 
 from sparkhf.log import logger
 
-ARROW_ROWS, ARROW_BYTES = (f"spark.sql.execution.arrow.max{what}PerBatch" for what in ("Records", "Bytes"))
-FILES_A_BATCH = 32
-BYTES_A_BATCH = 64 << 20
+MAX_RECORDS_SETTING = "spark.sql.execution.arrow.maxRecordsPerBatch"
+MAX_BYTES_SETTING = "spark.sql.execution.arrow.maxBytesPerBatch"
+SPARK_DEFAULT_MAX_RECORDS = "10000"
+# Spark's default may be shown with or without its unit.
+SPARK_DEFAULT_MAX_BYTES = ("2147483647", "2147483647b")
+MAX_FILES_PER_BATCH = 32
+MAX_BYTES_PER_BATCH = 64 << 20
 
 
 def limit_arrow_batches(spark: SparkSession) -> None:
-    """Spark would hand a worker 10,000 files at once. What the user has set stays."""
-    if int(spark.version.split(".")[0]) >= 4:
-        if spark.sql(f"SET {ARROW_BYTES}").collect()[0].value in ("2147483647", "2147483647b"):
-            spark.conf.set(ARROW_BYTES, str(BYTES_A_BATCH))
-    elif spark.conf.get(ARROW_ROWS) == "10000":
-        spark.conf.set(ARROW_ROWS, str(FILES_A_BATCH))
+    """Lowers the session's limit on an Arrow batch, unless the user has changed it from Spark's default.
+
+    At the default, Spark would hand a worker 10,000 image or audio files at once.
+    """
+    major_version = int(spark.version.split(".")[0])
+    if major_version >= 4:
+        max_bytes = spark.sql(f"SET {MAX_BYTES_SETTING}").collect()[0].value
+        if max_bytes in SPARK_DEFAULT_MAX_BYTES:
+            spark.conf.set(MAX_BYTES_SETTING, str(MAX_BYTES_PER_BATCH))
+    elif spark.conf.get(MAX_RECORDS_SETTING) == SPARK_DEFAULT_MAX_RECORDS:
+        spark.conf.set(MAX_RECORDS_SETTING, str(MAX_FILES_PER_BATCH))
         logger.info(
-            f"{ARROW_ROWS} is now {FILES_A_BATCH} in this session, since Spark 3 does not bound a batch by bytes."
+            f"{MAX_RECORDS_SETTING} is now {MAX_FILES_PER_BATCH} in this session, since Spark 3 does not bound a batch "
+            "by bytes."
         )

@@ -1,4 +1,4 @@
-"""A model's files on their way to the nodes: sent once a session, and written out once a node."""
+"""Sends a model's files to the executors. They are sent once for each session, and written once on each node."""
 
 import shutil
 import tempfile
@@ -20,98 +20,143 @@ from sparkhf.spark.cluster import compat
 from sparkhf.spark.cluster.connect import is_remote
 from sparkhf.spark.cluster.work_dir import shared_folder
 
+# A file is broadcast in blocks of this size, each of which is a separate broadcast variable.
 BLOCK_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
 class BroadcastModel:
-    """Pickles to a few bytes a piece."""
+    """A handle by which an executor gets a model's files. Pickled, it takes only a few bytes for each file or block.
+
+    This class copies the files from a folder that all nodes share. Its subclasses get them through Spark.
+
+    Attributes:
+        fingerprint: The fingerprint of the model's files.
+        size: Their total size in bytes.
+        sources: For each file's name, what `_fetch_file` needs to get the file. In this class that is its shared path.
+    """
 
     fingerprint: str
     size: int
-    blocks: dict[str, Any]  # for each file, where it is to be had
+    sources: dict[str, Any]
 
-    def stage(self) -> Path:
-        return node_cache.get_or_create(f"files-{self.fingerprint}", self._write)
+    def fetch_to_node(self) -> Path:
+        """Returns the model's folder in this node's cache. The first worker to ask for it writes it."""
+        return node_cache.get_or_create(f"files-{self.fingerprint}", self._write_files)
 
-    def _write(self, folder: Path) -> None:
-        for name, source in self.blocks.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            self._fetch(source, folder / name)
+    def _write_files(self, folder: Path) -> None:
+        for name, source in self.sources.items():
+            target = folder / name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            self._fetch_file(source, target)
 
-    def _fetch(self, source: Any, target: Path) -> None:
-        """From a path that all nodes share."""
+    def _fetch_file(self, source: Any, target: Path) -> None:
+        """Writes the file that a value of `sources` stands for to `target`."""
         shutil.copyfile(source, target)
 
 
-class _Broadcasts(BroadcastModel):
-    def _fetch(self, source: Any, target: Path) -> None:
+class _ModelInBroadcastVariables(BroadcastModel):
+    """A model that is sent on a classic session. A file's source is the list of its blocks, as broadcast variables."""
+
+    def _fetch_file(self, source: Any, target: Path) -> None:
         with target.open("wb") as file:
             for block in source:
                 file.write(block.value)
                 compat.release_value(block)
 
 
-class _Artifacts(BroadcastModel):
-    def _fetch(self, source: Any, target: Path) -> None:
+class _ModelInArtifacts(BroadcastModel):
+    """A model that is sent on Spark Connect. A file's source is its name among the session's artifacts."""
+
+    def _fetch_file(self, source: Any, target: Path) -> None:
         from pyspark import SparkFiles
 
         shutil.copyfile(Path(SparkFiles.getRootDirectory(), source), target)
 
 
-_shipped: WeakKeyDictionary[Any, dict[str, BroadcastModel]] = WeakKeyDictionary()
+# For each Spark context or Spark Connect session, this holds the models that were sent, by fingerprint.
+_sent_models: WeakKeyDictionary[Any, dict[str, BroadcastModel]] = WeakKeyDictionary()
 
 
 def broadcast_model(spark: SparkSession, resolved: ResolvedModel, work_dir: Any = None) -> BroadcastModel:
-    """As broadcasts. Spark Connect has none, and there they go through `work_dir`, or else as session artifacts."""
+    """Sends a model's files to the executors, unless they were sent before, and returns the handle to them.
+
+    They go as broadcast variables. Spark Connect has none, so there they go through `work_dir` if it is given, and
+    otherwise as session artifacts.
+    """
     if is_remote(spark) and work_dir is not None:
-        return _through_folder(spark, resolved, work_dir)
-    shipped = _shipped.setdefault(spark if is_remote(spark) else spark.sparkContext, {})
-    if resolved.fingerprint not in shipped:
-        shipped[resolved.fingerprint] = (_as_artifacts if is_remote(spark) else _as_broadcasts)(spark, resolved)
-    return shipped[resolved.fingerprint]
+        return _send_through_folder(spark, resolved, work_dir)
+    context = spark if is_remote(spark) else spark.sparkContext
+    sent_models = _sent_models.setdefault(context, {})
+    if resolved.fingerprint not in sent_models:
+        send = _send_as_artifacts if is_remote(spark) else _send_as_broadcast_variables
+        sent_models[resolved.fingerprint] = send(spark, resolved)
+    return sent_models[resolved.fingerprint]
 
 
 @contextmanager
 def temporary_broadcast(spark: SparkSession, resolved: ResolvedModel) -> Iterator[BroadcastModel]:
-    """For a model that is scored once. After an error, Spark's own cleaner takes the pieces."""
-    yield (broadcast := _as_broadcasts(spark, resolved))
-    for blocks in broadcast.blocks.values():
+    """Broadcasts a model that is needed only once, and destroys the broadcast variables when the `with` block ends.
+
+    After an error they are left to Spark's cleaner.
+    """
+    broadcast = _send_as_broadcast_variables(spark, resolved)
+    yield broadcast
+    for blocks in broadcast.sources.values():
         for block in blocks:
             block.destroy()
 
 
-def _as_broadcasts(spark: SparkSession, resolved: ResolvedModel) -> BroadcastModel:
-    blocks = {}
+def _send_as_broadcast_variables(spark: SparkSession, resolved: ResolvedModel) -> BroadcastModel:
+    blocks_by_file = {}
     for name in resolved.files:
+        blocks = []
         with (resolved.folder / name).open("rb") as file:
-            blocks[name] = [spark.sparkContext.broadcast(block) for block in iter(lambda: file.read(BLOCK_BYTES), b"")]
-    return _Broadcasts(resolved.fingerprint, resolved.size, blocks)
+            while block := file.read(BLOCK_BYTES):
+                blocks.append(spark.sparkContext.broadcast(block))
+        blocks_by_file[name] = blocks
+    return _ModelInBroadcastVariables(resolved.fingerprint, resolved.size, sources=blocks_by_file)
 
 
-def _as_artifacts(spark: SparkSession, resolved: ResolvedModel) -> BroadcastModel:
-    # A session's artifacts share one folder.
-    names = {name: f"sparkhf-{resolved.fingerprint[:24]}-{number}" for number, name in enumerate(resolved.files)}
-    with tempfile.TemporaryDirectory() as links:
-        for name, own in names.items():
-            Path(links, own).symlink_to((resolved.folder / name).resolve())
+def _send_as_artifacts(spark: SparkSession, resolved: ResolvedModel) -> BroadcastModel:
+    # All artifacts of a session share a folder, so each file is uploaded through a link that has a unique name.
+    artifact_names = {
+        name: f"sparkhf-{resolved.fingerprint[:24]}-{number}" for number, name in enumerate(resolved.files)
+    }
+    with tempfile.TemporaryDirectory() as link_folder:
+        links = []
+        for name, artifact_name in artifact_names.items():
+            link = Path(link_folder, artifact_name)
+            link.symlink_to((resolved.folder / name).resolve())
+            links.append(str(link))
         try:
-            spark.addArtifacts(*(str(Path(links, own)) for own in names.values()), file=True)
+            spark.addArtifacts(*links, file=True)
         except PySparkException as error:
             raise UsageError(
                 f'The Spark Connect server does not take the model\'s files: {first_line(error)} Set "work_dir" to a '
                 "folder that this process and the executors share, such as a Volume."
             ) from error
-    return _Artifacts(resolved.fingerprint, resolved.size, names)
+    return _ModelInArtifacts(resolved.fingerprint, resolved.size, sources=artifact_names)
 
 
-def _through_folder(spark: SparkSession, resolved: ResolvedModel, work_dir: Any) -> BroadcastModel:
-    """The copy stays, since a UDF may be run at any later time, and serves later sessions too."""
+def _send_through_folder(spark: SparkSession, resolved: ResolvedModel, work_dir: Any) -> BroadcastModel:
+    """Copies the model's files into `work_dir`.
+
+    The copy is never deleted, because a UDF may be run at any later time. Later sessions use it too.
+    """
     with shared_folder(spark, work_dir) as shared:
-        paths = {name: shared / f"model-{resolved.fingerprint[:24]}" / name for name in resolved.files}
-        for name, path in paths.items():
-            is_whole = path.exists() and path.stat().st_size == (resolved.folder / name).stat().st_size
-            if not is_whole:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(resolved.folder / name, path.with_name(f".{uuid.uuid4().hex}.partial")).replace(path)
-    return BroadcastModel(resolved.fingerprint, resolved.size, paths)
+        model_folder = shared / f"model-{resolved.fingerprint[:24]}"
+        shared_paths = {name: model_folder / name for name in resolved.files}
+        for name, shared_path in shared_paths.items():
+            _copy_unless_present(resolved.folder / name, shared_path)
+    return BroadcastModel(resolved.fingerprint, resolved.size, sources=shared_paths)
+
+
+def _copy_unless_present(source: Path, target: Path) -> None:
+    """Copies a file, unless `target` exists and has the same size. No reader ever sees a partial copy."""
+    if target.exists() and target.stat().st_size == source.stat().st_size:
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial_copy = target.with_name(f".{uuid.uuid4().hex}.partial")
+    shutil.copyfile(source, partial_copy)
+    partial_copy.replace(target)

@@ -1,4 +1,8 @@
-"""A model as a pandas UDF."""
+"""Builds the pandas UDF for a model, on the driver.
+
+`open_model` resolves and checks the model, and gives a CheckedModel. Its `deploy` sends the files to the executors, and
+gives a DeployedModel, whose `udf` makes the UDF. The code that runs on the executors is in worker.py.
+"""
 
 import functools
 import json
@@ -35,27 +39,40 @@ from sparkhf.tasks.base import Task
 from sparkhf.tasks.builtin.any_pipeline import AnyPipeline
 from sparkhf.tasks.options import split_settings
 
+# Every result has these fields after those of its task. The values are Spark SQL types.
 COMMON_FIELDS = {"truncated": "boolean", "error": "string"}
 
 
 def build_udf(**given: Any) -> Callable[..., Column]:
     """Returns the UDF for the settings that the user gave. `sparkhf.predict_udf` describes them."""
-    return udf_and_task(given)[0]
+    udf, _ = udf_and_task(given)
+    return udf
 
 
 def udf_and_task(options: dict[str, Any]) -> tuple[Callable[..., Column], Task]:
+    """Returns the UDF for the user's settings and task options, and the task that it performs."""
     settings, task_options = split_settings(UdfSettings, options)
     spark = spark_session()
-    shipped = deploy_model(spark, settings, task_options)
-    counter = metrics_accumulator(spark)
-    shipped.check_on_executor(spark, counter)
-    return shipped.udf(
-        settings.deterministic, None if isinstance(counter, ConnectAccumulator) else counter
-    ), shipped.task
+    model = deploy_model(spark, settings, task_options)
+    accumulator = metrics_accumulator(spark)
+    model.check_on_executor(spark, accumulator)
+    # On Spark Connect the metrics would be an extra field in the user's results, which nothing would collect.
+    worker_metrics = None if isinstance(accumulator, ConnectAccumulator) else accumulator
+    return model.udf(deterministic=settings.deterministic, worker_metrics=worker_metrics), model.task
 
 
 @dataclass(frozen=True)
 class DeployedModel:
+    """A model whose files the executors can get, so that UDFs can be made for it.
+
+    Attributes:
+        name: The model's name, for messages.
+        task: The task that the model performs, as the driver built it.
+        defaults: The default settings that came with the model.
+        result_type: The Spark SQL type of a result, as "struct<...>".
+        predictor: The object that is pickled for the Python workers, and runs the model there.
+    """
+
     name: str
     task: Task
     defaults: Mapping[str, Any]
@@ -63,121 +80,175 @@ class DeployedModel:
     predictor: Predictor
 
     def check_on_executor(self, spark: SparkSession, worker_metrics: Any) -> None:
-        """Only an executor can tell whether DeepSpeed or a GPU works. This spares the user a failed query's trace."""
-        predictor = self.predictor
+        """Loads the model on an executor if it must have DeepSpeed or a GPU, and raises UsageError if that fails.
 
-        def load(_: int) -> Any:
+        Only an executor can tell whether those work, and this check spares the user the stack trace of a failed query.
+        The backend, the precision and the warnings of that executor are added to the accumulator `worker_metrics`.
+        """
+        predictor = self.predictor
+        if predictor.spec.backend != "deepspeed" and predictor.spec.device != "cuda":
+            return
+
+        def try_to_load(_: int) -> Any:
+            """Returns the worker's metrics as JSON, or the message of the UsageError."""
             try:
                 return predictor.scorer().report(Counter()).as_json()
             except UsageError as error:
                 return str(error)
 
-        if (
-            predictor.spec.backend in BACKENDS and BACKENDS[predictor.spec.backend].needs_trial_load
-        ) or predictor.spec.device == "cuda":
-            if isinstance(report := on_executors(spark, load)[0], str):
-                raise UsageError(report)
-            worker_metrics.add(WorkerMetrics.from_json(report))
+        outcome = on_executors(spark, try_to_load)[0]
+        if isinstance(outcome, str):
+            raise UsageError(outcome)
+        worker_metrics.add(WorkerMetrics.from_json(outcome))
 
     def for_likelihood(self) -> "DeployedModel":
-        """Of a generating model. It takes the target as one more column."""
-        spec = replace(self.predictor.spec, backend=LikelihoodBackend.name)
-        fields = ("loss", "tokens", *COMMON_FIELDS)
-        predictor = replace(self.predictor, spec=spec, fields=fields)
-        return replace(
-            self, predictor=predictor, result_type="struct<loss:double,tokens:long,truncated:boolean,error:string>"
-        )
+        """Returns this generative model, set to give the loss of a target text. The target is an extra, last column."""
+        spec = replace(self.predictor.spec, likelihood=True)
+        predictor = replace(self.predictor, spec=spec, result_fields=("loss", "tokens", *COMMON_FIELDS))
+        result_type = "struct<loss:double,tokens:long,truncated:boolean,error:string>"
+        return replace(self, predictor=predictor, result_type=result_type)
 
     def udf(self, deterministic: bool, worker_metrics: Any = None, extra_columns: int = 0) -> Callable[..., Column]:
-        in_rows = isinstance(worker_metrics, ConnectAccumulator)
-        predictor = replace(
-            self.predictor, worker_metrics=None if in_rows else worker_metrics, extra_columns=extra_columns
-        )
-        predictor = replace(predictor, metrics_in_rows=in_rows)
-        result_type = f"{self.result_type[:-1]},{METRICS_FIELD}:string>" if in_rows else self.result_type
+        """Returns the pandas UDF that runs the model. When it is called, it checks the number of its columns.
 
-        # Spark reads the kind of UDF from these annotations. With several columns, a batch is a tuple of Series.
+        Args:
+            deterministic: Whether Spark's optimizer may repeat or move calls. It never may if the task can give
+                different results for equal inputs.
+            worker_metrics: An accumulator from `metrics_accumulator`, or None if the metrics are not needed.
+            extra_columns: How many columns sparkhf passes after the user's.
+        """
+        metrics_in_rows = isinstance(worker_metrics, ConnectAccumulator)
+        predictor = replace(
+            self.predictor,
+            accumulator=None if metrics_in_rows else worker_metrics,
+            metrics_in_rows=metrics_in_rows,
+            extra_columns=extra_columns,
+        )
+        result_type = self.result_type
+        if metrics_in_rows:
+            result_type = f"{result_type.removesuffix('>')},{METRICS_FIELD}:string>"
+
+        # Spark infers the UDF's type from these annotations. With several columns, a batch is a tuple of Series.
         def predict(batches: Iterator[pd.Series]) -> Iterator[pd.DataFrame]:
             return predictor.predict(batches)
 
         udf = pandas_udf(predict, result_type)  # type: ignore[call-overload]
-        udf = udf if deterministic and self.task.repeats else udf.asNondeterministic()
+        if not (deterministic and self.task.repeats):
+            udf = udf.asNondeterministic()
 
         # `wraps` carries over the attributes by which spark.udf.register knows a pandas UDF.
         @functools.wraps(udf)
-        def checked(*columns: Column | str) -> Column:
-            predictor.check(len(columns))
+        def check_and_call(*columns: Column | str) -> Column:
+            predictor.check_column_count(len(columns))
             if predictor.columns.by_name and not extra_columns:
-                named = predictor.columns.ordered(columns)
-                return udf(*(_as_text(col(one) if isinstance(one, str) else one) for one in named))
+                template_columns = predictor.columns.ordered(columns)
+                return udf(*map(_to_text_bytes, template_columns))
             return udf(*columns)
 
-        return checked
+        return check_and_call
 
 
-def _as_text(column: Column) -> Column:
+def _to_text_bytes(column: Column | str) -> Column:
+    """Returns a column of any type as the bytes of its text, which is how a prompt template takes its values."""
+    if isinstance(column, str):
+        column = col(column)
     return column.cast("string").cast("binary")
 
 
 @dataclass(frozen=True)
 class CheckedModel:
-    """A model that is resolved and checked on the driver, and not yet sent anywhere."""
+    """A model that is resolved and checked on the driver, and not yet sent anywhere.
+
+    Attributes:
+        resolved: The model's files on the driver.
+        spec: What a worker needs, besides the files, to load and run the model.
+        task: The task that the model performs.
+        fail_on_error: Whether a row that cannot be scored fails the query, instead of getting an "error" field.
+        work_dir: The setting "work_dir", through which the files can be sent on Spark Connect.
+    """
 
     resolved: ResolvedModel
     spec: ModelSpec
     task: Task
-    fail_on_error: bool  # on a row that cannot be scored
+    fail_on_error: bool
     work_dir: Any = None
 
     @property
     def fields(self) -> dict[str, str]:
+        """The Spark SQL type of each field of a result, by name."""
         return {**self.task.fields, **COMMON_FIELDS}
 
     @property
     def result_type(self) -> str:
-        return f"struct<{','.join(f'{name}:{kind}' for name, kind in self.fields.items())}>"
+        """The Spark SQL type of a result, as "struct<...>"."""
+        fields = ",".join(f"{name}:{sql_type}" for name, sql_type in self.fields.items())
+        return f"struct<{fields}>"
 
     def deploy(self, spark: SparkSession, broadcast: BroadcastModel | None = None) -> DeployedModel:
+        """Makes the model ready for UDFs. Its files are sent to the executors, unless `broadcast` has them already."""
         broadcast = broadcast or broadcast_model(spark, self.resolved, self.work_dir)
-        columns = self.task.columns
-        trained = self.task.trained_columns
-        if columns.medium != "text":
+        if self.task.columns.medium != "text":
             limit_arrow_batches(spark)
         predictor = Predictor(
-            self.spec, broadcast, tuple(self.fields), columns, trained, self.fail_on_error, gpu_share(spark)
+            spec=self.spec,
+            broadcast=broadcast,
+            result_fields=tuple(self.fields),
+            columns=self.task.columns,
+            trained_columns=self.task.trained_columns,
+            fail_on_error=self.fail_on_error,
+            gpu_share=gpu_share(spark),
         )
-        return DeployedModel(self.resolved.name, self.task, self.resolved.defaults, self.result_type, predictor)
+        return DeployedModel(
+            name=self.resolved.name,
+            task=self.task,
+            defaults=self.resolved.defaults,
+            result_type=self.result_type,
+            predictor=predictor,
+        )
 
 
 @contextmanager
 def open_model(settings: ModelSettings, task_options: Mapping[str, Any]) -> Iterator[CheckedModel]:
+    """Resolves the model, and checks that the settings and the task options suit it. Its files last for the block."""
     if "schema" in task_options:
-        task_options = {**task_options, "schema": _as_json(task_options["schema"])}
-    is_object = settings.task is None and not isinstance(settings.model, str)
-    if is_object and (
-        "arguments" in task_options
-        or ("schema" in task_options and builtin_task_for(settings.model) not in GENERATION_TASKS)
-    ):
+        task_options = {**task_options, "schema": _schema_to_json(task_options["schema"])}
+    if _needs_generic_pipeline_task(settings, task_options):
         settings = settings.model_copy(update={"task": AnyPipeline.name})
     requested_backend(settings)  # This refuses settings that do not suit the backend before any file is fetched.
     with resolve_model(settings) as resolved:
-        yield CheckedModel(
-            resolved, *build_spec(resolved, settings, task_options), settings.on_error == "fail", settings.work_dir
-        )
+        spec, task = build_spec(resolved, settings, task_options)
+        yield CheckedModel(resolved, spec, task, fail_on_error=settings.on_error == "fail", work_dir=settings.work_dir)
 
 
-def _as_json(schema: Any) -> str:
-    """A Spark type, from itself or from DDL, in the form that code without Spark can read; or a JSON Schema."""
+def deploy_model(spark: SparkSession, settings: ModelSettings, task_options: Mapping[str, Any]) -> DeployedModel:
+    """Resolves and checks the model, and sends its files to the executors."""
+    with open_model(settings, task_options) as model:
+        return model.deploy(spark)
+
+
+def _needs_generic_pipeline_task(settings: ModelSettings, task_options: Mapping[str, Any]) -> bool:
+    """Returns whether the user gave a model object and no task, with an option that only AnyPipeline has for it."""
+    if settings.task is not None or isinstance(settings.model, str):
+        return False
+    if "arguments" in task_options:
+        return True
+    # The generation tasks have an option "schema" too.
+    return "schema" in task_options and builtin_task_for(settings.model) not in GENERATION_TASKS
+
+
+def _schema_to_json(schema: Any) -> str:
+    """Returns the option "schema" as JSON text, which code without Spark can read.
+
+    The user may give a JSON Schema, as a dict or as text, or a Spark type, as a DataType or as DDL.
+    """
     try:
-        if isinstance(schema, dict) or str(schema).lstrip().startswith("{"):
-            return json.dumps(schema if isinstance(schema, dict) else json.loads(schema))
-        return (schema if isinstance(schema, DataType) else compat.parse_ddl(str(schema))).json()
+        if isinstance(schema, dict):
+            return json.dumps(schema)
+        if str(schema).lstrip().startswith("{"):
+            return json.dumps(json.loads(schema))
+        spark_type = schema if isinstance(schema, DataType) else compat.parse_ddl(str(schema))
+        return spark_type.json()
     except (PySparkException, ValueError) as error:
         raise UsageError(
             f'"schema" is no JSON Schema and no Spark type, such as "label string, score float": {first_line(error)}'
         ) from None
-
-
-def deploy_model(spark: SparkSession, settings: ModelSettings, task_options: Mapping[str, Any]) -> DeployedModel:
-    with open_model(settings, task_options) as model:
-        return model.deploy(spark)

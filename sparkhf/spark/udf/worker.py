@@ -1,4 +1,4 @@
-"""What runs in a Python worker."""
+"""Runs the model inside Spark's Python worker, and keeps it loaded from each Spark task to the next."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 from pyspark import TaskContext
@@ -20,7 +20,7 @@ from sparkhf.engine.spec import ModelSpec
 from sparkhf.engine.worker_metrics import count_results
 from sparkhf.log import logger
 from sparkhf.spark.cluster.resources import task_gpu
-from sparkhf.spark.udf.batches import rows_of
+from sparkhf.spark.udf.batches import batch_to_rows
 from sparkhf.spark.udf.broadcast import BroadcastModel
 from sparkhf.spark.udf.counting import METRICS_FIELD
 from sparkhf.tasks.base import Columns, Result
@@ -28,79 +28,116 @@ from sparkhf.tasks.base import Columns, Result
 if TYPE_CHECKING:
     from sparkhf.engine.scorer import Cells, Scorer
 
-# A worker lets go of the models that it used longest ago once their files add up to more than this.
+# A worker unloads its least recently used models once the files of all its models add up to more than this.
 KEPT_MODEL_BYTES = 4 << 30
 # A task's first results leave after this many rows, so that `.show()` need not wait for a whole Arrow batch.
-FIRST_ROWS = 32
+ROWS_IN_FIRST_RESULTS = 32
 
-_loaded: OrderedDict[ModelSpec, tuple[Scorer, int]] = OrderedDict()
+
+class _LoadedModel(NamedTuple):
+    """A model in this worker's memory, and the size of its files."""
+
+    scorer: Scorer
+    file_bytes: int
+
+
+# These are the models in this worker's memory, the least recently used first.
+_loaded: OrderedDict[ModelSpec, _LoadedModel] = OrderedDict()
 
 
 @dataclass(frozen=True)
 class Predictor:
-    """All that an executor is sent."""
+    """The body of the pandas UDF. It is pickled for each Spark task, so it holds no weights.
+
+    Attributes:
+        spec: How to load and run the model. It is also the model's key among those that a worker has loaded.
+        broadcast: The handle to the model's files.
+        result_fields: The names of a result's fields, in the order of the UDF's return type.
+        columns: What input columns the model's task accepts.
+        trained_columns: How many columns the model was trained on, if sparkhf trained it.
+        fail_on_error: Whether a row that cannot be scored fails the query.
+        gpu_share: The fraction of a GPU that Spark gives each task.
+        accumulator: The Spark accumulator to which each task adds its WorkerMetrics, if any.
+        metrics_in_rows: Whether a task's last result carries the metrics instead, as it must on Spark Connect.
+        extra_columns: How many columns sparkhf passes after the user's.
+    """
 
     spec: ModelSpec
     broadcast: BroadcastModel
-    fields: tuple[str, ...]
+    result_fields: tuple[str, ...]
     columns: Columns
     trained_columns: int | None
     fail_on_error: bool
     gpu_share: float
-    worker_metrics: Any = None  # an accumulator of Tally, if someone is counting
+    accumulator: Any = None
     metrics_in_rows: bool = False
-    extra_columns: int = 0  # that sparkhf adds after the user's
+    extra_columns: int = 0
 
     def predict(self, batches: Iterable[Any]) -> Iterator[pd.DataFrame]:
-        rows = filter(None, map(self._rows, batches))
-        if (first := next(rows, None)) is None:
+        """Yields a result for each row of a Spark task's batches, in order. A task without rows loads no model."""
+        row_batches = filter(None, map(self._to_rows, batches))
+        first_batch = next(row_batches, None)
+        if first_batch is None:
             return
         scorer = self.scorer()
         counts = Counter[str]()
-        held: list[Result] = []  # the last row, which is to carry the tally
-        for results in scorer.stream(chain([first], rows), counts, FIRST_ROWS):
+        # If the last result is to carry the metrics, the latest result is always held back, since it may be the last.
+        held_back: list[Result] = []
+        for results in scorer.stream(chain([first_batch], row_batches), counts, ROWS_IN_FIRST_RESULTS):
             count_results(results, counts, self.fail_on_error)
             if self.metrics_in_rows:
-                results, held = [*held, *results][:-1], [*held, *results][-1:]
+                unsent = [*held_back, *results]
+                results = unsent[:-1]
+                held_back = unsent[-1:]
             if results:
-                yield self._frame(results)
-        if held:
-            yield self._frame([{**held[0], METRICS_FIELD: json.dumps(scorer.report(counts).as_json())}])
-        if self.worker_metrics is not None:
-            self.worker_metrics.add(scorer.report(counts))
+                yield self._to_frame(results)
+        if held_back:
+            metrics_json = json.dumps(scorer.report(counts).as_json())
+            yield self._to_frame([{**held_back[0], METRICS_FIELD: metrics_json}])
+        if self.accumulator is not None:
+            self.accumulator.add(scorer.report(counts))
 
-    def _frame(self, results: Sequence[Result]) -> pd.DataFrame:
-        names = (*self.fields, METRICS_FIELD) if self.metrics_in_rows else self.fields
-        return pd.DataFrame({name: pd.Series([result.get(name) for result in results], dtype=object) for name in names})
-
-    def _rows(self, batch: Any) -> list[Cells]:
-        columns = batch if isinstance(batch, tuple) else (batch,)
-        self.check(len(columns))
-        return rows_of(columns, self.columns)
-
-    def check(self, count: int) -> None:
+    def check_column_count(self, count: int) -> None:
+        """Raises UsageError unless the model can take that many columns. `count` includes the extra columns."""
         self.columns.check(self.spec.task, count - self.extra_columns, self.trained_columns)
 
     @gc_paused()
     def scorer(self) -> Scorer:
+        """Returns the model's scorer, on the device of the running task. Loads the model unless this worker has it."""
         context = TaskContext.get()
         set_up_process(threads=context.cpus() if context else 1)
-        device = choose_device(self.spec.device, task_gpu(), self.gpu_share)
-        # Spark may give a worker's next task another GPU, and the last one's memory to another task.
+        device = choose_device(self.spec.device, address=task_gpu(), share=self.gpu_share)
+        # Spark may give a worker's next task another GPU, and the memory of the earlier GPU to another task.
         if device.gpu:
-            for spec in [spec for spec, (held, _) in _loaded.items() if held.device.gpu and held.device != device]:
-                _unload(spec)
-        if node_cache.forget_damaged():
+            for spec in _list_models_on_other_gpus(device):
+                _unload_model(spec)
+        if node_cache.forget_damaged_folders():
             for spec in list(_loaded):
-                _unload(spec)
+                _unload_model(spec)
         if self.spec not in _loaded:
-            _load(self.spec, self.broadcast, device)
+            _load_model(self.spec, self.broadcast, device)
         _loaded.move_to_end(self.spec)
         device.activate()
-        return _loaded[self.spec][0]
+        return _loaded[self.spec].scorer
+
+    def _to_rows(self, batch: Any) -> list[Cells]:
+        # Spark passes a tuple only if the UDF has several columns.
+        columns = batch if isinstance(batch, tuple) else (batch,)
+        self.check_column_count(len(columns))
+        return batch_to_rows(columns, self.columns)
+
+    def _to_frame(self, results: Sequence[Result]) -> pd.DataFrame:
+        """Returns a DataFrame with a column for each field. A field that a result leaves out is null."""
+        names = (*self.result_fields, METRICS_FIELD) if self.metrics_in_rows else self.result_fields
+        return pd.DataFrame({name: pd.Series([result.get(name) for result in results], dtype=object) for name in names})
 
 
-def _unload(spec: ModelSpec) -> None:
+def _list_models_on_other_gpus(device: Device) -> list[ModelSpec]:
+    return [spec for spec, model in _loaded.items() if model.scorer.device.gpu and model.scorer.device != device]
+
+
+def _unload_model(spec: ModelSpec) -> None:
+    """Drops a loaded model, and frees its memory at once, on the GPU too."""
     import torch
 
     del _loaded[spec]
@@ -109,16 +146,18 @@ def _unload(spec: ModelSpec) -> None:
     torch.cuda.empty_cache()
 
 
-def _load(spec: ModelSpec, broadcast: BroadcastModel, device: Device) -> None:
+def _load_model(spec: ModelSpec, broadcast: BroadcastModel, device: Device) -> None:
+    """Loads a model into `_loaded`, after unloading as many others as KEPT_MODEL_BYTES requires."""
     from sparkhf.engine.scorer import Scorer
 
-    while _loaded and sum(size for _, size in _loaded.values()) + broadcast.size > KEPT_MODEL_BYTES:
-        _unload(next(iter(_loaded)))
-    scorer = Scorer(broadcast.stage(), spec, device)
+    while _loaded and sum(model.file_bytes for model in _loaded.values()) + broadcast.size > KEPT_MODEL_BYTES:
+        least_recently_used = next(iter(_loaded))
+        _unload_model(least_recently_used)
+    scorer = Scorer(broadcast.fetch_to_node(), spec, device)
     if device.warning:
-        # The driver hears of it only from a task that runs to its end, which one under `.show()` does not.
+        # The driver gets the warning only from a task that runs to its end, and a task under `.show()` does not.
         logger.warning(device.warning)
-    _loaded[spec] = scorer, broadcast.size
-    # Spark collects garbage after every task: a quarter of a second, if it has all of torch's objects to walk.
+    _loaded[spec] = _LoadedModel(scorer, broadcast.size)
+    # Spark collects garbage after every task. That takes a quarter of a second unless torch's objects are frozen.
     gc.collect()
     gc.freeze()
