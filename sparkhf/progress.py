@@ -1,4 +1,4 @@
-"""A job's progress, on stderr."""
+"""Shows a job's progress on stderr: as a redrawn line in a terminal or a notebook, and as whole lines in a log."""
 
 import sys
 import threading
@@ -10,18 +10,19 @@ from tqdm import tqdm
 
 from sparkhf.log import is_interactive
 
+SECONDS_BETWEEN_REDRAWS = 1
 SECONDS_BETWEEN_LOG_LINES = 15
-LAYOUT = (
+BAR_FORMAT = (
     "{desc}: {percentage:3.0f}% {n:,}/{total:,} rows, {rate_noinv_fmt}{postfix}, {elapsed} so far, {remaining} left"
 )
 
 
-class _Lines:
-    """Turns tqdm's redrawing into one line for each update, for logs."""
+class _LogLineWriter:
+    """A file for tqdm that prints each update as a new line, because a log cannot be redrawn."""
 
     def write(self, text: str) -> None:
-        if text.strip():
-            print(text.strip(), file=sys.stderr, flush=True)
+        if line := text.strip():
+            print(line, file=sys.stderr, flush=True)
 
     def flush(self) -> None:
         pass
@@ -31,45 +32,52 @@ class _Lines:
 def progress(
     title: str, total: int, done: Callable[[], int], note: Callable[[], str] = str, starts_late: bool = False
 ) -> Iterator[None]:
-    """Shows `done()` of `total` rows, with the rate, `note()` and the time left, while the block runs.
+    """Shows the rows done, the rate and the time left while the block runs. A background thread polls for them.
 
-    If it `starts_late`, the clock starts with the first rows done, so that start-up does not skew the time left.
+    Args:
+        title: The word that starts the line, such as "Scoring".
+        total: The number of rows to do. If it is 0, nothing is shown.
+        done: A function that returns the number of rows done so far.
+        note: A function that returns a text to show after the rate, such as the loss.
+        starts_late: Whether the clock starts with the first rows done, so that start-up does not skew the time left.
     """
-    live = is_interactive()
+    interactive = is_interactive()
+    poll_seconds = SECONDS_BETWEEN_REDRAWS if interactive else SECONDS_BETWEEN_LOG_LINES
     stop = threading.Event()
-    waiting = starts_late
-    file = sys.stderr if live else _Lines()
+    awaits_first_rows = starts_late
     with tqdm(
         desc=title,
         total=total,
         unit=" rows",
-        bar_format=LAYOUT,
+        bar_format=BAR_FORMAT,
         smoothing=0,
         initial=done(),
-        file=file,
+        file=sys.stderr if interactive else _LogLineWriter(),
         disable=not total,
     ) as bar:
 
-        def catch_up() -> None:
-            nonlocal waiting
+        def update_bar() -> None:
+            """Brings the bar's numbers up to date, without drawing it."""
+            nonlocal awaits_first_rows
             bar.n = min(done(), total)
-            if waiting and bar.initial < bar.n < total:
-                waiting = False
+            if awaits_first_rows and bar.initial < bar.n < total:
+                awaits_first_rows = False
                 bar.initial = bar.n
                 bar.start_t = time.time()
             bar.set_postfix_str(note(), refresh=False)
 
-        def follow() -> None:
-            while not stop.wait(1 if live else SECONDS_BETWEEN_LOG_LINES):
-                catch_up()
-                if live or bar.n < total:  # a log gets its one last line as the bar closes
+        def poll_until_stopped() -> None:
+            while not stop.wait(poll_seconds):
+                update_bar()
+                # A log gets its last line when the bar closes, and should not have it twice.
+                if interactive or bar.n < total:
                     bar.refresh()
 
-        follower = threading.Thread(target=follow, daemon=True)
-        follower.start()
+        polling_thread = threading.Thread(target=poll_until_stopped, daemon=True)
+        polling_thread.start()
         try:
             yield
         finally:
             stop.set()
-            follower.join()
-            catch_up()
+            polling_thread.join()
+            update_bar()

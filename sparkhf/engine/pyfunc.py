@@ -1,4 +1,7 @@
-"""What `mlflow.pyfunc.load_model` opens for a model that sparkhf trained for entities, answers or pictures."""
+"""The loader module of MLflow's pyfunc flavor, for models that sparkhf trained for entities, answers or images.
+
+Registered models name this module in their MLmodel file, so it must keep its path.
+"""
 
 import json
 from pathlib import Path
@@ -13,20 +16,37 @@ from sparkhf.tasks import task_of
 from sparkhf.tasks.parts import ModelParts
 
 
-class Pyfunc:
+class PyfuncModel:
+    """Serves the model in a folder on the CPU and without Spark, with the default options of its task."""
+
     def __init__(self, folder: Path) -> None:
-        kind = task_of(ModelParts(folder, trust_remote_code=False))
-        self.scorer = Scorer(folder, ModelSpec(fingerprint_folder(folder), kind.name, {}, max_length=0))
+        task_class = task_of(ModelParts(folder, trust_remote_code=False))
+        spec = ModelSpec(files=fingerprint_folder(folder), task=task_class.name, options={}, max_length=0)
+        self.scorer = Scorer(folder, spec)
 
     def predict(self, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
-        """The result's fields, with arrays and maps as JSON."""
-        rows = [tuple(None if pd.isna(cell) else cell for cell in row) for row in model_input.itertuples(index=False)]
-        results = self.scorer.score([tuple(bytes(c) if isinstance(c, bytearray) else c for c in row) for row in rows])
-        flat = [
-            {name: json.dumps(v) if isinstance(v, list | dict) else v for name, v in one.items()} for one in results
-        ]
-        return pd.DataFrame(flat, columns=[*self.scorer.task.fields, "truncated", "error"])
+        """Returns a row of results for each row of `model_input`, with a column for each field of the result.
+
+        Arrays and maps are given as JSON text. `params` is part of MLflow's interface, and is ignored.
+        """
+        rows = [tuple(map(_to_cell, row)) for row in model_input.itertuples(index=False)]
+        results = self.scorer.score(rows)
+        flat_results = [{name: _to_scalar(value) for name, value in result.items()} for result in results]
+        return pd.DataFrame(flat_results, columns=[*self.scorer.task.fields, "truncated", "error"])
 
 
-def _load_pyfunc(path: str) -> Pyfunc:
-    return Pyfunc(Path(path))
+def _to_cell(value: Any) -> Any:
+    """Returns a value from pandas as the scorer takes it: None if it is missing, and bytes for a bytearray."""
+    if pd.isna(value):
+        return None
+    return bytes(value) if isinstance(value, bytearray) else value
+
+
+def _to_scalar(value: Any) -> Any:
+    """Returns a list or a dict as JSON text, and any other value as it is."""
+    return json.dumps(value) if isinstance(value, list | dict) else value
+
+
+def _load_pyfunc(path: str) -> PyfuncModel:
+    """Returns the model at `path`. `mlflow.pyfunc.load_model` calls this function by its name."""
+    return PyfuncModel(Path(path))

@@ -1,4 +1,8 @@
-"""The loop that feeds a backend, and the size of its batches."""
+"""Runs model inputs through a backend in batches, and chooses how many tokens a batch may have.
+
+A *model input* is a tokenized sequence, an image or a stretch of audio. Its *outputs* are the logits or hidden states
+that the task reads: an array whose first dimension is 1, or for example the number of its tokens.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -12,50 +16,73 @@ from sparkhf.engine.batching import batches_by_tokens
 from sparkhf.engine.runtime.devices import Device, to_device
 from sparkhf.tasks.base import PER_TOKEN, Task
 
-# Enough rows to keep a core's matrix products at their peak, and few enough to stay in its cache.
+# This many tokens keep a core's matrix products at their peak, and are few enough to stay in its cache.
 TOKENS_PER_THREAD = 1024
-# Larger batches would only take memory: this many tokens give every unit of a large card work.
+# This many tokens give work to all of a large GPU, so larger batches would only take memory.
 MOST_GPU_TOKENS = 65_536
-# What is alive at once for each token, in a layer's widths, with room for the allocator's waste.
-WIDTHS_PER_TOKEN = 32
-# A CPU and CUDA's libraries have no error type of their own for this.
-OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "_STATUS_ALLOC_FAILED")
+# A token's activations take this many vectors of the hidden size at once, with a margin for the allocator's waste.
+HIDDEN_VECTORS_PER_TOKEN = 32
+# When the CPU or one of CUDA's libraries runs out of memory, only the error's message says so, and not its type.
+OUT_OF_MEMORY_PHRASES = ("can't allocate memory", "out of memory", "_STATUS_ALLOC_FAILED")
 
+# A function like `Task.reduce`. It takes a batch's concatenated outputs, and how many belong to each model input.
 Reduce = Callable[[Tensor, Tensor], Tensor]
+# A function that waits for work that was started on the device, and returns the outputs of each model input.
 Fetch = Callable[[], list[np.ndarray]]
 
 
 class ForwardPass(Protocol):
+    """What BatchRunner needs of a backend.
+
+    Attributes:
+        pads: Whether the backend pads each model input to the longest in its batch.
+        ragged: Whether the model inputs of a batch may differ in length.
+    """
+
     pads: bool
     ragged: bool
 
     def run(self, batch: Sequence[Any]) -> Tensor | list[Tensor]:
-        """What the task reads: a line for each piece or for each of its tokens, or a list with each piece's lines."""
+        """Runs the model on a batch of model inputs, and returns the outputs that the task reads.
+
+        They are either a tensor with a row for each model input, or for each token if the task reads tokens, or a list
+        with a tensor for each model input.
+        """
 
 
 def token_budget(device: Device, config: Any, precision: str) -> int:
-    """For a model that is already on the device."""
+    """Returns how many tokens a batch may have. The model must be on the device already, as free memory is measured."""
     if device.gpu is None or device.index is None:
         return TOKENS_PER_THREAD * torch.get_num_threads()
     return tokens_that_fit(free_bytes(device), getattr(config, "hidden_size", 1024), precision)
 
 
 def free_bytes(device: Device) -> float:
-    """Of this process's share of a GPU."""
+    """Returns how much more GPU memory this process can allocate without exceeding its share of the GPU."""
     assert device.gpu
     free, _ = torch.cuda.mem_get_info(device.index)
-    held = torch.cuda.memory_reserved(device.index)
-    in_use = torch.cuda.memory_allocated(device.index)
-    return min(free + held, device.gpu.memory * device.share) - in_use
+    reserved = torch.cuda.memory_reserved(device.index)
+    allocated = torch.cuda.memory_allocated(device.index)
+    return min(free + reserved, device.gpu.memory * device.share) - allocated
 
 
 def tokens_that_fit(room: float, width: int, precision: str) -> int:
-    token_bytes = WIDTHS_PER_TOKEN * width * (4 if precision == "fp32" else 2)
-    return int(min(max(room // token_bytes, TOKENS_PER_THREAD), MOST_GPU_TOKENS))
+    """Returns the token budget for `room` bytes of free GPU memory, and a model whose hidden size is `width`."""
+    bytes_per_value = 4 if precision == "fp32" else 2
+    bytes_per_token = HIDDEN_VECTORS_PER_TOKEN * width * bytes_per_value
+    tokens = max(room // bytes_per_token, TOKENS_PER_THREAD)
+    return int(min(tokens, MOST_GPU_TOKENS))
 
 
 class BatchRunner:
-    """Sorts pieces into batches for a backend, and returns their lines in the order given."""
+    """Sorts model inputs into batches for a backend, and returns their outputs in the original order.
+
+    Attributes:
+        task: The task, which says what outputs it reads and how they are reduced on the device.
+        backend: The forward pass that runs each batch.
+        token_budget: The maximum number of tokens in a batch.
+        may_shrink: Whether a batch that runs out of memory lowers the budget for good and is retried, or else fails.
+    """
 
     def __init__(self, task: Task, backend: ForwardPass, token_budget: int, may_shrink: bool = True) -> None:
         self.task = task
@@ -64,47 +91,64 @@ class BatchRunner:
         self.may_shrink = may_shrink
 
     def __call__(self, model_inputs: Sequence[Any]) -> np.ndarray:
-        """All lines, in the form in which two backends can be compared."""
-        return np.concatenate(self.start(model_inputs, self.task.reduce_to_compare)())
+        """Returns the concatenated outputs of all model inputs, in the form in which two backends can be compared."""
+        fetch = self.start(model_inputs, self.task.reduce_to_compare)
+        return np.concatenate(fetch())
 
     @torch.inference_mode()
     def start(self, model_inputs: Sequence[Any], reduce: Reduce | None = None) -> Fetch:
-        """Queues all batches on the device. What it returns waits for them, and fetches their lines in one copy."""
-        counts: dict[int, int] = {}  # of each piece's lines, in the order of `values`
-        values: list[Tensor] = []
-        while waiting := [index for index in range(len(model_inputs)) if index not in counts]:
-            sizes = [model_inputs[index].size for index in waiting]
-            for batch in batches_by_tokens(sizes, self.token_budget, self.backend.pads, self.backend.ragged):
+        """Queues all batches on the device, and returns a function that waits for them and gives their outputs.
+
+        Each batch's outputs are reduced on the device, by the task's `reduce` unless another is given. They then all
+        reach the CPU in a single copy.
+        """
+        reduce = reduce or self.task.reduce
+        batch_outputs: list[Tensor] = []
+        # This maps the index of each model input that has run to its number of outputs, in the order of running.
+        output_counts: dict[int, int] = {}
+        # The loop repeats only after running out of memory, to batch the remaining inputs under the lower budget.
+        while pending := [index for index in range(len(model_inputs)) if index not in output_counts]:
+            sizes = [model_inputs[index].size for index in pending]
+            for positions in batches_by_tokens(sizes, self.token_budget, self.backend.pads, self.backend.ragged):
+                indices = [pending[position] for position in positions]
                 try:
-                    lines, own = self._run(
-                        [model_inputs[waiting[place]] for place in batch], reduce or self.task.reduce
-                    )
+                    outputs, counts = self._run_batch([model_inputs[index] for index in indices], reduce)
                 except (MemoryError, RuntimeError) as error:
-                    if len(batch) == 1 or not (self.may_shrink and is_out_of_memory(error)):
+                    can_retry = len(indices) > 1 and self.may_shrink and is_out_of_memory(error)
+                    if not can_retry:
                         raise
-                    self.token_budget = sum(sizes[place] for place in batch) // 2
+                    self.token_budget = sum(sizes[position] for position in positions) // 2
                     break
-                values.append(lines)
-                counts.update(zip((waiting[place] for place in batch), own, strict=True))
-        joined = torch.cat(values) if values else torch.empty(0)
+                batch_outputs.append(outputs)
+                output_counts.update(zip(indices, counts, strict=True))
+        device_outputs = torch.cat(batch_outputs) if batch_outputs else torch.empty(0)
 
         def fetch() -> list[np.ndarray]:
-            lines = joined.cpu().numpy()
-            ends = dict(zip(counts, accumulate(counts.values()), strict=True))
-            return [lines[ends[index] - counts[index] : ends[index]] for index in range(len(model_inputs))]
+            cpu_outputs = device_outputs.cpu().numpy()
+            ends = dict(zip(output_counts, accumulate(output_counts.values()), strict=True))
+            return [cpu_outputs[ends[index] - output_counts[index] : ends[index]] for index in range(len(model_inputs))]
 
         return fetch
 
-    def _run(self, batch: Sequence[Any], reduce: Reduce) -> tuple[Tensor, list[int]]:
+    def _run_batch(self, batch: Sequence[Any], reduce: Reduce) -> tuple[Tensor, list[int]]:
+        """Returns a batch's reduced outputs, concatenated, and how many of them belong to each model input."""
         outputs = self.backend.run(batch)
         if isinstance(outputs, list):
-            outputs, counts = torch.cat(outputs), [len(own) for own in outputs]
+            counts = [len(input_outputs) for input_outputs in outputs]
+            outputs = torch.cat(outputs)
+        elif self.task.reads in PER_TOKEN:
+            counts = [model_input.size for model_input in batch]
         else:
-            counts = [model_input.size if self.task.reads in PER_TOKEN else 1 for model_input in batch]
-        lines = reduce(outputs.float(), to_device(np.array(counts), outputs.device))
-        return lines, counts if len(lines) == len(outputs) else [1] * len(batch)
+            counts = [1] * len(batch)
+        reduced = reduce(outputs.float(), to_device(np.array(counts), outputs.device))
+        is_pooled = len(reduced) != len(outputs)
+        if is_pooled:
+            counts = [1] * len(batch)
+        return reduced, counts
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    known = isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
-    return known or any(words in str(error) for words in OUT_OF_MEMORY)
+    """Returns whether an error means that the CPU or a GPU has run out of memory."""
+    if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
+        return True
+    return any(phrase in str(error) for phrase in OUT_OF_MEMORY_PHRASES)

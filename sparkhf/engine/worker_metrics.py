@@ -1,4 +1,4 @@
-"""What a job's workers report back to the driver."""
+"""The counts, choices and warnings that a job's workers report back to the driver."""
 
 from __future__ import annotations
 
@@ -13,8 +13,21 @@ from sparkhf.tasks.base import Result
 
 @dataclass
 class WorkerMetrics:
+    """What a worker has scored, and how it ran the model. The metrics of several workers add up with `+`.
+
+    All fields but the first are sets, because nodes with different hardware may choose differently.
+
+    Attributes:
+        counts: The numbers of "rows", of "errors" and "truncated" rows among them, of inputs that were "scored" and
+            that were "rescored" in fp32, and the "microseconds" that it took.
+        backends: The backends that ran the model.
+        precisions: The precisions that it ran in.
+        devices: The names of the GPUs that it ran on, or "cpu".
+        faster_precision: The lower precisions that would be faster on those devices, as a tip for the user.
+        warnings: Messages for the user.
+    """
+
     counts: Counter[str] = field(default_factory=Counter)
-    # Sets, because nodes with different hardware may choose differently.
     backends: set[str] = field(default_factory=set)
     precisions: set[str] = field(default_factory=set)
     devices: set[str] = field(default_factory=set)
@@ -22,18 +35,29 @@ class WorkerMetrics:
     warnings: set[str] = field(default_factory=set)
 
     def __add__(self, other: WorkerMetrics) -> WorkerMetrics:
-        sets = {one.name: getattr(self, one.name) | getattr(other, one.name) for one in fields(self)[1:]}
-        return WorkerMetrics(self.counts + other.counts, **sets)
+        unions = {name: getattr(self, name) | getattr(other, name) for name in self._names_of_sets()}
+        return WorkerMetrics(self.counts + other.counts, **unions)
 
     def as_json(self) -> list[Any]:
-        return [self.counts, *(sorted(getattr(self, one.name)) for one in fields(self)[1:])]
+        """Returns the fields in order, in a form that `json.dumps` can write and `from_json` can read."""
+        sorted_sets = [sorted(getattr(self, name)) for name in self._names_of_sets()]
+        return [self.counts, *sorted_sets]
 
     @staticmethod
     def from_json(stored: list[Any]) -> WorkerMetrics:
-        return WorkerMetrics(Counter(stored[0]), *map(set, stored[1:]))
+        """Returns the metrics for which `as_json` gave this list."""
+        counts, *sorted_sets = stored
+        return WorkerMetrics(Counter(counts), *map(set, sorted_sets))
+
+    def _names_of_sets(self) -> list[str]:
+        return [each.name for each in fields(self) if each.name != "counts"]
 
 
 def count_results(results: Sequence[Result], counts: Counter[str], fail_on_error: bool) -> None:
+    """Adds the numbers of "rows", "errors" and "truncated" rows among the results to `counts`.
+
+    Raises UsageError instead if `fail_on_error` is true and a result has an error.
+    """
     errors = [result["error"] for result in results if "error" in result]
     if errors and fail_on_error:
         raise UsageError(f'A row cannot be scored, and "on_error" is "fail". {errors[0]}')

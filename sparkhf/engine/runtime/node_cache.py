@@ -1,4 +1,8 @@
-"""Folders that are made once on a node and shared by its workers."""
+"""A cache of folders on a node's disk. The first worker that needs a folder writes it, and all workers share it.
+
+Each folder has a manifest, which lists its files so that damage can be noticed. Beside the folder NAME lie its lock,
+NAME.lock, and while it is being written, NAME.partial.
+"""
 
 import json
 import os
@@ -12,18 +16,20 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 MANIFEST = ".manifest"
-KEEP_SECONDS = 7 * 24 * 3600
+# A folder that nobody has asked for in this long is deleted when another folder is written.
+MAX_UNUSED_SECONDS = 7 * 24 * 3600
 
-# For each file of a folder, its size and modification time.
-Stamps = dict[str, list[int]]
-# The folders that this process has been given, as they were then.
-_opened: dict[Path, Stamps] = {}
+# For each file's path within a folder, a manifest has the file's size and its modification time in nanoseconds.
+Manifest = dict[str, list[int]]
+# These are the folders that this process has been given, each with its manifest at that time.
+_opened_folders: dict[Path, Manifest] = {}
 
 
 def cache_root() -> Path:
-    if chosen := os.environ.get("SPARKHF_CACHE_DIR"):
-        Path(chosen).mkdir(parents=True, exist_ok=True)
-        return Path(chosen).absolute()
+    """Creates and returns the cache's folder: SPARKHF_CACHE_DIR, or else this user's private temporary folder."""
+    if configured_root := os.environ.get("SPARKHF_CACHE_DIR"):
+        Path(configured_root).mkdir(parents=True, exist_ok=True)
+        return Path(configured_root).absolute()
     root = Path(tempfile.gettempdir(), f"sparkhf-{os.getuid()}")
     root.mkdir(mode=0o700, exist_ok=True)
     if root.lstat().st_uid != os.getuid():
@@ -34,80 +40,93 @@ def cache_root() -> Path:
 def get_or_create(name: str, fill: Callable[[Path], None]) -> Path:
     """Returns the folder `name`. If it is absent or damaged, one process has `fill` write it while the others wait.
 
-    The folder gets its name only once it is whole, and the lock dies with its holder, so a worker that is killed
-    half way leaves nothing that another would read or wait for.
+    The folder gets its name only once it is complete, and a process's lock is released when it dies. So a worker that
+    is killed midway leaves nothing that another would read or wait for.
     """
     folder = cache_root() / name
-    with _lock(folder):
-        stamps = _read_manifest(folder)
-        if stamps is None or not _is_unchanged(folder, stamps):
-            _remove(folder)
-            _prune(folder.parent)
-            partial = folder.with_suffix(".partial")
-            partial.mkdir()
-            fill(partial)
-            stamps = _write_manifest(partial)
-            partial.rename(folder)
+    with _lock_for(folder):
+        manifest = _read_manifest(folder)
+        if manifest is None or not _is_unchanged(folder, manifest):
+            _remove_folder(folder)
+            _remove_unused_folders(folder.parent)
+            partial_folder = folder.with_suffix(".partial")
+            partial_folder.mkdir()
+            fill(partial_folder)
+            manifest = _write_manifest(partial_folder)
+            partial_folder.rename(folder)
+        # A folder's modification time records its last use.
         os.utime(folder)
-    _opened[folder] = stamps
+    _opened_folders[folder] = manifest
     return folder
 
 
-def forget_damaged() -> bool:
+def forget_damaged_folders() -> bool:
     """Returns whether any folder that this process has been given has changed since, and forgets those that have.
 
-    A process that has mapped a file crashes when it reads past the place where the file was cut short.
+    The caller must then load its models again, because a process that has memory-mapped a file crashes when it reads
+    past the point where the file was truncated.
     """
-    damaged = [folder for folder, stamps in _opened.items() if not _is_unchanged(folder, stamps)]
-    for folder in damaged:
-        del _opened[folder]
-    return bool(damaged)
+    damaged_folders = [folder for folder, manifest in _opened_folders.items() if not _is_unchanged(folder, manifest)]
+    for folder in damaged_folders:
+        del _opened_folders[folder]
+    return bool(damaged_folders)
 
 
-def _lock(folder: Path, timeout: float = -1) -> FileLock:
+def _lock_for(folder: Path, timeout: float = -1) -> FileLock:
+    """Returns the lock of a folder, not yet acquired. With the default timeout, acquiring it waits for ever."""
     return FileLock(folder.with_suffix(".lock"), timeout=timeout)
 
 
-def _stamp(file: Path) -> list[int]:
+def _size_and_mtime(file: Path) -> list[int]:
     status = file.stat()
     return [status.st_size, status.st_mtime_ns]
 
 
-def _write_manifest(folder: Path) -> Stamps:
+def _write_manifest(folder: Path) -> Manifest:
+    """Flushes the folder's files to the disk, and then writes and returns their manifest."""
     files = [path for path in folder.rglob("*") if path.is_file()]
     for file in files:
         # After a power cut, a file that had not reached the disk can have its full size and hold zeros.
-        with file.open("rb") as opened:
-            os.fsync(opened.fileno())
-    stamps = {str(file.relative_to(folder)): _stamp(file) for file in files}
-    (folder / MANIFEST).write_text(json.dumps(stamps))
-    return stamps
+        with file.open("rb") as stream:
+            os.fsync(stream.fileno())
+    manifest = {str(file.relative_to(folder)): _size_and_mtime(file) for file in files}
+    (folder / MANIFEST).write_text(json.dumps(manifest))
+    return manifest
 
 
-def _read_manifest(folder: Path) -> Stamps | None:
+def _read_manifest(folder: Path) -> Manifest | None:
+    """Returns a folder's manifest, or None if it is absent or damaged."""
     try:
         return json.loads((folder / MANIFEST).read_bytes())
     except (FileNotFoundError, ValueError):
         return None
 
 
-def _is_unchanged(folder: Path, stamps: Stamps) -> bool:
-    """Stamps stand in for checksums, for which every new worker would have to read gigabytes."""
+def _is_unchanged(folder: Path, manifest: Manifest) -> bool:
+    """Returns whether each file in the manifest still has its size and modification time.
+
+    Those stand in for checksums, for which every new worker would have to read gigabytes.
+    """
     try:
-        return all(_stamp(folder / file) == stamp for file, stamp in stamps.items())
-    except FileNotFoundError:  # Cleaners of temporary folders delete old files one by one.
+        return all(_size_and_mtime(folder / name) == recorded for name, recorded in manifest.items())
+    except FileNotFoundError:
+        # Cleaners of temporary folders delete old files singly, and may leave the rest.
         return False
 
 
-def _remove(folder: Path) -> None:
+def _remove_folder(folder: Path) -> None:
+    """Deletes a folder, and whatever an interrupted attempt to write it has left."""
     for path in (folder, folder.with_suffix(".partial")):
         shutil.rmtree(path, ignore_errors=True)
 
 
-def _prune(root: Path) -> None:
-    for manifest in root.glob(f"*/{MANIFEST}"):
-        folder = manifest.parent
-        if folder.with_suffix(".lock").exists():
-            with suppress(Timeout, FileNotFoundError), _lock(folder, timeout=0):
-                if time.time() - folder.stat().st_mtime > KEEP_SECONDS:
-                    _remove(folder)
+def _remove_unused_folders(root: Path) -> None:
+    """Deletes the cached folders that have been unused for over MAX_UNUSED_SECONDS, except those that are locked."""
+    for manifest_file in root.glob(f"*/{MANIFEST}"):
+        folder = manifest_file.parent
+        # A folder without a lock file was not made by this cache.
+        if not folder.with_suffix(".lock").exists():
+            continue
+        with suppress(Timeout, FileNotFoundError), _lock_for(folder, timeout=0):
+            if time.time() - folder.stat().st_mtime > MAX_UNUSED_SECONDS:
+                _remove_folder(folder)
