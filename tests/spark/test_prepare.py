@@ -81,7 +81,7 @@ def test_quotes_and_types_of_labels(spark, tmp_path, content, expected):
         ("a.csv", "\n", "is empty"),
         ("a.jsonl", '{"text": "a"}\n{"text": oops}', "cannot be read: .*oops"),
         ("a.parquet", "not parquet", "cannot be read"),
-        ("a.xlsx", "", "is or holds no data file"),
+        ("a.xlsx", "", "is not of a type that sparkhf reads"),
     ],
 )
 def test_file_that_cannot_be_read_safely_names_the_cause(spark, tmp_path, name, content, message):

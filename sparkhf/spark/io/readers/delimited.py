@@ -1,14 +1,14 @@
-"""CSV and TSV files as people save them, read row by row on the driver and passed to Spark as Parquet files."""
+"""Reads CSV and TSV files as people save them, row by row on the driver, and passes them to Spark as Parquet files."""
 
 import codecs
 import csv
 import gzip
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 from uuid import uuid4
 
 import chardet
@@ -16,88 +16,94 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyspark.sql import DataFrame, SparkSession
 
-from sparkhf.errors import UsageError, did_you_mean, quote_names
-from sparkhf.settings.files import CsvSettings
+from sparkhf.errors import UsageError
+from sparkhf.settings.scoring import CsvSettings
 from sparkhf.settings.training import PrepareSettings
+from sparkhf.spark.io.readers.csv_layout import (
+    NO_DELIMITER,
+    CsvLayout,
+    ExpectedColumn,
+    NumberedLine,
+    candidate_delimiters,
+    layout_from_header,
+    layout_without_header,
+)
 from sparkhf.spark.io.readers.label_types import with_typed_labels
 from sparkhf.spark.io.readers.structured import read_parquet
 from sparkhf.tasks.text import MAX_CELL_BYTES
 
-DELIMITERS = ",\t;|"
 # The header is looked for among this many lines.
-HEAD_LINES = 100
-ROWS_AT_ONCE = 10_000
-NO_DELIMITER = "\x1f"
-# The encodings that spreadsheets save, by chardet's name for each, with the codec that reads it.
+MAX_HEADER_LINE = 100
+ROWS_PER_BATCH = 10_000
+# These are the encodings that spreadsheets save, by chardet's name for each, with the codec that reads it.
 CODECS = {"ascii": "utf-8-sig", "utf-8": "utf-8-sig", "utf-8-sig": "utf-8-sig", "utf-16": "utf-16", "cp1252": "cp1252"}
+# chardet reads no more than this much of a file.
 DETECTED_BYTES = 16 << 20
 # chardet calls a file binary if it has many control characters, as logs and files with the delimiter \x01 do.
 CONTROLS_TO_SPACES = bytes.maketrans(bytes(range(32)), b" " * 32)
 
 
-@dataclass(frozen=True)
-class Layout:
-    delimiter: str
-    names: Sequence[str]
-    skip: int  # the lines before the data
-    quoting: Any = csv.QUOTE_MINIMAL
-
-
-@dataclass(frozen=True)
-class Reading:
-    anchor: str  # a column that the header is known by
-    setting: str | None  # the one that names it; None if the file may lack it
-    asked: CsvSettings
-
-
-class _Misfit(UsageError):
-    """A row that the layout does not fit."""
+class _MalformedRowError(UsageError):
+    """A row does not fit the file's layout: it has the wrong number of cells, or its quotes do not match."""
 
 
 def read_splits(
-    spark: SparkSession, splits: Mapping[str, Sequence[str]], job: PrepareSettings, folder: Path
+    spark: SparkSession, splits: Mapping[str, Sequence[str]], settings: PrepareSettings, folder: Path
 ) -> dict[str, DataFrame]:
-    frames = {}
+    """Returns the rows of each split's files. All columns are text, except that the label's type is inferred.
+
+    The Parquet files are written to `folder`, which the executors must be able to read.
+    """
+    rows_by_split = {}
     delimiters = set()
     for split, files in splits.items():
-        # Other splits may lack the label column, as GLUE's test files do.
-        setting = "label" if split == "train" or len(splits) == 1 else None
-        reading = Reading(job.label, setting, job)
-        if not job.stratify:
-            reading = Reading(next(iter(job.column), "text"), "column", job)
-        frames[split], found = read_files(spark, files, reading, folder)
-        delimiters |= found
-    # Spreadsheets take the semicolon where the comma is the decimal mark.
-    if not job.stratify:
-        return frames
-    return with_typed_labels(frames, job.label, job.decimal, commas_likely=delimiters == {";"})
+        # Splits other than the training split may lack the label column, as GLUE's test files do.
+        expected = _expected_column(settings, requires_label=split == "train" or len(splits) == 1)
+        rows_by_split[split], split_delimiters = read_files(spark, files, settings, expected, folder)
+        delimiters |= split_delimiters
+    if not settings.stratify:
+        return rows_by_split
+    # Spreadsheets delimit with the semicolon where the comma is the decimal separator.
+    return with_typed_labels(rows_by_split, settings.label, settings.decimal, decimal_comma_likely=delimiters == {";"})
 
 
-def read_files(spark: SparkSession, files: Sequence[str], reading: Reading, folder: Path) -> tuple[DataFrame, set[str]]:
-    """The rows, with every column as text, and the delimiters that were found."""
+def _expected_column(settings: PrepareSettings, requires_label: bool) -> ExpectedColumn:
+    """Returns the column to recognize a header by: the label, or the first input column if no label is read."""
+    if not settings.stratify:
+        return ExpectedColumn(settings.column[0] if settings.column else "text", setting="column")
+    return ExpectedColumn(settings.label, setting="label" if requires_label else None)
+
+
+def read_files(
+    spark: SparkSession, files: Sequence[str], settings: CsvSettings, expected: ExpectedColumn, folder: Path
+) -> tuple[DataFrame, set[str]]:
+    """Returns the rows of the files, with every column as text, and the delimiters that the files have.
+
+    The Parquet files are written to `folder`, which the executors must be able to read.
+    """
     try:
-        codecs.lookup(reading.asked.encoding or "utf-8")
+        codecs.lookup(settings.encoding or "utf-8")
     except LookupError:
-        raise UsageError(f'There is no encoding "{reading.asked.encoding}". Try utf-8, utf-16 or cp1252.') from None
-    # Python's own limit is 128 KB. A cell past sparkhf's is an error of its row alone.
+        raise UsageError(f'There is no encoding "{settings.encoding}". Try utf-8, utf-16 or cp1252.') from None
+    # Python's limit for a cell is 128 KB. A cell past sparkhf's limit must fail its row alone, and not the file.
     csv.field_size_limit(max(csv.field_size_limit(), 4 * MAX_CELL_BYTES))
-    targets = [folder / f"{uuid4().hex}.parquet" for _ in files]
+    parquet_files = [folder / f"{uuid4().hex}.parquet" for _ in files]
     delimiters = set()
     spellings: dict[str, str] = {}
-    for file, target in zip(files, targets, strict=True):
-        encoding = reading.asked.encoding or _encoding_of(file)
-        layout = _find_layout(file, reading, encoding)
-        # One spelling in all files.
+    for file, parquet_file in zip(files, parquet_files, strict=True):
+        encoding = settings.encoding or _encoding_of(file)
+        layout = _find_layout(file, encoding, settings, expected)
+        # A column keeps the letter case of the first file that has it, so that the files' schemas merge.
         layout = replace(layout, names=[spellings.setdefault(name.casefold(), name) for name in layout.names])
         delimiters.add(layout.delimiter)
         try:
-            _convert(file, layout, encoding, target)
-        except _Misfit:
+            _convert_to_parquet(file, layout, encoding, parquet_file)
+        except _MalformedRowError:
             if layout.delimiter != "\t":
                 raise
             # Plain TSV has no quoting: a quote at the start of a cell is part of the text.
-            _convert(file, replace(layout, quoting=csv.QUOTE_NONE), encoding, target)
-    return read_parquet(spark, list(map(str, targets))), delimiters
+            _convert_to_parquet(file, replace(layout, quoting=csv.QUOTE_NONE), encoding, parquet_file)
+    return read_parquet(spark, list(map(str, parquet_files))), delimiters
 
 
 def _encoding_of(file: str) -> str:
@@ -111,8 +117,10 @@ def _encoding_of(file: str) -> str:
 
 @contextmanager
 def _open(file: str, encoding: str) -> Iterator[IO[str]]:
+    """Opens a plain or gzipped file as text. A failure to read or decode it in the block raises UsageError."""
+    open_file = gzip.open if file.lower().endswith(".gz") else open
     try:
-        with (gzip.open if file.lower().endswith(".gz") else open)(file, "rt", encoding=encoding, newline="") as text:
+        with open_file(file, "rt", encoding=encoding, newline="") as text:
             yield text
     except UnicodeError:
         raise UsageError(
@@ -122,81 +130,69 @@ def _open(file: str, encoding: str) -> Iterator[IO[str]]:
         raise UsageError(f"{file} cannot be read: {error}.") from None
 
 
-def _find_layout(file: str, reading: Reading, encoding: str) -> Layout:
-    """The header is the first line that has the anchor in a cell."""
-    job = reading.asked
-    anchor = reading.anchor
-    delimiters = {"tab": "\t", "\\t": "\t"}.get(job.delimiter or "", job.delimiter) or DELIMITERS
-    if job.delimiter and len(delimiters) != 1:
-        raise UsageError('"delimiter" is one character, or the word tab.')
-    with _open(file, encoding) as text:
-        lines = (line.removeprefix("\ufeff") for line in islice(text, HEAD_LINES))
-        head = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
-    if not head:
+def _find_layout(file: str, encoding: str, settings: CsvSettings, expected: ExpectedColumn) -> CsvLayout:
+    delimiters = candidate_delimiters(settings)
+    first_lines = _read_first_lines(file, encoding)
+    if not first_lines:
         raise UsageError(f"{file} is empty.")
-
-    def cells(line: str, delimiter: str) -> list[str]:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-
-    if job.header:
-        fits = {mark: sum(len(cells(line, mark)) == len(job.header) for _, line in head) for mark in delimiters}
-        return Layout(max(fits, key=fits.__getitem__), job.header, skip=0)
-    every = [Layout(mark, cells(line, mark), number) for number, line in head for mark in delimiters]
-    candidates = [layout for layout in every if sum(map(bool, layout.names)) > 1]
-    if reading.setting == "column":
-        # A file of one column has no delimiter, and its commas may well be unquoted.
-        candidates += [Layout(NO_DELIMITER, cells(line, NO_DELIMITER), number) for number, line in head] + every
-    for layout in candidates:
-        if anchor.casefold() in map(str.casefold, layout.names):
-            if reading.setting == "column":
-                return layout
-            return replace(layout, names=[anchor if n.casefold() == anchor.casefold() else n for n in layout.names])
-    first = [layout for layout in candidates if layout.skip == candidates[0].skip]
-    likeliest = max(first, key=lambda layout: len(layout.names), default=Layout(",", [head[0][1].strip()], head[0][0]))
-    if reading.setting:
-        raise UsageError(
-            f'{file} has no header line with a column "{anchor}".{did_you_mean(anchor, likeliest.names)} Line '
-            f'{likeliest.skip} has {quote_names(likeliest.names)}. Set "{reading.setting}" or "delimiter", or "header" if it '
-            "has none."
-        )
-    return likeliest
+    if settings.header:
+        return layout_without_header(first_lines, delimiters, names=settings.header)
+    return layout_from_header(file, first_lines, delimiters, expected)
 
 
-def _convert(file: str, layout: Layout, encoding: str, target: Path) -> None:
-    names = [name or f"column_{place}" for place, name in enumerate(layout.names, 1)]
-    folded = [name.casefold() for name in names]
-    if twice := [name for name in names if folded.count(name.casefold()) > 1]:
-        raise UsageError(f'The header of {file} has the column "{twice[0]}" twice. Rename one.')
+def _read_first_lines(file: str, encoding: str) -> list[NumberedLine]:
+    """Returns the lines that may be the header, without blank lines and byte order marks."""
+    with _open(file, encoding) as text:
+        lines = (line.removeprefix("\ufeff") for line in islice(text, MAX_HEADER_LINE))
+        return [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
+
+
+def _convert_to_parquet(file: str, layout: CsvLayout, encoding: str, parquet_file: Path) -> None:
+    names = [name or f"column_{number}" for number, name in enumerate(layout.names, 1)]
+    folded_names = [name.casefold() for name in names]
+    if repeated := [name for name in names if folded_names.count(name.casefold()) > 1]:
+        raise UsageError(f'The header of {file} has the column "{repeated[0]}" twice. Rename one.')
     schema = pa.schema([(name, pa.string()) for name in names])
-    with _open(file, encoding) as text, pq.ParquetWriter(target, schema) as writer:
-        rows = _rows(text, layout, file)
-        while part := list(islice(rows, ROWS_AT_ONCE)):
-            writer.write(pa.table(list(map(list, zip(*part, strict=True))), schema=schema))
+    with _open(file, encoding) as text, pq.ParquetWriter(parquet_file, schema) as writer:
+        rows = _read_rows(text, layout, file)
+        while batch := list(islice(rows, ROWS_PER_BATCH)):
+            columns = [list(column) for column in zip(*batch, strict=True)]
+            writer.write(pa.table(columns, schema=schema))
 
 
-def _rows(text: IO[str], layout: Layout, file: str) -> Iterator[list[str | None]]:
-    lines = islice(text, layout.skip, None)
-    width = len(layout.names)
-    spaced = layout.delimiter not in f"\t {NO_DELIMITER}"
-    reader = csv.reader(lines, delimiter=layout.delimiter, quoting=layout.quoting, skipinitialspace=spaced, strict=True)
+def _read_rows(text: IO[str], layout: CsvLayout, file: str) -> Iterator[list[str | None]]:
+    """Yields each data row with a cell for each column. An empty cell is None."""
+    reader = csv.reader(
+        islice(text, layout.skipped_lines, None),
+        delimiter=layout.delimiter,
+        quoting=layout.quoting,
+        skipinitialspace=layout.delimiter not in ("\t", " ", NO_DELIMITER),
+        strict=True,
+    )
     header = [name.casefold() for name in layout.names]
-    start = layout.skip + 1
-    least = width - _trailing_blanks(header)
+    width = len(header)
+    # A row need not have cells for the columns with no name at the end of the header.
+    min_width = width - _count_trailing_blanks(header)
+    line_number = layout.skipped_lines + 1
     try:
         for cells in reader:
-            plain = [cell.strip().casefold() for cell in cells]
-            # Files that were joined repeat their header.
-            if any(plain) and plain != header:
-                if len(cells) < least or any(plain[width:]):
-                    raise _Misfit(
-                        f"Line {start} of {file} has {len(cells)} cell(s), and the header {width}. Remove it if it is "
-                        "no row, or quote any text that holds the delimiter or a line break."
+            folded_cells = [cell.strip().casefold() for cell in cells]
+            # Files that were concatenated repeat their header.
+            is_data = any(folded_cells) and folded_cells != header
+            if is_data:
+                if len(cells) < min_width or any(folded_cells[width:]):
+                    raise _MalformedRowError(
+                        f"Line {line_number} of {file} has {len(cells)} cell(s), and the header {width}. Remove it if "
+                        "it is no row, or quote any text that holds the delimiter or a line break."
                     )
-                yield [cell or None for cell in (cells + [""] * width)[:width]]
-            start = layout.skip + reader.line_num + 1
+                padded_cells = cells + [""] * width
+                yield [cell or None for cell in padded_cells[:width]]
+            line_number = layout.skipped_lines + reader.line_num + 1
     except csv.Error as error:
-        raise _Misfit(f"The row at line {start} of {file} cannot be read: {error}. Check its quotes.") from None
+        raise _MalformedRowError(
+            f"The row at line {line_number} of {file} cannot be read: {error}. Check its quotes."
+        ) from None
 
 
-def _trailing_blanks(names: Sequence[str]) -> int:
+def _count_trailing_blanks(names: Sequence[str]) -> int:
     return next(count for count, name in enumerate(reversed(names)) if name)

@@ -1,4 +1,4 @@
-"""Reads what `prepare` is given, a hub dataset or files, as a DataFrame for each split."""
+"""Reads the input of the prepare job as a DataFrame for each split: a hub dataset, files, a table or a DataFrame."""
 
 import re
 from collections.abc import Callable
@@ -10,46 +10,71 @@ from sparkhf.errors import UsageError, quote_names
 from sparkhf.settings.training import PrepareSettings
 from sparkhf.spark.cluster.connect import is_dataframe
 from sparkhf.spark.io.readers import delimited, hub, structured
-from sparkhf.spark.io.readers.files import FORMATS, files_by_split, format_of
-from sparkhf.spark.io.tables import Table, is_path
+from sparkhf.spark.io.readers.files import files_by_split, format_of
+from sparkhf.spark.io.table_names import is_path
+from sparkhf.spark.io.tables import Table
 
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
-OWN_SETTINGS = {"hub datasets": {"subset", "revision"}, "CSV files": {"header", "delimiter", "decimal", "encoding"}}
+# Each of these settings applies to only one type of input.
+SETTINGS_BY_INPUT_TYPE = {
+    "hub datasets": {"subset", "revision"},
+    "CSV files": {"header", "delimiter", "decimal", "encoding"},
+}
 
 
 def is_hub_id(reference: str) -> bool:
+    """Returns whether the reference is spelled like a hub id, and is neither a local path nor a data file's name."""
     return bool(HUB_ID.fullmatch(reference)) and not Path(reference).exists() and format_of(reference) is None
 
 
 def read_splits(spark: SparkSession, job: PrepareSettings, scratch: Callable[[], Path]) -> dict[str, DataFrame]:
-    """`scratch` gives a new folder that the executors can read."""
+    """Returns the rows of each split of the job's input. `scratch` makes a new folder that the executors can read."""
     if is_dataframe(job.input):
-        _check_settings(job, None)
+        _check_settings_apply(job, input_type=None)
         return {"train": job.input}
     if is_hub_id(job.input):
-        _check_settings(job, "hub datasets")
+        _check_settings_apply(job, input_type="hub datasets")
         return hub.read_dataset(spark, job, scratch)
-    if (is_path(job.input) or Path(job.input).is_dir()) and (
-        table := Table(spark, job.input if is_path(job.input) else f"./{job.input}")
-    ).delta:
-        _check_settings(job, None)
+    table = _table_at(spark, job.input)
+    if table and table.delta:
+        _check_settings_apply(job, input_type=None)
         return {"train": table.read().rows}
-    splits = files_by_split(job.input)
-    formats = {format_of(file) for files in splits.values() for file in files}
+    return _read_files(spark, job, scratch)
+
+
+def _table_at(spark: SparkSession, reference: str) -> Table | None:
+    """Returns the table at a path, which may be the bare name of a local folder. Any other reference gives None."""
+    if is_path(reference):
+        return Table(spark, reference)
+    if Path(reference).is_dir():
+        return Table(spark, f"./{reference}")
+    return None
+
+
+def _read_files(
+    spark: SparkSession, settings: PrepareSettings, make_scratch_folder: Callable[[], Path]
+) -> dict[str, DataFrame]:
+    splits = files_by_split(settings.input)
+    formats = {str(format_of(file)) for files in splits.values() for file in files}
     if len(formats) > 1:
         raise UsageError(
-            f"{job.input} mixes {quote_names(sorted(map(str, formats)))} files. Choose with a pattern, as in *.csv."
+            f"{settings.input} mixes {quote_names(sorted(formats))} files. Choose with a pattern, as in *.csv."
         )
-    _check_settings(job, "CSV files" if formats == {FORMATS[".csv"]} else None)
-    if formats == {FORMATS[".csv"]}:
-        return delimited.read_splits(spark, splits, job, scratch())
-    if formats == {FORMATS[".arrow"]}:
-        return hub.read_saved(spark, splits, scratch)
-    read = structured.read_json if formats == {FORMATS[".json"]} else structured.read_parquet
+    (file_format,) = formats
+    _check_settings_apply(settings, input_type="CSV files" if file_format == "CSV" else None)
+    if file_format == "CSV":
+        return delimited.read_splits(spark, splits, settings, make_scratch_folder())
+    if file_format == "Arrow":
+        return hub.read_saved_dataset(spark, splits, make_scratch_folder)
+    read = structured.read_json if file_format == "JSON" else structured.read_parquet
     return {split: read(spark, files) for split, files in splits.items()}
 
 
-def _check_settings(job: PrepareSettings, kind: str | None) -> None:
-    for other, names in OWN_SETTINGS.items():
-        if other != kind and (given := [name for name in names & job.model_fields_set if getattr(job, name)]):
-            raise UsageError(f'"{min(given)}" applies only to {other}. Leave it out, or clear it: --{min(given)} ""')
+def _check_settings_apply(settings: PrepareSettings, input_type: str | None) -> None:
+    """Raises UsageError if the user gave a setting that applies only to another type of input."""
+    for other_type, names in SETTINGS_BY_INPUT_TYPE.items():
+        if other_type == input_type:
+            continue
+        if misplaced := [name for name in names & settings.model_fields_set if getattr(settings, name)]:
+            name = min(misplaced)
+            raise UsageError(f'"{name}" applies only to {other_type}. Leave it out, or clear it: --{name} ""')
