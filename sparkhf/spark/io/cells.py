@@ -1,10 +1,13 @@
-"""A table's columns as the cells that a task reads. `batches` does the same for a UDF, which sees no schema."""
+"""Turns a table's columns into the cells that a task reads.
+
+`sparkhf.spark.udf.batches` does the same inside a UDF, which sees no schema.
+"""
 
 from collections.abc import Sequence
 
 from pyspark.sql import Column
 from pyspark.sql import functions as sql
-from pyspark.sql import types as kinds
+from pyspark.sql.types import BinaryType, DataType, MapType, StringType, StructType
 
 from sparkhf.errors import UsageError
 from sparkhf.spark.io.columns import column_or_none, find_column, text_column
@@ -17,59 +20,83 @@ MAX_CELL_BYTES = {"text": text.MAX_CELL_BYTES, "image": images.MAX_BYTES, "audio
 
 
 def default_columns(source: Input, candidates: Sequence[Sequence[str] | None]) -> list[str]:
-    """The first candidate that the table has; else the first of all, for the error to name."""
-    given = [list(names) for names in candidates if names]
-    return next((names for names in given if all(column_or_none(source, n) is not None for n in names)), given[0])
+    """Returns the first list of names in `candidates` whose columns are all in the input.
+
+    If there is no such list, it returns the first list, so that a later error names those columns.
+    """
+    name_lists = [list(names) for names in candidates if names]
+    for names in name_lists:
+        if all(column_or_none(source, name) is not None for name in names):
+            return names
+    return name_lists[0]
 
 
-def type_of(source: Input, column: Column) -> kinds.DataType:
+def type_of(source: Input, column: Column) -> DataType:
     return source.rows.select(column).schema[0].dataType
 
 
 def holds_words(source: Input, name: str) -> bool:
+    """Returns whether the column holds arrays of strings, as text that is split into words does."""
     return type_of(source, find_column(source, name)).simpleString() == "array<string>"
 
 
 def holds_messages(source: Input, name: str) -> bool:
-    turn = getattr(type_of(source, find_column(source, name)), "elementType", None)
-    return isinstance(turn, kinds.MapType) or set(map(str.lower, getattr(turn, "names", ()))) >= set(MESSAGE_FIELDS)
+    """Returns whether the column holds conversations: arrays of maps, or of structs with a role and a content."""
+    message_type = getattr(type_of(source, find_column(source, name)), "elementType", None)
+    field_names = {field_name.lower() for field_name in getattr(message_type, "names", ())}
+    return isinstance(message_type, MapType) or field_names >= set(MESSAGE_FIELDS)
 
 
 def input_cells(source: Input, names: Sequence[str], columns: Columns) -> list[Column]:
-    """Bytes, but for paths. So text that is not valid UTF-8 fails its own row, and not Arrow's whole batch."""
+    """Returns the named columns in the form that a task reads. `columns` says what the task takes.
+
+    Every cell is binary, except for a file's path. So text that is not valid UTF-8 fails its own row, and not Arrow's
+    whole batch.
+    """
     if columns.by_name:
         return [find_column(source, name).cast("string").cast("binary") for name in columns.ordered(names)]
     if columns.takes_messages and holds_messages(source, names[0]):
-        turns = sql.transform(
-            find_column(source, names[0]), lambda turn: sql.struct(*(turn[n].alias(n) for n in MESSAGE_FIELDS))
-        )
-        return [sql.concat(sql.lit(MESSAGES), sql.to_json(turns).cast("binary"))]
+        return [_conversation_cell(find_column(source, names[0]))]
     if columns.medium != "text":
-        first = _file(source, names[0], columns.medium)
+        first_cell = _media_cell(source, names[0], columns.medium)
     elif columns.takes_words and holds_words(source, names[0]):
-        first = sql.array_join(find_column(source, names[0]), " ", "").cast("binary")
+        first_cell = sql.array_join(find_column(source, names[0]), " ", "").cast("binary")
     else:
-        first = text_column(source, names[0]).cast("binary")
-    return [first, *(text_column(source, name).cast("binary") for name in names[1:])]
+        first_cell = text_column(source, names[0]).cast("binary")
+    other_cells = [text_column(source, name).cast("binary") for name in names[1:]]
+    return [first_cell, *other_cells]
 
 
-def _file(source: Input, name: str, medium: str) -> Column:
+def _conversation_cell(conversation: Column) -> Column:
+    """Returns the messages as JSON, after the prefix that tells a conversation from plain text."""
+
+    def as_struct(message: Column) -> Column:
+        return sql.struct(*(message[field].alias(field) for field in MESSAGE_FIELDS))
+
+    messages = sql.transform(conversation, as_struct)
+    return sql.concat(sql.lit(MESSAGES), sql.to_json(messages).cast("binary"))
+
+
+def _media_cell(source: Input, name: str, medium: str) -> Column:
+    """Returns an image or audio column as bytes or paths. It may also hold Spark's images, or structs with bytes."""
     column = find_column(source, name)
-    kind = type_of(source, column)
-    if isinstance(kind, kinds.BinaryType | kinds.StringType):
+    data_type = type_of(source, column)
+    if isinstance(data_type, BinaryType | StringType):
         return column
-    fields = set(kind.names) if isinstance(kind, kinds.StructType) else set()
+    fields = set(data_type.names) if isinstance(data_type, StructType) else set()
     if fields >= {*images.SPARK_SIZES, "data"}:
-        header = sql.concat(sql.concat_ws(" ", *(column[size] for size in images.SPARK_SIZES)), sql.lit(";"))
+        sizes = sql.concat_ws(" ", *(column[size] for size in images.SPARK_SIZES))
+        header = sql.concat(sizes, sql.lit(";"))
         return sql.concat(sql.lit(images.SPARK_IMAGE), header.cast("binary"), column["data"])
-    for field in fields & set(files.CONTENT_FIELDS):
+    if content_fields := fields & set(files.CONTENT_FIELDS):
+        content = column[next(iter(content_fields))]
         has_path = column["path"].isNotNull() if "path" in fields else sql.lit(False)
-        return sql.coalesce(column[field], sql.when(has_path, sql.lit(files.ONLY_A_PATH)))
+        return sql.coalesce(content, sql.when(has_path, sql.lit(files.ONLY_A_PATH)))
     raise UsageError(
-        f'Column "{name}" of {source.name} is {kind.simpleString()}. {files.describe_accepted_files(medium)}'
+        f'Column "{name}" of {source.name} is {data_type.simpleString()}. {files.describe_accepted_files(medium)}'
     )
 
 
 def file_stamp_column(path: Column) -> Column:
-    """The file's size and time."""
+    """Returns the size and modification time of the file at each path, as one string."""
     return sql.udf(lambda cell: None if cell is None else files.file_stamp(cell), "string")(path)

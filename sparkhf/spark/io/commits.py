@@ -1,4 +1,4 @@
-"""The commits in a Delta table's history, and what each kind of operation does to the table's rows."""
+"""Reads the commits in a Delta table's history, and tells what each operation does to the table's rows."""
 
 import json
 import re
@@ -8,59 +8,73 @@ from typing import Any
 
 from pyspark.sql import DataFrame
 
+# Each of these patterns is matched against the start of a commit's operation.
 # These operations leave the rows as they are.
-UPKEEP = "OPTIMIZE|VACUUM|(UN)?SET TBLPROPERTIES|CLUSTER BY|UPGRADE PROTOCOL|REORG|COMPUTE STATS"
+MAINTENANCE_OPERATIONS = "OPTIMIZE|VACUUM|(UN)?SET TBLPROPERTIES|CLUSTER BY|UPGRADE PROTOCOL|REORG|COMPUTE STATS"
 # These put values into the table.
-WRITES = "WRITE|MERGE|UPDATE|STREAMING UPDATE|COPY INTO"
+WRITE_OPERATIONS = "WRITE|MERGE|UPDATE|STREAMING UPDATE|COPY INTO"
 # The change data feed shows all that these do. It has no row for a column that is dropped, renamed or given another
 # type, nor for a RESTORE that undoes such a change.
-SHOWN_IN_FEED = f"{UPKEEP}|{WRITES}|DELETE|TRUNCATE|ADD COLUMNS|(ADD|DROP) CONSTRAINT"
-REPLACEMENTS = "(CREATE OR )?REPLACE TABLE|CLONE|TRUNCATE"
+OPERATIONS_IN_FEED = f"{MAINTENANCE_OPERATIONS}|{WRITE_OPERATIONS}|DELETE|TRUNCATE|ADD COLUMNS|(ADD|DROP) CONSTRAINT"
+# These discard all the rows that the table had.
+REPLACE_OPERATIONS = "(CREATE OR )?REPLACE TABLE|CLONE|TRUNCATE"
 
 
 @dataclass(frozen=True)
 class Commit:
-    """A row of a table's history.
+    """A row of a Delta table's history.
 
     It takes the version and the timestamp to identify a commit: a table that is put back from a backup uses its
     later version numbers a second time.
+
+    Attributes:
+        version: The version of the table that the commit made.
+        timestamp: The time of the commit, in milliseconds since the epoch.
+        operation: Delta's name for what was done, such as "MERGE".
+        parameters: The history's operationParameters.
+        metadata: The history's userMetadata.
+        metrics: The history's operationMetrics.
+        restored_timestamp: The time that the table went back to, in milliseconds, if this is a RESTORE to a time.
     """
 
     version: int
-    timestamp: int  # in milliseconds
+    timestamp: int
     operation: str
     parameters: dict[str, str]
     metadata: str | None
     metrics: dict[str, str] | None
-    restored_timestamp: int | None  # of a RESTORE to a time
+    restored_timestamp: int | None
 
     @property
     def changes_rows(self) -> bool:
-        return not re.match(f"{UPKEEP}|CHANGE COLUMN", self.operation)
+        return not re.match(f"{MAINTENANCE_OPERATIONS}|CHANGE COLUMN", self.operation)
 
     @property
     def writes_values(self) -> bool:
-        return bool(re.match(WRITES, self.operation))
+        """Whether the operation can insert or update rows, as a DELETE or a change of schema cannot."""
+        return bool(re.match(WRITE_OPERATIONS, self.operation))
 
     @property
     def is_shown_in_feed(self) -> bool:
-        return bool(re.match(SHOWN_IN_FEED, self.operation))
+        """Whether the change data feed shows all that the commit did to the rows."""
+        return bool(re.match(OPERATIONS_IN_FEED, self.operation))
 
     @property
     def discards_old_rows(self) -> bool:
         """Whether the commit overwrote, replaced or emptied the table."""
         overwrites = self.parameters.get("mode") == "Overwrite" or self.parameters.get("outputMode") == "Complete"
         deletes_all = self.operation == "DELETE" and self.parameters.get("predicate") in ("[]", '["true"]')
-        return overwrites or deletes_all or bool(re.match(REPLACEMENTS, self.operation))
+        return overwrites or deletes_all or bool(re.match(REPLACE_OPERATIONS, self.operation))
 
     @property
     def record(self) -> dict[str, Any] | None:
-        """What sparkhf wrote about the commit, if it made it."""
-        ours = self.changes_rows and self.metadata and self.metadata.startswith('{"sparkhf":')
-        return json.loads(self.metadata or "")["sparkhf"] if ours else None
+        """What sparkhf stored in the commit's userMetadata, or None if the commit is not one of sparkhf's writes."""
+        if self.changes_rows and self.metadata and self.metadata.startswith('{"sparkhf":'):
+            return json.loads(self.metadata)["sparkhf"]
+        return None
 
     def undoes(self, earlier: "Commit") -> bool:
-        """Whether this commit, a RESTORE, went back to before the `earlier` one."""
+        """Returns whether this commit, a RESTORE, went back to before the `earlier` commit."""
         if self.restored_timestamp is not None:
             return earlier.timestamp > self.restored_timestamp
         return earlier.version > int(self.parameters["version"])

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pyspark.sql import types as kinds
+from pyspark.sql.types import StructField
 
 
 def names_as_metadata(names: Sequence[str]) -> dict[str, Any]:
-    """In Spark ML's own form, which StringIndexer writes and IndexToString reads."""
+    """Returns column metadata with the class names, in the form that StringIndexer writes and IndexToString reads."""
     return {"ml_attr": {"type": "nominal", "vals": list(names)}}
 
 
-def names_in_metadata(column: kinds.StructField) -> list[str]:
+def names_in_metadata(column: StructField) -> list[str]:
+    """Returns the class names in the column's metadata, or an empty list if it has none."""
     return list((column.metadata or {}).get("ml_attr", {}).get("vals", []))

@@ -1,4 +1,7 @@
-"""Checks and writes a job's output table."""
+"""Checks and writes a job's output table.
+
+Each write carries a *record*: a JSON object in the commit's userMetadata that says which job wrote it, and from what.
+"""
 
 import json
 import re
@@ -20,71 +23,82 @@ from sparkhf.spark.io.commits import Commit
 from sparkhf.spark.io.ownership import Ownership
 from sparkhf.spark.io.tables import Input, Table
 
-# Of the output and staging tables: their columns, and the record in their commits' userMetadata.
+# This numbers the format of the output and staging tables: their columns, and the record in their commits.
 FORMAT_VERSION = 1
 COLUMN_MAPPING = "delta.columnMapping.mode"
 CHANGE_FEED = "delta.enableChangeDataFeed"
-# Types that Delta stores only with a table feature.
-TYPE_FEATURES = {"timestamp_ntz": "timestampNtz", "variant": "variantType"}
+# Delta stores each of these types only with a table feature.
+FEATURE_BY_TYPE = {"timestamp_ntz": "timestampNtz", "variant": "variantType"}
 # This file stands in a table's folder while it is deleted, so that what a killed run leaves is not taken for a table.
-DELETING = "_sparkhf_deleting"
+DELETION_MARKER = "_sparkhf_deleting"
 RETENTION_CHECK = "spark.databricks.delta.retentionDurationCheck.enabled"
-# VACUUM would list the one folder in 10,000 tasks.
+# Unless this setting is lowered, VACUUM lists a single folder in 10,000 tasks.
 LISTING_TASKS = "spark.sql.sources.parallelPartitionDiscovery.parallelism"
 
 
 class Output(Table):
+    """A Delta table that a job writes, with the checks that keep the job from destroying anyone else's data."""
+
     def check(self, source: Input, overwrite: bool, job: str = "infer") -> None:
-        """Refuses an output whose writing would destroy something."""
+        """Raises UsageError if the job of that name cannot write this table, or would destroy something if it did."""
         self.check_is_not_input(source)
         if not self.exists:
-            schema = "" if self.path else self.name.rpartition(".")[0]
-            if schema and not self.spark.catalog.databaseExists(schema):
-                raise UsageError(f'The catalog has no schema "{schema}" to hold the output. Create it first.')
+            self._check_schema_exists()
         elif not (self.delta or self.is_unfinished()):
             raise UsageError(f"The output {self.name} exists and is not a Delta table. Choose another, or remove it.")
         elif self.delta and not self.is_ours(job) and not overwrite:
-            what = f"is a table that sparkhf did not write with {job}"
-            if commit := self.ownership.overwritten_by:
-                what = f"holds rows that sparkhf did not write, since a {commit.operation} in version {commit.version}"
             raise UsageError(
-                f"The output {self.name} {what}. Choose another output, or replace its rows with --overwrite (in "
-                "Python, overwrite=True)."
+                f"The output {self.name} {self._why_not_ours(job)}. Choose another output, or replace its rows with "
+                "--overwrite (in Python, overwrite=True)."
             )
 
+    def _check_schema_exists(self) -> None:
+        schema = "" if self.path else self.name.rpartition(".")[0]
+        if schema and not self.spark.catalog.databaseExists(schema):
+            raise UsageError(f'The catalog has no schema "{schema}" to hold the output. Create it first.')
+
+    def _why_not_ours(self, job: str) -> str:
+        if commit := self.ownership.overwritten_by:
+            return f"holds rows that sparkhf did not write, since a {commit.operation} in version {commit.version}"
+        return f"is a table that sparkhf did not write with {job}"
+
     def check_is_not_input(self, source: Input) -> None:
-        if (mine := self.location) and any(_nested(mine, theirs) for theirs in source.folders()):
+        """Raises UsageError if this table and the input are in the same folder, or either lies inside the other."""
+        location = self.location
+        if location and any(_paths_overlap(location, folder) for folder in source.folders()):
             raise UsageError(f"The output {self.name} is the input, or one lies in the other. Choose another output.")
 
     def check_added_columns(self, added: list[str], overwrite: bool) -> list[str]:
         """Refuses to drop the columns that a user has added, unless `overwrite` is set. Then it returns a warning."""
-        if added and not overwrite:
+        if not added:
+            return []
+        if not overwrite:
             raise UsageError(
-                f"Someone has added the column(s) {quote_names(added)} to {self.name}, and this run would drop their values. "
-                "Move them to a table of your own, or drop them with --overwrite (in Python, overwrite=True)."
+                f"Someone has added the column(s) {quote_names(added)} to {self.name}, and this run would drop their "
+                "values. Move them to a table of your own, or drop them with --overwrite (in Python, overwrite=True)."
             )
-        return (
-            [f'"overwrite" drops the values of {quote_names(added)}, which someone added to {self.name}.']
-            if added
-            else []
-        )
+        return [f'"overwrite" drops the values of {quote_names(added)}, which someone added to {self.name}.']
 
     def is_unfinished(self) -> bool:
-        """Whether the folder is what a first run leaves when it fails: data files, and a log with no commit."""
+        """Returns whether a folder that is no Delta table is what a failed first run leaves: a log with no commit."""
         return bool(self.path) and self.has_file(f"{self.path}/_delta_log")
 
     @cached_property
     def ownership(self) -> Ownership:
+        """What sparkhf and others had written to the table when this was first asked for."""
         return Ownership(self)
 
     def is_ours(self, job: str = "infer") -> bool:
-        """Whether that job wrote the table, and nobody has replaced its rows with their own since."""
+        """Returns whether the job of that name wrote the table, and nobody has replaced its rows with theirs since."""
         record = self.ownership.record
-        if record and record["format"] > FORMAT_VERSION:
+        if not record:
+            return False
+        if record["format"] > FORMAT_VERSION:
             raise UsageError(f"{self.name} has format {record['format']}, from a newer sparkhf. Upgrade this one.")
-        return bool(record) and record.get("job", "infer") == job and not self.ownership.overwritten_by
+        return record.get("job", "infer") == job and not self.ownership.overwritten_by
 
     def last_write(self) -> Commit | None:
+        """Returns the newest commit that changed the rows, whoever made it."""
         return next((commit for commit in self.commits() if commit.changes_rows), None)
 
     def replace(
@@ -94,35 +108,47 @@ class Output(Table):
         properties: Mapping[str, str] | None = None,
         transaction: Mapping[str, str] | None = None,
     ) -> None:
-        """Replaces the table's rows and columns in one commit, which carries `record`."""
+        """Replaces the table's rows and columns in one commit, which carries `record`.
+
+        The table keeps its partitioning and clustering, as far as `rows` has their columns. `properties` are table
+        properties to set, and `transaction` holds Delta's options for an idempotent write.
+        """
         needed = {**needed_properties(rows.schema), **(properties or {})}
         present = self.detail.properties if self.delta else {}
-        # Delta refuses to write mapped columns anew in a commit that has a change feed.
-        mapped = {**present, **needed}.get(COLUMN_MAPPING, "none") != "none"
-        pauses_feed = mapped and {**present, **needed}.get(CHANGE_FEED, "").lower() == "true"
+        pauses_feed = _must_pause_feed({**present, **needed})
         if pauses_feed:
             needed.pop(CHANGE_FEED, None)
             if CHANGE_FEED in present:
                 self.run_sql("ALTER TABLE", f"UNSET TBLPROPERTIES ('{CHANGE_FEED}')")
+
         writer = rows.write.mode("overwrite").options(overwriteSchema=True, **needed, **(transaction or {}))
-        clustered = self.detail.asDict().get("clusteringColumns") or [] if self.delta else []
+        clustering_columns: list[str] = []
         if self.delta:
+            clustering_columns = self.detail.asDict().get("clusteringColumns") or []
             self.upgrade(needed)
-            if kept := [name for name in self.detail.partitionColumns if name in rows.columns]:
-                writer = writer.partitionBy(kept)
+            if partition_columns := [name for name in self.detail.partitionColumns if name in rows.columns]:
+                writer = writer.partitionBy(partition_columns)
         self._write(writer, record)
-        # Delta forgets the clustering when it takes a new schema.
-        paths = ([name] if name in rows.columns else name.split(".") for name in clustered)
-        if left := [".".join(map(in_backticks, path)) for path in paths if path[0] in rows.columns]:
-            self.run_sql("ALTER TABLE", f"CLUSTER BY ({', '.join(left)})")
+
+        self._restore_clustering(clustering_columns, rows)
         if pauses_feed:
             self.run_sql("ALTER TABLE", f"SET TBLPROPERTIES ('{CHANGE_FEED}' = 'true')")
 
+    def _restore_clustering(self, clustering_columns: list[str], rows: DataFrame) -> None:
+        """Clusters by those of the columns that `rows` has. Delta forgets the clustering when it takes a new schema."""
+        identifiers = []
+        for name in clustering_columns:
+            field_path = [name] if name in rows.columns else name.split(".")
+            if field_path[0] in rows.columns:
+                identifiers.append(".".join(map(in_backticks, field_path)))
+        if identifiers:
+            self.run_sql("ALTER TABLE", f"CLUSTER BY ({', '.join(identifiers)})")
+
     def append(self, rows: DataFrame, record: dict[str, Any]) -> None:
+        """Adds rows, and any new columns, in one commit that carries `record`. Creates the table if there is none."""
         # An append that creates a catalog table would drop the record.
-        self._write(
-            rows.write.mode("append" if self.path or self.exists else "overwrite").option("mergeSchema", True), record
-        )
+        mode = "append" if self.path or self.exists else "overwrite"
+        self._write(rows.write.mode(mode).option("mergeSchema", True), record)
 
     def _write(self, writer: DataFrameWriter, record: dict[str, Any]) -> None:
         writer = writer.format("delta").option("userMetadata", as_metadata(record))
@@ -134,6 +160,7 @@ class Output(Table):
 
     @contextmanager
     def writing(self) -> Iterator[None]:
+        """Guards a write: it waits for other writes on Spark Connect, and turns Delta's refusals into UsageError."""
         try:
             with one_write_at_a_time(self.spark):
                 yield
@@ -145,14 +172,15 @@ class Output(Table):
             raise
 
     def is_half_removed(self) -> bool:
-        """Whether a run was killed while it removed this table."""
-        return bool(self.path) and self.has_file(f"{self.path}/{DELETING}")
+        """Returns whether a run was killed while it removed this table."""
+        return bool(self.path) and self.has_file(f"{self.path}/{DELETION_MARKER}")
 
     def remove(self) -> None:
+        """Deletes the table and its files, if it exists."""
         if not self.path:
             self.run_sql("DROP TABLE IF EXISTS", "PURGE")
         elif self.exists and isinstance(self.file_system, HadoopFileSystem):
-            self.file_system.delete(self.path, marker=DELETING)
+            self.file_system.delete(self.path, marker=DELETION_MARKER)
         elif self.delta:
             # Spark Connect cannot delete a folder. The table stays, with no rows and no data files.
             self.run_sql("DELETE FROM")
@@ -160,60 +188,84 @@ class Output(Table):
                 self.run_sql("VACUUM", "RETAIN 0 HOURS")
 
     def run_sql(self, before: str, after: str = "") -> DataFrame:
-        with nullcontext() if before.startswith("DESCRIBE") else one_write_at_a_time(self.spark):
+        """Runs a statement on the table. On Spark Connect, a statement that may write waits for other writes."""
+        only_reads = before.startswith("DESCRIBE")
+        with nullcontext() if only_reads else one_write_at_a_time(self.spark):
             return super().run_sql(before, after)
 
     def upgrade(self, needed: Mapping[str, str]) -> None:
-        """A write sets properties and turns features on only for a new table."""
+        """Sets the `needed` properties of an existing table, except the features and column mapping that it has.
+
+        A write's options set properties and turn features on only for a new table.
+        """
         present = {f"delta.feature.{feature}" for feature in self.detail.tableFeatures}
-        if self.detail.properties.get(COLUMN_MAPPING, "none") != "none":
+        if _has_column_mapping(self.detail.properties):
             present.add(COLUMN_MAPPING)
-        if lacking := ", ".join(f"'{name}' = '{value}'" for name, value in needed.items() if name not in present):
-            self.run_sql("ALTER TABLE", f"SET TBLPROPERTIES ({lacking})")
+        assignments = [f"'{name}' = '{value}'" for name, value in needed.items() if name not in present]
+        if assignments:
+            self.run_sql("ALTER TABLE", f"SET TBLPROPERTIES ({', '.join(assignments)})")
 
 
 def as_metadata(record: Mapping[str, Any]) -> str:
+    """Returns the userMetadata of a commit that carries this record."""
     return json.dumps({"sparkhf": {"format": FORMAT_VERSION, **record}})
 
 
-def _nested(one: str, other: str) -> bool:
+def _has_column_mapping(properties: Mapping[str, str]) -> bool:
+    return properties.get(COLUMN_MAPPING, "none") != "none"
+
+
+def _must_pause_feed(properties: Mapping[str, str]) -> bool:
+    """Returns whether the change data feed must be off while a table with these properties is replaced."""
+    # Delta refuses to write mapped columns anew in a commit that has a change feed.
+    return _has_column_mapping(properties) and properties.get(CHANGE_FEED, "").lower() == "true"
+
+
+def _paths_overlap(first: str, second: str) -> bool:
+    """Returns whether the paths are the same, or either lies inside the other."""
     # A path with no scheme comes from Spark Connect, and may be in any file system.
-    if one.startswith("/") or other.startswith("/"):
-        one, other = (re.sub(SCHEME_AND_HOST, "", path) for path in (one, other))
-    return f"{one}/".startswith(f"{other}/") or other.startswith(f"{one}/")
+    if first.startswith("/") or second.startswith("/"):
+        first = re.sub(SCHEME_AND_HOST, "", first)
+        second = re.sub(SCHEME_AND_HOST, "", second)
+    return f"{first}/".startswith(f"{second}/") or second.startswith(f"{first}/")
 
 
-def _parts(kind: DataType, name: str = "") -> Iterator[tuple[str, DataType]]:
-    """Every column and nested field, by its own name."""
-    yield name, kind
-    if isinstance(kind, StructType):
-        for field in kind:
-            yield from _parts(field.dataType, field.name)
-    elif isinstance(kind, MapType):
-        yield from (*_parts(kind.keyType, name), *_parts(kind.valueType, name))
-    elif isinstance(kind, ArrayType):
-        yield from _parts(kind.elementType, name)
+def _walk_types(data_type: DataType, name: str = "") -> Iterator[tuple[str, DataType]]:
+    """Yields this type and every type nested in it, each with the name of the innermost field that holds it."""
+    yield name, data_type
+    if isinstance(data_type, StructType):
+        for field in data_type:
+            yield from _walk_types(field.dataType, field.name)
+    elif isinstance(data_type, MapType):
+        yield from _walk_types(data_type.keyType, name)
+        yield from _walk_types(data_type.valueType, name)
+    elif isinstance(data_type, ArrayType):
+        yield from _walk_types(data_type.elementType, name)
 
 
 def check_storable(schema: StructType, table: str) -> None:
-    """Delta would refuse these too, but only when the rows have been scored."""
-    for name, kind in _parts(schema):
-        names = [field.name.lower() for field in kind] if isinstance(kind, StructType) else []
-        if twice := [each for each in names if names.count(each) > 1]:
-            raise UsageError(f'Delta cannot write these rows to {table}: the column "{twice[0]}" stands twice.')
-        if re.match(r"interval|void|time(\(|$)", kind.simpleString()):
+    """Raises UsageError for columns that Delta cannot store. Delta would say so only after the rows are scored."""
+    for name, data_type in _walk_types(schema):
+        field_names = [field.name.lower() for field in data_type] if isinstance(data_type, StructType) else []
+        if repeated := [field_name for field_name in field_names if field_names.count(field_name) > 1]:
+            raise UsageError(f'Delta cannot write these rows to {table}: the column "{repeated[0]}" stands twice.')
+        if re.match(r"interval|void|time(\(|$)", data_type.simpleString()):
             raise UsageError(
-                f'Delta cannot write these rows to {table}: "{name}" is of the type {kind.simpleString()}. Cast it, or '
-                'leave it out with "select".'
+                f'Delta cannot write these rows to {table}: "{name}" is of the type {data_type.simpleString()}. '
+                'Cast it, or leave it out with "select".'
             )
 
 
 def needed_properties(schema: StructType) -> dict[str, str]:
-    """What a table must have to hold these columns. Nothing more is turned on, since older readers may lack it."""
-    needed = {}
-    for name, kind in _parts(schema):
+    """Returns the table properties that Delta needs to store these columns.
+
+    Nothing more is turned on, since older readers may not support it.
+    """
+    properties = {}
+    for name, data_type in _walk_types(schema):
+        # Delta allows these characters in a name only with column mapping.
         if re.search(r"[ ,;{}()\n\t=]", name):
-            needed[COLUMN_MAPPING] = "name"
-        if kind.typeName() in TYPE_FEATURES:
-            needed[f"delta.feature.{TYPE_FEATURES[kind.typeName()]}"] = "supported"
-    return needed
+            properties[COLUMN_MAPPING] = "name"
+        if feature := FEATURE_BY_TYPE.get(data_type.typeName()):
+            properties[f"delta.feature.{feature}"] = "supported"
+    return properties

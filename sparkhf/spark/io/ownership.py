@@ -14,25 +14,35 @@ from sparkhf.spark.io.columns import digest_of, exact_column
 from sparkhf.spark.io.commits import Commit, lineage
 from sparkhf.spark.io.tables import Table
 
+# The names that lead to a column or nested field, the column's name first.
+FieldPath = tuple[str, ...]
+
 
 class Ownership:
-    """sparkhf's last commit to a table, and the later writes of others. Commits that a RESTORE undid do not count."""
+    """Who has written a table, according to its history. Commits that a RESTORE undid do not count.
+
+    Attributes:
+        sparkhf_commit: sparkhf's last write to the table, or None if the history has none.
+        later_writes: The commits by which others have changed the rows since then, the newest first.
+    """
 
     def __init__(self, table: Table) -> None:
         self.table = table
-        self.own_commit: Commit | None = None
+        self.sparkhf_commit: Commit | None = None
         self.later_writes: list[Commit] = []
         for commit in lineage(table.commits()):
             if commit.record:
-                self.own_commit = commit
+                self.sparkhf_commit = commit
                 break
             if commit.changes_rows:
                 self.later_writes.append(commit)
 
     @property
     def record(self) -> dict[str, Any]:
-        """The record in sparkhf's last commit, which is empty if there is no such commit."""
-        return (self.own_commit.record if self.own_commit else None) or {}
+        """What sparkhf stored in the userMetadata of its last write. It is empty if there is no such commit."""
+        if self.sparkhf_commit is None:
+            return {}
+        return self.sparkhf_commit.record or {}
 
     @cached_property
     def overwritten_by(self) -> Commit | None:
@@ -40,28 +50,33 @@ class Ownership:
 
         A table that was only emptied, or overwritten with its own rows to compact it or to add a column, has none.
         """
-        discarding = next((commit for commit in self.later_writes if commit.discards_old_rows), None)
-        return discarding if self.own_commit and discarding and self._holds_other_rows() else None
+        overwrite = next((commit for commit in self.later_writes if commit.discards_old_rows), None)
+        if self.sparkhf_commit and overwrite and self._holds_other_rows():
+            return overwrite
+        return None
 
     def _holds_other_rows(self) -> bool:
-        present = self.table.read().rows
-        if present.isEmpty():
+        """Returns whether the table has a row that sparkhf did not write, or may have one."""
+        current_rows = self.table.read().rows
+        if current_rows.isEmpty():
             return False
-        own = self._own_rows
-        if own is None or not set(own.columns) <= set(present.columns):
+        sparkhf_rows = self._sparkhf_rows
+        if sparkhf_rows is None or not set(sparkhf_rows.columns) <= set(current_rows.columns):
             return True
         try:
-            return not _digests(present, own.columns).join(_digests(own, own.columns), "digest", "anti").isEmpty()
+            current_digests = _row_digests(current_rows, sparkhf_rows.columns)
+            sparkhf_digests = _row_digests(sparkhf_rows, sparkhf_rows.columns)
+            return not current_digests.join(sparkhf_digests, "digest", "anti").isEmpty()
         except (PySparkException, Py4JJavaError):  # VACUUM has removed the files to compare with.
             return True
 
     @cached_property
-    def _own_rows(self) -> DataFrame | None:
+    def _sparkhf_rows(self) -> DataFrame | None:
         """The table as sparkhf left it, or None if Delta can no longer open that version."""
-        assert self.own_commit
+        assert self.sparkhf_commit
         try:
-            rows = self.table.load(versionAsOf=self.own_commit.version)
-            rows.schema  # noqa: B018 - Spark Connect looks only when asked
+            rows = self.table.load(versionAsOf=self.sparkhf_commit.version)
+            rows.schema  # noqa: B018 - Spark Connect opens the table only when it is asked for something.
         except (PySparkException, Py4JJavaError):
             return None
         return rows
@@ -72,25 +87,34 @@ class Ownership:
         The job writes the columns `written`. If Delta no longer has the schema that sparkhf left, all columns but those
         and the `expected` ones count as added.
         """
-        if not (self.own_commit and self.later_writes):
+        if not (self.sparkhf_commit and self.later_writes):
             return []
-        present = self.table.read().rows
-        paths = list(_paths(present.schema))
-        if self._own_rows is None:
-            own = {path for path in paths if path[0] in (*written, *expected)}
+        current_rows = self.table.read().rows
+        added_paths = self._added_paths(current_rows.schema, assumed_columns={*written, *expected})
+
+        def is_empty_and_refilled(path: FieldPath) -> bool:
+            is_written_column = len(path) == 1 and path[0] in written
+            return is_written_column and current_rows.where(exact_column(path[0]).isNotNull()).isEmpty()
+
+        return [".".join(path) for path in added_paths if not is_empty_and_refilled(path)]
+
+    def _added_paths(self, schema: StructType, assumed_columns: Collection[str]) -> list[FieldPath]:
+        """Returns the outermost fields of `schema` that sparkhf did not write.
+
+        If sparkhf's version cannot be opened, sparkhf is taken to have written the `assumed_columns`.
+        """
+        paths = list(_field_paths(schema))
+        if self._sparkhf_rows is None:
+            sparkhf_paths = {path for path in paths if path[0] in assumed_columns}
         else:
-            own = set(_paths(self._own_rows.schema))
-        added = [path for path in paths if path not in own and (len(path) == 1 or path[:-1] in own)]
-
-        def is_empty_and_refilled(path: tuple[str, ...]) -> bool:
-            return len(path) == 1 and path[0] in written and present.where(exact_column(path[0]).isNotNull()).isEmpty()
-
-        return [".".join(path) for path in added if not is_empty_and_refilled(path)]
+            sparkhf_paths = set(_field_paths(self._sparkhf_rows.schema))
+        added_paths = [path for path in paths if path not in sparkhf_paths]
+        return [path for path in added_paths if len(path) == 1 or path[:-1] in sparkhf_paths]
 
     def edit_warnings(self) -> list[str]:
         """Returns the warning, if any, for a job that has written over others' edits to the rows."""
         edit = next((commit for commit in self.later_writes if commit.writes_values), None)
-        if not (self.own_commit and edit):
+        if not (self.sparkhf_commit and edit):
             return []
         return [
             f"Someone's {edit.operation} changed {self.table.name} in version {edit.version}, and this run has made "
@@ -98,18 +122,19 @@ class Ownership:
         ]
 
 
-def _digests(rows: DataFrame, columns: list[str]) -> DataFrame:
+def _row_digests(rows: DataFrame, columns: list[str]) -> DataFrame:
     return rows.select(digest_of(sql.struct(*map(exact_column, columns))).alias("digest"))
 
 
-def _paths(kind: DataType, above: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+def _field_paths(data_type: DataType, parent: FieldPath = ()) -> Iterator[FieldPath]:
     """Yields the path of every column and nested field."""
-    if isinstance(kind, StructType):
-        for field in kind:
-            yield (*above, field.name)
-            yield from _paths(field.dataType, (*above, field.name))
-    elif isinstance(kind, ArrayType):
-        yield from _paths(kind.elementType, above)
-    elif isinstance(kind, MapType):
-        yield from _paths(kind.keyType, above)
-        yield from _paths(kind.valueType, above)
+    if isinstance(data_type, StructType):
+        for field in data_type:
+            path = (*parent, field.name)
+            yield path
+            yield from _field_paths(field.dataType, path)
+    elif isinstance(data_type, ArrayType):
+        yield from _field_paths(data_type.elementType, parent)
+    elif isinstance(data_type, MapType):
+        yield from _field_paths(data_type.keyType, parent)
+        yield from _field_paths(data_type.valueType, parent)

@@ -1,4 +1,4 @@
-"""Tables by catalog name or by path."""
+"""Opens tables by catalog name or by path, and reads their rows and their Delta history."""
 
 from __future__ import annotations
 
@@ -22,43 +22,43 @@ from sparkhf.spark.cluster.file_systems import file_system
 from sparkhf.spark.cluster.overrides import override_conf
 from sparkhf.spark.cluster.session import require_delta, session_with
 from sparkhf.spark.io.commits import Commit, read_commits
+from sparkhf.spark.io.table_names import is_path, join_name, split_name
 
 IN_MEMORY_CATALOG_WARNING = (
     "This session's catalog lives in memory, and forgets its tables when the process ends. Start the session with "
     "spark.sql.catalogImplementation set to hive, or use paths."
 )
 
-# A history is read in steps: this many commits, and then this many times as many.
+# A history is read in steps. The first reads this many commits, and each later one this many times as many.
 RECENT_COMMITS = 10
-HISTORY_GROWTH = 10
-# Spark replaces ${...} anywhere in a statement, even inside a quoted path.
-SUBSTITUTION = "spark.sql.variable.substitute"
+HISTORY_GROWTH_FACTOR = 10
+# With this setting on, Spark replaces ${...} anywhere in a statement, even inside a quoted path.
+VARIABLE_SUBSTITUTION = "spark.sql.variable.substitute"
 
 
 def has_in_memory_catalog(spark: SparkSession) -> bool:
     return spark.conf.get("spark.sql.catalogImplementation") == "in-memory"
 
 
-def _parts(name: str) -> list[str]:
-    return [plain or quoted.replace("``", "`") for quoted, plain in re.findall(r"`((?:[^`]|``)*)`|([^.`\s]+)", name)]
-
-
-def _joined(parts: list[str]) -> str:
-    return ".".join(p if re.fullmatch(r"[A-Za-z]\w*", p, re.ASCII) else f"`{p.replace('`', '``')}`" for p in parts)
-
-
-def is_path(reference: str) -> bool:
-    return "/" in reference or reference.startswith((".", "~"))
-
-
 @dataclass(frozen=True)
 class Input:
+    """The rows that a job reads, and where they come from.
+
+    Attributes:
+        rows: The rows. Those of a Delta table stay at `version`, whatever is committed later.
+        name: What messages call the input.
+        location: The path of the table or files, if it is known.
+        version: The version that is read, if the input is a Delta table.
+        reference: The path or catalog name that opens the table again, from any working directory.
+        table: The table, if the input is a Delta table.
+    """
+
     rows: DataFrame
     name: str
     location: str | None = None
     version: int | None = None
-    reference: str | None = None  # opens the table again, from any working directory
-    table: Table | None = None  # if it is a Delta table
+    reference: str | None = None
+    table: Table | None = None
 
     @property
     def commit(self) -> Commit | None:
@@ -66,25 +66,25 @@ class Input:
         return self.table.commit(self.version) if self.table and self.version is not None else None
 
     def feed_has_all_changes(self, since: int) -> bool:
-        """Whether the commits after that version, up to the one that is read, are of kinds that the feed shows."""
+        """Returns whether the change data feed shows every commit after version `since`, up to `version`."""
         assert self.table and self.version is not None
         commits = takewhile(lambda commit: commit.version > since, self.table.commits())
         return all(commit.is_shown_in_feed for commit in commits if commit.version <= self.version)
 
     def feed(self, since: int) -> DataFrame:
-        """The change data feed after that version, up to the one that is read."""
+        """Returns the change data feed after version `since`, up to `version`."""
         assert self.table and self.version is not None
         if since == self.version:
             return self.rows.limit(0).withColumn("_change_type", sql.lit(""))
         return self.table.load(readChangeFeed=True, startingVersion=since + 1, endingVersion=self.version)
 
     def folders(self) -> list[str]:
-        """Where the rows come from."""
+        """Returns the paths that the rows are read from."""
         return [self.location] if self.location else file_system(self.rows.sparkSession).read_by(self.rows)
 
 
-class _DeltaBySql:
-    """DeltaTable needs a plugin in a Connect server, and these statements do not."""
+class _SqlDeltaTable:
+    """Stands in for DeltaTable on Spark Connect, where that class needs a server plugin and SQL statements do not."""
 
     def __init__(self, table: Table) -> None:
         self.table = table
@@ -92,16 +92,22 @@ class _DeltaBySql:
     def detail(self) -> DataFrame:
         return self.table.run_sql("DESCRIBE DETAIL")
 
-    def history(self, most: int) -> DataFrame:
-        return self.table.run_sql("DESCRIBE HISTORY", f"LIMIT {most}")
+    def history(self, limit: int) -> DataFrame:
+        return self.table.run_sql("DESCRIBE HISTORY", f"LIMIT {limit}")
 
 
 class Table:
-    """A table that may not exist yet."""
+    """A table, which need not exist yet. What it reads of its state is cached, so open it again after a write.
+
+    Attributes:
+        name: The catalog name or the path, as the user wrote it.
+        path: The absolute path, or None for a table in the catalog.
+        exists: Whether the catalog had the table, or the path held files, when this object was made.
+    """
 
     def __init__(self, spark: SparkSession, reference: str) -> None:
-        if as_in_sql := re.fullmatch(r"delta\.`(.*/.*)`", reference, re.IGNORECASE):
-            reference = as_in_sql[1].replace("``", "`")
+        if path_in_sql := re.fullmatch(r"delta\.`(.*/.*)`", reference, re.IGNORECASE):
+            reference = path_in_sql[1].replace("``", "`")
         self.spark = spark
         self.name = reference
         self.file_system = file_system(spark)
@@ -118,58 +124,64 @@ class Table:
             raise UsageError(f"{reference} cannot be reached: {cause}") from None
 
     def has_file(self, path: str) -> bool:
+        """Returns whether there is a file or folder at this full path."""
         return self.file_system.exists(path)
 
     def beside(self, suffix: str) -> str:
-        """The reference of a table in the same folder or schema, with `suffix` after this one's name."""
+        """Returns the path or name of a table in the same folder or schema, with `suffix` after this table's name."""
         if self.path:
             return self.path + suffix
-        *above, own = _parts(self.name)
-        return _joined([*above, own + suffix])
+        *schema_parts, base_name = split_name(self.name)
+        return join_name([*schema_parts, base_name + suffix])
 
     @property
-    def own_name(self) -> str:
+    def base_name(self) -> str:
         """The table's name without its folder or schema."""
-        return self.path.rpartition("/")[2] if self.path else _parts(self.name)[-1]
+        return self.path.rpartition("/")[2] if self.path else split_name(self.name)[-1]
 
-    def neighbours(self) -> list[str]:
+    def list_siblings(self) -> list[str]:
         """Returns the names in the folder or schema that holds this table, or would hold it."""
         if self.path:
             return self.file_system.folders_in(self.path.rpartition("/")[0])
-        schema = _joined(_parts(self.name)[:-1])
-        # Not `listTables`, which opens every table of the schema.
-        with override_conf(self.spark, SUBSTITUTION, "false"):
-            listed = self.spark.sql(f"SHOW TABLES IN {schema}" if schema else "SHOW TABLES")
-        return [entry.tableName for entry in listed.collect()]
+        schema = join_name(split_name(self.name)[:-1])
+        # `catalog.listTables` would open every table of the schema.
+        with override_conf(self.spark, VARIABLE_SUBSTITUTION, "false"):
+            listing = self.spark.sql(f"SHOW TABLES IN {schema}" if schema else "SHOW TABLES")
+        return [entry.tableName for entry in listing.collect()]
 
     @property
     def in_sql(self) -> str:
+        """The table's identifier in a SQL statement."""
         return f"delta.`{self.path.replace('`', '``')}`" if self.path else self.beside("")
 
     def run_sql(self, before: str, after: str = "") -> DataFrame:
+        """Runs the statement that has the table's identifier between `before` and `after`."""
         # Delta's parser takes no parameter markers for a table.
-        with override_conf(self.spark, SUBSTITUTION, "false"):
+        with override_conf(self.spark, VARIABLE_SUBSTITUTION, "false"):
             return self.spark.sql(f"{before} {self.in_sql} {after}")
 
     @cached_property
     def delta(self) -> Any:
+        """An object with DeltaTable's `detail` and `history`, or None if there is no Delta table here."""
         if not self.exists:
             return None
         try:
             if is_remote(self.spark):
-                table = _DeltaBySql(self)
+                table = _SqlDeltaTable(self)
                 return table if table.history(1).take(1) else None
             return self.as_delta_table()
         except AnalysisException:
             return None
 
     def as_delta_table(self) -> Any:
+        """Returns the table as a `delta.tables.DeltaTable`."""
         from delta.tables import DeltaTable
 
         return DeltaTable.forPath(self.spark, self.path) if self.path else DeltaTable.forName(self.spark, self.name)
 
     @cached_property
     def detail(self) -> Any:
+        """The row that DESCRIBE DETAIL gives for a Delta table."""
         return self.delta.detail().first()
 
     @cached_property
@@ -184,84 +196,105 @@ class Table:
         while yielded < len(known):
             yield known[yielded]
             yielded += 1
-            if yielded == len(known) >= RECENT_COMMITS and known[-1].version > 0:
-                longer = read_commits(self.delta.history(len(known) * HISTORY_GROWTH))
-                known += [commit for commit in longer if commit.version < known[-1].version]
+            may_have_older = len(known) >= RECENT_COMMITS and known[-1].version > 0
+            if yielded == len(known) and may_have_older:
+                longer_history = read_commits(self.delta.history(len(known) * HISTORY_GROWTH_FACTOR))
+                known += [commit for commit in longer_history if commit.version < known[-1].version]
 
     def commit(self, version: int) -> Commit | None:
         """Returns the commit of that version, if the history has it."""
-        reached = next((commit for commit in self.commits() if commit.version <= version), None)
-        return reached if reached and reached.version == version else None
+        for commit in self.commits():
+            if commit.version <= version:
+                return commit if commit.version == version else None
+        return None
 
     @property
     def version(self) -> int | None:
+        """The newest version when the history was first read, or None if there is no Delta table here."""
         return self._known_commits[0].version if self._known_commits else None
 
     def load(self, **options: Any) -> DataFrame:
+        """Returns the rows that Delta's reader gives with these options."""
         reader = self.spark.read.format("delta").options(**options)
         return reader.load(self.path) if self.path else reader.table(self.name)
 
     @property
     def location(self) -> str | None:
+        """The path of the table's files. A table in the catalog has one only if it is a Delta table."""
         # On Spark Connect, only the server knows the scheme of a plain path.
-        if not self.delta or (self.path and not self.path.startswith("/")):
+        path_has_scheme = self.path and not self.path.startswith("/")
+        if not self.delta or path_has_scheme:
             return self.path
         return self.file_system.qualify(self.detail.location)
 
     def read(self, version: int | None = None) -> Input:
-        """The table's rows, held at that version, or at its present one if it has versions."""
+        """Returns the table as a job's input. A Delta table is held at `version`, by default its present one."""
         if not self.exists:
             raise UsageError(self._why_absent())
         if self.delta:
-            version = self.version if version is None else version
-            try:
-                (rows := self.load(versionAsOf=version)).schema  # noqa: B018 - Spark Connect looks only when asked
-            except AnalysisException as error:
-                raise UsageError(f"Version {version} of {self.name} cannot be read: {first_line(error)}") from None
-            return Input(rows, self.name, self.location, version, self.path or self.name, self)
-        if self.path:
-            if self.has_file(f"{self.path}/train/_delta_log"):
-                raise UsageError(f"{self.name} holds a table for each split. Name one, as in {self.name}/train.")
-            raise UsageError(
-                f"{self.name} is not a Delta table: it has no _delta_log. Make one of it first, with the "
-                'prepare job or as in spark.read.parquet(FILES).write.format("delta").save(PATH).'
-            )
-        return Input(self.spark.table(self.name), self.name, reference=self.name)
+            return self._read_delta(self.version if version is None else version)
+        if not self.path:
+            return Input(self.spark.table(self.name), self.name, reference=self.name)
+        if self.has_file(f"{self.path}/train/_delta_log"):
+            raise UsageError(f"{self.name} holds a table for each split. Name one, as in {self.name}/train.")
+        raise UsageError(
+            f"{self.name} is not a Delta table: it has no _delta_log. Make one of it first, with the "
+            'prepare job or as in spark.read.parquet(FILES).write.format("delta").save(PATH).'
+        )
+
+    def _read_delta(self, version: int | None) -> Input:
+        try:
+            rows = self.load(versionAsOf=version)
+            rows.schema  # noqa: B018 - Spark Connect opens the table only when it is asked for something.
+        except AnalysisException as error:
+            raise UsageError(f"Version {version} of {self.name} cannot be read: {first_line(error)}") from None
+        reference = self.path or self.name
+        return Input(rows, self.name, location=self.location, version=version, reference=reference, table=self)
 
     def _why_absent(self) -> str:
+        """Returns the message for a table that does not exist, with the likeliest cause."""
         if self.path:
             return f"There is no table at {self.path}."
         if Path(self.name).is_file():
             return f"{self.name} is a file. Make a Delta table of it first, with the prepare job."
         if Path(self.name).exists():
             return f'The catalog has no table "{self.name}". For the path of that name, write "./{self.name}".'
-        *above, table = _parts(self.name)
-        schema = _joined(above)
-        why = f" {IN_MEMORY_CATALOG_WARNING}" if has_in_memory_catalog(self.spark) else ""
+        *schema_parts, base_name = split_name(self.name)
+        schema = join_name(schema_parts)
+        catalog_hint = f" {IN_MEMORY_CATALOG_WARNING}" if has_in_memory_catalog(self.spark) else ""
         if schema and not self.spark.catalog.databaseExists(schema):
-            return f'The catalog has no schema "{schema}", so no table "{self.name}".{why}'
-        known = self.neighbours()
-        near = did_you_mean(f"{table}_train" if f"{table}_train" in known else table, known)
-        return f'The catalog has no table "{self.name}".{near or why}'
+            return f'The catalog has no schema "{schema}", so no table "{self.name}".{catalog_hint}'
+        siblings = self.list_siblings()
+        # The prepare job writes NAME_train for the output NAME.
+        train_name = f"{base_name}_train"
+        suggestion = did_you_mean(train_name if train_name in siblings else base_name, siblings)
+        return f'The catalog has no table "{self.name}".{suggestion or catalog_hint}'
 
 
 def job_session(*tables: Any) -> SparkSession:
-    """The session, with Delta, for a job on these names, paths and DataFrames. None stands for no table."""
+    """Returns the session, with Delta, for a job on these names, paths and DataFrames. None stands for no table."""
     for table in tables:
-        if is_dataframe(table) and table.isStreaming:
-            raise UsageError("The input is a stream. Score it with predict_udf, and write it with writeStream.")
-        if not (is_dataframe(table) or isinstance(table, str | None)):
-            raise UsageError(f"The input must be a table name, a path or a Spark DataFrame, not {type(table)}.")
+        _check_table_argument(table)
     spark = next((table.sparkSession for table in tables if is_dataframe(table)), None)
-    # Spark's default catalog lives in memory, where no table outlasts its job. The shells use Hive's too.
-    by_name = any(isinstance(table, str) and not is_path(table) for table in tables)
-    spark = spark or session_with({}, defaults={"spark.sql.catalogImplementation": "hive"} if by_name else {})
+    if not spark:
+        # Spark's default catalog lives in memory, where no table outlasts its job. Spark's shells use Hive's too.
+        uses_catalog = any(isinstance(table, str) and not is_path(table) for table in tables)
+        defaults = {"spark.sql.catalogImplementation": "hive"} if uses_catalog else {}
+        spark = session_with({}, defaults=defaults)
     require_delta(spark)
     send_code(spark)
     return spark
 
 
+def _check_table_argument(table: Any) -> None:
+    if is_dataframe(table) and table.isStreaming:
+        raise UsageError("The input is a stream. Score it with predict_udf, and write it with writeStream.")
+    if not (is_dataframe(table) or isinstance(table, str | None)):
+        raise UsageError(f"The input must be a table name, a path or a Spark DataFrame, not {type(table)}.")
+
+
 def read_input(spark: SparkSession, table: DataFrame | str | None) -> Input:
+    """Returns a catalog name, a path or a DataFrame as a job's input."""
     if table is None:
         raise UsageError("The input must be a table name, a path or a Spark DataFrame, not None.")
     return Table(spark, table).read() if isinstance(table, str) else Input(table, "the DataFrame")
