@@ -1,4 +1,4 @@
-"""What the classifiers share: from a logit for each label to the result, and to how close the call was."""
+"""The base class of the classification tasks. It turns a logit for each label into a result and a decision margin."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,75 +9,104 @@ import numpy as np
 from sparkhf.errors import UsageError
 from sparkhf.tasks.base import Prepared, Result, Task, option, sigmoid, softmax
 from sparkhf.tasks.parts import ModelParts
+from sparkhf.tasks.shared_descriptions import THRESHOLD_DESCRIPTION, TOP_K_DESCRIPTION
 
 DEFAULT_THRESHOLD = 0.5
 
 
 @dataclass(frozen=True)
 class LabelOptions:
-    top_k: int | None = option("keep only the best labels in `scores` (by default all), or candidates (5)", gt=0)
-    threshold: float | None = option(
-        "the least score of a label in `labels`, or of an object; by default 0.5", gt=0, lt=1
-    )
+    """The options that every classification task has."""
+
+    top_k: int | None = option(TOP_K_DESCRIPTION, gt=0)
+    threshold: float | None = option(THRESHOLD_DESCRIPTION, gt=0, lt=1)
 
 
 class Classifier(Task):
+    """A task that scores each label for a row. A subclass calls `set_labels` or `set_labels_from_config` when built.
+
+    Attributes:
+        multi_label: Whether a row can have several labels, or none.
+        function_to_apply: What turns logits into scores: "softmax", "sigmoid" or "none", as in transformers' pipeline.
+    """
+
     def set_labels(self, labels: Sequence[str], multi_label: bool, options: LabelOptions) -> None:
+        """Sets the labels, and the result's fields. Raises UsageError for a threshold on a single-label model."""
         if options.threshold is not None and not multi_label:
             raise UsageError('"threshold" applies only to multi-label models, and this one gives one label a row.')
         self.labels = list(labels)
         self.multi_label = multi_label
         self.top_k = options.top_k
         self.threshold = options.threshold or DEFAULT_THRESHOLD
-        self.function = "sigmoid" if multi_label or len(labels) == 1 else "softmax"
+        self.function_to_apply = "sigmoid" if multi_label or len(labels) == 1 else "softmax"
         self.reads = "logits"
         self.fields = {"label": "string", "score": "float", "scores": "map<string,float>"}
         if multi_label:
             self.fields["labels"] = "array<string>"
 
-    def take_labels(self, config: Any, options: LabelOptions) -> None:
-        labels = [str(config.id2label[index]) for index in range(config.num_labels)]
-        self.set_labels(labels, config.problem_type == "multi_label_classification", options)
-        own = "none" if config.problem_type == "regression" else self.function
-        self.function = getattr(config, "sparkhf_function_to_apply", own)
+    def set_labels_from_config(self, config: Any, options: LabelOptions) -> None:
+        """Takes the labels and the problem type from the model's transformers config."""
+        multi_label = config.problem_type == "multi_label_classification"
+        self.set_labels(read_label_names(config), multi_label, options)
+        default_function = "none" if config.problem_type == "regression" else self.function_to_apply
+        self.function_to_apply = getattr(config, "sparkhf_function_to_apply", default_function)
         self.trained_columns = getattr(config, "sparkhf_columns", None)
 
     def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
-        return {"top_k": len(self.labels), **({"threshold": DEFAULT_THRESHOLD} if self.multi_label else {})}
+        defaults: dict[str, Any] = {"top_k": len(self.labels)}
+        if self.multi_label:
+            defaults["threshold"] = DEFAULT_THRESHOLD
+        return defaults
 
-    def logits(self, prepared: Prepared, lines: np.ndarray) -> np.ndarray:
-        """One for each label."""
-        return lines[0]
+    def row_logits(self, prepared: Prepared, outputs: np.ndarray) -> np.ndarray:
+        """Returns a row's logit for each label, given the outputs of its model inputs, stacked along the first axis."""
+        return outputs[0]
+
+    def _stack_logits(self, inputs: Sequence[Prepared], values: Sequence[np.ndarray]) -> np.ndarray:
+        """Returns the logits of all the rows, with the shape (rows, labels)."""
+        return np.stack(list(map(self.row_logits, inputs, values)))
 
     def decode(self, inputs: Sequence[Prepared], values: Sequence[np.ndarray]) -> list[Result]:
-        logits = np.stack(list(map(self.logits, inputs, values)))
+        logits = self._stack_logits(inputs, values)
+        rankings = np.argsort(-logits, axis=1, kind="stable")
+        to_scores = {"sigmoid": sigmoid, "softmax": softmax}.get(self.function_to_apply, np.asarray)
         results = []
-        ranks = np.argsort(-logits, axis=1, kind="stable")
-        all_scores = {"sigmoid": sigmoid, "softmax": softmax}.get(self.function, np.asarray)(logits)
-        for ranked, scores in zip(ranks.tolist(), all_scores.tolist(), strict=True):
-            best: dict[str, float] = {}
-            for index in ranked[: self.top_k]:
-                best.setdefault(self.labels[index], scores[index])
-            result = {"label": self.labels[ranked[0]], "score": scores[ranked[0]], "scores": best}
+        for ranking, scores in zip(rankings.tolist(), to_scores(logits).tolist(), strict=True):
+            top_scores: dict[str, float] = {}
+            for label_id in ranking[: self.top_k]:
+                # If two outputs have the same name, the higher score stands.
+                top_scores.setdefault(self.labels[label_id], scores[label_id])
+            result = {"label": self.labels[ranking[0]], "score": scores[ranking[0]], "scores": top_scores}
             if self.multi_label:
-                result["labels"] = [self.labels[index] for index in ranked if scores[index] >= self.threshold]
+                result["labels"] = [self.labels[label_id] for label_id in ranking if scores[label_id] >= self.threshold]
             results.append(result)
         return results
 
     def margins(self, inputs: Sequence[Prepared], values: Sequence[np.ndarray]) -> np.ndarray | None:
+        """Returns how far each row's logits are from another best label, or from crossing the threshold."""
         if len(self.labels) == 1 and not self.multi_label:
             return None
-        logits = np.stack(list(map(self.logits, inputs, values)))
+        logits = self._stack_logits(inputs, values)
         gaps = []
         if len(self.labels) > 1:
-            ordered = np.sort(logits, axis=1)
-            gaps.append(ordered[:, -1] - ordered[:, -2])
+            ascending = np.sort(logits, axis=1)
+            gaps.append(ascending[:, -1] - ascending[:, -2])
         if self.multi_label:
-            line = np.log(self.threshold / (1 - self.threshold)) if self.function == "sigmoid" else self.threshold
-            gaps.append(np.abs(logits - line).min(axis=1))
+            threshold_logit = self.threshold
+            if self.function_to_apply == "sigmoid":
+                threshold_logit = np.log(self.threshold / (1 - self.threshold))
+            gaps.append(np.abs(logits - threshold_logit).min(axis=1))
         return np.minimum.reduce(gaps)
 
     def margin_errors(self, exact: np.ndarray, rough: np.ndarray) -> np.ndarray:
-        moved = rough - exact
-        between_labels = np.ptp(moved, axis=1)
-        return np.maximum(between_labels, np.abs(moved).max(axis=1)) if self.multi_label else between_labels
+        errors = rough - exact
+        # An error that all the logits share cannot change the best label, but it can cross the threshold.
+        between_labels = np.ptp(errors, axis=1)
+        if self.multi_label:
+            return np.maximum(between_labels, np.abs(errors).max(axis=1))
+        return between_labels
+
+
+def read_label_names(config: Any) -> list[str]:
+    """Returns the name of each output of the model's head, in order."""
+    return [str(config.id2label[label_id]) for label_id in range(config.num_labels)]

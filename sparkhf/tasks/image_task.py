@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,44 +11,58 @@ from sparkhf.tasks.base import Arrays, Prepared, Row, Task
 from sparkhf.tasks.inputs.images import IMAGE_COLUMNS, open_image
 from sparkhf.tasks.parts import ModelParts
 
+# In a batch's budget of tokens, an image counts as it would for a vision transformer with 16 x 16 patches.
 PIXELS_PER_TOKEN = 16 * 16
 
 
 class ImageTask(Task):
+    """A task on one column of images. A subclass calls `use_processor` when it is built."""
+
     columns = IMAGE_COLUMNS
-    has_fast_int8 = False  # which moves a photograph's result much further than a probe's
+    # int8 moves a photograph's result much further than a calibration image's, so calibration cannot vouch for it.
+    has_fast_int8 = False
 
     def use_processor(self, parts: ModelParts, max_length: int | None) -> None:
+        """Loads the model's image processor. Raises UsageError if Pillow is missing or `max_length` is set."""
         require("PIL", self.name, extra="vision")
         if max_length:
             raise UsageError(f'"max_length" does not apply to {self.name}.')
         self.processor = parts.image_processor
 
     def prepare(self, rows: Sequence[Row]) -> Iterator[Prepared | RowError]:
-        """The context is the picture's height and width."""
+        """Yields one model input for each image. Its `context` is the image's original height and width."""
         for (cell,) in rows:
             try:
-                picture = open_image(cell)
+                image = open_image(cell)
             except RowError as error:
                 yield error
                 continue
-            # Older processors would take a picture that is one or three pixels high for one with its channels first.
-            shown = picture.resize((2 * picture.width, 2 * picture.height)) if picture.height in (1, 3) else picture
-            pixels = np.asarray(self.processor(shown, return_tensors="pt")["pixel_values"][0])
-            model_input = Arrays({"pixel_values": pixels}, max(pixels[0].size // PIXELS_PER_TOKEN, 1))
-            yield Prepared([model_input], context=(picture.height, picture.width))
+            yield Prepared([self._preprocess(image)], context=(image.height, image.width))
+
+    def _preprocess(self, image: Any) -> Arrays:
+        """Returns a PIL image as pixel values of the shape (channels, height, width)."""
+        # Older processors would take an image that is one or three pixels high for one with its channels first.
+        if image.height in (1, 3):
+            image = image.resize((2 * image.width, 2 * image.height))
+        pixels = np.asarray(self.processor(image, return_tensors="pt")["pixel_values"][0])
+        return Arrays({"pixel_values": pixels}, size=max(pixels[0].size // PIXELS_PER_TOKEN, 1))
 
     def probe(self, number: int, text: str, other: str) -> Row:
-        """Discs of all sizes that hide each other have the edges, and the spectrum, of a photograph."""
+        """Returns a calibration image as a JPEG, drawn at random with `number` as the seed.
+
+        It shows discs of all sizes that hide each other, which have the edges and the spectrum of a photograph.
+        """
         from PIL import Image, ImageDraw
 
-        chance = np.random.RandomState(number)
+        rng = np.random.RandomState(number)
         side = 256
-        palette = chance.randint(0, 256, (6, 3))
-        picture = Image.new("RGB", (side, side), "grey")
-        for radius in np.sort(2 / chance.uniform(0.0004, 1, 900) ** 0.5)[::-1]:
-            x, y = chance.uniform(0, side, 2)
-            colour = (palette[chance.randint(6)] * chance.uniform(0.3, 1)).astype(int).tolist()
-            ImageDraw.Draw(picture).ellipse((x - radius, y - radius, x + radius, y + radius), tuple(colour))
-        picture.save(saved := io.BytesIO(), "JPEG")
-        return (saved.getvalue(),)
+        palette = rng.randint(0, 256, (6, 3))
+        image = Image.new("RGB", (side, side), "grey")
+        radii = 2 / rng.uniform(0.0004, 1, 900) ** 0.5
+        for radius in np.sort(radii)[::-1]:
+            x, y = rng.uniform(0, side, 2)
+            colour = (palette[rng.randint(6)] * rng.uniform(0.3, 1)).astype(int).tolist()
+            ImageDraw.Draw(image).ellipse((x - radius, y - radius, x + radius, y + radius), fill=tuple(colour))
+        jpeg = io.BytesIO()
+        image.save(jpeg, "JPEG")
+        return (jpeg.getvalue(),)

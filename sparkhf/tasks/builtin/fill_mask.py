@@ -1,4 +1,4 @@
-"""The likeliest tokens for the one that a text has masked."""
+"""The task fill-mask, which predicts the token that a text's mask token hides."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sparkhf.errors import RowError, UsageError
-from sparkhf.tasks.base import Prepared, Result, Row, option
+from sparkhf.tasks.base import Encoded, Prepared, Result, Row, option
 from sparkhf.tasks.parts import ModelParts
+from sparkhf.tasks.shared_descriptions import TOP_K_DESCRIPTION
 from sparkhf.tasks.text import CHARACTERS_PER_TOKEN, TextEncoder
 from sparkhf.tasks.text_task import TextTask
 
@@ -22,10 +23,14 @@ DEFAULT_TOP_K = 5
 
 @dataclass(frozen=True)
 class FillMaskOptions:
-    top_k: int | None = option("how many candidates; by default 5", gt=0)
+    """The options of fill-mask."""
+
+    top_k: int | None = option(TOP_K_DESCRIPTION, gt=0)
 
 
 class FillMask(TextTask):
+    """Gives the likeliest tokens for the one mask token in each text. A long text is cut to a window around it."""
+
     name = "fill-mask"
     Options = FillMaskOptions
     head = "MaskedLM"
@@ -37,7 +42,7 @@ class FillMask(TextTask):
         if self.tokenizer.mask_token_id is None:
             raise UsageError(f"{self.name} needs a tokenizer with a mask token, and this one has none.")
         self.use(TextEncoder(parts, max_length), needs_offsets=True)
-        self.mask = self.tokenizer.mask_token
+        self.mask_token = self.tokenizer.mask_token
         self.top_k = min(options.top_k or DEFAULT_TOP_K, parts.config.vocab_size)
         self.fields = {"candidates": "array<struct<token:string,score:float>>"}
 
@@ -45,46 +50,59 @@ class FillMask(TextTask):
         return {"top_k": DEFAULT_TOP_K}
 
     def encode(self, rows: Sequence[Row]) -> list[Prepared | RowError]:
-        # Of a very long text, only what is near the mask is tokenized.
-        reach = 4 * CHARACTERS_PER_TOKEN * self.max_length
-        places = [text.find(self.mask) for (text,) in rows]
-        near = [(text[max(at - reach, 0) : at + reach],) for (text,), at in zip(rows, places, strict=True)]
-        windows = self.encoder.windows(near, overlap=self.max_length)
-        return [self._at_mask(text, prepared) for (text,), prepared in zip(rows, windows, strict=True)]
+        excerpts = [(self._cut_around_mask(text),) for (text,) in rows]
+        windowed = self.encoder.windows(excerpts, overlap=self.max_length)
+        return [self._choose_window(text, prepared) for (text,), prepared in zip(rows, windowed, strict=True)]
 
-    def _at_mask(self, text: str, prepared: Prepared) -> Prepared | RowError:
-        """The window that has the mask nearest to its middle."""
+    def _cut_around_mask(self, text: str) -> str:
+        """Returns the part of the text that is near the mask, so that a very long text is not tokenized whole."""
+        radius = 4 * CHARACTERS_PER_TOKEN * self.max_length
+        mask_start = text.find(self.mask_token)
+        return text[max(mask_start - radius, 0) : mask_start + radius]
+
+    def _choose_window(self, text: str, prepared: Prepared) -> Prepared | RowError:
+        """Returns the window that has the mask nearest to its middle, with the mask's position as its `focus`."""
         mask_id = self.tokenizer.mask_token_id
-        found = [
-            replace(model_input, focus=model_input.ids.index(mask_id))
-            for model_input in prepared.model_inputs
-            if mask_id in model_input.ids
+        masked_windows = [
+            replace(window, focus=window.ids.index(mask_id))
+            for window in prepared.model_inputs
+            if mask_id in window.ids
         ]
-        if not found:
-            return RowError(f"The text has no {self.mask}.")
-        if text.count(self.mask) > 1:
-            return RowError(f"The text has more than one {self.mask}.")
-        best = max(found, key=lambda model_input: min(model_input.focus, model_input.size - model_input.focus))
-        return Prepared([best], truncated=len(prepared.model_inputs) > 1 or len(prepared.context.text) < len(text))
+        if not masked_windows:
+            return RowError(f"The text has no {self.mask_token}.")
+        if text.count(self.mask_token) > 1:
+            return RowError(f"The text has more than one {self.mask_token}.")
+        truncated = len(prepared.model_inputs) > 1 or len(prepared.context.text) < len(text)
+        return Prepared([max(masked_windows, key=_mask_distance_from_edge)], truncated)
 
     def probe(self, number: int, text: str, other: str) -> Row:
+        """Returns the text with one of its words masked."""
         words = text.split()
-        place = number % max(len(words), 1)
-        return (" ".join([*words[:place], self.mask, *words[place + 1 :]]),)
+        position = number % max(len(words), 1)
+        return (" ".join([*words[:position], self.mask_token, *words[position + 1 :]]),)
 
     def reduce(self, outputs: Tensor, lengths: Tensor) -> Tensor:
+        """Returns the `top_k` probabilities and then their token ids, with the shape (sequences, 2 * top_k)."""
         import torch
 
         scores, ids = outputs.softmax(dim=1).topk(self.top_k)
         return torch.cat([scores, ids.float()], dim=1)
 
     def reduce_to_compare(self, outputs: Tensor, lengths: Tensor) -> Tensor:
+        """Returns the logits less their mean, which has no effect on the probabilities."""
         return outputs - outputs.mean(dim=1, keepdim=True)
 
     def decode(self, inputs: Sequence[Prepared], values: Sequence[np.ndarray]) -> list[Result]:
         results = []
-        for lines in values:
-            scores, ids = lines.reshape(2, -1).tolist()
-            tokens = (self.tokenizer.decode([int(token)]) for token in ids)
-            results.append({"candidates": [{"token": t, "score": s} for t, s in zip(tokens, scores, strict=True)]})
+        for outputs in values:
+            scores, token_ids = outputs.reshape(2, -1).tolist()
+            candidates = [
+                {"token": self.tokenizer.decode([int(token_id)]), "score": score}
+                for token_id, score in zip(token_ids, scores, strict=True)
+            ]
+            results.append({"candidates": candidates})
         return results
+
+
+def _mask_distance_from_edge(window: Encoded) -> int:
+    return min(window.focus, window.size - window.focus)

@@ -1,4 +1,4 @@
-"""A label for a picture; several labels; or a number."""
+"""The task image-classification."""
 
 from sparkhf.tasks.classifier import Classifier, LabelOptions
 from sparkhf.tasks.image_task import ImageTask
@@ -6,6 +6,8 @@ from sparkhf.tasks.parts import ModelParts
 
 
 class ImageClassification(Classifier, ImageTask):
+    """Gives an image one label, several labels or a number, according to the model's problem type."""
+
     name = "image-classification"
     Options = LabelOptions
     head = "ImageClassification"
@@ -13,6 +15,6 @@ class ImageClassification(Classifier, ImageTask):
     trainable = True
 
     def __init__(self, parts: ModelParts, options: LabelOptions, max_length: int | None) -> None:
-        self.check_head(parts, ', or the task "image-feature-extraction"')
+        self.check_head(parts, cure=', or the task "image-feature-extraction"')
         self.use_processor(parts, max_length)
-        self.take_labels(parts.config, options)
+        self.set_labels_from_config(parts.config, options)

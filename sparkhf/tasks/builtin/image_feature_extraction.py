@@ -1,4 +1,4 @@
-"""One embedding for a picture."""
+"""The task image-feature-extraction, which gives each image an embedding."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from sparkhf.tasks.base import Prepared, Result, option
 from sparkhf.tasks.builtin.feature_extraction import embeddings_agree
 from sparkhf.tasks.image_task import ImageTask
 from sparkhf.tasks.parts import ModelParts
+from sparkhf.tasks.shared_descriptions import NORMALIZE_DESCRIPTION
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,10 +20,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ImageEmbeddingOptions:
-    normalize: bool | None = option("scale embeddings to unit length; by default as the model does")
+    """The options of image-feature-extraction."""
+
+    normalize: bool | None = option(NORMALIZE_DESCRIPTION)
 
 
 class ImageFeatureExtraction(ImageTask):
+    """Embeds an image with a vision model that has no head, or with the image encoder of a model such as CLIP."""
+
     name = "image-feature-extraction"
     Options = ImageEmbeddingOptions
     auto_class = "AutoModel"
@@ -35,21 +40,24 @@ class ImageFeatureExtraction(ImageTask):
 
     @classmethod
     def recognizes(cls, parts: ModelParts) -> bool:
-        sees = any(hasattr(parts.config, name) for name in ("num_channels", "vision_config"))
-        return parts.architecture.endswith("Model") and parts.has_processor and sees
+        reads_images = any(hasattr(parts.config, name) for name in ("num_channels", "vision_config"))
+        return parts.architecture.endswith("Model") and parts.has_processor and reads_images
 
     def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
         return {"normalize": False}
 
     def forward(self, model: Any, inputs: dict[str, Tensor]) -> Tensor:
-        """The model's own pooled vector, else its first token, else the mean of its last feature map."""
-        output = getattr(model, "get_image_features", model)(**inputs)
+        """Returns the model's pooled output, else its first token's hidden state, else its last feature map's mean."""
+        embed = getattr(model, "get_image_features", model)
+        output = embed(**inputs)
         if not hasattr(output, "last_hidden_state"):
             return output
-        if (pooled := getattr(output, "pooler_output", None)) is not None:
+        pooled = getattr(output, "pooler_output", None)
+        if pooled is not None:
             return pooled.flatten(1)
-        last = output.last_hidden_state
-        return last[:, 0] if last.dim() == 3 else last.mean(dim=(2, 3))
+        # A transformer gives (batch, tokens, hidden), and a convolutional network (batch, channels, height, width).
+        hidden_states = output.last_hidden_state
+        return hidden_states[:, 0] if hidden_states.dim() == 3 else hidden_states.mean(dim=(2, 3))
 
     def reduce(self, outputs: Tensor, lengths: Tensor) -> Tensor:
         from torch.nn.functional import normalize
@@ -57,7 +65,7 @@ class ImageFeatureExtraction(ImageTask):
         return normalize(outputs) if self.normalize else outputs
 
     def decode(self, inputs: Sequence[Prepared], values: Sequence[np.ndarray]) -> list[Result]:
-        return [{"embedding": lines[0]} for lines in values]
+        return [{"embedding": embeddings[0]} for embeddings in values]
 
     def tolerates(self, exact: np.ndarray, rough: np.ndarray) -> bool:
         return embeddings_agree(exact, rough)

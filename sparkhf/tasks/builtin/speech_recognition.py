@@ -1,4 +1,4 @@
-"""What is said in a recording, by Whisper or by a model that labels each frame (CTC), such as wav2vec2."""
+"""The task automatic-speech-recognition, for Whisper and for models that label each frame (CTC), such as wav2vec2."""
 
 from __future__ import annotations
 
@@ -15,26 +15,37 @@ from sparkhf.tasks.embedding_config import read_optional_json
 from sparkhf.tasks.inputs.audio import AUDIO_COLUMNS, as_wav, open_audio, require_audio_packages
 from sparkhf.tasks.inputs.windows import window_spans
 from sparkhf.tasks.parts import ModelParts
+from sparkhf.tasks.shared_descriptions import GENERATION_DESCRIPTION
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-# A CTC model hears a long recording in windows, and cannot hear less than the shortest.
+# A CTC model reads a long recording in overlapping windows.
 WINDOW_SECONDS = 30
 OVERLAP_SECONDS = 6
-SHORTEST_SECONDS = 0.2
-FRAMES_A_SECOND = 50
-# Whisper's decoder takes a token a step, and gains from batches far past the encoder's budget.
-CLIP_TOKENS = 96
+# A CTC model cannot read less than this, so a shorter recording is padded.
+MIN_SECONDS = 0.2
+# Each frame counts as a token in a batch's budget.
+FRAMES_PER_SECOND = 50
+# A clip that Whisper reads at once counts as this many tokens, plus one for each second. That is far fewer than its
+# frames: the decoder takes one token a step, and gains from batches far past the encoder's budget.
+WHISPER_CLIP_TOKENS = 96
 
 
 @dataclass(frozen=True)
 class SpeechOptions:
-    language: str | None = option('what is spoken, as in "fr"; by default Whisper tells it from each recording')
-    generation: dict[str, Any] | None = option('arguments of transformers\' generate, as in "{num_beams: 5}"')
+    """The options of automatic-speech-recognition. They apply only to Whisper."""
+
+    language: str | None = option(
+        'for automatic-speech-recognition with Whisper: the spoken language, as in "fr"; by default it is detected in '
+        "each recording"
+    )
+    generation: dict[str, Any] | None = option(GENERATION_DESCRIPTION)
 
 
 class SpeechRecognition(Task):
+    """Transcribes a recording of any length."""
+
     name = "automatic-speech-recognition"
     Options = SpeechOptions
     columns = AUDIO_COLUMNS
@@ -45,15 +56,18 @@ class SpeechRecognition(Task):
         require_audio_packages(self.name)
         if not self.recognizes(parts):
             raise UsageError(f"{self.name} takes Whisper and CTC models, not a {parts.architecture}.")
-        self.whisper = parts.config.model_type == "whisper"
-        self.auto_class = "AutoModelForSpeechSeq2Seq" if self.whisper else "AutoModelForCTC"
-        if max_length or (not self.whisper and (options.language or options.generation)):
-            given = "max_length" if max_length else "language" if options.language else "generation"
-            raise UsageError(f'"{given}" does not apply to {self.name} with a {parts.architecture}.')
-        self.generation = _generation(parts, options) if self.whisper else {}
-        self.extractor = parts.feature_extractor
+        self.is_whisper = parts.config.model_type == "whisper"
+        self.auto_class = "AutoModelForSpeechSeq2Seq" if self.is_whisper else "AutoModelForCTC"
+        unsupported: dict[str, Any] = {"max_length": max_length}
+        if not self.is_whisper:
+            unsupported |= {"language": options.language, "generation": options.generation}
+        for name, value in unsupported.items():
+            if value:
+                raise UsageError(f'"{name}" does not apply to {self.name} with a {parts.architecture}.')
+        self.generate_arguments = _build_generate_arguments(parts, options) if self.is_whisper else {}
+        self.feature_extractor = parts.feature_extractor
         self.tokenizer = parts.tokenizer
-        self.rate = self.extractor.sampling_rate
+        self.sampling_rate = self.feature_extractor.sampling_rate
         self.fields = {"text": "string"}
 
     @classmethod
@@ -65,85 +79,121 @@ class SpeechRecognition(Task):
         return {"generation": {"num_beams": saved.get("num_beams") or 1}}
 
     def prepare(self, rows: Sequence[Row]) -> Iterator[Prepared | RowError]:
-        """The context is the spans of samples that the pieces hold. Silence has none, so no words are made up."""
         for (cell,) in rows:
             try:
-                samples = open_audio(cell, self.rate)
+                samples = open_audio(cell, self.sampling_rate)
             except RowError as error:
                 yield error
                 continue
             if not samples.any():
+                # Silence never reaches the model, so that no words are made up.
                 yield Prepared([])
-            elif self.whisper:
-                yield Prepared([self._for_whisper(samples)])
+            elif self.is_whisper:
+                yield Prepared([self._prepare_for_whisper(samples)])
             else:
-                samples = np.pad(samples, (0, max(0, int(SHORTEST_SECONDS * self.rate) - len(samples))))
-                spans = window_spans(len(samples), WINDOW_SECONDS * self.rate, OVERLAP_SECONDS * self.rate)
-                model_inputs = [self._piece(samples[a:b], (b - a) * FRAMES_A_SECOND // self.rate) for a, b in spans]
-                yield Prepared(model_inputs, context=spans)
+                yield self._prepare_for_ctc(samples)
 
-    def _for_whisper(self, samples: np.ndarray) -> Arrays:
-        """A long recording stays whole: Whisper itself moves on to where its last sentence ended."""
-        if len(samples) <= self.extractor.n_samples:
-            return self._piece(samples, CLIP_TOKENS + len(samples) // self.rate)
-        size = len(samples) * FRAMES_A_SECOND // self.rate
-        return self._piece(samples, size, truncation=False, padding="longest", return_attention_mask=True)
+    def _prepare_for_whisper(self, samples: np.ndarray) -> Arrays:
+        """Returns a recording as one model input, since Whisper itself moves on to where its last sentence ended."""
+        if len(samples) <= self.feature_extractor.n_samples:
+            return self._extract_features(samples, size=WHISPER_CLIP_TOKENS + len(samples) // self.sampling_rate)
+        return self._extract_features(
+            samples, size=self._count_frames(samples), truncation=False, padding="longest", return_attention_mask=True
+        )
 
-    def _piece(self, samples: np.ndarray, size: int, **how: Any) -> Arrays:
-        inputs = self.extractor(samples, sampling_rate=self.rate, return_tensors="np", **how)
-        return Arrays({name: array[0] for name, array in inputs.items()}, size)
+    def _prepare_for_ctc(self, samples: np.ndarray) -> Prepared:
+        """Returns a model input for each window. The `context` is the range of samples that each window holds."""
+        missing_samples = max(0, int(MIN_SECONDS * self.sampling_rate) - len(samples))
+        samples = np.pad(samples, (0, missing_samples))
+        spans = window_spans(len(samples), WINDOW_SECONDS * self.sampling_rate, OVERLAP_SECONDS * self.sampling_rate)
+        windows = [samples[start:stop] for start, stop in spans]
+        model_inputs = [self._extract_features(window, size=self._count_frames(window)) for window in windows]
+        return Prepared(model_inputs, context=spans)
+
+    def _count_frames(self, samples: np.ndarray) -> int:
+        return len(samples) * FRAMES_PER_SECOND // self.sampling_rate
+
+    def _extract_features(self, samples: np.ndarray, size: int, **extractor_arguments: Any) -> Arrays:
+        """Returns the samples as a model input that counts as `size` tokens in a batch's budget."""
+        features = self.feature_extractor(
+            samples, sampling_rate=self.sampling_rate, return_tensors="np", **extractor_arguments
+        )
+        return Arrays({name: batch[0] for name, batch in features.items()}, size)
 
     def probe(self, number: int, text: str, other: str) -> Row:
-        seconds = np.arange(self.rate) / self.rate
-        return (as_wav(0.3 * np.sin(2 * np.pi * 110 * (1 + number % 7) * seconds * (1 + seconds)), self.rate),)
+        """Returns one second of a rising tone, as a WAV file."""
+        seconds = np.arange(self.sampling_rate) / self.sampling_rate
+        phase = 2 * np.pi * 110 * (1 + number % 7) * seconds * (1 + seconds)
+        return (as_wav(0.3 * np.sin(phase), self.sampling_rate),)
 
     def forward(self, model: Any, inputs: dict[str, Tensor]) -> list[Tensor]:
-        """A line for each token. Those of a model with broken weights are NaN."""
-        if not self.whisper:
+        """Returns the predicted token ids of each model input, as floats of the shape (tokens, 1)."""
+        if not self.is_whisper:
             best = model(**inputs).logits.max(dim=2, keepdim=True)
+            # Adding zero times the logit makes the ids NaN if the model's weights are broken.
             return list(best.indices + 0 * best.values.float())
-        long = inputs["input_features"].shape[2] > self.extractor.nb_max_frames
+        arguments = dict(self.generate_arguments)
+        is_long_form = inputs["input_features"].shape[2] > self.feature_extractor.nb_max_frames
+        if is_long_form:
+            arguments["return_timestamps"] = True
         with quiet_transformers():
-            ids = model.generate(**inputs, **{**self.generation, **({"return_timestamps": True} if long else {})})
-        return [own[own != model.generation_config.pad_token_id, None].float() for own in ids]
+            sequences = model.generate(**inputs, **arguments)
+        return [ids[ids != model.generation_config.pad_token_id, None].float() for ids in sequences]
 
     def decode(self, inputs: Sequence[Prepared], values: Sequence[np.ndarray]) -> list[Result]:
-        return [{"text": self._text(one, lines.ravel().astype(int))} for one, lines in zip(inputs, values, strict=True)]
+        return [
+            {"text": self._decode_transcript(prepared, ids.ravel().astype(int))}
+            for prepared, ids in zip(inputs, values, strict=True)
+        ]
 
-    def _text(self, prepared: Prepared, ids: np.ndarray) -> str:
+    def _decode_transcript(self, prepared: Prepared, ids: np.ndarray) -> str:
         if not prepared.model_inputs:
             return ""
         if len(prepared.model_inputs) > 1:
-            # Each window gives its half of what it shares with the next. All but the last have equally many frames.
-            heard = np.array([stop - start for start, stop in prepared.context])
-            frames = round(len(ids) * heard[0] / heard.sum())
-            edge = OVERLAP_SECONDS / 2 / WINDOW_SECONDS
-            place = np.arange(len(ids))
-            window = np.minimum(place // frames, len(heard) - 1)
-            within = place % frames / frames
-            ids = ids[((within >= edge) | (window == 0)) & ((within < 1 - edge) | (window == len(heard) - 1))]
+            ids = _drop_overlapping_frames(ids, spans=prepared.context)
         # A CTC tokenizer needs its blanks, which are special tokens, to tell a doubled letter from a long one.
-        return self.tokenizer.decode(ids.tolist(), skip_special_tokens=self.whisper).strip()
+        return self.tokenizer.decode(ids.tolist(), skip_special_tokens=self.is_whisper).strip()
 
 
-def _generation(parts: ModelParts, options: SpeechOptions) -> dict[str, Any]:
-    """Checked here, so that a slip does not wait for an executor."""
+def _drop_overlapping_frames(ids: np.ndarray, spans: Sequence[tuple[int, int]]) -> np.ndarray:
+    """Joins the frames of CTC windows, of which each keeps its half of what it shares with a neighbour.
+
+    `ids` holds a token id for each frame of each window, and `spans` the range of samples in each window.
+    """
+    window_samples = np.array([stop - start for start, stop in spans])
+    last_window = len(spans) - 1
+    # All windows but the last have equally many frames.
+    frames_per_window = round(len(ids) * window_samples[0] / window_samples.sum())
+    frame = np.arange(len(ids))
+    window = np.minimum(frame // frames_per_window, last_window)
+    # Both of these are fractions of a window's length.
+    position = frame % frames_per_window / frames_per_window
+    half_overlap = OVERLAP_SECONDS / 2 / WINDOW_SECONDS
+    is_past_left_overlap = (position >= half_overlap) | (window == 0)
+    is_before_right_overlap = (position < 1 - half_overlap) | (window == last_window)
+    return ids[is_past_left_overlap & is_before_right_overlap]
+
+
+def _build_generate_arguments(parts: ModelParts, options: SpeechOptions) -> dict[str, Any]:
+    """Returns the arguments for Whisper's `generate`. They are checked here, so that a typo fails on the driver."""
     import inspect
 
     from transformers import GenerationConfig
     from transformers.models.whisper.generation_whisper import WhisperGenerationMixin
     from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-    generation = dict(options.generation or {})
-    known = {*GenerationConfig().to_dict(), *inspect.signature(WhisperGenerationMixin.generate).parameters}
-    for name in generation.keys() - known:
-        raise UsageError(f'"generation" has "{name}", which generate does not take.{did_you_mean(name, known)}')
-    if options.language:
-        code = TO_LANGUAGE_CODE.get(options.language.lower(), options.language.lower())
-        spoken = [
-            mark[2:-2] for mark in read_optional_json(parts.folder / "generation_config.json").get("lang_to_id") or ()
-        ]
-        if code not in (spoken or ["en"]):
-            raise UsageError(f'The model has no language "{options.language}". It has: {", ".join(spoken) or "en"}.')
-        generation = {"language": code, "task": "transcribe", **generation} if spoken else generation
-    return generation
+    arguments = dict(options.generation or {})
+    known_names = {*GenerationConfig().to_dict(), *inspect.signature(WhisperGenerationMixin.generate).parameters}
+    if unknown_names := arguments.keys() - known_names:
+        name = unknown_names.pop()
+        raise UsageError(f'"generation" has "{name}", which generate does not take.{did_you_mean(name, known_names)}')
+    if not options.language:
+        return arguments
+
+    code = TO_LANGUAGE_CODE.get(options.language.lower(), options.language.lower())
+    # Language tokens look like "<|fr|>". An English-only model has none, and its `generate` takes no language.
+    language_tokens = read_optional_json(parts.folder / "generation_config.json").get("lang_to_id") or ()
+    model_codes = [token[2:-2] for token in language_tokens]
+    if code not in (model_codes or ["en"]):
+        raise UsageError(f'The model has no language "{options.language}". It has: {", ".join(model_codes) or "en"}.')
+    return {"language": code, "task": "transcribe", **arguments} if model_codes else arguments

@@ -1,4 +1,4 @@
-"""A label for a text or a pair of texts; several labels; or a number."""
+"""The task text-classification."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,10 +15,12 @@ from sparkhf.tasks.text_task import TextOptions, TextTask, mean_by_tokens
 
 @dataclass(frozen=True)
 class ClassificationOptions(TextOptions, LabelOptions):
-    pass
+    """The options of text-classification."""
 
 
 class TextClassification(Classifier, TextTask):
+    """Gives a text or a pair of texts one label, several labels or a number, according to the model's problem type."""
+
     name = "text-classification"
     aliases = ("sentiment-analysis",)
     Options = ClassificationOptions
@@ -28,10 +30,10 @@ class TextClassification(Classifier, TextTask):
     trainable = True
 
     def __init__(self, parts: ModelParts, options: ClassificationOptions, max_length: int | None) -> None:
-        self.check_head(parts, ', or the task "feature-extraction"')
-        self.take_labels(parts.config, options)
+        self.check_head(parts, cure=', or the task "feature-extraction"')
+        self.set_labels_from_config(parts.config, options)
         self.windowed = options.long_text == "window"
-        self.use(TextEncoder(parts, max_length), self.windowed)
+        self.use(TextEncoder(parts, max_length), needs_offsets=self.windowed)
 
     def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
         return {**super().option_defaults(parts), "long_text": "truncate"}
@@ -39,6 +41,7 @@ class TextClassification(Classifier, TextTask):
     def encode(self, rows: Sequence[Row]) -> list[Prepared]:
         return self.encoder.windows(rows, which=None) if self.windowed else self.encoder.cut(rows)
 
-    def logits(self, prepared: Prepared, lines: np.ndarray) -> np.ndarray:
-        # A text has a label of several if any part of it has.
-        return lines.max(axis=0) if self.multi_label else mean_by_tokens(prepared, lines)
+    def row_logits(self, prepared: Prepared, outputs: np.ndarray) -> np.ndarray:
+        """Returns the mean of the windows' logits, or for a multi-label model their maximum."""
+        # Where several labels can apply, a text has a label if any part of it has.
+        return outputs.max(axis=0) if self.multi_label else mean_by_tokens(prepared, outputs)

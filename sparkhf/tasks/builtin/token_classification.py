@@ -1,4 +1,4 @@
-"""Named entities, as places in the text."""
+"""The task token-classification, which finds named entities and their character offsets in a text."""
 
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from sparkhf.tasks.base import Columns, Prepared, Result, Row, option, softmax
+from sparkhf.tasks.classifier import read_label_names
 from sparkhf.tasks.inputs.tags import OUTSIDE, entity_spans, parse_tag
 from sparkhf.tasks.inputs.windows import Windows
 from sparkhf.tasks.objectives.entities import Entities
@@ -17,18 +18,29 @@ from sparkhf.tasks.text import TextEncoder
 from sparkhf.tasks.text_task import OVERLAP, TextOptions, TextTask
 
 DEFAULT_AGGREGATION = "first"
-# From here on, Unicode has the scripts that are written without spaces.
+# From this character on, Unicode has the scripts that are written without spaces.
 FIRST_CJK = "\u2e80"
 
 
 @dataclass(frozen=True)
 class EntityOptions(TextOptions):
+    """The options of token-classification."""
+
     aggregation: Literal["first", "average", "max", "simple", "none"] | None = option(
-        "how tokens' tags become entities; by default first, which keeps words whole"
+        "for token-classification: how the tokens' tags are merged into entities, like the pipeline's "
+        "aggregation_strategy; by default first, which keeps words whole"
     )
 
 
 class TokenClassification(TextTask):
+    """Tags each token, and merges the tags into entities. A long text is read in overlapping windows.
+
+    Attributes:
+        tags: The name of each output of the model's head, such as "B-PER".
+        labels: The entity types in those tags, such as "PER".
+        subword_prefix: What starts a token that continues a word, such as WordPiece's "##", if the tokenizer has that.
+    """
+
     name = "token-classification"
     aliases = ("ner",)
     Options = EntityOptions
@@ -43,66 +55,89 @@ class TokenClassification(TextTask):
     usual_labels = ("label", "ner_tags", "tags", "entities")
 
     def __init__(self, parts: ModelParts, options: EntityOptions, max_length: int | None) -> None:
-        self.check_head(parts, ", such as dslim/bert-base-NER")
+        self.check_head(parts, cure=", such as dslim/bert-base-NER")
         self.use(TextEncoder(parts, max_length), needs_offsets=True)
-        self.tags = [str(parts.config.id2label[index]) for index in range(parts.config.num_labels)]
+        self.tags = read_label_names(parts.config)
         self.labels = sorted({parse_tag(tag)[1] for tag in self.tags} - {""})
         self.aggregation = options.aggregation or DEFAULT_AGGREGATION
-        self.all_of_it = options.long_text != "truncate"
+        self.windowed = options.long_text != "truncate"
         self.tokenizer = parts.tokenizer
         self.trained_columns = getattr(parts.config, "sparkhf_columns", None)
-        self.subword_mark = getattr(self.tokenizer.backend_tokenizer.model, "continuing_subword_prefix", None)
+        self.subword_prefix = getattr(self.tokenizer.backend_tokenizer.model, "continuing_subword_prefix", None)
         self.fields = {"entities": "array<struct<label:string,text:string,start:int,end:int,score:float>>"}
 
     def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
         return {"long_text": "window", "aggregation": DEFAULT_AGGREGATION}
 
     def encode(self, rows: Sequence[Row]) -> list[Prepared]:
-        return self.encoder.windows(rows, overlap=OVERLAP, all_of_it=self.all_of_it)
+        return self.encoder.windows(rows, overlap=OVERLAP, all_of_it=self.windowed)
 
     def decode(self, inputs: Sequence[Prepared], values: Sequence[np.ndarray]) -> list[Result]:
-        pairs = zip(inputs, values, strict=True)
-        return [{"entities": list(self._entities(one.context, lines))} for one, lines in pairs]
+        return [
+            {"entities": list(self._find_entities(prepared.context, logits))}
+            for prepared, logits in zip(inputs, values, strict=True)
+        ]
 
-    def _entities(self, windows: Windows, lines: np.ndarray) -> Iterator[Result]:
+    def _find_entities(self, windows: Windows, logits: np.ndarray) -> Iterator[Result]:
+        """Yields a text's entities, given the logits of each token of each of its windows."""
         if not windows.ids:
             return
-        scores = softmax(windows.stitch(lines))
-        count = len(windows.ids)
-        whole_words = self.aggregation not in ("simple", "none")
-        firsts = np.flatnonzero(self._starts_word(windows)) if whole_words else np.arange(count)
-        stops = np.append(firsts[1:], count)
-        if self.aggregation == "average":
-            scores = np.add.reduceat(scores, firsts) / (stops - firsts)[:, None]
-        elif self.aggregation == "max":
-            surest = scores.max(axis=1)
-            scores = scores[[first + surest[first:stop].argmax() for first, stop in zip(firsts, stops, strict=True)]]
+        token_scores = softmax(windows.stitch(logits))
+        token_count = len(windows.ids)
+        # Each word is a range of tokens that gets one tag. Two of the strategies treat every token as a word.
+        if self.aggregation in ("simple", "none"):
+            word_starts = np.arange(token_count)
         else:
-            scores = scores[firsts]
-        tags = [self.tags[index] for index in scores.argmax(axis=1).tolist()]
-        best = scores.max(axis=1)
-        singly = ((place, place, tag) for place, tag in enumerate(tags) if tag != OUTSIDE)
-        for first, last, label in singly if self.aggregation == "none" else entity_spans(tags):
-            start, end = windows.trimmed(firsts[first], stops[last] - 1)
+            word_starts = np.flatnonzero(self._flag_word_starts(windows))
+        word_stops = np.append(word_starts[1:], token_count)
+        word_scores = self._aggregate_scores(token_scores, word_starts, word_stops)
+        tags = [self.tags[tag_id] for tag_id in word_scores.argmax(axis=1).tolist()]
+        tag_scores = word_scores.max(axis=1)
+
+        if self.aggregation == "none":
+            spans = [(word, word, tag) for word, tag in enumerate(tags) if tag != OUTSIDE]
+        else:
+            spans = entity_spans(tags)
+        for first_word, last_word, label in spans:
+            start, end = windows.trimmed(word_starts[first_word], word_stops[last_word] - 1)
             if start < end:
-                score = float(best[first : last + 1].mean())
+                score = float(tag_scores[first_word : last_word + 1].mean())
                 yield {"label": label, "text": windows.text[start:end], "start": start, "end": end, "score": score}
 
-    def _starts_word(self, windows: Windows) -> list[bool]:
-        if self.subword_mark:
+    def _aggregate_scores(
+        self, token_scores: np.ndarray, word_starts: np.ndarray, word_stops: np.ndarray
+    ) -> np.ndarray:
+        """Turns probabilities of the shape (tokens, tags) into those of the shape (words, tags)."""
+        if self.aggregation == "average":
+            return np.add.reduceat(token_scores, word_starts) / (word_stops - word_starts)[:, None]
+        if self.aggregation == "max":
+            confidences = token_scores.max(axis=1)
+            most_confident_tokens = [
+                start + confidences[start:stop].argmax() for start, stop in zip(word_starts, word_stops, strict=True)
+            ]
+            return token_scores[most_confident_tokens]
+        return token_scores[word_starts]
+
+    def _flag_word_starts(self, windows: Windows) -> list[bool]:
+        """Returns, for each of the text's tokens, whether it starts a word."""
+        if self.subword_prefix:
             tokens = self.tokenizer.convert_ids_to_tokens(windows.ids[1:])
-            return [True, *(not token.startswith(self.subword_mark) for token in tokens)]
-        # The pipeline ends words only at spaces. A model of ours has learned that the comma is no part of "Paris,".
-        joins = _in_one_word if self.trained_columns else _unspaced
+            return [True, *(not token.startswith(self.subword_prefix) for token in tokens)]
+        # transformers' pipeline ends words only at spaces. A model that sparkhf trained has learned that the comma is
+        # no part of "Paris,".
+        continues_word = _has_only_word_characters if self.trained_columns else _has_no_space
         text = windows.text
-        offsets = windows.offsets.tolist()
-        pairs = pairwise(offsets)
-        return [True, *(start >= end and not joins(text[start - 1 : start + 1]) for (_, end), (start, _) in pairs)]
+        starts_word = [True]
+        for (_, previous_end), (start, _) in pairwise(windows.offsets.tolist()):
+            # Tokens overlap where they are bytes of one character.
+            starts_word.append(start >= previous_end and not continues_word(text[start - 1 : start + 1]))
+        return starts_word
 
 
-def _unspaced(neighbours: str) -> bool:
-    return not any(map(str.isspace, neighbours))
+def _has_no_space(characters: str) -> bool:
+    return not any(map(str.isspace, characters))
 
 
-def _in_one_word(neighbours: str) -> bool:
-    return all(unicodedata.category(character)[0] in "LMN" and character < FIRST_CJK for character in neighbours)
+def _has_only_word_characters(characters: str) -> bool:
+    """Returns whether all are letters, combining marks or digits, in a script that puts spaces between words."""
+    return all(unicodedata.category(character)[0] in "LMN" and character < FIRST_CJK for character in characters)

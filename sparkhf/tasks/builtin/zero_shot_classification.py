@@ -1,4 +1,4 @@
-"""Labels of the user's own, from a model that tells whether a text entails a hypothesis."""
+"""The task zero-shot-classification, which scores the user's labels with a natural language inference model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 
 from sparkhf.errors import UsageError, quote_names
 from sparkhf.tasks.base import Prepared, Row, option
-from sparkhf.tasks.classifier import Classifier, LabelOptions
+from sparkhf.tasks.classifier import Classifier, LabelOptions, read_label_names
 from sparkhf.tasks.parts import ModelParts
 from sparkhf.tasks.text import TextEncoder
 from sparkhf.tasks.text_task import TextOptions, TextTask
@@ -19,19 +19,29 @@ DEFAULT_TEMPLATE = "This example is {}."
 
 @dataclass(frozen=True)
 class ZeroShotOptions(TextOptions, LabelOptions):
-    labels: list[str] | None = option("the labels to choose from", min_length=1, max_length=MAX_LABELS)
-    multi_label: bool | None = option("score each label on its own, so that a text can have several or none")
-    hypothesis_template: str | None = option('a sentence with {} for the label; by default "This example is {}."')
+    """The options of zero-shot-classification."""
+
+    labels: list[str] | None = option(
+        "for zero-shot-classification: the labels to choose from", min_length=1, max_length=MAX_LABELS
+    )
+    multi_label: bool | None = option(
+        "for zero-shot-classification: score each label independently, so that a text can have several or none"
+    )
+    hypothesis_template: str | None = option(
+        f'for zero-shot-classification: a sentence with {{}} where the label goes; by default "{DEFAULT_TEMPLATE}"'
+    )
 
 
 class ZeroShotClassification(Classifier, TextTask):
+    """Pairs a text with a hypothesis for each label, and scores the label by whether the text entails it."""
+
     name = "zero-shot-classification"
     Options = ZeroShotOptions
     head = "SequenceClassification"
     auto_class = "AutoModelForSequenceClassification"
 
     def __init__(self, parts: ModelParts, options: ZeroShotOptions, max_length: int | None) -> None:
-        self.check_head(parts, ", such as facebook/bart-large-mnli")
+        self.check_head(parts, cure=", such as facebook/bart-large-mnli")
         labels = options.labels
         template = options.hypothesis_template or DEFAULT_TEMPLATE
         if not labels:
@@ -40,47 +50,61 @@ class ZeroShotClassification(Classifier, TextTask):
             raise UsageError('"labels" must all differ, and none may be blank.')
         if "{}" not in template:
             raise UsageError('"hypothesis_template" must have {} where the label goes.')
-        self.set_labels(labels, bool(options.multi_label), options)
+        self.set_labels(labels, multi_label=bool(options.multi_label), options=options)
         self.hypotheses = [template.replace("{}", label) for label in labels]
         self.copies = len(labels)
         self.windowed = options.long_text == "window"
-        self.yes = _entailment([str(parts.config.id2label[index]) for index in range(parts.config.num_labels)])
-        self.no = 0 if self.yes else -1
+        self.entailment_id = _find_entailment_id(read_label_names(parts.config))
+        self.contradiction_id = -1 if self.entailment_id == 0 else 0
         self.use(TextEncoder(parts, max_length), needs_offsets=True)
 
     def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
-        own = {"long_text": "truncate", "multi_label": False, "hypothesis_template": DEFAULT_TEMPLATE}
-        return {**super().option_defaults(parts), **own}
+        return {
+            **super().option_defaults(parts),
+            "long_text": "truncate",
+            "multi_label": False,
+            "hypothesis_template": DEFAULT_TEMPLATE,
+        }
 
     def encode(self, rows: Sequence[Row]) -> list[Prepared]:
-        """The context is the number of pieces for each label."""
+        """Returns each row's model inputs, label by label. Its `context` is the number of windows for each label."""
         pairs = [(text, hypothesis) for (text,) in rows for hypothesis in self.hypotheses]
-        encoded = iter(self.encoder.windows(pairs, all_of_it=self.windowed))
+        encoded_pairs = iter(self.encoder.windows(pairs, all_of_it=self.windowed))
         prepared = []
         for _ in rows:
-            own = [next(encoded) for _ in self.hypotheses]
-            model_inputs = [model_input for one in own for model_input in one.model_inputs]
-            counts = [len(one.model_inputs) for one in own]
-            prepared.append(Prepared(model_inputs, any(one.truncated for one in own), counts))
+            row_pairs = [next(encoded_pairs) for _ in self.hypotheses]
+            model_inputs = [model_input for pair in row_pairs for model_input in pair.model_inputs]
+            window_counts = [len(pair.model_inputs) for pair in row_pairs]
+            truncated = any(pair.truncated for pair in row_pairs)
+            prepared.append(Prepared(model_inputs, truncated, context=window_counts))
         return prepared
 
-    def logits(self, prepared: Prepared, lines: np.ndarray) -> np.ndarray:
-        counts = np.array(prepared.context, np.int32)
-        starts = counts.cumsum() - counts
-        if self.function == "sigmoid":
-            return np.maximum.reduceat(lines[:, self.yes] - lines[:, self.no], starts)
-        return np.add.reduceat(lines[:, self.yes], starts) / counts.astype(np.float32)
+    def row_logits(self, prepared: Prepared, outputs: np.ndarray) -> np.ndarray:
+        """Returns each label's entailment logit, as the mean over its windows.
+
+        A label that is scored independently gets entailment minus contradiction instead, in its best window.
+        """
+        window_counts = np.array(prepared.context, np.int32)
+        label_starts = window_counts.cumsum() - window_counts
+        entailment = outputs[:, self.entailment_id]
+        if self.function_to_apply == "sigmoid":
+            return np.maximum.reduceat(entailment - outputs[:, self.contradiction_id], label_starts)
+        return np.add.reduceat(entailment, label_starts) / window_counts.astype(np.float32)
 
     def margin_errors(self, exact: np.ndarray, rough: np.ndarray) -> np.ndarray:
-        moved = rough - exact
-        return np.abs(moved[:, self.yes] - moved[:, self.no] * (self.function == "sigmoid"))
+        errors = rough - exact
+        contradiction_weight = 1 if self.function_to_apply == "sigmoid" else 0
+        return np.abs(errors[:, self.entailment_id] - errors[:, self.contradiction_id] * contradiction_weight)
 
 
-def _entailment(names: list[str]) -> int:
-    """Where the labels have no names, the last, as in transformers."""
-    named = [place for place, name in enumerate(names) if name.lower().startswith("entail")]
-    if len(names) < 2 or not (named or names[-1].startswith("LABEL_")):
-        raise UsageError(
-            f'zero-shot-classification needs a model with the label "entailment", and this one has {quote_names(names)}.'
-        )
-    return named[0] if named else len(names) - 1
+def _find_entailment_id(names: list[str]) -> int:
+    """Returns which of the model's labels means entailment. If they are unnamed it is the last, as in transformers."""
+    entailment_ids = [label_id for label_id, name in enumerate(names) if name.lower().startswith("entail")]
+    if len(names) >= 2:
+        if entailment_ids:
+            return entailment_ids[0]
+        if names[-1].startswith("LABEL_"):
+            return len(names) - 1
+    raise UsageError(
+        f'zero-shot-classification needs a model with the label "entailment", and this one has {quote_names(names)}.'
+    )

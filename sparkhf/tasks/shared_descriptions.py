@@ -1,0 +1,31 @@
+"""The descriptions of the options that several tasks declare under the same name.
+
+`--help` and the docs show one description for each name, so it must be right for every task that has the option.
+"""
+
+GENERATION_TASKS = "text-generation, summarization and translation"
+
+TOP_K_DESCRIPTION = (
+    "for text-classification, zero-shot-classification and image-classification: how many of the best labels to keep "
+    "in `scores`, by default all; for fill-mask: how many candidate tokens to give, by default 5"
+)
+THRESHOLD_DESCRIPTION = (
+    "for multi-label text-classification, zero-shot-classification and image-classification, and for "
+    "object-detection: the minimum score of a label in `labels` or of a detected object; by default 0.5"
+)
+NORMALIZE_DESCRIPTION = (
+    "for feature-extraction and image-feature-extraction: scale embeddings to unit length; by default only if the "
+    "model does"
+)
+PREFIX_DESCRIPTION = (
+    f"for feature-extraction, {GENERATION_TASKS}: text to put before every input; by default the prompt or prefix "
+    "that is saved with the model"
+)
+GENERATION_DESCRIPTION = (
+    "for text-generation, summarization, translation and automatic-speech-recognition with Whisper: arguments of "
+    'transformers\' generate, as in "{max_new_tokens: 50}"'
+)
+SCHEMA_DESCRIPTION = (
+    f"for {GENERATION_TASKS}: the structure that the model must write, as a JSON Schema or a Spark type; for a "
+    'pipeline object: the Spark type of its result, as in "label string, score float"'
+)
