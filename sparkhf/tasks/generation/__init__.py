@@ -1,1 +1,1 @@
-"""What the tasks that generate text share: prompts, decoding rules and constraints."""
+"""What the tasks that generate text share: their options, prompts, decoding strategy, sampling and constraints."""

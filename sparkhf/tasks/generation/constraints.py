@@ -1,4 +1,4 @@
-"""Holds generated text to a list of choices, or to a JSON Schema."""
+"""Constrained decoding, which holds generated text to a list of choices or to a JSON Schema."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -9,86 +9,123 @@ import numpy as np
 
 from sparkhf.errors import UsageError, first_line, require
 
-# From the tokens generated so far to those that may come next.
+# A function from the tokens that one sequence has generated so far to those that may come next.
 AllowedTokens = Callable[[Sequence[int]], Sequence[int] | np.ndarray]
-# With free white space, a small model fills its answer with blanks.
-LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-DOUBLE_DIGITS = 17
+# The white space is fixed, because a small model that may choose it fills its answer with blanks.
+JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# A double has no more significant digits than this.
+MAX_NUMBER_DIGITS = 17
 
 
 class Choices:
-    """A tree of the choices' tokens. It needs nothing of the tokenizer but encoding, so it suits every model."""
+    """Allows only the texts in a list, through a trie of their tokens.
 
-    def __init__(self, choices: Sequence[str], spell: Callable[[str], list[list[int]]], ends: Sequence[int]) -> None:
-        """`spell` gives the ways in which the model may write a choice."""
-        self.eos_token_ids = list(ends)
-        self.named = dict[tuple[int, ...], str]()
-        self.next: dict[tuple[int, ...], set[int]] = {}
+    It needs nothing of the tokenizer but encoding, so it suits every model.
+
+    Args:
+        tokenize: Returns every sequence of tokens with which the model may write a choice.
+
+    Attributes:
+        choice_by_ids: The choice that each of those sequences spells.
+        next_tokens: The trie. It maps each prefix of those sequences to the tokens that may follow it.
+        max_tokens: The length of the longest of those sequences.
+    """
+
+    def __init__(
+        self, choices: Sequence[str], tokenize: Callable[[str], list[list[int]]], eos_token_ids: Sequence[int]
+    ) -> None:
+        self.eos_token_ids = list(eos_token_ids)
+        self.choice_by_ids: dict[tuple[int, ...], str] = {}
+        self.next_tokens: dict[tuple[int, ...], set[int]] = {}
         for choice in dict.fromkeys(choices):
-            for ids in map(tuple, spell(choice)):
-                if not choice.strip() or not ids or (other := self.named.setdefault(ids, choice)) != choice:
-                    problem = (
-                        f'"{other}" and "{choice}" have the same tokens' if choice.strip() and ids else "one is blank"
-                    )
-                    raise UsageError(f'"choices" must all differ for the model, and {problem}.')
-                for place in range(len(ids) + 1):
-                    self.next.setdefault(ids[:place], set()).update(ids[place : place + 1] or ends)
-        self.longest = max(map(len, self.named))
+            for ids in tokenize(choice):
+                self._add(choice, tuple(ids))
+        self.max_tokens = max(map(len, self.choice_by_ids))
+
+    def _add(self, choice: str, ids: tuple[int, ...]) -> None:
+        """Adds one tokenization of a choice to the trie. Raises UsageError if it is blank or is another choice's."""
+        if not choice.strip() or not ids:
+            raise UsageError('"choices" must all differ for the model, and one is blank.')
+        existing = self.choice_by_ids.setdefault(ids, choice)
+        if existing != choice:
+            raise UsageError(
+                f'"choices" must all differ for the model, and "{existing}" and "{choice}" have the same tokens.'
+            )
+        for position, token in enumerate(ids):
+            self.next_tokens.setdefault(ids[:position], set()).add(token)
+        self.next_tokens.setdefault(ids, set()).update(self.eos_token_ids)
 
     def start(self) -> AllowedTokens:
-        return lambda ids: sorted(self.next.get(tuple(ids), self.eos_token_ids))
+        """Returns the function that constrains one new sequence."""
+        return lambda ids: sorted(self.next_tokens.get(tuple(ids), self.eos_token_ids))
 
 
 class Grammar:
-    def __init__(self, schema: dict[str, Any], tokenizer: Any, vocabulary: int, ends: Sequence[int]) -> None:
+    """Allows only JSON that fits a schema, through the library llguidance."""
+
+    def __init__(self, schema: dict[str, Any], tokenizer: Any, vocab_size: int, eos_token_ids: Sequence[int]) -> None:
         require("llguidance", '"schema"', extra="generation")
         from llguidance import LLMatcher
 
         self.tokenizer = tokenizer
-        self.vocabulary = vocabulary
-        self.eos_token_ids = list(ends)
-        self.grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=LAYOUT)  # type: ignore[arg-type]
-        if problem := LLMatcher.validate_grammar(self.grammar, self.tokens):
+        self.vocab_size = vocab_size
+        self.eos_token_ids = list(eos_token_ids)
+        self.grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=JSON_LAYOUT)  # type: ignore[arg-type]
+        if problem := LLMatcher.validate_grammar(self.grammar, self.llguidance_tokenizer):
             raise UsageError(f'"schema" cannot be enforced: {problem.splitlines()[0]}')
 
     @cached_property
-    def tokens(self) -> Any:
+    def llguidance_tokenizer(self) -> Any:
+        """The model's tokenizer in llguidance's form. Building it raises UsageError if it cannot write JSON."""
         from llguidance.hf import from_tokenizer
 
         try:
-            tokens = from_tokenizer(self.tokenizer, max(self.vocabulary, len(self.tokenizer)), self.eos_token_ids[0])
+            converted = from_tokenizer(self.tokenizer, max(self.vocab_size, len(self.tokenizer)), self.eos_token_ids[0])
         except ValueError as error:
             raise UsageError(f'"schema" cannot be used with this tokenizer: {first_line(error)}') from error
         if self.tokenizer.unk_token_id in self.tokenizer.encode('{"a": ["b"]}', add_special_tokens=False):
             raise UsageError('"schema" needs a model that can write JSON, and this tokenizer lacks braces.')
-        return tokens
+        return converted
 
     @cached_property
-    def matcher(self) -> Any:
+    def initial_matcher(self) -> Any:
+        """A matcher that has consumed no token. Each sequence gets a copy of it."""
         from llguidance import LLMatcher
 
-        return LLMatcher(self.tokens, self.grammar, log_level=0)
+        return LLMatcher(self.llguidance_tokenizer, self.grammar, log_level=0)
 
     def start(self) -> AllowedTokens:
-        matcher = self.matcher.deep_copy()
-        taken = list[int]()
+        """Returns the function that constrains one new sequence. It keeps its place in the grammar between calls."""
+        matcher = self.initial_matcher.deep_copy()
+        consumed: list[int] = []
 
-        def allowed(ids: Sequence[int]) -> Sequence[int] | np.ndarray:
-            if list(ids[: len(taken)]) != taken:  # another beam
+        def allowed_tokens(ids: Sequence[int]) -> Sequence[int] | np.ndarray:
+            is_another_beam = list(ids[: len(consumed)]) != consumed
+            if is_another_beam:
                 matcher.reset()
-                taken.clear()
-            new = [] if set(ids) & set(self.eos_token_ids) else list(ids[len(taken) :])
-            taken.extend(new[: matcher.try_consume_tokens(new)])
-            if len(taken) < len(ids) or matcher.is_stopped():
+                consumed.clear()
+            has_ended = bool(set(ids) & set(self.eos_token_ids))
+            new_ids = [] if has_ended else list(ids[len(consumed) :])
+            accepted_count = matcher.try_consume_tokens(new_ids)
+            consumed.extend(new_ids[:accepted_count])
+            if len(consumed) < len(ids) or matcher.is_stopped():
                 return self.eos_token_ids
-            bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
-            return self._without_endless_numbers(np.flatnonzero(bits[: self.vocabulary]), ids)
+            is_allowed = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+            return self._limit_digits(np.flatnonzero(is_allowed[: self.vocab_size]), ids)
 
-        return allowed
+        return allowed_tokens
 
-    def _without_endless_numbers(self, allowed: np.ndarray, ids: Sequence[int]) -> Sequence[int] | np.ndarray:
-        """JSON Schema cannot bound a number's digits. Within a string, most tokens are allowed."""
-        tail = self.tokens.decode_bytes(list(ids[-DOUBLE_DIGITS:]))[-DOUBLE_DIGITS:]
-        if len(tail) < DOUBLE_DIGITS or not tail.isdigit() or 2 * len(allowed) > self.vocabulary:
+    def _limit_digits(self, allowed: np.ndarray, ids: Sequence[int]) -> Sequence[int] | np.ndarray:
+        """Returns the allowed tokens, less the digits if `ids` end in a number that is long enough.
+
+        JSON Schema cannot bound a number's digits, so a model could otherwise write one without end.
+        """
+        decode_bytes = self.llguidance_tokenizer.decode_bytes
+        tail = decode_bytes(list(ids[-MAX_NUMBER_DIGITS:]))[-MAX_NUMBER_DIGITS:]
+        ends_in_many_digits = len(tail) >= MAX_NUMBER_DIGITS and tail.isdigit()
+        # Only within a string are most tokens allowed.
+        is_in_string = 2 * len(allowed) > self.vocab_size
+        if not ends_in_many_digits or is_in_string:
             return allowed
-        return [token for token in allowed.tolist() if not self.tokens.decode_bytes([token])[:1].isdigit()] or allowed
+        non_digits = [token for token in allowed.tolist() if not decode_bytes([token])[:1].isdigit()]
+        return non_digits or allowed

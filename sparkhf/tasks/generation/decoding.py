@@ -1,4 +1,4 @@
-"""How the next token is chosen: `generate`'s arguments, checked, and applied to one text at a time."""
+"""Decides how each next token is chosen. It checks the arguments of `generate`, and applies them to one sequence."""
 
 from __future__ import annotations
 
@@ -10,51 +10,32 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from sparkhf.compat import quiet_transformers
-from sparkhf.errors import UsageError, did_you_mean, first_line
-from sparkhf.tasks.embedding_config import read_optional_json
+from sparkhf.errors import UsageError, first_line
+from sparkhf.tasks.generation.arguments import (
+    BEAM_ARGUMENTS,
+    LOGITS_PROCESSOR_ARGUMENTS,
+    SPECIAL_TOKEN_ARGUMENTS,
+    check_argument_names,
+    drop_neutral_arguments,
+    read_saved_arguments,
+)
 from sparkhf.tasks.generation.constraints import Choices, Grammar
+from sparkhf.tasks.generation.sampling import DEFAULT_SAMPLING_ARGUMENTS, WARPERS, build_warpers, sample_token
 from sparkhf.tasks.parts import ModelParts
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-USUAL_NEW_TOKENS = 256
-# transformers' classes, in the order in which `generate` applies them, and the value with which each does nothing.
-WARPERS = {
-    "temperature": ("TemperatureLogitsWarper", 1),
-    "top_h": ("TopHLogitsWarper", None),
-    "top_k": ("TopKLogitsWarper", 0),
-    "top_p": ("TopPLogitsWarper", 1),
-    "min_p": ("MinPLogitsWarper", None),
-    "typical_p": ("TypicalLogitsWarper", 1),
-    "epsilon_cutoff": ("EpsilonLogitsWarper", 0),
-    "eta_cutoff": ("EtaLogitsWarper", 0),
-}
-BEAM_ARGUMENTS = ("length_penalty", "early_stopping")
-SPECIAL_TOKEN_ARGUMENTS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
-# What `Decoding.rules` applies. `generate` itself takes any argument that is not named in this file.
-LOGITS_PROCESSOR_ARGUMENTS = (
-    *("repetition_penalty", "no_repeat_ngram_size", "bad_words_ids", "min_length", "min_new_tokens"),
-    *("forced_bos_token_id", "forced_eos_token_id", "suppress_tokens", "renormalize_logits"),
-)
-# A model's own values of these change no text.
-INCIDENTAL = ("transformers_version", "_from_model_config", "use_cache", "cache_implementation", "num_return_sequences")
-NO_FIELD_FOR = (
-    "return_dict_in_generate",
-    "output_scores",
-    "output_logits",
-    "output_attentions",
-    "output_hidden_states",
-)
-IDLE = {"repetition_penalty": 1, "num_beam_groups": 1, "encoder_repetition_penalty": 1, "diversity_penalty": 0}
-IDLE |= dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length"), 0)
+DEFAULT_MAX_NEW_TOKENS = 256
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """The model input of a generation task: a prompt's token ids, and what to generate for it."""
+
     ids: list[int]
-    max_new_tokens: int  # new tokens
-    draws: tuple[int, ...] = ()  # for each text to be sampled, what decides it
+    max_new_tokens: int
+    draws: tuple[int, ...] = ()  # This holds a seed for each sequence to sample, and is empty without sampling.
     nbytes: ClassVar[int] = 0
 
     @property
@@ -63,194 +44,216 @@ class Prompt:
 
 
 class Decoding:
+    """The decoding strategy of a generation task: the model's saved arguments for `generate`, overridden by the user's.
+
+    The constructor raises UsageError for an argument that is unknown, is invalid or would have no effect.
+
+    Args:
+        requested: The arguments that the user gave, or that were saved when sparkhf trained the model.
+        num_generations: How many sequences to generate for each prompt, if the user said so.
+
+    Attributes:
+        count: How many sequences are generated for each prompt.
+        beams: The number of beams.
+        samples: Whether tokens are sampled.
+        stops: The stop strings.
+        max_new_tokens: The limit on the new tokens, if there is one.
+        max_total_tokens: The limit that `generate` calls "max_length", which counts a decoder-only model's prompt too.
+        warps: The value of each sampling argument, such as "temperature", or None where it has none.
+        arguments: The remaining arguments for `generate`, including the ids of the special tokens.
+        start: The token with which an encoder-decoder's decoder starts.
+        constraint: What restricts the generated text, if anything does. The task sets it.
+    """
+
     constraint: Choices | Grammar | None = None
 
-    def __init__(self, parts: ModelParts, asked: Mapping[str, Any], count: int | None) -> None:
-        _check_names(asked)
+    def __init__(self, parts: ModelParts, requested: Mapping[str, Any], num_generations: int | None) -> None:
+        check_argument_names(requested)
         self.tokenizer = parts.tokenizer
         self.is_decoder_only = not parts.config.is_encoder_decoder
-        given = {**_models_own(parts), **asked}
-        given = {name: value for name, value in given.items() if value is not None and IDLE.get(name, ...) != value}
-        self.default_count = given.get("num_return_sequences", 1)
-        self.count = count or self.default_count
-        self.beams = given.pop("num_beams", 1)
-        self.samples = bool(given.pop("do_sample", False))
-        self.samples |= self.count > 1 and self.beams == 1 and "do_sample" not in asked
-        self._check_uses(asked)
-        stops = given.pop("stop_strings", [])
-        self.stops = [stops] if isinstance(stops, str) else list(stops)
-        if not all(isinstance(stop, str) and stop for stop in self.stops):
-            raise UsageError('"stop_strings" must be text, and none may be empty.')
-        self.most_new = given.pop("max_new_tokens", None)
-        self.most_in_all = given.pop("max_length", None)
-        self.is_given_max_length = "max_length" in asked
-        if self.is_given_max_length and "max_new_tokens" not in asked:
-            self.most_new = None
+        # Each argument that becomes an attribute is popped, and the rest end up in `self.arguments`.
+        arguments = drop_neutral_arguments({**read_saved_arguments(parts), **requested})
+
+        self.default_count = arguments.pop("num_return_sequences", 1)
+        self.count = num_generations or self.default_count
+        self.beams = arguments.pop("num_beams", 1)
+        implies_sampling = self._needs_sampling and "do_sample" not in requested
+        self.samples = bool(arguments.pop("do_sample", False)) or implies_sampling
+        self._check_combinations(requested)
+        self.stops = _parse_stop_strings(arguments.pop("stop_strings", []))
+
+        self.max_new_tokens = arguments.pop("max_new_tokens", None)
+        self.max_total_tokens = arguments.pop("max_length", None)
+        self.is_max_length_requested = "max_length" in requested
+        if self.is_max_length_requested and "max_new_tokens" not in requested:
+            self.max_new_tokens = None
         elif self.is_decoder_only:
-            self.most_in_all = None  # a model's own would leave a long prompt no answer
-        for name, value in (
-            ("max_new_tokens", self.most_new),
-            ("max_length", self.most_in_all),
-            ("num_beams", self.beams),
-        ):
-            if value is not None and (type(value) is not int or value < 1):
-                raise UsageError(f'"{name}" in "generation" must be a whole number above 0.')
-        self.warps = {name: given.pop(name, 50 if name == "top_k" else None) for name in WARPERS}
-        unused = ("num_return_sequences", *(BEAM_ARGUMENTS if self.beams == 1 else ()))
-        self.arguments = {name: value for name, value in given.items() if name not in unused}
-        ends = given.get("eos_token_id", [])
-        self.eos_token_ids: list[int] = [ends] if isinstance(ends, int) else list(ends)
-        self.start: Any = given.get("decoder_start_token_id", given.get("bos_token_id"))
-        self._check_values()
+            # A model's saved "max_length" would leave a long prompt no answer.
+            self.max_total_tokens = None
+        _check_positive_integer("max_new_tokens", self.max_new_tokens)
+        _check_positive_integer("max_length", self.max_total_tokens)
+        _check_positive_integer("num_beams", self.beams)
+
+        self.warps = {name: arguments.pop(name, DEFAULT_SAMPLING_ARGUMENTS.get(name)) for name in WARPERS}
+        if self.beams == 1:
+            for name in BEAM_ARGUMENTS:
+                arguments.pop(name, None)
+        self.arguments = arguments
+        eos_token_id = arguments.get("eos_token_id", [])
+        self.eos_token_ids: list[int] = [eos_token_id] if isinstance(eos_token_id, int) else list(eos_token_id)
+        self.start: Any = arguments.get("decoder_start_token_id", arguments.get("bos_token_id"))
+        self._validate_with_transformers()
 
     def argument_defaults(self, parts: ModelParts, trained: Mapping[str, Any]) -> dict[str, Any]:
         """Returns what the commonest arguments are when the user leaves them out. `trained` was saved by training."""
-        saved = {**_models_own(parts), **trained}
-        must_sample = self.count > 1 and self.beams == 1
-        defaults = {"num_beams": saved.get("num_beams") or 1, "do_sample": bool(saved.get("do_sample")) or must_sample}
+        saved = {**read_saved_arguments(parts), **trained}
+        defaults = {
+            "num_beams": saved.get("num_beams") or 1,
+            "do_sample": bool(saved.get("do_sample")) or self._needs_sampling,
+        }
         # Beside a "max_length", spelling out "max_new_tokens" decides which of the two counts.
-        if self.most_in_all is None and not self.is_given_max_length:
-            defaults["max_new_tokens"] = saved.get("max_new_tokens") or USUAL_NEW_TOKENS
+        if self.max_total_tokens is None and not self.is_max_length_requested:
+            defaults["max_new_tokens"] = saved.get("max_new_tokens") or DEFAULT_MAX_NEW_TOKENS
         return defaults
 
-    def _check_uses(self, asked: Mapping[str, Any]) -> None:
-        """`generate` would pass over these in silence."""
-        for name in asked.keys() & WARPERS if not (self.samples or "do_sample" in asked) else ():
+    @property
+    def _needs_sampling(self) -> bool:
+        """Whether several sequences are wanted from one beam, which only sampling can give."""
+        return self.count > 1 and self.beams == 1
+
+    def _check_combinations(self, requested: Mapping[str, Any]) -> None:
+        """Raises UsageError for arguments that do not fit the others, which `generate` would pass over in silence."""
+        sampling_names = requested.keys() & WARPERS
+        if sampling_names and not self.samples and "do_sample" not in requested:
+            name = sampling_names.pop()
             raise UsageError(f'"{name}" has no effect without sampling. Add "do_sample: true" to "generation".')
-        for name in asked.keys() & BEAM_ARGUMENTS if self.beams == 1 and "num_beams" not in asked else ():
+        beam_names = requested.keys() & BEAM_ARGUMENTS
+        if beam_names and self.beams == 1 and "num_beams" not in requested:
+            name = beam_names.pop()
             raise UsageError(f'"{name}" has no effect with one beam. Add "num_beams" to "generation".')
         if isinstance(self.beams, int) and self.count > self.beams and not self.samples:
             raise UsageError(f'{self.count} texts for a prompt need "do_sample", or at least as many "num_beams".')
 
-    def _check_values(self) -> None:
+    def _validate_with_transformers(self) -> None:
+        """Builds the warpers, a config and the logits processors, and raises UsageError if one refuses its value."""
         from transformers import GenerationConfig
 
         try:
             with quiet_transformers(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 GenerationConfig(**self.arguments, num_beams=self.beams)
-            self.warpers = self._warpers() if self.samples else []
-            self.rules(Prompt([0], 1), "cpu")
+            self.warpers = build_warpers(self.warps) if self.samples else []
+            self.rules(Prompt([0], max_new_tokens=1), "cpu")
         except (ValueError, TypeError) as error:
             raise UsageError(f'"generation" has a value that generate refuses: {first_line(error)}') from error
 
     @property
     def transformers_only_arguments(self) -> list[str]:
-        return ["num_beams"] * (self.beams > 1) + sorted(
-            self.arguments.keys() - {*LOGITS_PROCESSOR_ARGUMENTS, *SPECIAL_TOKEN_ARGUMENTS}
-        )
+        """The names of the arguments in use that only transformers' `generate` can apply."""
+        names = sorted(self.arguments.keys() - {*LOGITS_PROCESSOR_ARGUMENTS, *SPECIAL_TOKEN_ARGUMENTS})
+        return ["num_beams", *names] if self.beams > 1 else names
 
     @property
     def is_greedy(self) -> bool:
-        """Whether each token is simply the likeliest."""
-        return not (
-            self.samples or self.constraint or self.beams > 1 or self.arguments.keys() - set(SPECIAL_TOKEN_ARGUMENTS)
-        )
+        """Whether each token is simply the likeliest, with no logits processor or constraint to apply."""
+        if self.samples or self.constraint or self.beams > 1:
+            return False
+        return self.arguments.keys() <= set(SPECIAL_TOKEN_ARGUMENTS)
 
     @property
-    def expected_new(self) -> int:
-        return self.most_new or (self.most_in_all and self.most_in_all - 1) or USUAL_NEW_TOKENS
+    def expected_new_tokens(self) -> int:
+        """How many new tokens to allow for, as long as the prompt's length is not known."""
+        if self.max_new_tokens:
+            return self.max_new_tokens
+        if self.max_total_tokens and self.max_total_tokens > 1:
+            return self.max_total_tokens - 1
+        return DEFAULT_MAX_NEW_TOKENS
 
-    def allowance(self, prompt_tokens: int) -> int:
-        """How many new tokens were asked for."""
-        if self.most_new is None and self.most_in_all and self.is_decoder_only:
-            return self.most_in_all - prompt_tokens
-        return self.expected_new
+    def max_new_tokens_for(self, prompt_tokens: int) -> int:
+        """Returns how many new tokens the arguments allow after a prompt of that length. It can be 0 or less."""
+        if self.max_new_tokens is None and self.max_total_tokens and self.is_decoder_only:
+            return self.max_total_tokens - prompt_tokens
+        return self.expected_new_tokens
 
     def before(self, prompt: Prompt) -> list[int]:
-        """What the decoder has read when it chooses the first token."""
+        """Returns the tokens that the decoder has read when it chooses the first new token."""
         return prompt.ids if self.is_decoder_only else [self.start]
 
     def rules(self, prompt: Prompt, device: Any) -> list[Callable[[Tensor, Tensor], Tensor]]:
-        """As `generate` would set them up for this prompt alone."""
+        """Returns the logits processors that `generate` would set up for this prompt alone, in its order."""
         import torch
-        import transformers as hf
-
-        get = self.arguments.get
-        before = len(self.before(prompt))
-        ends = torch.tensor(self.eos_token_ids, device=device)
-        least = before + self.arguments["min_new_tokens"] if "min_new_tokens" in self.arguments else get("min_length")
-        makers = (
-            (get("repetition_penalty"), lambda value: hf.RepetitionPenaltyLogitsProcessor(float(value))),
-            (get("no_repeat_ngram_size"), hf.NoRepeatNGramLogitsProcessor),
-            (get("bad_words_ids"), lambda words: hf.NoBadWordsLogitsProcessor(words, self.eos_token_ids or None)),
-            (least if self.eos_token_ids else None, lambda length: hf.MinLengthLogitsProcessor(length, ends)),
-            (get("forced_bos_token_id"), hf.ForcedBOSTokenLogitsProcessor),
-            (
-                get("forced_eos_token_id"),
-                lambda end: hf.ForcedEOSTokenLogitsProcessor(before + prompt.max_new_tokens, end),
-            ),
-            (get("suppress_tokens"), hf.SuppressTokensLogitsProcessor),
-        )
-        return [make(value) for value, make in makers if value is not None]
-
-    def _warpers(self) -> list[Callable[[Tensor | None, Tensor], Tensor]]:
         import transformers
 
-        return [
-            getattr(transformers, kind)(value if name == "top_k" else float(value))
-            for name, (kind, idle) in WARPERS.items()
-            if (value := self.warps[name]) not in (None, idle)
-        ]
+        arguments = self.arguments
+        prompt_length = len(self.before(prompt))
+        eos_token_ids = torch.tensor(self.eos_token_ids, device=device)
+        min_length = arguments.get("min_length")
+        if "min_new_tokens" in arguments:
+            min_length = prompt_length + arguments["min_new_tokens"]
+
+        processors: list[Callable[[Any, Any], Tensor]] = []
+        if "repetition_penalty" in arguments:
+            processors.append(transformers.RepetitionPenaltyLogitsProcessor(float(arguments["repetition_penalty"])))
+        if "no_repeat_ngram_size" in arguments:
+            processors.append(transformers.NoRepeatNGramLogitsProcessor(arguments["no_repeat_ngram_size"]))
+        if "bad_words_ids" in arguments:
+            bad_words_ids = arguments["bad_words_ids"]
+            processors.append(transformers.NoBadWordsLogitsProcessor(bad_words_ids, self.eos_token_ids or None))
+        if min_length is not None and self.eos_token_ids:
+            processors.append(transformers.MinLengthLogitsProcessor(min_length, eos_token_ids))
+        if "forced_bos_token_id" in arguments:
+            processors.append(transformers.ForcedBOSTokenLogitsProcessor(arguments["forced_bos_token_id"]))
+        if "forced_eos_token_id" in arguments:
+            max_length = prompt_length + prompt.max_new_tokens
+            processors.append(transformers.ForcedEOSTokenLogitsProcessor(max_length, arguments["forced_eos_token_id"]))
+        if "suppress_tokens" in arguments:
+            processors.append(transformers.SuppressTokensLogitsProcessor(arguments["suppress_tokens"]))
+        return processors
 
     def sample(self, scores: Tensor, draw: int, step: int) -> int:
-        """From one row of logits, by the Gumbel-max trick with noise that is a hash of the draw, step and token.
+        """Returns a token that is sampled from logits of the shape (1, vocabulary), after the warpers are applied.
 
-        So no generator's state depends on the batch. Unlike a point on the cumulative sum, the choice also all but
-        never turns on rounding.
+        `draw` is the sequence's seed, and `step` the number of tokens that it has generated.
         """
         for warper in self.warpers:
             scores = warper(None, scores)
-        logits = scores[0].cpu().numpy()
-        tokens = np.flatnonzero(logits > -np.inf)
-        bits = _scrambled(_scrambled(tokens.astype(np.uint64) + np.uint64(step << 32)) ^ np.uint64(draw))
-        uniform = ((bits >> np.uint64(12)) + 0.5) / 2.0**52
-        return int(tokens[np.argmax(logits[tokens] - np.log(-np.log(uniform)))]) if len(tokens) else 0
+        return sample_token(scores[0].cpu().numpy(), seed=draw, step=step)
 
-    def text(self, ids: Sequence[int]) -> str:
-        exactly = {"clean_up_tokenization_spaces": False} if self.constraint else {}
-        return self.tokenizer.decode(list(ids), skip_special_tokens=True, **exactly)
+    def detokenize(self, ids: Sequence[int]) -> str:
+        """Returns the text of generated tokens, without special tokens. Constrained text keeps its exact spaces."""
+        clean_up = {"clean_up_tokenization_spaces": False} if self.constraint else {}
+        return self.tokenizer.decode(list(ids), skip_special_tokens=True, **clean_up)
 
     def has_stopped(self, ids: Sequence[int]) -> bool:
-        """Whether the last token completes a stop string. A token holds at least one byte."""
-        reach = max(len(stop.encode()) for stop in self.stops) + 1 if self.stops else 0
-        return bool(reach) and any(stop in self.text(ids[-reach:]) for stop in self.stops)
+        """Returns whether the last token completes a stop string."""
+        if not self.stops:
+            return False
+        # A token holds at least one byte, so no stop string reaches further back than this.
+        tail_tokens = max(len(stop.encode()) for stop in self.stops) + 1
+        tail = self.detokenize(ids[-tail_tokens:])
+        return any(stop in tail for stop in self.stops)
 
 
 def restrict_logits(scores: Tensor, allowed: Sequence[int] | np.ndarray) -> Tensor:
-    """One row of logits, with all other tokens ruled out. A constraint outranks a rule that would leave it none."""
+    """Returns logits of the shape (1, vocabulary) in which all tokens but the `allowed` ones are ruled out.
+
+    The allowed tokens get finite logits, since a constraint outranks a logits processor that would leave it no token.
+    """
     import torch
 
-    places = torch.as_tensor(np.asarray(allowed), device=scores.device)
-    return torch.full_like(scores, -torch.inf).index_copy_(1, places, scores[:, places].clamp(min=-1e8))
+    token_ids = torch.as_tensor(np.asarray(allowed), device=scores.device)
+    return torch.full_like(scores, -torch.inf).index_copy_(1, token_ids, scores[:, token_ids].clamp(min=-1e8))
 
 
-def _scrambled(x: np.ndarray) -> np.ndarray:
-    """SplitMix64's mixing function."""
-    x = x + np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        x = (x ^ (x >> np.uint64(shift))) * np.uint64(factor)
-    return x ^ (x >> np.uint64(31))
+def _parse_stop_strings(stop_strings: Any) -> list[str]:
+    """Returns one stop string, or several, as a list. Raises UsageError unless each is text that is not empty."""
+    stops = [stop_strings] if isinstance(stop_strings, str) else list(stop_strings)
+    if not all(isinstance(stop, str) and stop for stop in stops):
+        raise UsageError('"stop_strings" must be text, and none may be empty.')
+    return stops
 
 
-def _known() -> set[str]:
-    from transformers import GenerationConfig
-
-    return set(GenerationConfig().to_dict())
-
-
-def _check_names(asked: Mapping[str, Any]) -> None:
-    for name in asked.keys() - _known():
-        raise UsageError(f'"generation" has "{name}", which generate does not take.{did_you_mean(name, _known())}')
-    for name in filter(asked.get, NO_FIELD_FOR):
-        raise UsageError(f'"generation" has "{name}", and the result has no field for that.')
-
-
-def _models_own(parts: ModelParts) -> dict[str, Any]:
-    own = read_optional_json(parts.folder / "generation_config.json")
-    if not own:
-        own = {
-            **read_optional_json(parts.folder / "config.json"),
-            **{n: getattr(parts.config, n, None) for n in SPECIAL_TOKEN_ARGUMENTS},
-        }
-    return {name: own[name] for name in own.keys() & _known() - {*INCIDENTAL, *NO_FIELD_FOR}}
+def _check_positive_integer(name: str, value: Any) -> None:
+    """Raises UsageError unless the argument is None or an integer above 0. A bool does not count as an integer."""
+    if value is not None and (type(value) is not int or value < 1):
+        raise UsageError(f'"{name}" in "generation" must be a whole number above 0.')

@@ -23,11 +23,13 @@ def encode_with_target(task: GenerationTask, cells: Row, target: str) -> Prepare
         *history, (role, target) = read_messages(cells[0])
         if role != "assistant" or not history:
             raise RowError("The conversation does not end with the assistant's answer.")
-        prompt, truncated = task.prompt_builder.encode_turns(history)
+        prompt, truncated = task.prompt_builder.encode_conversation(history)
     else:
         return _encode_plain_text(task, cells)
 
-    limit = min(task.context - len(prompt), task.window) if task.is_decoder_only else task.window
+    limit = task.max_training_length
+    if task.is_decoder_only:
+        limit = min(task.max_positions - len(prompt), limit)
     # Of a huge target, little more is tokenized than can be kept.
     beginning = target[: 4 * CHARACTERS_PER_TOKEN * limit]
     if task.is_decoder_only:
@@ -45,7 +47,8 @@ def _encode_plain_text(task: GenerationTask, cells: Row) -> Prepared:
     if not task.is_decoder_only or len(cells) > 1:
         raise UsageError('Only a decoder learns from one column of text alone. Name the target with "label".')
     ids = task.tokenizer(as_text(cells[0]), verbose=False)["input_ids"] + _end_token(task)
-    windows = [ids[start : start + task.window] for start in range(0, len(ids) - 1, task.window - 1)]
+    length = task.max_training_length
+    windows = [ids[start : start + length] for start in range(0, len(ids) - 1, length - 1)]
     sequences = [Encoded(window, [0] + [1] * (len(window) - 1)) for window in windows]
     return _check_sequences(task, sequences, truncated=False)
 
@@ -58,7 +61,7 @@ def _end_token(task: GenerationTask) -> list[int]:
 
 def _check_sequences(task: GenerationTask, sequences: list[Encoded], truncated: bool) -> Prepared:
     """Returns the sequences as one row, or raises RowError if the model cannot learn from them."""
-    is_learnable = all(max(each.ids) < task.vocabulary and 1 in (each.type_ids or ()) for each in sequences)
+    is_learnable = all(max(each.ids) < task.vocab_size and 1 in (each.type_ids or ()) for each in sequences)
     if not (sequences and is_learnable):
         raise RowError("The text has no token to predict, or one that the model lacks.")
     return Prepared(sequences, truncated)

@@ -1,4 +1,4 @@
-"""From a row's cells to the tokens that a generating model goes on from: template, prefix, chat, and cutting."""
+"""Builds a tokenized prompt from a row, with the template, the prefix and the chat template, and cuts it to fit."""
 
 import json
 import re
@@ -9,144 +9,224 @@ from sparkhf.errors import RowError, UsageError, first_line
 from sparkhf.tasks.base import MESSAGES, Row
 from sparkhf.tasks.text import CHARACTERS_PER_TOKEN, TextEncoder, as_text
 
-# Any other brace is text, so that a template can show JSON.
+# This matches a column's name in braces. Any other brace is text, so that a template can show JSON.
 PLACEHOLDER = re.compile(r"\{([^\W\d][\w.]*(?: \w+)*)\}")
-# One of Unicode's noncharacters. The tokenizer reads what is on either side of it apart.
-BREAK = "\ufdd0"
-LONGEST_WORD = 30
+# The text on either side of this Unicode noncharacter is tokenized separately, so no token can span it.
+TOKEN_BREAK = "\ufdd0"
+# A text is cut between words only if there is a space within this many characters of the limit.
+MAX_WORD_CHARACTERS = 30
 
-Message = tuple[str, str]  # role and content
+# A chat message's role and content.
+Message = tuple[str, str]
 
 
 def read_messages(cell: bytes) -> list[Message]:
-    turns = [(one.get("role"), one.get("content")) for one in json.loads(as_text(cell.removeprefix(MESSAGES))) if one]
-    if not turns or not all(isinstance(part, str) for turn in turns for part in turn):
+    """Returns the conversation in a cell that starts with `MESSAGES`. Raises RowError if it is empty or incomplete."""
+    entries = json.loads(as_text(cell.removeprefix(MESSAGES)))
+    messages = [(entry.get("role"), entry.get("content")) for entry in entries if entry]
+    is_complete = all(isinstance(role, str) and isinstance(content, str) for role, content in messages)
+    if not messages or not is_complete:
         raise RowError("The conversation is empty, or a message has no role or no content.")
-    return [(role.strip().lower(), content) for role, content in turns]
+    return [(role.strip().lower(), content) for role, content in messages]
 
 
 class PromptBuilder:
+    """Turns a row's texts, or its conversation, into a prompt of at most `encoder.max_length` tokens.
+
+    The constructor raises UsageError if the options do not suit the model, or leave no room for a row's text.
+
+    Args:
+        prefix: Text to put before every input.
+        template: A prompt with the names of columns in braces.
+        system: The system prompt, for a conversation that brings none.
+        chat: Whether to apply the tokenizer's chat template.
+
+    Attributes:
+        column_names: The columns that the template names, in the order in which they first appear.
+        template_tokens: The length of a prompt without any of a row's text.
+    """
+
     def __init__(
-        self, encoder: TextEncoder, continues: bool, prefix: str, template: str | None, system: str | None, chat: bool
+        self,
+        encoder: TextEncoder,
+        *,
+        is_decoder_only: bool,
+        prefix: str,
+        template: str | None,
+        system: str | None,
+        chat: bool,
     ) -> None:
-        """A model that `is_decoder_only` its prompt has no encoder."""
         self.encoder = encoder
         self.tokenizer = encoder.tokenizer
-        self.is_decoder_only = continues
+        self.is_decoder_only = is_decoder_only
         self.prefix = prefix
         self.template = template
         self.system = system
         self.chat = chat
-        self.names = tuple(dict.fromkeys(PLACEHOLDER.findall(template or "")))
-        if template is not None and not self.names:
+        self.column_names = tuple(dict.fromkeys(PLACEHOLDER.findall(template or "")))
+        if template is not None and not self.column_names:
             raise UsageError('"template" names no column. Put a name in braces, as in "Is this spam? {text}".')
         if chat and not getattr(self.tokenizer, "chat_template", None):
             raise UsageError('"chat" needs a tokenizer with a chat template, and this one has none.')
         if system is not None and not chat:
             raise UsageError('"system" is for chat models. For any other, use "prefix" or "template".')
-        added = (token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
-        self.marks = re.compile("|".join(f"(?={re.escape(mark)})." for mark in added if len(mark) > 1) or "(?!)")
+        self.special_token_start = _compile_special_token_start(self.tokenizer)
+        empty_texts = [""] * max(len(self.column_names), 1)
         try:
-            self.template_tokens = least = len(self._of_texts([""] * max(len(self.names), 1)))
+            self.template_tokens = len(self._tokenize_texts(empty_texts))
         except RowError as error:
             raise UsageError(f'{error} Try it without "system".') from error
-        if least >= encoder.max_length:
+        if self.template_tokens >= encoder.max_length:
             raise UsageError(
-                f"The prompt takes {least} tokens without a row's text, and there is room for {encoder.max_length}. "
-                'Shorten it, or lower "max_new_tokens".'
+                f"The prompt takes {self.template_tokens} tokens without a row's text, and there is room for "
+                f'{encoder.max_length}. Shorten it, or lower "max_new_tokens".'
             )
 
     def encode(self, cells: Row) -> tuple[list[int], bool]:
-        """The tokens, and whether any text was left out."""
+        """Returns the token ids of a row's prompt, and whether any text was left out."""
         if isinstance(cells[0], bytes) and cells[0].startswith(MESSAGES):
-            return self.encode_turns(read_messages(cells[0]))
+            return self.encode_conversation(read_messages(cells[0]))
         texts = list(map(as_text, cells))
-        bare = not (self.template or self.chat)
-        if bare and not self.is_decoder_only:
-            (cut,) = self.encoder.cut([(self.prefix + texts[0],)])
-            return cut.model_inputs[0].ids, cut.truncated
-        # What is to be continued keeps its end.
-        return self._fitted(self._of_texts, texts, keeps_end=bare and not self.prefix)
+        is_plain_text = not (self.template or self.chat)
+        if is_plain_text and not self.is_decoder_only:
+            (prepared,) = self.encoder.cut([(self.prefix + texts[0],)])
+            return prepared.model_inputs[0].ids, prepared.truncated
+        # A text that the model is to continue keeps its end.
+        return self._truncate_to_fit(self._tokenize_texts, texts, keep_end=is_plain_text and not self.prefix)
 
-    def encode_turns(self, turns: list[Message]) -> tuple[list[int], bool]:
-        """A conversation that is too long loses its oldest turns, and only then the ends of the others."""
+    def encode_conversation(self, messages: list[Message]) -> tuple[list[int], bool]:
+        """Returns the token ids of a conversation, and whether any text was left out.
+
+        A conversation that is too long loses its oldest turns, and only then the ends of the remaining messages. A
+        turn starts at a user's message. The system message and the last turn always stay.
+        """
         if not self.chat or self.template or self.prefix:
             raise UsageError('A column of messages needs a chat model, and takes no "template" or "prefix".')
-        own = turns[:1] if turns[0][0] == "system" else []
-        asked = [at for at, (role, _) in enumerate(turns) if role == "user"]
+        system_messages = messages[:1] if messages[0][0] == "system" else []
+        turn_starts = [index for index, (role, _) in enumerate(messages) if role == "user"]
 
-        def kept(count: int) -> list[Message]:
-            return turns if count >= len(asked) else own + turns[asked[-count] :]
+        def keep_last_turns(count: int) -> list[Message]:
+            if count >= len(turn_starts):
+                return messages
+            return system_messages + messages[turn_starts[-count] :]
 
-        most = max(len(asked), 1)
-        count = _greatest(lambda n: n <= 1 or self._fits(self._of_turns(kept(n))), most, guess=8)
-        roles, texts = zip(*kept(count), strict=True)
-        ids, cut = self._fitted(lambda parts: self._of_turns(list(zip(roles, parts, strict=True))), texts, False)
-        return ids, cut or count < most
+        def can_keep(count: int) -> bool:
+            return count <= 1 or self._fits(self._tokenize_messages(keep_last_turns(count)))
+
+        total_turns = max(len(turn_starts), 1)
+        kept_turns = _find_largest(can_keep, limit=total_turns, guess=8)
+        roles, contents = zip(*keep_last_turns(kept_turns), strict=True)
+
+        def tokenize_contents(cut_contents: Sequence[str]) -> list[int]:
+            return self._tokenize_messages(list(zip(roles, cut_contents, strict=True)))
+
+        ids, truncated = self._truncate_to_fit(tokenize_contents, contents, keep_end=False)
+        return ids, truncated or kept_turns < total_turns
 
     def _fits(self, ids: list[int]) -> bool:
         return len(ids) <= self.encoder.max_length
 
-    def _fitted(
-        self, build: Callable[[Sequence[str]], list[int]], texts: Sequence[str], keeps_end: bool
+    def _truncate_to_fit(
+        self, tokenize: Callable[[Sequence[str]], list[int]], texts: Sequence[str], keep_end: bool
     ) -> tuple[list[int], bool]:
-        """Texts are cut to one number of characters before they go in, so the longest pay and the frame stays."""
-        built: dict[int, list[int]] = {}
+        """Returns the longest prompt that `tokenize` makes of the texts and that fits, and whether any text was cut.
 
-        def fits(size: int) -> bool:
-            built[size] = build([_cut(text, size, keeps_end) for text in texts])
-            return self._fits(built[size])
+        All the texts are cut to the same number of characters before they go into the prompt. So the longest ones lose
+        the most, and the template around them stays whole.
+        """
+        ids_by_limit: dict[int, list[int]] = {}
+
+        def fits_when_cut(max_characters: int) -> bool:
+            ids_by_limit[max_characters] = tokenize([_cut_text(text, max_characters, keep_end) for text in texts])
+            return self._fits(ids_by_limit[max_characters])
 
         longest = max(map(len, texts))
-        size = _greatest(fits, longest, guess=CHARACTERS_PER_TOKEN * self.encoder.max_length)
-        if size not in built and not fits(size):
+        max_characters = _find_largest(
+            fits_when_cut, limit=longest, guess=CHARACTERS_PER_TOKEN * self.encoder.max_length
+        )
+        # The search can end at 0 without having tried it.
+        if max_characters not in ids_by_limit and not fits_when_cut(max_characters):
             raise RowError("The conversation has more turns than the model has room for.")
-        start = self.tokenizer.bos_token_id
-        return built[size] or [self.encoder.empty_id if start is None else start], size < longest
+        ids = ids_by_limit[max_characters]
+        if not ids:
+            # No model takes an empty sequence.
+            bos_token_id = self.tokenizer.bos_token_id
+            ids = [self.encoder.empty_id if bos_token_id is None else bos_token_id]
+        return ids, max_characters < longest
 
-    def _of_texts(self, texts: Sequence[str]) -> list[int]:
-        values = dict(zip(self.names, texts, strict=False))
-        text = self.prefix + (PLACEHOLDER.sub(lambda at: values[at[1]], self.template) if self.template else texts[0])
-        return self._of_turns([("user", text)]) if self.chat else self.tokenizer(text, verbose=False)["input_ids"]
+    def _tokenize_texts(self, texts: Sequence[str]) -> list[int]:
+        """Returns the token ids of the whole prompt for a row's texts, however long it is."""
+        if self.template:
+            text_by_column = dict(zip(self.column_names, texts, strict=False))
+            body = PLACEHOLDER.sub(lambda match: text_by_column[match[1]], self.template)
+        else:
+            body = texts[0]
+        prompt = self.prefix + body
+        if self.chat:
+            return self._tokenize_messages([("user", prompt)])
+        return self.tokenizer(prompt, verbose=False)["input_ids"]
 
-    def _of_turns(self, turns: list[Message]) -> list[int]:
+    def _tokenize_messages(self, messages: list[Message]) -> list[int]:
+        """Returns the token ids of a conversation in the chat template, up to where the assistant's answer starts."""
         from jinja2 import TemplateError
 
-        if self.system is not None and turns[0][0] != "system":
-            turns = [("system", self.system), *turns]
-        # A row that spells the template's own marks must not end its turn, or open one of the system's.
-        messages = [{"role": self._as_text(role), "content": self._as_text(content)} for role, content in turns]
+        if self.system is not None and messages[0][0] != "system":
+            messages = [("system", self.system), *messages]
+        conversation = [
+            {"role": self._escape_special_tokens(role), "content": self._escape_special_tokens(content)}
+            for role, content in messages
+        ]
         try:
-            text = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            text = self.tokenizer.apply_chat_template(conversation, tokenize=False, add_generation_prompt=True)
         except TemplateError as error:
             raise RowError(f"The model's chat template refuses the roles: {first_line(error)}.") from None
-        parts = self.tokenizer(text.split(BREAK), add_special_tokens=False, verbose=False)["input_ids"]
-        return [token for part in parts for token in part]
+        segments = self.tokenizer(text.split(TOKEN_BREAK), add_special_tokens=False, verbose=False)["input_ids"]
+        return [token for segment in segments for token in segment]
 
-    def _as_text(self, text: str) -> str:
-        return self.marks.sub(lambda first: first[0] + BREAK, text)
+    def _escape_special_tokens(self, text: str) -> str:
+        """Puts a `TOKEN_BREAK` into each special token that the text spells, so that it is tokenized as plain text.
+
+        A row that spells the chat template's special tokens must not end its turn, or open a system message.
+        """
+        return self.special_token_start.sub(lambda match: match[0] + TOKEN_BREAK, text)
 
 
-def _cut(text: str, size: int, keeps_end: bool) -> str:
-    """Between words, where there is a space near."""
-    if len(text) <= size:
+def _compile_special_token_start(tokenizer: Any) -> re.Pattern[str]:
+    """Returns a pattern that matches the first character of each special token that has more than one."""
+    special_tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    alternatives = [f"(?={re.escape(token)})." for token in special_tokens if len(token) > 1]
+    never_matches = "(?!)"
+    return re.compile("|".join(alternatives) or never_matches)
+
+
+def _cut_text(text: str, max_characters: int, keep_end: bool) -> str:
+    """Returns at most that many characters of the text's start or end, cut between words if there is a space near."""
+    if len(text) <= max_characters:
         return text
-    if keeps_end:
-        return _cut(text[: -size - 2 : -1], size, False)[::-1]
-    space = text.rfind(" ", max(size - LONGEST_WORD, 0), size + 1)
-    return text[: size if space < 0 else space]
+    if keep_end:
+        # The extra character shows whether the limit falls between words.
+        reversed_end = text[: -max_characters - 2 : -1]
+        return _cut_text(reversed_end, max_characters, keep_end=False)[::-1]
+    last_space = text.rfind(" ", max(max_characters - MAX_WORD_CHARACTERS, 0), max_characters + 1)
+    return text[:max_characters] if last_space < 0 else text[:last_space]
 
 
-def _greatest(holds: Callable[[int], Any], most: int, guess: int) -> int:
-    """The greatest number up to `most` for which it holds, or 0. Nothing far past that number is tried."""
+def _find_largest(holds: Callable[[int], bool], limit: int, guess: int) -> int:
+    """Returns the largest number up to `limit` for which `holds` is true, or 0 if there is none.
+
+    It doubles `guess` and then bisects, so that nothing far past that number is tried.
+    """
     low = 0
-    high = min(guess, most)
+    high = min(guess, limit)
     while holds(high):
-        if high == most:
-            return most
+        if high == limit:
+            return limit
         low = high
-        high = min(2 * high, most)
+        high = min(2 * high, limit)
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (middle, high) if holds(middle) else (low, middle)
+        if holds(middle):
+            low = middle
+        else:
+            high = middle
     return low

@@ -1,0 +1,42 @@
+"""The options of the tasks that generate text."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sparkhf.tasks.base import option
+from sparkhf.tasks.shared_descriptions import (
+    GENERATION_DESCRIPTION,
+    GENERATION_TASKS,
+    PREFIX_DESCRIPTION,
+    SCHEMA_DESCRIPTION,
+)
+
+MAX_GENERATIONS = 256
+MAX_CHOICES = 10_000
+# These options shape the prompt, so training saves them with the model.
+PROMPT_OPTIONS = ("prefix", "template", "system", "chat")
+
+
+@dataclass(frozen=True)
+class GenerationOptions:
+    """The options of text-generation, summarization and translation."""
+
+    generation: dict[str, Any] | None = option(GENERATION_DESCRIPTION)
+    num_generations: int | None = option(
+        f"for {GENERATION_TASKS}: how many texts to generate for each prompt", gt=0, le=MAX_GENERATIONS
+    )
+    seed: int | None = option(
+        f"for {GENERATION_TASKS}: a seed that makes each row's sampled texts the same in every run"
+    )
+    prefix: str | None = option(PREFIX_DESCRIPTION)
+    template: str | None = option(
+        f'for {GENERATION_TASKS}: a prompt with column names in braces, as in "Put {{text}} into {{language}}."'
+    )
+    system: str | None = option(f"for {GENERATION_TASKS}: the system prompt of a chat model")
+    chat: bool | None = option(
+        f"for {GENERATION_TASKS}: apply the tokenizer's chat template; by default if the tokenizer has one"
+    )
+    choices: list[str] | None = option(
+        f"for {GENERATION_TASKS}: the only texts that the model may generate", min_length=1, max_length=MAX_CHOICES
+    )
+    schema: str | None = option(SCHEMA_DESCRIPTION)
