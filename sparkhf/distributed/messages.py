@@ -1,6 +1,7 @@
-"""Small JSON files in the shared folder, by which the driver and the ranks tell each other things.
+"""Messages between the driver and the ranks, which are small JSON files in a folder that all nodes share.
 
-Each is written whole and then renamed: a reader never sees a part, and mounts of object stores cannot append.
+A message is written whole and then renamed. So a reader never sees part of one, and nothing is appended to a file,
+which a mounted object store cannot do.
 """
 
 import json
@@ -9,13 +10,14 @@ from typing import Any
 
 
 def write_message(path: Path, content: Any) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(json.dumps(content))
-    partial.replace(path)
+    """Writes `content` as JSON, and replaces any earlier message at `path` in one step."""
+    partial_path = path.with_name(f".{path.name}.partial")
+    partial_path.write_text(json.dumps(content))
+    partial_path.replace(path)
 
 
 def read_message(path: Path) -> Any:
-    """None if there is no such note."""
+    """Returns the content of the message at `path`, or None if there is no such message."""
     try:
         return json.loads(path.read_bytes())
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""Changes to a launcher's library that last while any thread needs them: a search has several launches at once."""
+"""Temporary changes that a launcher makes to another library, or to the environment variables."""
 
 import os
 import threading
@@ -8,26 +8,31 @@ from contextlib import contextmanager
 from typing import Any
 
 _lock = threading.Lock()
-_users: Counter[tuple[Any, str]] = Counter()
-_originals: dict[tuple[Any, str], Any] = {}
+# The keys of these two are a module and the name of its patched attribute.
+_user_counts: Counter[tuple[Any, str]] = Counter()
+_original_values: dict[tuple[Any, str], Any] = {}
 
 
 @contextmanager
 def patched(module: Any, name: str, value: Any) -> Iterator[None]:
-    """The first user's `value` serves all."""
-    key = module, name
+    """Replaces a module's attribute by `value`, for as long as any thread is in such a block.
+
+    A hyperparameter search runs several launches at once. The `value` of the first to enter serves all of them, and the
+    last to leave restores the original.
+    """
+    key = (module, name)
     with _lock:
-        if not _users[key]:
-            _originals[key] = getattr(module, name)
+        if not _user_counts[key]:
+            _original_values[key] = getattr(module, name)
             setattr(module, name, value)
-        _users[key] += 1
+        _user_counts[key] += 1
     try:
         yield
     finally:
         with _lock:
-            _users[key] -= 1
-            if not _users[key]:
-                setattr(module, name, _originals.pop(key))
+            _user_counts[key] -= 1
+            if not _user_counts[key]:
+                setattr(module, name, _original_values.pop(key))
 
 
 @contextmanager

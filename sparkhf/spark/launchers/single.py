@@ -1,4 +1,4 @@
-"""One rank in one Spark task, so that it has an executor's cores and GPU and not the driver's."""
+"""The launcher "single", which starts one rank in one Spark task."""
 
 import os
 
@@ -10,7 +10,9 @@ from sparkhf.spark.cluster.resources import task_gpu
 
 
 def launch(spark: SparkSession, assignment: Assignment) -> None:
-    def task(_: int) -> None:
+    """Runs the rank's supervisor in a Spark task, so the rank has an executor's cores and GPU, not the driver's."""
+
+    def supervise_rank(_: int) -> None:
         supervise(assignment, RankInfo("single", gpu=task_gpu()), os.environ)
 
-    spark.sparkContext.parallelize([0], 1).foreach(task)
+    spark.sparkContext.parallelize([0], numSlices=1).foreach(supervise_rank)
