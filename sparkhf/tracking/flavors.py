@@ -1,4 +1,4 @@
-"""The forms in which MLflow holds a trained model. Each gives MLflow's function that logs it, and its arguments."""
+"""The MLflow flavors in which a trained model is logged: a transformers pipeline, or a pyfunc that runs sparkhf."""
 
 from collections.abc import Callable, Iterable
 from importlib.metadata import version
@@ -9,50 +9,70 @@ from sparkhf.models.mlflow.connection import import_mlflow
 from sparkhf.tasks.base import Task
 from sparkhf.training.spec import StartingModel
 
+# A flavor is given as its `log_model` function, and the keyword arguments to call that with.
 Flavor = tuple[Callable[..., Any], dict[str, Any]]
-COLUMN_TYPES = {"float": "double", "int": "long", "boolean": "boolean"}
-ENGINE_NEEDS = ("torch", "transformers", "pandas", "pydantic", "filelock", "cloudpickle")
+# A column of a model's signature has an MLflow type, and a name unless it is the only column.
+SignatureColumn = tuple[str, str | None]
+
+# These are the MLflow types of a result's fields. A field of any other type is a string.
+MLFLOW_TYPES = {"float": "double", "int": "long", "boolean": "boolean"}
+ENGINE_PACKAGES = ("torch", "transformers", "pandas", "pydantic", "filelock", "cloudpickle")
+IMAGE_PACKAGES = ("pillow", "torchvision")
 
 
-def transformers_flavor(folder: Path, start: StartingModel, task: Task) -> Flavor:
+def transformers_flavor(folder: Path, starting_model: StartingModel, task: Task) -> Flavor:
+    """Returns how to log the text classifier in `folder` as a pipeline, which loads without sparkhf."""
     mlflow = import_mlflow()
     model: Any = str(folder)
-    if tuple(map(int, mlflow.__version__.split(".")[:2])) < (2, 17):  # which takes no folder
+    mlflow_version = tuple(map(int, mlflow.__version__.split(".")[:2]))
+    if mlflow_version < (2, 17):
+        # These versions of MLflow do not take a folder.
         from transformers import pipeline
 
-        model = pipeline(start.task, model, trust_remote_code=start.trust_remote_code)
-    # The pipeline's own names for a pair.
-    names = [None] if start.columns == 1 else ["text", "text_pair"]
+        model = pipeline(starting_model.task, model, trust_remote_code=starting_model.trust_remote_code)
+    # The two texts of a pair have the names that the pipeline gives them.
+    input_names = [None] if starting_model.columns == 1 else ["text", "text_pair"]
+    inputs = [("string", name) for name in input_names]
+    outputs = [("string", "label"), ("double", "score")]
     return mlflow.transformers.log_model, {
         "transformers_model": model,
-        "task": start.task,
-        "signature": _signature([("string", name) for name in names], [("string", "label"), ("double", "score")]),
+        "task": starting_model.task,
+        "signature": _build_signature(inputs, outputs),
         "model_config": {"truncation": True, "max_length": task.max_length},
-        "pip_requirements": _pinned(("torch", "transformers")),
+        "pip_requirements": _pin_requirements(("torch", "transformers")),
     }
 
 
-def pyfunc_flavor(folder: Path, start: StartingModel, task: Task) -> Flavor:
-    """A plain model folder, and a copy of sparkhf to run it: MLflow's pipelines give no spans, and none for answers."""
-    sees = task.columns.medium == "image"
+def pyfunc_flavor(folder: Path, starting_model: StartingModel, task: Task) -> Flavor:
+    """Returns how to log the model as a plain folder, with a copy of sparkhf to run it.
+
+    MLflow's transformers flavor does not serve here, because it returns no spans, either for entities or for answers.
+    """
+    reads_images = task.columns.medium == "image"
+    input_type = "binary" if reads_images else "string"
+    inputs = [(input_type, name) for name in task.columns.usual[0]]
     fields = {**task.fields, "truncated": "boolean", "error": "string"}
-    inputs = [("binary" if sees else "string", name) for name in task.columns.usual[0]]
+    outputs = [(MLFLOW_TYPES.get(field_type, "string"), name) for name, field_type in fields.items()]
+    packages = ENGINE_PACKAGES + IMAGE_PACKAGES if reads_images else ENGINE_PACKAGES
+    sparkhf_folder = Path(__file__).parents[1]
     return import_mlflow().pyfunc.log_model, {
         "loader_module": "sparkhf.engine.pyfunc",
         "data_path": str(folder),
-        "code_paths": [str(Path(__file__).parents[1])],
-        "signature": _signature(inputs, [(COLUMN_TYPES.get(kind, "string"), name) for name, kind in fields.items()]),
-        "pip_requirements": _pinned((*ENGINE_NEEDS, *(("pillow", "torchvision") if sees else ()))),
+        "code_paths": [str(sparkhf_folder)],
+        "signature": _build_signature(inputs, outputs),
+        "pip_requirements": _pin_requirements(packages),
     }
 
 
-def _signature(*sides: Iterable[tuple[str, str | None]]) -> Any:
+def _build_signature(inputs: Iterable[SignatureColumn], outputs: Iterable[SignatureColumn]) -> Any:
     from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, Schema
 
-    inputs, outputs = (Schema([ColSpec(*column) for column in side]) for side in sides)
-    return ModelSignature(inputs, outputs)
+    input_schema = Schema([ColSpec(column_type, name) for column_type, name in inputs])
+    output_schema = Schema([ColSpec(column_type, name) for column_type, name in outputs])
+    return ModelSignature(input_schema, output_schema)
 
 
-def _pinned(packages: Iterable[str]) -> list[str]:
+def _pin_requirements(packages: Iterable[str]) -> list[str]:
+    """Returns a pip requirement for each package's installed version, without a local suffix such as "+cpu"."""
     return [f"{name}=={version(name).partition('+')[0]}" for name in packages]

@@ -1,4 +1,4 @@
-"""The pictures that are logged: a confusion matrix, and the curves of a search."""
+"""The figures that are logged to MLflow: a confusion matrix, and the curves of a hyperparameter search's trials."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,46 +8,72 @@ import numpy as np
 
 from sparkhf.tasks.objectives.metrics import FOUND, MISSED, WRONG, Counts
 
-MOST_LABELS = 30
-MOST_NAMED_CURVES = 10
+MAX_PLOTTED_LABELS = 30
+MAX_LEGEND_ENTRIES = 10
+# Longer names are cut to these numbers of characters.
+MAX_LABEL_LENGTH = 30
+MAX_TRIAL_NAME_LENGTH = 70
 
 
 def plot_confusion_matrix(confusion: Counts) -> Any:
-    """A line for each true label; a column for each predicted one or, for multi-label models, each outcome."""
+    """Returns a matplotlib figure with a row for each of the most frequent true labels.
+
+    It has a column for each predicted label or, for a multi-label model, for each outcome. A cell's shade is its share
+    of its row.
+    """
     from matplotlib.figure import Figure
 
     outcomes = [FOUND, MISSED, WRONG]
-    by_outcome = all(column in outcomes for _, column in confusion)
-    frequency: Counter[str] = Counter()
-    for (line, column), count in confusion.items():
-        frequency.update({line: count} if by_outcome else {column: 0, line: count})
-    lines = sorted(label for label, _ in frequency.most_common(MOST_LABELS))
-    columns = outcomes if by_outcome else lines
-    counts = np.array([[confusion.get((line, column), 0) for column in columns] for line in lines])
+    columns_are_outcomes = all(column in outcomes for _, column in confusion)
+    label_counts = _count_labels(confusion, columns_are_outcomes)
+    rows = sorted(label for label, _ in label_counts.most_common(MAX_PLOTTED_LABELS))
+    columns = outcomes if columns_are_outcomes else rows
+    counts = np.array([[confusion.get((row, column), 0) for column in columns] for row in rows])
     shares = counts / counts.sum(axis=1, keepdims=True).clip(min=1)
 
-    figure = Figure(figsize=(3.5 + len(columns) / 2, 3 + len(lines) / 2), layout="constrained")
+    figure = Figure(figsize=(3.5 + len(columns) / 2, 3 + len(rows) / 2), layout="constrained")
     axes = figure.subplots()
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
-    for (line_at, column_at), count in np.ndenumerate(counts):
-        colour = "white" if shares[line_at, column_at] > 0.5 else "black"
-        axes.text(column_at, line_at, f"{count:,}", ha="center", va="center", color=colour, fontsize=9)
-    # A label such as "$5 to $10" is no formula.
-    axes.set_xticks(range(len(columns)), [name[:30] for name in columns], rotation=45, ha="right", parse_math=False)
-    axes.set_yticks(range(len(lines)), [name[:30] for name in lines], parse_math=False)
-    shown = f", {len(lines)} of {len(frequency)} labels" if len(frequency) > len(lines) else ""
-    axes.set(xlabel="predicted", ylabel="true", title=f"Validation rows{shown}")
+    for (row_index, column_index), count in np.ndenumerate(counts):
+        colour = "white" if shares[row_index, column_index] > 0.5 else "black"
+        axes.text(column_index, row_index, f"{count:,}", ha="center", va="center", color=colour, fontsize=9)
+    # Without parse_math=False, matplotlib would take a label such as "$5 to $10" for a formula.
+    axes.set_xticks(range(len(columns)), _shorten_labels(columns), rotation=45, ha="right", parse_math=False)
+    axes.set_yticks(range(len(rows)), _shorten_labels(rows), parse_math=False)
+    title = "Validation rows"
+    if len(label_counts) > len(rows):
+        title += f", {len(rows)} of {len(label_counts)} labels"
+    axes.set(xlabel="predicted", ylabel="true", title=title)
     return figure
 
 
+def _count_labels(confusion: Counts, columns_are_outcomes: bool) -> Counter[str]:
+    """Returns the total of each label's row in the matrix. A label that was only ever predicted has the total 0."""
+    label_counts: Counter[str] = Counter()
+    for (label, column), count in confusion.items():
+        if not columns_are_outcomes:
+            label_counts.setdefault(column, 0)
+        label_counts[label] += count
+    return label_counts
+
+
+def _shorten_labels(labels: Sequence[str]) -> list[str]:
+    return [label[:MAX_LABEL_LENGTH] for label in labels]
+
+
 def plot_trial_curves(curves: Mapping[str, Sequence[float | None]], metric: str) -> Any:
-    """A line for each trial's epochs, the best trial first."""
+    """Returns a matplotlib figure of each trial's validation metric after each epoch.
+
+    `curves` has each trial's scores under its name, with the best trial first. Only the first few get a colour and an
+    entry in the legend.
+    """
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 5), layout="constrained")
     axes = figure.subplots()
-    for place, (name, scores) in enumerate(curves.items()):
-        style: Any = {"label": name[:70]} if place < MOST_NAMED_CURVES else {"color": "lightgrey", "zorder": 0}
+    for index, (name, scores) in enumerate(curves.items()):
+        is_in_legend = index < MAX_LEGEND_ENTRIES
+        style: Any = {"label": name[:MAX_TRIAL_NAME_LENGTH]} if is_in_legend else {"color": "lightgrey", "zorder": 0}
         axes.plot(range(1, len(scores) + 1), np.array(scores, float), marker="o", **style)
     axes.locator_params(axis="x", integer=True)
     axes.set_xlabel("epoch")

@@ -1,4 +1,4 @@
-"""A training run as MLflow keeps it: settings, curves, metrics, and the model with a record of its training."""
+"""Logs a training run to MLflow: its settings, curves and metrics, and the model with a record of its training."""
 
 import inspect
 import re
@@ -20,15 +20,21 @@ from sparkhf.tracking.plots import plot_confusion_matrix
 from sparkhf.training.checkpoints import TrainingState
 from sparkhf.training.spec import StartingModel
 
-# Of the record in a logged model's metadata.
+# This is the version of the training record in a logged model's metadata.
 FORMAT_VERSION = 1
-KEY_TAG = "sparkhf.run_key"
-# The most that every MLflow takes.
-PARAMETER_LENGTH = 500
+# This tag holds the run key, which is the same for all attempts at a run with the same data and settings.
+RUN_KEY_TAG = "sparkhf.run_key"
+# Every version of MLflow takes a parameter of this length.
+MAX_PARAMETER_LENGTH = 500
+# The name of a per-label metric ends in the user's label, which may not suit MLflow. metrics.json has all metrics.
+LOGGABLE_METRIC_NAME = re.compile(r"\w+(/[\w-][\w -]{0,99})?", re.ASCII)
 
 
 def find_experiment(name: str | None) -> str | None:
-    """The experiment's id; None leaves the choice to MLflow. It is made if it is new."""
+    """Returns the id of the experiment, and creates the experiment if it is new.
+
+    Without a name, it only checks that MLflow can be reached, and returns None, which leaves the choice to MLflow.
+    """
     mlflow = import_mlflow()
     with mlflow_errors("open its experiments" if name is None else f'open the experiment "{name}"'):
         client = mlflow.MlflowClient()
@@ -42,92 +48,123 @@ def find_experiment(name: str | None) -> str | None:
 
 
 class RunLogger:
+    """Writes to one MLflow run. MLflow's errors are raised as UsageError.
+
+    Attributes:
+        logged_points: The number of points of the training curve that have been logged.
+        logged_epochs: The number of epochs whose validation metrics have been logged.
+    """
+
     def __init__(self, run_id: str) -> None:
         self.mlflow = import_mlflow()
         self.run_id = run_id
         self.client = self.mlflow.MlflowClient()
-        self.points = self.epochs = 0  # how many are logged
+        self.logged_points = 0
+        self.logged_epochs = 0
 
     def log_settings(self, settings: Mapping[str, Any]) -> None:
-        texts = {name: without_password(str(value))[:PARAMETER_LENGTH] for name, value in settings.items()}
+        """Logs the settings as the run's parameters, without passwords and cut to a length that MLflow takes."""
+        texts = {name: without_password(str(value))[:MAX_PARAMETER_LENGTH] for name, value in settings.items()}
         with mlflow_errors("log the settings"):
-            self.client.log_batch(self.run_id, params=[self.mlflow.entities.Param(*item) for item in texts.items()])
+            parameters = [self.mlflow.entities.Param(name, text) for name, text in texts.items()]
+            self.client.log_batch(self.run_id, params=parameters)
 
     def log_curves(self, state: TrainingState, epoch_steps: int) -> None:
-        """Logs what is new since the last call. Any thread may call it."""
-        entries = []
-        for point in state.curve[self.points :]:
-            values = {"train_loss" if name == "loss" else name: value for name, value in point.items()}
-            entries += self._entries(values, step=int(values.pop("step")))
-        for epoch, metrics in enumerate(state.epochs[self.epochs :], self.epochs + 1):
-            overall = {f"validation_{name}": value for name, value in metrics.items() if "/" not in name}
-            entries += self._entries(overall, step=epoch * epoch_steps)
-        if entries:
-            with mlflow_errors("log the curves"):
-                self.client.log_batch(self.run_id, metrics=entries)
-        self.points = len(state.curve)
-        self.epochs = len(state.epochs)
+        """Logs the training curve and the validation metrics that are new since the last call. Any thread may call it.
 
-    def _entries(self, metrics: Mapping[str, float | None], step: int) -> list[Any]:
-        # A user's label may not suit a metric's name; metrics.json has them all.
+        `epoch_steps` is the number of optimizer steps in an epoch.
+        """
+        entities = []
+        for point in state.curve[self.logged_points :]:
+            values = {"train_loss" if name == "loss" else name: value for name, value in point.items()}
+            step = int(values.pop("step"))
+            entities += self._build_metric_entities(values, step)
+        for epoch, metrics in enumerate(state.epochs[self.logged_epochs :], start=self.logged_epochs + 1):
+            # Per-label metrics have a "/" in their names, and get no curve.
+            overall_metrics = {f"validation_{name}": value for name, value in metrics.items() if "/" not in name}
+            entities += self._build_metric_entities(overall_metrics, step=epoch * epoch_steps)
+        if entities:
+            with mlflow_errors("log the curves"):
+                self.client.log_batch(self.run_id, metrics=entities)
+        self.logged_points = len(state.curve)
+        self.logged_epochs = len(state.epochs)
+
+    def _build_metric_entities(self, metrics: Mapping[str, float | None], step: int) -> list[Any]:
+        """Returns an MLflow Metric for each metric that has a value and a name that MLflow takes."""
         return [
-            self.mlflow.entities.Metric(name, value, int(time.time() * 1000), step)
+            self.mlflow.entities.Metric(name, value, timestamp=int(time.time() * 1000), step=step)
             for name, value in metrics.items()
-            if value is not None and re.fullmatch(r"\w+(/[\w-][\w -]{0,99})?", name, re.ASCII)
+            if value is not None and LOGGABLE_METRIC_NAME.fullmatch(name)
         ]
 
     def log_result(self, metrics: Metrics, confusion: Counts, step: int) -> None:
+        """Logs the final metrics at `step` and as metrics.json, and plots the confusion matrix if there is one."""
         with mlflow_errors("log the metrics"):
-            self.client.log_batch(self.run_id, metrics=self._entries(metrics, step))
+            self.client.log_batch(self.run_id, metrics=self._build_metric_entities(metrics, step))
             self.client.log_dict(self.run_id, metrics, "metrics.json")
             if confusion:
                 self.client.log_figure(self.run_id, plot_confusion_matrix(confusion), "confusion_matrix.png")
 
-    def start_trial(self, name: str, key: str) -> "RunLogger":
-        """A run nested in this one. Unlike those of `start_run`, several can be open at once."""
-        with mlflow_errors("start a run"):
-            experiment = self.client.get_run(self.run_id).info.experiment_id
-            tags = {"mlflow.parentRunId": self.run_id, KEY_TAG: key}
-            return RunLogger(self.client.create_run(experiment, tags=tags, run_name=name).info.run_id)
+    def start_trial(self, name: str, run_key: str) -> "RunLogger":
+        """Starts a run that is nested in this one, and returns its logger.
 
-    def end_trial(self, outcome: str, status: str) -> None:
+        It does not become MLflow's active run, as a run from `start_run` does. So several can be open at once.
+        """
+        with mlflow_errors("start a run"):
+            experiment_id = self.client.get_run(self.run_id).info.experiment_id
+            tags = {"mlflow.parentRunId": self.run_id, RUN_KEY_TAG: run_key}
+            trial_run = self.client.create_run(experiment_id, tags=tags, run_name=name)
+            return RunLogger(trial_run.info.run_id)
+
+    def end_trial(self, outcome: str, mlflow_status: str) -> None:
+        """Ends a run that `start_trial` started, and tags it with the trial's outcome, such as "stopped"."""
         with mlflow_errors("end a run"), redirect_stdout(sys.stderr):
             self.client.set_tag(self.run_id, "sparkhf.trial", outcome)
-            self.client.set_terminated(self.run_id, status)
+            self.client.set_terminated(self.run_id, mlflow_status)
 
-    def log_search(self, table: Mapping[str, list[Any]], picture: Any) -> None:
+    def log_search(self, table: Mapping[str, list[Any]], figure: Any) -> None:
+        """Logs a hyperparameter search's table of trials, given by columns, and the figure of their curves."""
         with mlflow_errors("log the trials"):
             self.client.log_table(self.run_id, dict(table), "trials.json")
-            self.client.log_figure(self.run_id, picture, "trials.png")
+            self.client.log_figure(self.run_id, figure, "trials.png")
 
     def log_model(self, folder: Path, start: StartingModel, record: Mapping[str, Any]) -> str:
+        """Logs the model in `folder`, which was trained from `start`, to MLflow's active run, and returns its URI.
+
+        `record` goes into the model's metadata, where `read_record` finds it.
+        """
         task = start.open_task()
-        log_model, arguments = (transformers_flavor if task.name == "text-classification" else pyfunc_flavor)(
-            folder, start, task
-        )
-        named = "name" if "name" in inspect.signature(log_model).parameters else "artifact_path"
+        flavor = transformers_flavor if task.name == "text-classification" else pyfunc_flavor
+        log_model, arguments = flavor(folder, start, task)
+        # MLflow 3 calls this parameter "name", and MLflow 2 calls it "artifact_path".
+        name_parameter = "name" if "name" in inspect.signature(log_model).parameters else "artifact_path"
+        arguments[name_parameter] = "model"
+        metadata = {"sparkhf": {"format": FORMAT_VERSION, **record}}
         with mlflow_errors("log the model"):
-            return log_model(
-                metadata={"sparkhf": {"format": FORMAT_VERSION, **record}}, **arguments, **{named: "model"}
-            ).model_uri
+            return log_model(metadata=metadata, **arguments).model_uri
 
 
 @contextmanager
 def start_run(experiment_id: str | None, key: str) -> Iterator[RunLogger]:
-    """A new MLflow run, within the user's active one if there is one. It ends as failed if the block does."""
+    """Starts an MLflow run, nested in the user's active run if there is one, and yields its logger.
+
+    The run ends as failed if the block raises. Earlier runs with the same run key `key` that MLflow still shows as
+    running are ended as killed.
+    """
     mlflow = import_mlflow()
     status = "FAILED"
     with mlflow_errors("start a run"):
-        if experiment_id is None and (parent := mlflow.active_run()):
+        parent = mlflow.active_run()
+        if experiment_id is None and parent:
             experiment_id = parent.info.experiment_id
-        run = mlflow.start_run(experiment_id=experiment_id, nested=bool(mlflow.active_run()))
+        run = mlflow.start_run(experiment_id=experiment_id, nested=bool(parent))
     try:
         run_logger = RunLogger(run.info.run_id)
         with mlflow_errors("start a run"):
-            earlier = f"tags.`{KEY_TAG}` = '{key}' and attributes.status = 'RUNNING'"
-            for killed in run_logger.client.search_runs([run.info.experiment_id], earlier):
-                run_logger.client.set_terminated(killed.info.run_id, "KILLED")
-            mlflow.set_tag(KEY_TAG, key)
+            stale_runs_filter = f"tags.`{RUN_KEY_TAG}` = '{key}' and attributes.status = 'RUNNING'"
+            for stale_run in run_logger.client.search_runs([run.info.experiment_id], stale_runs_filter):
+                run_logger.client.set_terminated(stale_run.info.run_id, "KILLED")
+            mlflow.set_tag(RUN_KEY_TAG, key)
         yield run_logger
         status = "FINISHED"
     finally:
@@ -136,10 +173,11 @@ def start_run(experiment_id: str | None, key: str) -> Iterator[RunLogger]:
 
 
 def read_record(uri: str) -> dict[str, Any]:
-    """What `log_model` recorded; empty for a model that sparkhf did not train."""
+    """Returns the record that `RunLogger.log_model` stored with a model. It is empty if sparkhf did not train that."""
     with tempfile.TemporaryDirectory() as folder, mlflow_errors(f"read {uri}"):
-        description = Path(import_mlflow().artifacts.download_artifacts(f"{uri}/MLmodel", dst_path=folder))
-        record = (yaml.safe_load(description.read_bytes()).get("metadata") or {}).get("sparkhf", {})
+        mlmodel_file = Path(import_mlflow().artifacts.download_artifacts(f"{uri}/MLmodel", dst_path=folder))
+        metadata = yaml.safe_load(mlmodel_file.read_bytes()).get("metadata") or {}
+        record = metadata.get("sparkhf", {})
     if record.get("format", 0) > FORMAT_VERSION:
         raise UsageError(f"{uri} has format {record['format']}, from a newer sparkhf. Upgrade this one.")
     return record
