@@ -1,1 +1,1 @@
-"""Forward passes over one batch: sparkhf's packed encoder, transformers' own, and DeepSpeed's."""
+"""Forward passes over one batch: sparkhf's padding-free packed encoder, transformers' models, and DeepSpeed's."""

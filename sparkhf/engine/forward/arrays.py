@@ -1,4 +1,4 @@
-"""Any model for pictures or sound, through transformers' own forward pass. Nothing is padded."""
+"""Runs any image or audio model through transformers' forward pass, without padding."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,7 +14,16 @@ from sparkhf.tasks.base import Arrays, Task
 
 
 class ArrayModel:
-    """Only pieces of one shape run together: padding would move a detector's boxes and a CTC model's letters."""
+    """The forward pass of a model whose inputs are arrays, such as pixel values or audio samples.
+
+    Only model inputs of the same shape run together, because padding would move a detector's boxes and a CTC model's
+    letters.
+
+    Args:
+        model: The transformers model, already on its device.
+        task: The task, whose `forward` calls the model and picks its outputs.
+        autocast: The dtype to run in under `torch.autocast`, or None for no autocast.
+    """
 
     pads = False
     ragged = True
@@ -25,22 +34,28 @@ class ArrayModel:
         self.autocast = autocast
 
     def run(self, batch: Sequence[Arrays]) -> list[Tensor]:
-        groups = defaultdict(list)
-        for place, model_input in enumerate(batch):
-            groups[tuple(array.shape for array in model_input.inputs.values())].append(place)
-        lines: dict[int, Tensor] = {}
-        for places in groups.values():
-            outputs = self._run([batch[place] for place in places])
-            lines.update(zip(places, outputs if isinstance(outputs, list) else outputs.split(1), strict=True))
-        return [lines[place] for place in range(len(batch))]
+        """Returns the outputs of each model input, in the order of `batch`."""
+        indices_by_shape = defaultdict(list)
+        for index, model_input in enumerate(batch):
+            shapes = tuple(array.shape for array in model_input.inputs.values())
+            indices_by_shape[shapes].append(index)
 
-    def _run(self, equals: Sequence[Arrays]) -> Tensor | list[Tensor]:
+        output_by_index: dict[int, Tensor] = {}
+        for indices in indices_by_shape.values():
+            outputs = self._run_same_shape([batch[index] for index in indices])
+            split_outputs = outputs if isinstance(outputs, list) else outputs.split(1)
+            output_by_index.update(zip(indices, split_outputs, strict=True))
+        return [output_by_index[index] for index in range(len(batch))]
+
+    def _run_same_shape(self, batch: Sequence[Arrays]) -> Tensor | list[Tensor]:
+        """Stacks model inputs that all have the same shape, and runs them in one call."""
         device = self.model.device
-        inputs = {
-            name: to_device(np.stack([model_input.inputs[name] for model_input in equals]), device)
-            for name in equals[0].inputs
-        }
-        inputs = {name: x.to(self.model.dtype) if x.is_floating_point() else x for name, x in inputs.items()}
+        inputs = {}
+        for name in batch[0].inputs:
+            stacked = np.stack([model_input.inputs[name] for model_input in batch])
+            inputs[name] = to_device(stacked, device)
+            if inputs[name].is_floating_point():
+                inputs[name] = inputs[name].to(self.model.dtype)
         # cuDNN's TF32 is on by default, and is not exact.
         with (
             torch.autocast(device.type, self.autocast) if self.autocast else nullcontext(),
@@ -50,7 +65,10 @@ class ArrayModel:
 
 
 def use_channels_last(model: Any) -> Any:
-    """With channels last, oneDNN need not reorder every layer's input and output."""
+    """Switches the model's 2D convolutions to the channels-last memory format, in place, and returns the model.
+
+    oneDNN then need not reorder every layer's input and output.
+    """
     for module in model.modules():
         if type(module) is torch.nn.Conv2d:
             module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -58,6 +76,7 @@ def use_channels_last(model: Any) -> Any:
 
 
 def is_mostly_linear(model: Any) -> bool:
-    """Whether a CPU's lower precisions, which are those of linear layers, reach most of the model."""
-    linear = sum(module.weight.numel() for module in model.modules() if type(module) is torch.nn.Linear)
-    return 2 * linear > sum(weight.numel() for weight in model.parameters())
+    """Returns whether linear layers hold over half of the parameters. On a CPU, only they run at a lower precision."""
+    linear_parameters = sum(module.weight.numel() for module in model.modules() if type(module) is torch.nn.Linear)
+    all_parameters = sum(parameter.numel() for parameter in model.parameters())
+    return 2 * linear_parameters > all_parameters

@@ -1,4 +1,4 @@
-"""A model in DeepSpeed's inference engine, whole or sliced over a team of ranks."""
+"""Runs a model in DeepSpeed's inference engine, either whole or sharded over a tensor-parallel group."""
 
 import os
 import sys
@@ -14,38 +14,54 @@ from sparkhf.errors import require
 
 
 def import_deepspeed(device_kind: str) -> Any:
-    """DeepSpeed settles on one kind of device for each process, when it is first imported."""
+    """Returns the module `deepspeed`, set up for `device_kind`, such as "cpu" or "cuda".
+
+    DeepSpeed settles on an accelerator when a process first imports it. Raises RuntimeError if that was another one.
+    """
     require("deepspeed", 'The backend "deepspeed"')
     os.environ["DS_ACCELERATOR"] = device_kind
-    # It builds its kernels with ninja, which pip puts beside Python.
-    if (programs := os.path.dirname(sys.executable)) not in (path := os.environ.get("PATH", os.defpath)):
-        os.environ["PATH"] = os.pathsep.join([path, programs])
+    # DeepSpeed builds its kernels with ninja, which pip installs beside Python.
+    python_folder = os.path.dirname(sys.executable)
+    search_path = os.environ.get("PATH", os.defpath)
+    if python_folder not in search_path:
+        os.environ["PATH"] = os.pathsep.join([search_path, python_folder])
     import deepspeed
 
-    # On a CPU it would first spend a minute compiling an all-reduce that works only within one node.
+    # On a CPU, DeepSpeed would first spend a minute compiling an all-reduce that works only within one node.
     disable_deepspeed_op(deepspeed, "deepspeed_shm_comm")
-    if (taken := deepspeed.get_accelerator().device_name()) != device_kind:
-        raise RuntimeError(f"this process has already set DeepSpeed up for the device {taken}")
+    accelerator = deepspeed.get_accelerator().device_name()
+    if accelerator != device_kind:
+        raise RuntimeError(f"this process has already set DeepSpeed up for the device {accelerator}")
     return deepspeed
 
 
 class DeepSpeedModel(PaddedModel):
-    """A rank that is alone joins no process group, and so opens no port."""
+    """The forward pass of padded batches through DeepSpeed's inference engine, without kernel injection.
+
+    With tensor parallelism, each rank of the group holds a shard of the weights, and the constructor raises ValueError
+    if DeepSpeed cannot shard the model. Without it, the rank joins no process group, and so opens no port.
+    """
 
     def __init__(self, model: LocalModel, side: PaddingSide, dtype: torch.dtype) -> None:
-        # A copy of its own, since DeepSpeed casts, moves and slices the weights where they are.
+        # The model is loaded afresh, because DeepSpeed casts, moves and shards the weights in place.
         super().__init__(model.load(), model.task.reads, side)
         deepspeed = import_deepspeed(model.device.kind)
         tensor_parallel = model.tensor_parallel
-        whole = self._weight_count()
-        slicing = {}
+        unsharded_count = self._count_parameters()
+        parallel_config = {}
         if tensor_parallel.size > 1:
             deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
-            teams = SimpleNamespace(get_model_parallel_group=lambda: tensor_parallel.group)
-            slicing = {"tp_size": tensor_parallel.size, "tp_group": tensor_parallel.group, "mpu": teams}
-        self.forward = deepspeed.init_inference(self.model, dtype=dtype, tensor_parallel=slicing)
-        if tensor_parallel.size > 1 and max(tensor_parallel.gather(self._weight_count())) >= whole:
-            raise ValueError("DeepSpeed left all of its weights whole")
+            model_parallel_unit = SimpleNamespace(get_model_parallel_group=lambda: tensor_parallel.group)
+            parallel_config = {
+                "tp_size": tensor_parallel.size,
+                "tp_group": tensor_parallel.group,
+                "mpu": model_parallel_unit,
+            }
+        self.forward = deepspeed.init_inference(self.model, dtype=dtype, tensor_parallel=parallel_config)
+        if tensor_parallel.size > 1:
+            counts_by_rank = tensor_parallel.gather(self._count_parameters())
+            if max(counts_by_rank) >= unsharded_count:
+                raise ValueError("DeepSpeed left all of its weights whole")
 
-    def _weight_count(self) -> int:
-        return sum(weight.numel() for weight in self.model.parameters())
+    def _count_parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.model.parameters())

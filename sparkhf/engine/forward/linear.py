@@ -1,4 +1,7 @@
-"""A linear layer at each precision. Nearly all of a model's time goes here, so this is all that precision changes."""
+"""Linear layers in fp32, bf16, fp16 and int8, and timings that tell which of them are quick on this CPU.
+
+Nearly all of a model's time goes into its linear layers, so on a CPU they are all that a lower precision changes.
+"""
 
 import time
 from collections.abc import Callable
@@ -10,121 +13,190 @@ from torch.nn import functional
 
 from sparkhf import compat
 
+# A linear layer, from [tokens, in_features] to [tokens, out_features].
 Linear = Callable[[Tensor], Tensor]
-# From a layer's name, weight and bias.
+# Builds a linear layer from its name, its weight of shape [out_features, in_features], and its bias.
 LinearFactory = Callable[[str, Tensor, Tensor], Linear]
-# By layer name: each input channel's largest magnitude, and below that its mean.
+# For each layer's name, a tensor of shape [2, in_features]: each input channel's largest magnitude, then its mean.
 ActivationStatistics = dict[str, Tensor]
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-# 7 bits: without VNNI, a CPU adds pairs of u8 * s8 products in 16 bits, where 8-bit weights would saturate.
-WEIGHT_LEVELS = 64
+# Weights get 7 bits. A CPU without VNNI adds pairs of u8 * s8 products in 16 bits, where 8-bit weights would saturate.
+MAX_QUANTIZED_WEIGHT = 64
+MAX_QUANTIZED_ACTIVATION = 255
+# In an int8 layer, one input channel in this many is treated as an outlier and stays in fp32.
 CHANNELS_PER_OUTLIER = 128
-# A smaller gain on the bare product is lost again to conversions and to scoring close calls twice.
+# A smaller gain on the bare matrix product is lost again to conversions and to rescoring close calls in fp32.
 WORTHWHILE_SPEEDUP = 1.2
 
 
 def smoothing_factors(peak: Tensor, weight_peak: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The input channels that stay in fp32; and for the others, the factors of their weights and of their inputs."""
-    # A channel that was quiet on the probes may be loud on other text.
-    peak, weight_peak = (peaks.clamp(min=peaks.median() / 2 + 1e-6) for peaks in (peak, weight_peak))
+    """Picks a layer's outlier channels, and computes SmoothQuant-style smoothing factors for its other channels.
+
+    Args:
+        peak: The largest magnitude of each input channel's activations on the calibration rows, [in_features].
+        weight_peak: The largest magnitude of each input channel's weights, [in_features].
+
+    Returns:
+        The indices of the outlier channels, the factors for the weights, and the factors for the activations. The two
+        factors of a channel are reciprocals, so they cancel in the product. Both are 0 for an outlier channel.
+    """
+    peak = _clamp_small_peaks(peak)
+    weight_peak = _clamp_small_peaks(weight_peak)
     outliers = (peak * weight_peak).topk(len(peak) // CHANNELS_PER_OUTLIER).indices
-    spread = (peak / weight_peak).sqrt()
-    return outliers, spread.index_fill(0, outliers, 0), spread.reciprocal().index_fill_(0, outliers, 0)
+    factors = (peak / weight_peak).sqrt()
+    weight_factors = factors.index_fill(0, outliers, 0)
+    activation_factors = factors.reciprocal().index_fill_(0, outliers, 0)
+    return outliers, weight_factors, activation_factors
+
+
+def _clamp_small_peaks(peaks: Tensor) -> Tensor:
+    """Raises each peak to half the median, since a channel that is small in calibration may be large on other text."""
+    return peaks.clamp(min=peaks.median() / 2 + 1e-6)
 
 
 def quantize_weight(evened: Tensor) -> tuple[Tensor, Tensor]:
-    """Rounds in place. Returns the levels, and each output channel's scale."""
-    scales = evened.abs().amax(dim=1).clamp(min=1e-12) / WEIGHT_LEVELS
+    """Quantizes a smoothed weight of shape [out_features, in_features], symmetrically and in place.
+
+    Returns the quantized values, still as floats, and the scale of each output channel.
+    """
+    scales = evened.abs().amax(dim=1).clamp(min=1e-12) / MAX_QUANTIZED_WEIGHT
     return evened.div_(scales[:, None]).round_(), scales
 
 
 def activation_range(evened: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's lowest level, and the step between two."""
-    low = evened.amin(dim=-1, keepdim=True)
-    return low, evened.amax(dim=-1, keepdim=True).sub_(low).div_(255).clamp_(min=1e-12)
+    """Returns each token's minimum and scale, both [..., 1], for quantizing smoothed activations to 8 bits."""
+    minimum = evened.amin(dim=-1, keepdim=True)
+    maximum = evened.amax(dim=-1, keepdim=True)
+    return minimum, maximum.sub_(minimum).div_(MAX_QUANTIZED_ACTIVATION).clamp_(min=1e-12)
 
 
 class Int8Linear:
-    """Weights with a scale for each output channel, inputs with a range for each token.
+    """A linear layer in int8 on oneDNN, with per-channel weight scales and dynamic per-token activation ranges.
 
-    A range for each token keeps a row's result apart from its neighbours'. Transformers have a few input channels
-    with huge values, which would leave the rest no levels: the worst go through a thin fp32 product instead, and
-    the others share their spread with the weights.
+    Per-token ranges keep a row's result independent of the other rows in its batch. Transformers have a few input
+    channels with huge activations, which would leave the other channels hardly any resolution. So the worst channels,
+    the outliers, go through a thin fp32 product instead. The others are smoothed as in SmoothQuant, which moves part
+    of their range from the activations into the weights.
+
+    Args:
+        weight: The fp32 weight, [out_features, in_features].
+        bias: The fp32 bias, [out_features].
+        statistics: The peak and the mean of each input channel on the calibration rows, [2, in_features].
     """
 
     def __init__(self, weight: Tensor, bias: Tensor, statistics: Tensor) -> None:
         peak, mean = statistics
-        self.outliers, spread, self.evening = smoothing_factors(peak, weight.abs().amax(dim=0))
-        levels, self.scales = quantize_weight(weight * spread)
-        self.zeros = torch.zeros(len(weight), dtype=torch.int64)
-        rounded = levels * self.scales[:, None]
-        self.packed = torch.ops.onednn.qlinear_prepack(levels.to(torch.int8), None)
-        # What rounding the weights does to the average input is known, and can be taken back.
-        bias = bias + (weight * spread - rounded) @ (mean * self.evening)
-        self.rest = torch.cat([weight[:, self.outliers].T, rounded.sum(dim=1)[None], bias[None]])
+        self.outliers, weight_factors, self.activation_factors = smoothing_factors(peak, weight.abs().amax(dim=0))
+        quantized, self.weight_scales = quantize_weight(weight * weight_factors)
+        self.weight_zero_points = torch.zeros(len(weight), dtype=torch.int64)
+        dequantized = quantized * self.weight_scales[:, None]
+        self.prepacked_weight = torch.ops.onednn.qlinear_prepack(quantized.to(torch.int8), None)
+        # The error that the quantized weights make on the mean input is known, so the bias can make up for it.
+        weight_error = weight * weight_factors - dequantized
+        bias = bias + weight_error @ (mean * self.activation_factors)
+        # This has shape [outliers + 2, out_features]. It multiplies a token's outlier channels, its minimum, and 1.
+        self.fp32_weight = torch.cat([weight[:, self.outliers].T, dequantized.sum(dim=1)[None], bias[None]])
 
     def __call__(self, x: Tensor) -> Tensor:
-        evened = x * self.evening
-        low, step = activation_range(evened)
-        # The cast drops the fraction, hence half a step; by way of int16 it is vectorized.
-        levels = evened.sub_(low - step / 2).mul_(step.reciprocal()).to(torch.int16).to(torch.uint8)
+        smoothed = x * self.activation_factors
+        minimum, scale = activation_range(smoothed)
+        # The cast truncates, so half a step is added to make it round. Going through int16 makes it vectorized.
+        quantized = smoothed.sub_(minimum - scale / 2).mul_(scale.reciprocal()).to(torch.int16).to(torch.uint8)
         product = torch.ops.onednn.qlinear_pointwise(
-            levels, 1.0, 0, self.packed, self.scales, self.zeros, None, 1.0, 0, torch.float32, "none", [], ""
+            quantized,
+            1.0,  # The input's scale and zero point are neutral, because each token's are applied below.
+            0,
+            self.prepacked_weight,
+            self.weight_scales,
+            self.weight_zero_points,
+            None,  # The bias is added below.
+            1.0,  # The output's scale and zero point are neutral, because it is in fp32.
+            0,
+            torch.float32,
+            "none",  # No activation function is fused in.
+            [],
+            "",
         )
-        # One thin product adds the outlier channels, each token's offset and the bias.
-        thin = torch.cat([x.gather(1, self.outliers.expand(len(x), -1)), low, torch.ones_like(low)], dim=1)
-        return product.mul_(step).addmm_(thin, self.rest)
+        # One thin product adds the outlier channels, each token's minimum and the bias.
+        outlier_channels = x.gather(1, self.outliers.expand(len(x), -1))
+        fp32_input = torch.cat([outlier_channels, minimum, torch.ones_like(minimum)], dim=1)
+        return product.mul_(scale).addmm_(fp32_input, self.fp32_weight)
 
 
-def _in_onednn(weight: Tensor, bias: Tensor, prepacks: bool) -> Linear:
-    """A weight that is not prepacked stays where it is mapped, and is as quick for many tokens."""
-    own = compat.onednn_prepack(weight, expected_rows=64) if prepacks else weight
+def _make_onednn_linear(weight: Tensor, bias: Tensor, prepacks: bool) -> Linear:
+    """Returns a linear layer that runs on oneDNN, in the dtype of `bias`.
+
+    A weight that is not prepacked stays in its memory-mapped file, and is just as quick when there are many tokens.
+    """
+    onednn_weight = compat.onednn_prepack(weight, expected_rows=64) if prepacks else weight
 
     def linear(x: Tensor) -> Tensor:
         if not len(x):
             return bias.new_empty(0, len(bias))
-        return compat.onednn_linear()(x.to(bias.dtype), own, bias, "none", [], "")
+        return compat.onednn_linear()(x.to(bias.dtype), onednn_weight, bias, "none", [], "")
 
     return linear
 
 
 @cache
 def onednn_is_faster() -> bool:
-    """In fp32. torch takes MKL, which leaves AVX-512 unused on AMD's CPUs, and so runs at half their speed."""
+    """Returns whether oneDNN's fp32 matrix product is enough quicker than torch's default on this CPU to be used.
+
+    torch defaults to MKL, which leaves AVX-512 unused on AMD's CPUs, and so runs at half their speed.
+    """
     x = torch.ones(256, 768)
     weight = torch.ones(1536, 768)
     bias = torch.ones(1536)
-    ways = (partial(functional.linear, weight=weight, bias=bias), _in_onednn(weight, bias, prepacks=False))
+    torch_linear = partial(functional.linear, weight=weight, bias=bias)
+    onednn_linear = _make_onednn_linear(weight, bias, prepacks=False)
+    torch_seconds = []
+    onednn_seconds = []
     try:
-        plain, other = map(min, zip(*([_time(choice, x) for choice in ways] for _ in range(5)), strict=True))
+        for _ in range(5):
+            torch_seconds.append(_time_call(torch_linear, x))
+            onednn_seconds.append(_time_call(onednn_linear, x))
     except (AttributeError, RuntimeError):
         return False
-    return plain >= WORTHWHILE_SPEEDUP * other
+    return min(torch_seconds) >= WORTHWHILE_SPEEDUP * min(onednn_seconds)
 
 
 def linear_factory(precision: str, statistics: ActivationStatistics, prepacks: bool = False) -> LinearFactory:
-    def make(name: str, weight: Tensor, bias: Tensor) -> Linear:
+    """Returns a function that builds linear layers at `precision`, each on the quickest kernel for its device.
+
+    Args:
+        precision: "fp32", "bf16", "fp16" or "int8".
+        statistics: The calibration statistics for int8. A layer that has none stays in fp32.
+        prepacks: Whether fp32 weights are copied into oneDNN's layout, which pays when a call has few tokens.
+    """
+
+    def make_linear(name: str, weight: Tensor, bias: Tensor) -> Linear:
         if precision == "int8" and name in statistics:
             return Int8Linear(weight, bias, statistics[name])
         if precision == "bf16" and weight.is_cpu and compat.onednn_supports_bf16():
-            return _in_onednn(weight.bfloat16(), bias.bfloat16(), prepacks=True)
-        if dtype := HALF_TYPES.get(precision):
+            return _make_onednn_linear(weight.bfloat16(), bias.bfloat16(), prepacks=True)
+        if precision in HALF_TYPES:
+            dtype = HALF_TYPES[precision]
             half_weight = weight.to(dtype)
             half_bias = bias.to(dtype)
             return lambda x: functional.linear(x.to(dtype), half_weight, half_bias)
         if weight.is_cpu and onednn_is_faster():
-            return _in_onednn(weight, bias, prepacks)
+            return _make_onednn_linear(weight, bias, prepacks)
         return partial(functional.linear, weight=weight, bias=bias)
 
-    return make
+    return make_linear
 
 
 class ActivationObserver:
-    """Makes fp32 layers that take note of their inputs."""
+    """Collects the statistics that calibrate int8. It is a `LinearFactory` whose fp32 layers record their inputs.
+
+    Attributes:
+        batches_by_layer: For each layer's name and each batch, the input channels' largest magnitudes, their sums, and
+            the number of tokens.
+    """
 
     def __init__(self) -> None:
-        self.seen: dict[str, list[tuple[Tensor, Tensor, int]]] = {}
+        self.batches_by_layer: dict[str, list[tuple[Tensor, Tensor, int]]] = {}
 
     def __call__(self, name: str, weight: Tensor, bias: Tensor) -> Linear:
         def linear(x: Tensor) -> Tensor:
@@ -134,24 +206,31 @@ class ActivationObserver:
         return linear
 
     def note(self, name: str, x: Tensor) -> None:
+        """Records a batch of inputs to the layer `name`, of shape [tokens, in_features]."""
         if len(x):
-            self.seen.setdefault(name, []).append((x.abs().amax(dim=0), x.sum(dim=0), len(x)))
+            peaks = x.abs().amax(dim=0)
+            self.batches_by_layer.setdefault(name, []).append((peaks, x.sum(dim=0), len(x)))
 
     def statistics(self) -> ActivationStatistics:
+        """Returns the peak and the mean of each layer's input channels, over all recorded batches."""
         statistics = {}
-        for name, batches in self.seen.items():
-            peaks, sums, counts = zip(*batches, strict=True)
-            statistics[name] = torch.stack([torch.stack(peaks).amax(dim=0), torch.stack(sums).sum(dim=0) / sum(counts)])
+        for name, batches in self.batches_by_layer.items():
+            peaks, sums, token_counts = zip(*batches, strict=True)
+            peak = torch.stack(peaks).amax(dim=0)
+            mean = torch.stack(sums).sum(dim=0) / sum(token_counts)
+            statistics[name] = torch.stack([peak, mean])
         return statistics
 
 
 @cache
 def measure_speedups(over_plain: bool = False) -> dict[str, float]:
-    """How many times quicker than fp32 each lower precision is here, the quickest first.
+    """Returns how many times quicker than fp32 each lower precision is on this CPU, the quickest first.
 
-    `over_plain` compares with torch's own fp32, which training has.
-    Timed, because a CPU's flags do not tell: bf16 runs everywhere, at a tenth of fp32's speed or at five times it.
-    A precision that this CPU or this torch cannot run is left out. Timing takes up to a second, so it is done once.
+    They are timed because a CPU's flags do not tell: bf16 runs everywhere, at a tenth of fp32's speed or at five times
+    it. A precision that this CPU or this torch cannot run is left out. Timing takes up to a second, so it is cached.
+
+    Args:
+        over_plain: Whether to compare with torch's default fp32, which training uses, even where oneDNN's is quicker.
     """
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(128, 768, generator=generator)
@@ -160,20 +239,25 @@ def measure_speedups(over_plain: bool = False) -> dict[str, float]:
     seconds: dict[str, float] = {}
     for precision in ("fp32", "int8", *HALF_TYPES):
         try:
-            linear = linear_factory(precision, {"": torch.ones(2, 768)})("", weight, torch.zeros(len(weight)))
-            linear = partial(functional.linear, weight=weight) if over_plain and precision == "fp32" else linear
-            if (linear(x) - expected).norm() > 0.05 * expected.norm():
+            make_linear = linear_factory(precision, statistics={"": torch.ones(2, 768)})
+            linear = make_linear("", weight, torch.zeros(len(weight)))
+            if over_plain and precision == "fp32":
+                linear = partial(functional.linear, weight=weight)
+            is_wrong = (linear(x) - expected).norm() > 0.05 * expected.norm()
+            if is_wrong:
                 continue
         except (AttributeError, RuntimeError):
             continue
-        seconds[precision] = _time(linear, x)
+        seconds[precision] = _time_call(linear, x)
+        # A precision that is far slower than fp32 is not worth the time of measuring it well.
         if seconds[precision] < 10 * seconds["fp32"]:
-            seconds[precision] = min(_time(linear, x) for _ in range(9))
-    plain = seconds.pop("fp32")
-    return {precision: plain / seconds[precision] for precision in sorted(seconds, key=seconds.__getitem__)}
+            seconds[precision] = min(_time_call(linear, x) for _ in range(9))
+    fp32_seconds = seconds.pop("fp32")
+    return {precision: fp32_seconds / seconds[precision] for precision in sorted(seconds, key=seconds.__getitem__)}
 
 
-def _time(linear: Linear, x: Tensor) -> float:
+def _time_call(linear: Linear, x: Tensor) -> float:
+    """Returns the seconds that one call of `linear` takes."""
     start = time.perf_counter()
     linear(x)
     return time.perf_counter() - start

@@ -1,10 +1,11 @@
-"""ViT on the packed encoder's layers: it normalizes before them instead of after, and its tokens are patches."""
+"""Runs a Vision Transformer (ViT) on the packed encoder."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from sparkhf.engine.forward.packed import PackedEncoder
 from sparkhf.engine.runtime.devices import to_device
@@ -12,24 +13,34 @@ from sparkhf.tasks.base import Arrays
 
 
 class PackedVit(PackedEncoder):
+    """The packed encoder for ViT, whose layers are pre-norm and whose tokens are a [CLS] token and image patches."""
+
     def _embed(self, batch: Sequence[Arrays]) -> tuple[Tensor, list[int], np.ndarray]:  # type: ignore[override]
-        weight, bias = self._parameters("patches")
-        pixels = to_device(np.stack([model_input.inputs["pixel_values"] for model_input in batch]), self.device).to(
-            weight.dtype
-        )
-        height, width = weight.shape[2:]
-        patches = pixels.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5)
-        tokens = torch.nn.functional.linear(patches.flatten(3).flatten(1, 2), weight.flatten(1), bias)
-        x = torch.cat([self.weights["first"].expand(len(batch), 1, -1), tokens], dim=1).add_(self.weights["positions"])
-        return x.flatten(0, 1), [x.shape[1]] * len(batch), np.arange(len(batch)) * x.shape[1]
+        # The weight is a convolution's, of shape [hidden_size, channels, patch_height, patch_width].
+        weight, bias = self._weight_and_bias("patches")
+        patch_height, patch_width = weight.shape[2:]
+        images = [model_input.inputs["pixel_values"] for model_input in batch]
+        pixels = to_device(np.stack(images), self.device).to(weight.dtype)
 
-    def _before_attention(self, layer: int, x: Tensor) -> Tensor:
-        return self._norm(f"{layer}.qkv_norm", x)
+        # Patches do not overlap, so the convolution is a linear layer over flattened patches.
+        patches = pixels.unfold(2, patch_height, patch_height).unfold(3, patch_width, patch_width)
+        # This gives [images, patches, channels * patch_height * patch_width].
+        patches = patches.permute(0, 2, 3, 1, 4, 5).flatten(3).flatten(1, 2)
+        patch_embeddings = functional.linear(patches, weight.flatten(1), bias)
 
-    def _feed_forward(self, layer: int, x: Tensor, context: Tensor) -> Tensor:
-        x = self._linear(f"{layer}.out", context).to(x.dtype).add_(x)
-        wide = self.activation(self._linear(f"{layer}.up", self._norm(f"{layer}.up_norm", x)))
-        return self._linear(f"{layer}.down", wide).to(x.dtype).add_(x)
+        cls_tokens = self.weights["first"].expand(len(batch), 1, -1)
+        hidden = torch.cat([cls_tokens, patch_embeddings], dim=1).add_(self.weights["positions"])
+        length = hidden.shape[1]
+        cls_indices = np.arange(len(batch)) * length
+        return hidden.flatten(0, 1), [length] * len(batch), cls_indices
 
-    def _head(self, x: Tensor) -> Tensor:
-        return super()._head(self._norm("head.first_norm", x))
+    def _before_attention(self, layer: int, hidden: Tensor) -> Tensor:
+        return self._norm(f"{layer}.qkv_norm", hidden)
+
+    def _after_attention(self, layer: int, hidden: Tensor, context: Tensor) -> Tensor:
+        hidden = self._linear(f"{layer}.out", context).to(hidden.dtype).add_(hidden)
+        intermediate = self.activation(self._linear(f"{layer}.up", self._norm(f"{layer}.up_norm", hidden)))
+        return self._linear(f"{layer}.down", intermediate).to(hidden.dtype).add_(hidden)
+
+    def _apply_head(self, hidden: Tensor) -> Tensor:
+        return super()._apply_head(self._norm("head.first_norm", hidden))
