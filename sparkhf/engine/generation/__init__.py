@@ -1,1 +1,1 @@
-"""Generating text: the ways to run a language model a token at a time, and the choice between them."""
+"""Text generation: the backends that run a language model a token at a time, and the choice between them."""

@@ -1,206 +1,235 @@
-"""Runs a Network on rows that are each at their own place in their own text.
+"""The KV cache for continuous batching, with the prefill and the decode step that fill it."""
 
-Rows in work hold the first slots of one cache of keys and values. Only attention sees them padded.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sparkhf.engine.generation.networks import Attention, Layer, Network, Stack
+from sparkhf.engine.generation.packed_tokens import PackedTokens
+from sparkhf.engine.generation.transformer import CrossAttend, Network, Stack
 from sparkhf.engine.runtime.devices import to_device
-
-# From a layer's number and its tokens' queries, keys and values, each tokens x heads x size. None ends the pass.
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor | None]
-
-
-class Tokens:
-    """Some rows' new tokens, one row after another."""
-
-    def __init__(self, rows: Sequence[Sequence[int]], starts: Sequence[int], device: torch.device) -> None:
-        self.lengths = lengths = np.array([len(row) for row in rows])
-        real = np.arange(lengths.max()) < lengths[:, None]
-        owners, columns = np.nonzero(real)
-        self.ids = to_device(np.fromiter(chain.from_iterable(rows), np.int64), device)
-        self.owners = to_device(owners, device)
-        self.places = to_device(np.asarray(starts)[owners] + columns, device)
-        self.shape = real.shape
-        self.is_even = bool(real.all())
-        self.real = to_device(np.flatnonzero(real), device)
-        # A row is padded with its own last token.
-        last = lengths.cumsum()[:, None] - 1
-        self.padded = to_device(np.minimum(last - lengths[:, None] + 1 + np.arange(real.shape[1]), last), device)
-
-    def pad(self, x: Tensor) -> Tensor:
-        """From tokens x heads x size to rows x heads x width x size."""
-        return (x.unflatten(0, self.shape) if self.is_even else x[self.padded]).transpose(1, 2)
-
-    def unpad(self, x: Tensor) -> Tensor:
-        flat = x.transpose(1, 2).flatten(0, 1).flatten(1)
-        return flat if self.is_even else flat[self.real]
 
 
 @dataclass(frozen=True)
 class CacheSize:
-    rows: int
-    tokens: int  # that the decoder reads of a row, besides the shared ones
-    source_tokens: int = 0
+    """The dimensions of a KV cache.
+
+    Attributes:
+        slots: How many sequences it holds at once.
+        decoder_tokens: How many tokens the decoder can read in each slot, not counting the shared prefix.
+        encoder_tokens: How many tokens of the encoder's output each slot can hold for cross-attention.
+    """
+
+    slots: int
+    decoder_tokens: int
+    encoder_tokens: int = 0
 
 
 class KVCache:
+    """The keys and values of the sequences being generated, and the forward passes that read and extend them.
+
+    Each sequence has a *slot*, and may be at a different position from the others. The caller keeps the active
+    sequences in the first slots, without gaps, so that attention can run on a slice of the cache.
+
+    Args:
+        network: The model to run.
+        size: The dimensions of the cache, which is allocated at once.
+        device: The device of the network.
+        dtype: The dtype of the cache and of attention.
+        prefix_kv: The keys and values of a prefix that all prompts share, of shape
+            [layers, 2, kv_heads, prefix_length, head_dim]. They are held once, and not in each slot.
+
+    Attributes:
+        offset: The length of the shared prefix, and so the position of the first token in a slot.
+        self_attention_kv: The decoder's keys and values, [layers, 2, slots, kv_heads, decoder_tokens, head_dim].
+        cross_attention_kv: Those of the encoder's output, [layers, 2, slots, kv_heads, encoder_tokens, head_dim].
+        decoder_lengths: How many tokens each slot has in `self_attention_kv`.
+        encoder_lengths: How many tokens each slot has in `cross_attention_kv`.
+    """
+
     def __init__(
-        self, network: Network, room: CacheSize, device: torch.device, dtype: torch.dtype, shared: Tensor | None = None
+        self,
+        network: Network,
+        size: CacheSize,
+        device: torch.device,
+        dtype: torch.dtype,
+        prefix_kv: Tensor | None = None,
     ) -> None:
-        """`shared` has the keys and values of a start that all prompts have, as layers x 2 x heads x tokens x size."""
         self.network = network
-        self.stack = network.decoder
+        self.decoder = network.decoder
+        self.size = size
         self.device = device
         self.dtype = dtype
-        self.shared = shared
-        self.offset = 0 if shared is None else shared.shape[3]
-        self.own, self.source = (self._cache(room.rows, tokens) for tokens in (room.tokens, room.source_tokens))
-        self.lengths, self.source_lengths = np.zeros((2, room.rows), np.int64)
+        self.prefix_kv = prefix_kv
+        self.offset = 0 if prefix_kv is None else prefix_kv.shape[3]
+        self.self_attention_kv = self._allocate(size.decoder_tokens)
+        self.cross_attention_kv = self._allocate(size.encoder_tokens)
+        self.decoder_lengths = np.zeros(size.slots, np.int64)
+        self.encoder_lengths = np.zeros(size.slots, np.int64)
 
-    def _cache(self, rows: int, tokens: int) -> Tensor:
-        shape = (len(self.stack.layers), 2, rows, self.stack.key_heads, tokens, self.stack.size)
+    def _allocate(self, tokens_per_slot: int) -> Tensor:
+        decoder = self.decoder
+        shape = (len(decoder.layers), 2, self.size.slots, decoder.num_kv_heads, tokens_per_slot, decoder.head_dim)
         if self.device.type == "cpu" and self.dtype == torch.float32:
-            return torch.from_numpy(np.zeros(shape, np.float32))  # whose pages cost nothing until they are used
+            # The pages of NumPy's zeros cost nothing until they are used.
+            return torch.from_numpy(np.zeros(shape, np.float32))
         return torch.zeros(shape, dtype=self.dtype, device=self.device)
 
     def prefill(self, first: int, prompts: Sequence[Sequence[int]]) -> None:
-        """Reads prompts into the slots from `first` on: whole for an encoder, else up to their last token."""
+        """Reads prompts into consecutive slots, starting at the slot `first`.
+
+        An encoder reads the whole of a prompt. A decoder-only model skips the shared prefix, and leaves the prompt's
+        last token for the first decode step, so a prefill never computes logits.
+        """
         slots = slice(first, first + len(prompts))
-        self.lengths[slots] = 0
+        self.decoder_lengths[slots] = 0
         if self.network.encoder:
-            self._encode(slots, Tokens(prompts, [0] * len(prompts), self.device), self.network.encoder)
+            self._run_encoder(self.network.encoder, slots, prompts)
         elif any(len(prompt) > self.offset + 1 for prompt in prompts):
-            self._decode(slots, [prompt[self.offset : -1] for prompt in prompts], to_the_end=False)
+            self._run_decoder(slots, [prompt[self.offset : -1] for prompt in prompts], is_prefill=True)
 
     def decode_step(self, tokens: Sequence[int]) -> Tensor:
-        """Gives each of the first slots one more token, and returns their logits."""
-        x = self._decode(slice(0, len(tokens)), [[token] for token in tokens], to_the_end=True)
-        return self.network.head(self.stack.last_norm(x)).float()
+        """Appends a token to each of the first slots, and returns their fp32 logits, [len(tokens), vocab_size]."""
+        hidden = self._run_decoder(slice(0, len(tokens)), [[token] for token in tokens], is_prefill=False)
+        return self.network.lm_head(self.decoder.final_norm(hidden)).float()
 
-    def copy(self, origin: int, target: int) -> None:
-        for cache, lengths in ((self.own, self.lengths), (self.source, self.source_lengths)):
-            lengths[target] = length = lengths[origin]
-            cache[:, :, target, :, :length] = cache[:, :, origin, :, :length]
+    def copy_slot(self, source: int, target: int) -> None:
+        """Replaces the sequence in the slot `target` with a copy of that in the slot `source`."""
+        caches = ((self.self_attention_kv, self.decoder_lengths), (self.cross_attention_kv, self.encoder_lengths))
+        for kv, lengths in caches:
+            length = lengths[source]
+            lengths[target] = length
+            kv[:, :, target, :, :length] = kv[:, :, source, :, :length]
 
-    def clear(self, slot: int) -> None:
-        """A mask hides any finite leftover from the slot's next row, but not NaN."""
-        self.own[:, :, slot] = 0
-        self.source[:, :, slot] = 0
+    def clear_slot(self, slot: int) -> None:
+        """Zeroes a slot. The attention mask hides finite leftovers from the slot's next sequence, but not NaN."""
+        self.self_attention_kv[:, :, slot] = 0
+        self.cross_attention_kv[:, :, slot] = 0
 
-    def _encode(self, slots: slice, tokens: Tokens, encoder: Stack) -> None:
-        self.source_lengths[slots] = tokens.lengths
-        places = torch.arange(tokens.shape[1], device=self.device)
-        mask = self._mask(places >= to_device(tokens.lengths, self.device)[:, None, None, None])
-        mask = mask + encoder.bias(places - places[:, None]).to(self.dtype) if encoder.bias else mask
+    def _run_encoder(self, encoder: Stack, slots: slice, prompts: Sequence[Sequence[int]]) -> None:
+        """Encodes the prompts, and stores every decoder layer's cross-attention keys and values in `slots`."""
+        tokens = PackedTokens(prompts, start_positions=[0] * len(prompts), device=self.device)
+        self.encoder_lengths[slots] = tokens.lengths
+        positions = torch.arange(tokens.padded_shape[1], device=self.device)
+        is_padding = positions >= to_device(tokens.lengths, self.device)[:, None, None, None]
+        mask = self._additive_mask(is_padding)
+        if encoder.relative_bias:
+            mask = mask + encoder.relative_bias(positions - positions[:, None]).to(self.dtype)
+        scale = None if encoder.scales_scores else 1.0
 
-        def attend(_: int, *qkv: Tensor) -> Tensor:
-            (query, key, value) = map(tokens.pad, qkv)
-            scale = None if encoder.scaled else 1.0
-            return tokens.unpad(functional.scaled_dot_product_attention(query, key, value, mask, scale=scale))
-
-        x = encoder.last_norm(self._through(encoder, tokens, attend))
-        for number, layer in enumerate(self.stack.layers):
-            assert layer.cross and layer.cross.source
-            pairs = layer.cross.source(x).to(self.dtype).view(len(x), 2, self.stack.heads, -1)
-            self.source[number][:, tokens.owners + slots.start, :, tokens.places] = pairs
-
-    def _decode(self, slots: slice, rows: Sequence[Sequence[int]], to_the_end: bool) -> Tensor:
-        stack = self.stack
-        tokens = Tokens(rows, self.lengths[slots].tolist(), self.device)
-        self.lengths[slots] += tokens.lengths
-        width = int(self.lengths[slots].max())
-        owners = tokens.owners + slots.start
-        distances = torch.arange(width, device=self.device) - tokens.places[tokens.padded][:, :, None]
-        mask = self._mask(distances[:, None] > 0)
-        mask = mask + stack.bias(distances).transpose(0, 1).to(self.dtype) if stack.bias else mask
-
-        def attend(number: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor | None:
-            keys, values = self.own[number]
-            keys[owners, :, tokens.places] = key
-            values[owners, :, tokens.places] = value
-            if not to_the_end and number == len(stack.layers) - 1:
-                return None
-            shared = None if self.shared is None else self.shared[number]
-            return tokens.unpad(self._attend(tokens.pad(query), self.own[number, :, slots, :, :width], mask, shared))
-
-        if not self.network.encoder:
-            return self._through(stack, tokens, attend)
-        seen = int(self.source_lengths[slots].max())
-        unseen = self._mask(to_device(np.arange(seen) >= self.source_lengths[slots, None, None, None], self.device))
-
-        def cross(number: int, query: Tensor) -> Tensor:
-            return tokens.unpad(self._attend(tokens.pad(query), self.source[number, :, slots, :, :seen], unseen, None))
-
-        return self._through(stack, tokens, attend, cross)
-
-    def _mask(self, hidden: Tensor) -> Tensor:
-        return torch.zeros(hidden.shape, dtype=self.dtype, device=self.device).masked_fill_(hidden, -torch.inf)
-
-    def _attend(self, query: Tensor, pairs: Tensor, mask: Tensor, shared: Tensor | None) -> Tensor:
-        """Heads that share their keys attend as one head with more queries."""
-        stack = self.stack
-        (rows, _, width, size) = query.shape
-        groups = stack.heads // stack.key_heads
-        scale = size**-0.5 if stack.scaled else 1.0
-        grouped = query.reshape(rows, stack.key_heads, groups * width, size)
-        mask = mask.repeat(1, 1, groups, 1) if groups > 1 and width > 1 else mask
-        if shared is None:
-            return functional.scaled_dot_product_attention(grouped, pairs[0], pairs[1], mask, scale=scale).reshape(
-                query.shape
+        def self_attend(layer_index: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            context = functional.scaled_dot_product_attention(
+                tokens.pad(query), tokens.pad(key), tokens.pad(value), mask, scale=scale
             )
+            return tokens.unpad(context)
 
-        def with_all_rows(x: Tensor, other: Tensor) -> Tensor:
-            """The shared tokens meet every row's queries in one product."""
-            return (x.transpose(0, 1).flatten(1, 2) @ other).unflatten(1, (rows, -1)).transpose(0, 1)
+        hidden = encoder.final_norm(encoder.run(tokens.ids, tokens.positions + self.offset, self.dtype, self_attend))
+        token_slots = tokens.sequence_indices + slots.start
+        for layer_index, layer in enumerate(self.decoder.layers):
+            assert layer.cross_attention and layer.cross_attention.encoder_kv_proj
+            kv = layer.cross_attention.encoder_kv_proj(hidden).to(self.dtype)
+            kv = kv.view(len(hidden), 2, self.decoder.num_heads, -1)
+            self.cross_attention_kv[layer_index][:, token_slots, :, tokens.positions] = kv
 
-        grouped = grouped * scale
-        scores = torch.cat([with_all_rows(grouped, shared[0].mT), (grouped @ pairs[0].mT).add_(mask)], dim=3)
-        early, late = scores.softmax(dim=3).tensor_split([self.offset], dim=3)
-        return (late @ pairs[1]).add_(with_all_rows(early, shared[1])).reshape(query.shape)
+    def _run_decoder(self, slots: slice, new_ids: Sequence[Sequence[int]], is_prefill: bool) -> Tensor:
+        """Appends a list of new tokens to each of `slots`, and returns their hidden states, [tokens, hidden_size].
 
-    def _through(
-        self, stack: Stack, tokens: Tokens, attend: Attend, cross: Callable[[int, Tensor], Tensor] | None = None
-    ) -> Tensor:
-        positions = tokens.places + self.offset
-        x = stack.embed(tokens.ids, positions)
-        turns = stack.rotation(positions) if stack.rotation else None
+        A prefill stops as soon as the last layer's keys and values are stored, so its result is not for use.
+        """
+        decoder = self.decoder
+        # The positions of these tokens count from the end of the shared prefix, as the slots do.
+        tokens = PackedTokens(new_ids, start_positions=self.decoder_lengths[slots].tolist(), device=self.device)
+        self.decoder_lengths[slots] += tokens.lengths
+        kv_length = int(self.decoder_lengths[slots].max())
+        token_slots = tokens.sequence_indices + slots.start
+        mask = self._causal_mask(tokens, kv_length)
 
-        def before(part: Attention | Layer) -> Tensor:
-            return part.norm(x) if stack.norms_first else x
+        def self_attend(layer_index: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor | None:
+            cached_keys, cached_values = self.self_attention_kv[layer_index]
+            cached_keys[token_slots, :, tokens.positions] = key
+            cached_values[token_slots, :, tokens.positions] = value
+            if is_prefill and layer_index == len(decoder.layers) - 1:
+                return None
+            kv = self.self_attention_kv[layer_index, :, slots, :, :kv_length]
+            prefix_kv = None if self.prefix_kv is None else self.prefix_kv[layer_index]
+            return tokens.unpad(self._attend(tokens.pad(query), kv, mask, prefix_kv))
 
-        def after(part: Attention | Layer, change: Tensor) -> Tensor:
-            return x + change if stack.norms_first else part.norm(x + change)
+        cross_attend = self._make_cross_attend(slots, tokens) if self.network.encoder else None
+        return decoder.run(tokens.ids, tokens.positions + self.offset, self.dtype, self_attend, cross_attend)
 
-        for number, layer in enumerate(stack.layers):
-            qkv = layer.own.into(before(layer.own)).view(len(x), -1, stack.size)
-            query, key, value = qkv.split([stack.heads, stack.key_heads, stack.key_heads], dim=1)
-            if norms := layer.own.head_norms:
-                query = norms[0](query)
-                key = norms[1](key)
-            if turns:
-                query = _rotated(query, *turns)
-                key = _rotated(key, *turns)
-            if (context := attend(number, query.to(self.dtype), key.to(self.dtype), value.to(self.dtype))) is None:
-                break
-            x = after(layer.own, layer.own.out(context))
-            if cross and layer.cross:
-                query = layer.cross.into(before(layer.cross)).view(len(x), -1, stack.size)
-                x = after(layer.cross, layer.cross.out(cross(number, query.to(self.dtype))))
-            wide = layer.up(before(layer))
-            gate, value = wide.chunk(2, dim=1) if stack.gated else (wide, None)
-            x = after(layer, layer.down(stack.activation(gate) if value is None else stack.activation(gate) * value))
-        return x
+    def _make_cross_attend(self, slots: slice, tokens: PackedTokens) -> CrossAttend:
+        """Returns the function by which the decoder's new tokens attend to the encoder's output in `slots`."""
+        kv_length = int(self.encoder_lengths[slots].max())
+        is_padding = np.arange(kv_length) >= self.encoder_lengths[slots, None, None, None]
+        mask = self._additive_mask(to_device(is_padding, self.device))
+
+        def cross_attend(layer_index: int, query: Tensor) -> Tensor:
+            kv = self.cross_attention_kv[layer_index, :, slots, :, :kv_length]
+            return tokens.unpad(self._attend(tokens.pad(query), kv, mask, prefix_kv=None))
+
+        return cross_attend
+
+    def _causal_mask(self, tokens: PackedTokens, kv_length: int) -> Tensor:
+        """Returns the decoder's additive mask with any relative bias, [sequences, 1 or heads, queries, kv_length].
+
+        Hiding the keys after each query also hides the unused end of its slot.
+        """
+        query_positions = tokens.positions[tokens.pad_indices]
+        distances = torch.arange(kv_length, device=self.device) - query_positions[:, :, None]
+        mask = self._additive_mask(distances[:, None] > 0)
+        if self.decoder.relative_bias:
+            mask = mask + self.decoder.relative_bias(distances).transpose(0, 1).to(self.dtype)
+        return mask
+
+    def _additive_mask(self, is_masked: Tensor) -> Tensor:
+        """Returns what to add to attention scores: minus infinity where `is_masked` is true, and 0 elsewhere."""
+        return torch.zeros(is_masked.shape, dtype=self.dtype, device=self.device).masked_fill_(is_masked, -torch.inf)
+
+    def _attend(self, query: Tensor, kv: Tensor, mask: Tensor, prefix_kv: Tensor | None) -> Tensor:
+        """Returns a layer's attention output, in the shape of `query`.
+
+        In grouped-query attention, the heads that share a KV head attend as a single head with more queries, so keys
+        and values are never repeated.
+
+        Args:
+            query: The queries, [sequences, heads, queries, head_dim].
+            kv: The keys and values in the sequences' slots, [2, sequences, kv_heads, kv_length, head_dim].
+            mask: The additive mask for `kv`.
+            prefix_kv: The keys and values of any shared prefix, [2, kv_heads, prefix_length, head_dim].
+        """
+        decoder = self.decoder
+        num_sequences, _, num_queries, head_dim = query.shape
+        group_size = decoder.num_heads // decoder.num_kv_heads
+        scale = head_dim**-0.5 if decoder.scales_scores else 1.0
+        grouped_query = query.reshape(num_sequences, decoder.num_kv_heads, group_size * num_queries, head_dim)
+        # The mask of a single query is broadcast over its group.
+        if group_size > 1 and num_queries > 1:
+            mask = mask.repeat(1, 1, group_size, 1)
+        if prefix_kv is None:
+            context = functional.scaled_dot_product_attention(grouped_query, kv[0], kv[1], mask, scale=scale)
+        else:
+            context = _attend_with_prefix(grouped_query * scale, kv, mask, prefix_kv)
+        return context.reshape(query.shape)
 
 
-def _rotated(x: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
-    first, second = x.chunk(2, dim=2)
-    return torch.addcmul(x * cosines, torch.cat([-second, first], dim=2), sines)
+def _attend_with_prefix(scaled_query: Tensor, kv: Tensor, mask: Tensor, prefix_kv: Tensor) -> Tensor:
+    """Returns attention over the shared prefix and each sequence's slot, with a single softmax across both.
+
+    `scaled_query` and the result have shape [sequences, kv_heads, queries, head_dim].
+    """
+    prefix_length = prefix_kv.shape[2]
+    scores = torch.cat([_matmul_shared(scaled_query, prefix_kv[0].mT), (scaled_query @ kv[0].mT).add_(mask)], dim=3)
+    prefix_weights, slot_weights = scores.softmax(dim=3).tensor_split([prefix_length], dim=3)
+    return (slot_weights @ kv[1]).add_(_matmul_shared(prefix_weights, prefix_kv[1]))
+
+
+def _matmul_shared(per_sequence: Tensor, shared: Tensor) -> Tensor:
+    """Multiplies [sequences, kv_heads, queries, m] by [kv_heads, m, n], giving [sequences, kv_heads, queries, n].
+
+    The queries of all sequences are stacked, so that they meet the shared prefix in a single product.
+    """
+    product = per_sequence.transpose(0, 1).flatten(1, 2) @ shared
+    return product.unflatten(1, (len(per_sequence), -1)).transpose(0, 1)

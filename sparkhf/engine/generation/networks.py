@@ -1,6 +1,9 @@
-"""The language models that sparkhf runs itself, each read from transformers' modules into one description."""
+"""Reads a transformers language model into a `Network`, the description that sparkhf's generation runs.
 
-from collections.abc import Callable
+There is a function for each model family. The network calls the model's embeddings and norms as they are, and
+rebuilds its linear layers at the chosen precision.
+"""
+
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,205 +15,258 @@ from torch.nn import functional
 from sparkhf.engine.forward.linear import Linear, LinearFactory
 from sparkhf.engine.forward.packed import ACTIVATIONS
 from sparkhf.engine.forward.padded import named_linears, weight_and_bias
+from sparkhf.engine.generation.transformer import Attention, Layer, Network, Stack, TensorFunction
 
-Step = Callable[[Tensor], Tensor]
-_silu = partial(functional.silu, inplace=True)
-_ACTIVATIONS: dict[str, Step] = {**ACTIVATIONS, "silu": _silu, "swish": _silu}
-
-
-@dataclass
-class Attention:
-    norm: Step
-    into: Linear  # queries, keys and values; in cross-attention, queries alone
-    out: Linear
-    source: Linear | None = None  # cross-attention's keys and values
-    head_norms: tuple[Step, Step] | None = None
+_SILU = partial(functional.silu, inplace=True)
+_ACTIVATIONS: dict[str, TensorFunction] = {**ACTIVATIONS, "silu": _SILU, "swish": _SILU}
 
 
 @dataclass
-class Layer:
-    own: Attention
-    norm: Step
-    up: Linear  # where it is gated, the gate and then the value
-    down: Linear
-    cross: Attention | None = None
+class _LinearBuilder:
+    """Rebuilds a model's linear modules with `make_linear`, under the names that their int8 statistics have."""
 
+    make_linear: LinearFactory
+    name_by_module: dict[Any, str]
 
-@dataclass
-class Stack:
-    embed: Callable[[Tensor, Tensor], Tensor]  # from ids and positions
-    layers: list[Layer]
-    last_norm: Step
-    heads: int
-    key_heads: int
-    size: int  # of a head
-    activation: Step
-    gated: bool = False
-    norms_first: bool = True
-    scaled: bool = True  # whether scores are divided by the root of the size
-    rotation: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None  # cosines and sines, from positions
-    bias: Step | None = None  # for each head, from how far a key lies after its query
+    def __call__(self, *modules: Any, bias: Tensor | None = None) -> Linear:
+        """Fuses modules that take the same input into a single linear layer, which is named after the first of them.
 
-
-@dataclass
-class Network:
-    decoder: Stack
-    head: Linear
-    encoder: Stack | None = None
-
-
-@dataclass
-class _Reader:
-    make: LinearFactory
-    names: dict[Any, str]
-
-    def linear(self, *modules: Any, bias: Tensor | None = None) -> Linear:
-        """Several modules with one input become one product, under the first one's name."""
+        If `bias` is given, it replaces the biases of the modules.
+        """
         weights, biases = zip(*map(weight_and_bias, modules), strict=True)
         weight = torch.cat(weights) if len(weights) > 1 else weights[0].contiguous()
-        return self.make(self.names[modules[0]], weight, torch.cat(biases) if bias is None else bias)
+        if bias is None:
+            bias = torch.cat(biases)
+        return self.make_linear(self.name_by_module[modules[0]], weight, bias)
 
 
-def _gpt2(model: Any, read: _Reader) -> Network:
-    body = model.transformer
+def _read_gpt2(model: Any, build_linear: _LinearBuilder) -> Network:
+    base = model.transformer
     config = model.config
     layers = [
         Layer(
-            Attention(block.ln_1, read.linear(block.attn.c_attn), read.linear(block.attn.c_proj)),
-            *(block.ln_2, read.linear(block.mlp.c_fc), read.linear(block.mlp.c_proj)),
+            self_attention=Attention(
+                norm=block.ln_1, in_proj=build_linear(block.attn.c_attn), out_proj=build_linear(block.attn.c_proj)
+            ),
+            mlp_norm=block.ln_2,
+            up_proj=build_linear(block.mlp.c_fc),
+            down_proj=build_linear(block.mlp.c_proj),
         )
-        for block in body.h
+        for block in base.h
     ]
-    shape = (config.n_head, config.n_head, config.n_embd // config.n_head, _ACTIVATIONS[config.activation_function])
-    return Network(
-        Stack(lambda ids, at: body.wte(ids) + body.wpe(at), layers, body.ln_f, *shape), read.linear(model.lm_head)
+    decoder = Stack(
+        embed=lambda ids, positions: base.wte(ids) + base.wpe(positions),
+        layers=layers,
+        final_norm=base.ln_f,
+        num_heads=config.n_head,
+        num_kv_heads=config.n_head,
+        head_dim=config.n_embd // config.n_head,
+        activation=_ACTIVATIONS[config.activation_function],
+    )
+    return Network(decoder, lm_head=build_linear(model.lm_head))
+
+
+def _read_llama(model: Any, build_linear: _LinearBuilder) -> Network:
+    """Reads Llama, or a model that is built like it, such as Mistral or Qwen."""
+    base = model.model
+    config = model.config
+    layers = [_read_llama_layer(block, build_linear) for block in base.layers]
+    last_attention = base.layers[-1].self_attn
+    # Depending on the version of transformers, the rotary embedding belongs to the model or to each attention module.
+    rotary_module = getattr(base, "rotary_emb", None) or last_attention.rotary_emb
+    # The rotary module takes only the dtype and the device from its first argument.
+    example_tensor = base.norm.weight
+
+    def rotary_embedding(positions: Tensor) -> tuple[Tensor, Tensor]:
+        cosines, sines = rotary_module(example_tensor, positions[None])
+        return cosines[0, :, None], sines[0, :, None]
+
+    decoder = Stack(
+        embed=lambda ids, positions: base.embed_tokens(ids),
+        layers=layers,
+        final_norm=base.norm,
+        num_heads=config.num_attention_heads,
+        num_kv_heads=config.num_key_value_heads,
+        head_dim=last_attention.head_dim,
+        activation=_ACTIVATIONS[config.hidden_act],
+        is_gated=True,
+        rotary_embedding=rotary_embedding,
+    )
+    return Network(decoder, lm_head=build_linear(model.lm_head))
+
+
+def _read_llama_layer(block: Any, build_linear: _LinearBuilder) -> Layer:
+    attention = block.self_attn
+    return Layer(
+        self_attention=Attention(
+            norm=block.input_layernorm,
+            in_proj=build_linear(attention.q_proj, attention.k_proj, attention.v_proj),
+            out_proj=build_linear(attention.o_proj),
+            qk_norms=(attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else None,
+        ),
+        mlp_norm=block.post_attention_layernorm,
+        up_proj=build_linear(block.mlp.gate_proj, block.mlp.up_proj),
+        down_proj=build_linear(block.mlp.down_proj),
     )
 
 
-def _llama(model: Any, read: _Reader) -> Network:
-    body = model.model
-    config = model.config
-    layers = []
-    for block in body.layers:
-        own = block.self_attn
-        mlp = block.mlp
-        attention = Attention(
-            block.input_layernorm, read.linear(own.q_proj, own.k_proj, own.v_proj), read.linear(own.o_proj)
-        )
-        attention.head_norms = (own.q_norm, own.k_norm) if hasattr(own, "q_norm") else None
-        up = read.linear(mlp.gate_proj, mlp.up_proj)
-        down = read.linear(mlp.down_proj)
-        layers.append(Layer(attention, block.post_attention_layernorm, up, down))
-    rotary = getattr(body, "rotary_emb", None) or own.rotary_emb
-    like = body.norm.weight
-
-    def rotation(positions: Tensor) -> tuple[Tensor, Tensor]:
-        cosines, sines = rotary(like, positions[None])
-        return cosines[0, :, None], sines[0, :, None]
-
-    shape = (config.num_attention_heads, config.num_key_value_heads, own.head_dim, _ACTIVATIONS[config.hidden_act])
-    stack = Stack(lambda ids, _: body.embed_tokens(ids), layers, body.norm, *shape, gated=True, rotation=rotation)
-    return Network(stack, read.linear(model.lm_head))
-
-
-def _t5(model: Any, read: _Reader) -> Network:
+def _read_t5(model: Any, build_linear: _LinearBuilder) -> Network:
+    """Reads T5 or mT5."""
     config = model.config
 
-    def stack(part: Any) -> Stack:
-        layers = []
-        for first, *crossing, last in (block.layer for block in part.block):
-            own = first.SelfAttention
-            dense = last.DenseReluDense
-            up = read.linear(dense.wi_0, dense.wi_1) if config.is_gated_act else read.linear(dense.wi)
-            attention = Attention(first.layer_norm, read.linear(own.q, own.k, own.v), read.linear(own.o))
-            layers.append(layer := Layer(attention, last.layer_norm, up, read.linear(dense.wo)))
-            for one in crossing:
-                cross = one.EncDecAttention
-                layer.cross = Attention(
-                    one.layer_norm, read.linear(cross.q), read.linear(cross.o), read.linear(cross.k, cross.v)
-                )
-        shape = (
-            config.num_heads,
-            config.num_heads,
-            config.d_kv,
-            _ACTIVATIONS[config.dense_act_fn],
-            config.is_gated_act,
-        )
-        bias = _relative_bias(part.block[0].layer[0].SelfAttention)
+    def read_stack(module: Any) -> Stack:
         return Stack(
-            lambda ids, _: part.embed_tokens(ids), layers, part.final_layer_norm, *shape, scaled=False, bias=bias
+            embed=lambda ids, positions: module.embed_tokens(ids),
+            layers=[_read_t5_layer(block, config.is_gated_act, build_linear) for block in module.block],
+            final_norm=module.final_layer_norm,
+            num_heads=config.num_heads,
+            num_kv_heads=config.num_heads,
+            head_dim=config.d_kv,
+            activation=_ACTIVATIONS[config.dense_act_fn],
+            is_gated=config.is_gated_act,
+            scales_scores=False,
+            # Only the first layer has a relative attention bias, and all layers use it.
+            relative_bias=_read_t5_relative_bias(module.block[0].layer[0].SelfAttention),
         )
 
-    head = read.linear(model.lm_head)
-    factor = config.d_model**-0.5 if getattr(config, "scale_decoder_outputs", config.tie_word_embeddings) else 1
-    return Network(stack(model.decoder), lambda x: head(x * factor), stack(model.encoder))
+    lm_head = build_linear(model.lm_head)
+    scales_outputs = getattr(config, "scale_decoder_outputs", config.tie_word_embeddings)
+    output_scale = config.d_model**-0.5 if scales_outputs else 1
+    return Network(
+        decoder=read_stack(model.decoder),
+        lm_head=lambda hidden: lm_head(hidden * output_scale),
+        encoder=read_stack(model.encoder),
+    )
 
 
-def _relative_bias(attention: Any) -> Step:
-    reach = attention.relative_attention_max_distance
+def _read_t5_layer(block: Any, is_gated: bool, build_linear: _LinearBuilder) -> Layer:
+    """Reads a T5 block, whose sublayers are self-attention, cross-attention in a decoder only, and feed-forward."""
+    attention_sublayer, *cross_sublayers, mlp_sublayer = block.layer
+    attention = attention_sublayer.SelfAttention
+    mlp = mlp_sublayer.DenseReluDense
+    layer = Layer(
+        self_attention=Attention(
+            norm=attention_sublayer.layer_norm,
+            in_proj=build_linear(attention.q, attention.k, attention.v),
+            out_proj=build_linear(attention.o),
+        ),
+        mlp_norm=mlp_sublayer.layer_norm,
+        up_proj=build_linear(mlp.wi_0, mlp.wi_1) if is_gated else build_linear(mlp.wi),
+        down_proj=build_linear(mlp.wo),
+    )
+    if cross_sublayers:
+        cross_sublayer = cross_sublayers[-1]
+        cross_attention = cross_sublayer.EncDecAttention
+        layer.cross_attention = Attention(
+            norm=cross_sublayer.layer_norm,
+            in_proj=build_linear(cross_attention.q),
+            out_proj=build_linear(cross_attention.o),
+            encoder_kv_proj=build_linear(cross_attention.k, cross_attention.v),
+        )
+    return layer
+
+
+def _read_t5_relative_bias(attention: Any) -> TensorFunction:
+    """Returns a function that looks up each head's attention bias by how far a key lies after its query."""
+    max_distance = attention.relative_attention_max_distance
     device = attention.q.weight.device
-    whole = attention.compute_bias(reach + 1, reach + 1, device)[0]
-    # Past its reach the bias stays the same.
-    table = torch.cat([whole[:, -1, :-1], whole[:, 0]], dim=1)
-    return lambda distances: table[:, distances.clamp(-reach, reach) + reach]
+    # This has shape [heads, queries, keys]. Its last query sees every negative distance, and its first all the others.
+    bias = attention.compute_bias(max_distance + 1, max_distance + 1, device)[0]
+    bias_by_distance = torch.cat([bias[:, -1, :-1], bias[:, 0]], dim=1)
+    # Beyond the greatest distance, the bias stays the same.
+    return lambda distances: bias_by_distance[:, distances.clamp(-max_distance, max_distance) + max_distance]
 
 
-def _bart(model: Any, read: _Reader) -> Network:
+def _read_bart(model: Any, build_linear: _LinearBuilder) -> Network:
+    """Reads BART or Marian."""
     config = model.config
 
-    def stack(part: Any, heads: int) -> Stack:
-        layers = []
-        for block in part.layers:
-            own = block.self_attn
-            into = read.linear(own.q_proj, own.k_proj, own.v_proj)
-            attention = Attention(block.self_attn_layer_norm, into, read.linear(own.out_proj))
-            layers.append(
-                layer := Layer(attention, block.final_layer_norm, read.linear(block.fc1), read.linear(block.fc2))
-            )
-            if cross := getattr(block, "encoder_attn", None):
-                into = read.linear(cross.q_proj)
-                out = read.linear(cross.out_proj)
-                source = read.linear(cross.k_proj, cross.v_proj)
-                layer.cross = Attention(block.encoder_attn_layer_norm, into, out, source)
-        places = part.embed_positions.weight[getattr(part.embed_positions, "offset", 0) :]
-        norm = getattr(part, "layernorm_embedding", _same)
-        factor = getattr(part, "embed_scale", 1)
+    def read_stack(module: Any, num_heads: int) -> Stack:
+        layers = [_read_bart_layer(block, build_linear) for block in module.layers]
+        position_offset = getattr(module.embed_positions, "offset", 0)
+        position_embeddings = module.embed_positions.weight[position_offset:]
+        embedding_norm = getattr(module, "layernorm_embedding", _identity)
+        embedding_scale = getattr(module, "embed_scale", 1)
 
         def embed(ids: Tensor, positions: Tensor) -> Tensor:
-            return norm(part.embed_tokens(ids) * factor + places[positions])
+            return embedding_norm(module.embed_tokens(ids) * embedding_scale + position_embeddings[positions])
 
-        shape = (heads, heads, config.d_model // heads, _ACTIVATIONS[config.activation_function])
-        return Stack(embed, layers, _same, *shape, norms_first=False)
+        return Stack(
+            embed=embed,
+            layers=layers,
+            final_norm=_identity,
+            num_heads=num_heads,
+            num_kv_heads=num_heads,
+            head_dim=config.d_model // num_heads,
+            activation=_ACTIVATIONS[config.activation_function],
+            is_pre_norm=False,
+        )
 
-    decoder = stack(model.model.decoder, config.decoder_attention_heads)
-    head = read.linear(model.lm_head, bias=model.final_logits_bias[0])
-    return Network(decoder, head, stack(model.model.encoder, config.encoder_attention_heads))
+    return Network(
+        decoder=read_stack(model.model.decoder, config.decoder_attention_heads),
+        lm_head=build_linear(model.lm_head, bias=model.final_logits_bias[0]),
+        encoder=read_stack(model.model.encoder, config.encoder_attention_heads),
+    )
 
 
-def _same(x: Tensor) -> Tensor:
-    return x
+def _read_bart_layer(block: Any, build_linear: _LinearBuilder) -> Layer:
+    attention = block.self_attn
+    layer = Layer(
+        self_attention=Attention(
+            norm=block.self_attn_layer_norm,
+            in_proj=build_linear(attention.q_proj, attention.k_proj, attention.v_proj),
+            out_proj=build_linear(attention.out_proj),
+        ),
+        mlp_norm=block.final_layer_norm,
+        up_proj=build_linear(block.fc1),
+        down_proj=build_linear(block.fc2),
+    )
+    cross_attention = getattr(block, "encoder_attn", None)
+    if cross_attention:
+        layer.cross_attention = Attention(
+            norm=block.encoder_attn_layer_norm,
+            in_proj=build_linear(cross_attention.q_proj),
+            out_proj=build_linear(cross_attention.out_proj),
+            encoder_kv_proj=build_linear(cross_attention.k_proj, cross_attention.v_proj),
+        )
+    return layer
 
 
-FAMILIES = {
-    "gpt2": _gpt2,
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), _llama),
-    **dict.fromkeys(("t5", "mt5"), _t5),
-    **dict.fromkeys(("bart", "marian"), _bart),
+def _identity(hidden: Tensor) -> Tensor:
+    return hidden
+
+
+_READER_BY_MODEL_TYPE = {
+    "gpt2": _read_gpt2,
+    "llama": _read_llama,
+    "mistral": _read_llama,
+    "qwen2": _read_llama,
+    "qwen3": _read_llama,
+    "t5": _read_t5,
+    "mt5": _read_t5,
+    "bart": _read_bart,
+    "marian": _read_bart,
 }
 
 
 def why_no_network(config: Any) -> str | None:
-    """Also what the check at load would miss, since it shows only in long texts."""
-    if config.model_type not in FAMILIES:
-        return f"it generates with {', '.join(FAMILIES)} models, and this one is {config.model_type}"
+    """Returns why a model with this config cannot be run as a `Network`, or None if it can.
+
+    Sliding windows and length-dependent rotary embeddings are refused here because they show only in long texts. The
+    comparison with transformers when the model is loaded would miss them.
+    """
+    if config.model_type not in _READER_BY_MODEL_TYPE:
+        return f"it generates with {', '.join(_READER_BY_MODEL_TYPE)} models, and this one is {config.model_type}"
     if getattr(config, "sliding_window", None) and getattr(config, "use_sliding_window", True):
         return "the model has a sliding window"
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     if rope.get("rope_type", rope.get("type")) in ("dynamic", "longrope"):
-        return "the model's positions change with the text's length"
+        return "the model's rotary embeddings change with the text's length"
     return None
 
 
 def read_network(model: Any, make: LinearFactory) -> Network:
-    names = {module: name for name, module in named_linears(model, with_head=True).items()}
-    return FAMILIES[model.config.model_type](model, _Reader(make, names))
+    """Returns the `Network` of a transformers model, with its linear layers built by `make`."""
+    name_by_module = {module: name for name, module in named_linears(model, with_head=True).items()}
+    read_family = _READER_BY_MODEL_TYPE[model.config.model_type]
+    return read_family(model, _LinearBuilder(make, name_by_module))

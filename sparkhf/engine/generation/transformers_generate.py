@@ -1,4 +1,4 @@
-"""Any language model and any argument, through transformers' own `generate`."""
+"""Generation through transformers' `generate`, which takes any language model and any argument."""
 
 import warnings
 from collections import defaultdict
@@ -13,15 +13,22 @@ from torch import Tensor
 from sparkhf.compat import quiet_transformers
 from sparkhf.engine.batching import batches_by_tokens
 from sparkhf.engine.generation.base import Generated, Generator
-from sparkhf.tasks.generation.decoding import BEAM_ARGUMENTS, SPECIAL_TOKEN_ARGUMENTS, Prompt, restrict_logits
+from sparkhf.tasks.generation.decoding import (
+    BEAM_ARGUMENTS,
+    SPECIAL_TOKEN_ARGUMENTS,
+    Decoding,
+    Prompt,
+    restrict_logits,
+)
 from sparkhf.tasks.generation.task import GenerationTask
 
-# Of prompts and their answers in a batch, for each thread of a CPU or for a GPU.
-CPU_TOKENS = 16_384
-GPU_TOKENS = 65_536
-MOST_ROWS = 64
-# Padding changes nothing for these arguments. Others count it to a decoder's length, or to what a row has said.
-WITH_PADDING = {
+# The budget of a batch, which counts the tokens of its prompts and of their completions.
+MAX_CPU_BATCH_TOKENS = 16_384
+MAX_GPU_BATCH_TOKENS = 65_536
+MAX_BATCH_SIZE = 64
+# With these arguments, padding does not change a decoder-only model's text. Others count the padding towards the
+# length of a sequence, or among the tokens that it already holds.
+PADDING_SAFE_ARGUMENTS = {
     *SPECIAL_TOKEN_ARGUMENTS,
     *BEAM_ARGUMENTS,
     "min_new_tokens",
@@ -29,11 +36,34 @@ WITH_PADDING = {
     "suppress_tokens",
     "renormalize_logits",
 }
-READ_THE_SOURCE = {"encoder_repetition_penalty", "encoder_no_repeat_ngram_size"}
-ONE_AT_A_TIME = {"guidance_scale", "prompt_lookup_num_tokens", "assistant_early_exit", "max_time", "token_healing"}
+# These arguments read the encoder's input ids, and so would see their padding.
+ENCODER_INPUT_ARGUMENTS = {"encoder_repetition_penalty", "encoder_no_repeat_ngram_size"}
+# With any of these arguments, each prompt is generated alone.
+UNBATCHED_ARGUMENTS = {
+    "guidance_scale",
+    "prompt_lookup_num_tokens",
+    "assistant_early_exit",
+    "max_time",
+    "token_healing",
+}
 
 
 class TransformersGenerator(Generator):
+    """The generation backend that calls `model.generate`, on batches in which no prompt affects another's text.
+
+    Args:
+        task: The generation task.
+        model: The transformers model, already on its device. Its `generation_config` is replaced.
+        pads: Whether the model gives the same logits for a padded prompt.
+        autocast: The dtype to run in under `torch.autocast`, or None for no autocast.
+        may_shrink: Whether to try again with smaller batches after running out of memory.
+
+    Attributes:
+        pads_prompts: Whether both the model and the task's arguments allow prompts of different lengths in a batch.
+        samples_beams: Whether the task uses beam sampling. That draws from torch's random generator, which is then
+            seeded for each prompt.
+    """
+
     def __init__(
         self, task: GenerationTask, model: Any, pads: bool, autocast: torch.dtype | None, may_shrink: bool = True
     ) -> None:
@@ -41,121 +71,157 @@ class TransformersGenerator(Generator):
 
         super().__init__(task, may_shrink)
         decoding = self.decoding
-        names = self.decoding.arguments.keys()
         self.model = model
         self.autocast = autocast
-        self.may_pad = pads
-        self.pads = pads and not (names - WITH_PADDING if task.is_decoder_only else names & READ_THE_SOURCE)
-        # Beams are sampled by torch's generator, which is seeded for each prompt.
+
+        argument_names = decoding.arguments.keys()
+        if task.is_decoder_only:
+            padding_sensitive_arguments = argument_names - PADDING_SAFE_ARGUMENTS
+        else:
+            padding_sensitive_arguments = argument_names & ENCODER_INPUT_ARGUMENTS
+        self.model_allows_padding = pads
+        self.pads_prompts = pads and not padding_sensitive_arguments
         self.samples_beams = decoding.samples and decoding.beams > 1
-        self.rows = 1 if self.samples_beams or names & ONE_AT_A_TIME else MOST_ROWS
-        padding = decoding.arguments.get("pad_token_id")
-        self.padding = padding if padding is not None and padding >= 0 else next(iter(decoding.eos_token_ids), 0)
-        self.marks = {
-            **{name: decoding.arguments.get(name) for name in SPECIAL_TOKEN_ARGUMENTS},
-            "pad_token_id": self.padding,
-        }
-        model.generation_config = GenerationConfig(**self.marks)  # Decoding has taken in the model's own
+        self.max_batch_size = 1 if self.samples_beams or argument_names & UNBATCHED_ARGUMENTS else MAX_BATCH_SIZE
+
+        pad_token_id = decoding.arguments.get("pad_token_id")
+        if pad_token_id is None or pad_token_id < 0:
+            pad_token_id = decoding.eos_token_ids[0] if decoding.eos_token_ids else 0
+        self.pad_token_id = pad_token_id
+        self.special_token_ids = {name: decoding.arguments.get(name) for name in SPECIAL_TOKEN_ARGUMENTS}
+        self.special_token_ids["pad_token_id"] = pad_token_id
+        # The rest of the model's generation config can go, because `decoding` has already taken it in.
+        model.generation_config = GenerationConfig(**self.special_token_ids)
 
     def generate(self, prompts: Sequence[Prompt]) -> list[Generated]:
-        done: dict[int, Generated] = {}
-        for batch in self._batches(prompts, self.pads, self.rows):
-            done.update(zip(batch, self._generate([prompts[index] for index in batch]), strict=True))
-        return [done[index] for index in range(len(prompts))]
+        result_by_index: dict[int, Generated] = {}
+        for batch in self._make_batches(prompts, self.pads_prompts, self.max_batch_size):
+            results = self._generate_batch([prompts[index] for index in batch])
+            result_by_index.update(zip(batch, results, strict=True))
+        return [result_by_index[index] for index in range(len(prompts))]
 
     def token_log_probabilities(self, prompts: Sequence[Prompt], tokens: Sequence[list[int]]) -> np.ndarray:
-        lines = np.zeros(np.shape(tokens), np.float32)
-        for batch in self._batches(prompts, self.may_pad, MOST_ROWS if self.may_pad else 1):
-            steps = iter(range(lines.shape[1]))
+        log_probabilities = np.zeros(np.shape(tokens), np.float32)
+        max_batch_size = MAX_BATCH_SIZE if self.model_allows_padding else 1
+        for batch in self._make_batches(prompts, self.model_allows_padding, max_batch_size):
+            log_probabilities[batch] = self._score_batch(
+                [prompts[index] for index in batch], forced_ids=[tokens[index] for index in batch]
+            )
+        return log_probabilities
 
-            def force(_: Tensor, scores: Tensor, batch: list[int] = batch, steps: Iterator[int] = steps) -> Tensor:
-                step = next(steps)
-                column = torch.tensor([[tokens[index][step]] for index in batch], device=scores.device)
-                lines[batch, step] = scores.log_softmax(dim=1).gather(1, column)[:, 0].cpu().numpy()
-                return torch.full_like(scores, -torch.inf).scatter_(1, column, 0)
+    def _score_batch(self, prompts: list[Prompt], forced_ids: list[list[int]]) -> np.ndarray:
+        """Forces `generate` to produce `forced_ids`, and returns their log-probabilities, [prompts, length]."""
+        log_probabilities = np.zeros(np.shape(forced_ids), np.float32)
+        length = log_probabilities.shape[1]
+        steps = iter(range(length))
 
-            # An end token that no model has, so that none of the forced ones ends a row.
-            never = self.model.config.vocab_size
-            self._call([prompts[index] for index in batch], [force], max_new_tokens=lines.shape[1], eos_token_id=never)
-        return lines
+        def force_tokens(input_ids: Tensor, scores: Tensor) -> Tensor:
+            step = next(steps)
+            step_ids = torch.tensor([[ids[step]] for ids in forced_ids], device=scores.device)
+            log_probabilities[:, step] = scores.log_softmax(dim=1).gather(1, step_ids)[:, 0].cpu().numpy()
+            return torch.full_like(scores, -torch.inf).scatter_(1, step_ids, 0)
 
-    def _batches(self, prompts: Sequence[Prompt], pads: bool, rows: int) -> Iterator[list[int]]:
-        budget = self.share * (CPU_TOKENS if self.model.device.type == "cpu" else GPU_TOKENS)
-        copies = max(self.decoding.beams, self.decoding.count)
-        groups = defaultdict(list)
+        # The EOS token is outside the vocabulary, so that no forced token ends a sequence.
+        unused_id = self.model.config.vocab_size
+        self._call_generate(prompts, [force_tokens], max_new_tokens=length, eos_token_id=unused_id)
+        return log_probabilities
+
+    def _make_batches(self, prompts: Sequence[Prompt], pads: bool, max_batch_size: int) -> Iterator[list[int]]:
+        """Yields the indices of each batch's prompts, which agree in `max_new_tokens` and, unless `pads`, in length.
+
+        Each of a prompt's beams or samples counts towards `max_batch_size` and towards the budget of tokens.
+        """
+        full_budget = MAX_CPU_BATCH_TOKENS if self.model.device.type == "cpu" else MAX_GPU_BATCH_TOKENS
+        sequences_per_prompt = max(self.decoding.beams, self.decoding.count)
+        token_budget = int(self.memory_share * full_budget // sequences_per_prompt)
+        max_prompts = max(max_batch_size // sequences_per_prompt, 1)
+
+        indices_by_new_tokens = defaultdict(list)
         for index, prompt in enumerate(prompts):
-            groups[prompt.max_new_tokens].append(index)
-        for most, group in groups.items():
-            sizes = [prompts[index].size + most for index in group]
-            for batch in batches_by_tokens(sizes, int(budget // copies), pads=True, ragged=pads):
-                step = max(rows // copies, 1)
-                yield from ([group[place] for place in batch[at : at + step]] for at in range(0, len(batch), step))
+            indices_by_new_tokens[prompt.max_new_tokens].append(index)
+        for max_new_tokens, indices in indices_by_new_tokens.items():
+            lengths = [prompts[index].size + max_new_tokens for index in indices]
+            for positions in batches_by_tokens(lengths, token_budget, pads=True, ragged=pads):
+                batch = [indices[position] for position in positions]
+                for start in range(0, len(batch), max_prompts):
+                    yield batch[start : start + max_prompts]
 
-    def _generate(self, prompts: list[Prompt]) -> list[Generated]:
+    def _generate_batch(self, prompts: list[Prompt]) -> list[Generated]:
+        """Returns each prompt's completions. If any logit is NaN, it returns None for every prompt of the batch."""
         decoding = self.decoding
-        count = self.decoding.count
-        arguments = {**decoding.arguments, **self.marks, "num_beams": decoding.beams, "do_sample": self.samples_beams}
-        draws = [draw for prompt in prompts for draw in prompt.draws] if decoding.beams == 1 else []
+        # Without beams, sparkhf samples by itself, and a prompt is repeated in the batch for each of its samples.
+        seeds = [seed for prompt in prompts for seed in prompt.draws] if decoding.beams == 1 else []
+        repeated_prompts = [prompt for prompt in prompts for _ in prompt.draws] if seeds else prompts
+        # The new tokens follow the padded prompt or, in an encoder-decoder, the decoder's start token.
+        prompt_length = max(len(decoding.before(prompt)) for prompt in prompts)
+        processor = _SamplingProcessor(decoding, seeds, prompt_length)
+
+        def has_stop_string(input_ids: Tensor, scores: Any, **_: Any) -> Tensor:
+            new_ids = input_ids[:, prompt_length:].tolist()
+            return input_ids.new_tensor([decoding.has_stopped(ids) for ids in new_ids]).bool()
+
+        with self._seed_torch(prompts[0].draws[0]) if self.samples_beams else nullcontext():
+            output_ids = self._call_generate(
+                repeated_prompts,
+                logits_processors=[processor],
+                stopping_criteria=[has_stop_string] if decoding.stops else [],
+                max_new_tokens=prompts[0].max_new_tokens,
+                **self._generate_arguments(),
+            )
+        completions = [self._strip_padding(ids) for ids in output_ids[:, prompt_length:].tolist()]
+        if processor.has_seen_nan():
+            return [None] * len(prompts)
+        return [completions[start : start + decoding.count] for start in range(0, len(completions), decoding.count)]
+
+    def _generate_arguments(self) -> dict[str, Any]:
+        """Returns the task's keyword arguments for `generate`, which is left to sample only if there are beams."""
+        decoding = self.decoding
+        arguments = {
+            **decoding.arguments,
+            **self.special_token_ids,
+            "num_beams": decoding.beams,
+            "do_sample": self.samples_beams,
+        }
         if decoding.beams > 1:
-            arguments["num_return_sequences"] = count
+            arguments["num_return_sequences"] = decoding.count
         if self.samples_beams:
             arguments |= {name: value for name, value in decoding.warps.items() if value is not None}
-        rows = [prompt for prompt in prompts for _ in (prompt.draws if draws else [None])]
-        skipped = max(len(decoding.before(prompt)) for prompt in prompts)
-        allowed = defaultdict(decoding.constraint.start) if decoding.constraint else None  # type: ignore[var-annotated]
-        broken: list[Tensor] = []
-
-        def choose(read: Tensor, scores: Tensor) -> Tensor:
-            broken.append(scores.isnan().any())
-            if allowed is None and not draws:
-                return scores
-            lines = list(scores.split(1))
-            for row, ids in enumerate(read[:, skipped:].tolist()):
-                if allowed is not None:
-                    lines[row] = restrict_logits(lines[row], allowed[row](ids))
-                if draws:
-                    lines[row] = restrict_logits(
-                        torch.zeros_like(lines[row]), [decoding.sample(lines[row], draws[row], len(ids))]
-                    )
-            return torch.cat(lines)
-
-        def has_stopped(read: Tensor, scores: Any, **_: Any) -> Tensor:
-            return read.new_tensor([decoding.has_stopped(ids) for ids in read[:, skipped:].tolist()]).bool()
-
-        with self._seeded(prompts[0].draws[0]) if self.samples_beams else nullcontext():
-            stops = [has_stopped] if decoding.stops else []
-            output = self._call(rows, [choose], stops, max_new_tokens=prompts[0].max_new_tokens, **arguments)
-        texts = [self._trimmed(ids) for ids in output[:, skipped:].tolist()]
-        if torch.stack(broken).any():
-            return [None] * len(prompts)
-        return [texts[at : at + count] for at in range(0, len(texts), count)]
+        return arguments
 
     @contextmanager
-    def _seeded(self, draw: int) -> Iterator[None]:
-        with torch.random.fork_rng([self.model.device] if self.model.device.type == "cuda" else []):
-            torch.manual_seed(draw)
+    def _seed_torch(self, seed: int) -> Iterator[None]:
+        """Seeds torch's random generators while the block runs, and then restores their state."""
+        gpus = [self.model.device] if self.model.device.type == "cuda" else []
+        with torch.random.fork_rng(gpus):
+            torch.manual_seed(seed)
             yield
 
-    def _trimmed(self, ids: list[int]) -> list[int]:
-        """Without the padding that follows a row's end."""
-        ends = (
-            n
-            for n, token in enumerate(ids, 1)
-            if token in self.decoding.eos_token_ids or self.decoding.has_stopped(ids[:n])
-        )
-        return ids[: next(ends, len(ids))]
+    def _strip_padding(self, ids: list[int]) -> list[int]:
+        """Returns a completion up to and including its first EOS token or stop string, after which `generate` pads."""
+        for length, token in enumerate(ids, 1):
+            if token in self.decoding.eos_token_ids or self.decoding.has_stopped(ids[:length]):
+                return ids[:length]
+        return ids
 
-    def _call(
-        self, prompts: list[Prompt], processors: list[Any], stops: Sequence[Any] = (), **arguments: Any
+    def _call_generate(
+        self,
+        prompts: list[Prompt],
+        logits_processors: list[Any],
+        stopping_criteria: Sequence[Any] = (),
+        **arguments: Any,
     ) -> Tensor:
+        """Pads the prompts, on the left for a decoder-only model, and returns the output of `model.generate`."""
         from transformers import LogitsProcessorList, StoppingCriteriaList
 
-        lengths = np.array([prompt.size for prompt in prompts])
-        real = np.arange(lengths.max()) < lengths[:, None]
-        real = real[:, ::-1] if self.task.is_decoder_only else real
-        ids = np.full(real.shape, self.padding)
         device = self.model.device
-        ids[real] = np.concatenate([prompt.ids for prompt in prompts])
+        lengths = np.array([prompt.size for prompt in prompts])
+        mask = np.arange(lengths.max()) < lengths[:, None]
+        if self.task.is_decoder_only:
+            mask = mask[:, ::-1]
+        input_ids = np.full(mask.shape, self.pad_token_id)
+        input_ids[mask] = np.concatenate([prompt.ids for prompt in prompts])
+        if arguments.get("token_healing"):
+            arguments["tokenizer"] = self.task.tokenizer
         with (
             torch.autocast(device.type, self.autocast) if self.autocast else nullcontext(),
             quiet_transformers(),
@@ -163,10 +229,51 @@ class TransformersGenerator(Generator):
         ):
             warnings.simplefilter("ignore")
             return self.model.generate(
-                input_ids=torch.from_numpy(ids).to(device),
-                attention_mask=torch.from_numpy(real.astype(np.int64, order="C")).to(device),
-                logits_processor=LogitsProcessorList(processors),
-                stopping_criteria=StoppingCriteriaList(stops),
-                **({"tokenizer": self.task.tokenizer} if arguments.get("token_healing") else {}),
+                input_ids=torch.from_numpy(input_ids).to(device),
+                attention_mask=torch.from_numpy(mask.astype(np.int64, order="C")).to(device),
+                logits_processor=LogitsProcessorList(logits_processors),
+                stopping_criteria=StoppingCriteriaList(stopping_criteria),
                 **arguments,
             )
+
+
+class _SamplingProcessor:
+    """A logits processor for a single call of `generate`. It applies the task's constraint, samples, and looks for NaN.
+
+    It samples by ruling out every token but the sampled one, which greedy search then has to pick. So a sequence's
+    samples depend only on its seed, and not on the rest of its batch.
+
+    Args:
+        decoding: The task's arguments of generation.
+        seeds: The seed of each sequence in the batch, or an empty list if this processor is not to sample.
+        prompt_length: How many columns of `input_ids` come before the new tokens.
+    """
+
+    def __init__(self, decoding: Decoding, seeds: list[int], prompt_length: int) -> None:
+        self.decoding = decoding
+        self.seeds = seeds
+        self.prompt_length = prompt_length
+        self.constraint_states: dict[int, Any] | None = None
+        if decoding.constraint:
+            self.constraint_states = defaultdict(decoding.constraint.start)
+        # The flags stay on the device, so that a decode step does not wait for them.
+        self.nan_flags: list[Tensor] = []
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        self.nan_flags.append(scores.isnan().any())
+        if self.constraint_states is None and not self.seeds:
+            return scores
+        scores_by_sequence = list(scores.split(1))
+        for index, new_ids in enumerate(input_ids[:, self.prompt_length :].tolist()):
+            sequence_scores = scores_by_sequence[index]
+            if self.constraint_states is not None:
+                allowed_tokens = self.constraint_states[index]
+                sequence_scores = restrict_logits(sequence_scores, allowed_tokens(new_ids))
+            if self.seeds:
+                token = self.decoding.sample(sequence_scores, self.seeds[index], len(new_ids))
+                sequence_scores = restrict_logits(torch.zeros_like(sequence_scores), [token])
+            scores_by_sequence[index] = sequence_scores
+        return torch.cat(scores_by_sequence)
+
+    def has_seen_nan(self) -> bool:
+        return bool(torch.stack(self.nan_flags).any())
