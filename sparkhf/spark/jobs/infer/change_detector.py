@@ -1,4 +1,4 @@
-"""Finds a run's changes in the cheapest way that can be trusted."""
+"""Step 1 of a run: finds its changes from the input's change data feed if that can be trusted, else by comparison."""
 
 from collections import Counter
 from contextlib import ExitStack
@@ -14,71 +14,100 @@ from sparkhf.spark.cluster.caching import cached
 from sparkhf.spark.io.columns import check_key
 from sparkhf.spark.io.output import CHANGE_FEED
 from sparkhf.spark.io.tables import Input
-from sparkhf.spark.jobs.infer import changes
+from sparkhf.spark.jobs.infer.changes import (
+    CONFLICT,
+    changes_by_comparison,
+    changes_from_feed,
+    filter_input,
+    insert_all,
+    net_feed_changes,
+)
 from sparkhf.spark.jobs.infer.layout import OutputLayout
 
 
 @dataclass(frozen=True)
 class Changes:
-    changes: DataFrame
-    read: str = "table"
-    # Counted only for a table to merge into. A stored error that is tried again counts as a retry.
-    actions: Counter[str] = field(default_factory=Counter)
+    """The rows to insert, update and delete, so that the output matches the input.
+
+    Attributes:
+        rows: A row for each change, with the columns that changes.py describes.
+        read_from: "change feed", or "table" if all of the input's rows were read.
+        action_counts: The number of changes for each action. An update that only tries a stored error again counts as
+            "retry". They are counted only if there is a table to merge into.
+    """
+
+    rows: DataFrame
+    read_from: str = "table"
+    action_counts: Counter[str] = field(default_factory=Counter)
 
 
 @dataclass(frozen=True)
 class ChangeDetector:
+    """Finds how the output must change to match the input.
+
+    Attributes:
+        cleanup: Unpersists the DataFrames that are cached here, when the run ends.
+    """
+
     source: Input
     layout: OutputLayout
-    held: ExitStack  # lets go of what is cached
+    cleanup: ExitStack
 
-    def rows(self) -> DataFrame:
-        """The run's input rows, shaped."""
-        job = self.layout.job
-        rows = self.layout.shape(changes.filter_input(self.source, job.where))
-        return rows.orderBy(*self.layout.ids).limit(job.limit) if job.limit else rows
+    def input_rows(self) -> DataFrame:
+        """Returns the input's rows that "where" and "limit" pick, with the columns of `OutputLayout.shape`."""
+        settings = self.layout.settings
+        rows = self.layout.shape(filter_input(self.source, settings.where))
+        return rows.orderBy(*self.layout.id_names).limit(settings.limit) if settings.limit else rows
 
-    def find(self, stored: DataFrame | None, since: int | None) -> Changes:
-        """`since` is the input's version that the `stored` rows stand for, if that is known."""
+    def find_changes(self, stored: DataFrame | None, last_input_version: int | None) -> Changes:
+        """Returns the changes to the output's `stored` rows. With none to merge into, every input row is an insert.
+
+        `last_input_version` is the version of the input that the `stored` rows reflect, if that is known.
+        """
         source = self.source
         layout = self.layout
-        job = self.layout.job
-        if stored is not None and since is not None and (found := self._from_feed(stored, since)):
-            return found
-        rows = self.rows()
+        if stored is not None and last_input_version is not None:
+            changes = self._find_in_feed(stored, last_input_version)
+            if changes is not None:
+                return changes
+        rows = self.input_rows()
         if source.version is None or layout.reads_files:
-            rows = self.held.enter_context(cached(rows))  # which is as near as it gets to pinning a version
+            # These rows could change during the run, and caching them is as near as it gets to pinning a version.
+            rows = self.cleanup.enter_context(cached(rows))
         if layout.keys:
-            check_key(changes.filter_input(source, job.where).select(*layout.keys), job.key, source.name)
+            keys = filter_input(source, layout.settings.where).select(*layout.keys)
+            check_key(keys, layout.settings.key, source.name)
         if stored is None:
-            return Changes(changes.all_as_inserts(rows))
-        return self._counted(changes.changes_by_comparison(layout, rows, stored, source), "table")
+            return Changes(insert_all(rows))
+        return self._cache_and_count(changes_by_comparison(layout, rows, stored, source), read_from="table")
 
-    def _from_feed(self, stored: DataFrame, since: int) -> Changes | None:
+    def _find_in_feed(self, stored: DataFrame, last_input_version: int) -> Changes | None:
+        """Returns the changes that the feed shows after that version, or None if the tables must be compared."""
         source = self.source
         layout = self.layout
         has_feed = source.table and source.table.detail.properties.get(CHANGE_FEED, "").lower() == "true"
-        if not (has_feed and layout.keys) or layout.job.narrows or layout.reads_files:
+        run_can_use_feed = layout.keys and not layout.settings.narrows and not layout.reads_files
+        if not (has_feed and run_can_use_feed):
             return None
-        if not source.feed_has_all_changes(since):
+        if not source.feed_has_all_changes(last_input_version):
             logger.info(
                 f"The change feed of {source.name} may not show all that has changed: comparing the whole table."
             )
             return None
         try:
-            net = self.held.enter_context(cached(changes.net_feed_changes(layout, source.feed(since))))
-            net.count()
+            net_changes = self.cleanup.enter_context(cached(net_feed_changes(layout, source.feed(last_input_version))))
+            # A feed whose files are gone fails only when it is read.
+            net_changes.count()
         except (PySparkException, Py4JJavaError):
             logger.info(
                 f"The change feed of {source.name} does not reach back to the last run: comparing the whole table."
             )
             return None
-        found = self._counted(changes.changes_from_feed(layout, net, stored, source), "change feed")
-        return None if found.actions[changes.CONFLICT] else found
+        changes = self._cache_and_count(changes_from_feed(layout, net_changes, stored, source), read_from="change feed")
+        return None if changes.action_counts[CONFLICT] else changes
 
-    def _counted(self, rows: DataFrame, read: str) -> Changes:
-        rows = self.held.enter_context(cached(rows))
-        action = sql.when(rows["old_error"].isNotNull() & (rows["action"] == "update"), "retry").otherwise(
-            rows["action"]
-        )
-        return Changes(rows, read, Counter(dict(rows.groupBy(action).count().collect())))
+    def _cache_and_count(self, rows: DataFrame, read_from: str) -> Changes:
+        rows = self.cleanup.enter_context(cached(rows))
+        is_retry = rows["old_error"].isNotNull() & (rows["action"] == "update")
+        action = sql.when(is_retry, "retry").otherwise(rows["action"])
+        return Changes(rows, read_from, action_counts=Counter(dict(rows.groupBy(action).count().collect())))

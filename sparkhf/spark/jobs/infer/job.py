@@ -3,10 +3,10 @@
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
-from sparkhf.engine.worker_metrics import WorkerMetrics
+from pyspark.sql import SparkSession
+
 from sparkhf.errors import UsageError
 from sparkhf.log import log_warnings, logger
 from sparkhf.settings.scoring import InferSettings
@@ -21,86 +21,123 @@ from sparkhf.spark.jobs.infer.outcome import Outcome
 from sparkhf.spark.jobs.infer.run import ScoringRun
 from sparkhf.spark.jobs.infer.stream import follow_table
 from sparkhf.spark.jobs.infer.summary import ScoreSummary
-from sparkhf.spark.udf.predict import open_model
+from sparkhf.spark.udf.predict import CheckedModel, open_model
 from sparkhf.tasks.options import split_settings
 
 # A shorter run is mostly start-up, which a lower precision does not shorten.
-SECONDS_BEFORE_FAST_PAYS = 60
+MIN_SECONDS_TO_SUGGEST_FAST = 60
 
 
 def run_infer(**given: Any) -> ScoreSummary:
     """Runs the job with the settings that the user gave. `sparkhf.score_table` describes them."""
     started = time.monotonic()
-    job, task_options = split_settings(InferSettings, given)
-    spark = job_session(as_reference(job.input), job.output)
-    if job.on_ranks:
+    settings, task_options = split_settings(InferSettings, given)
+    spark = job_session(as_reference(settings.input), settings.output)
+    if settings.on_ranks:
         require_classic(spark, 'A "launcher"')
-    last = Outcome()
-    with ExitStack() as stack:
-        source = open_input(spark, job, lambda: stack.enter_context(scratch_folder(spark, job.work_dir, "input-")))
-        if job.stream and not source.table:
-            raise UsageError(f'"stream" follows a Delta table, and {source.name} is none. Schedule the job instead.')
-        ready = stack.enter_context(open_model(job, task_options))
-        task = ready.task
-        if "column" not in job.model_fields_set:
-            usual = default_columns(source, [*task.columns.usual, ready.resolved.defaults.get("column")])
-            job = job.model_copy(update={"column": usual})
-        task.columns.check(task.name, len(job.column), task.trained_columns)
-        if job.tensor_parallel > 1 and not task.repeats:
-            raise UsageError('Sampling with "tensor_parallel" needs a "seed", so that all ranks draw alike.')
-        if job.on_model_change == "keep" and "embedding" in ready.fields:
-            raise UsageError('"on_model_change" cannot be "keep" for embeddings: two models\' vectors do not compare.')
-        scoring: UdfScoring | RankScoring = UdfScoring(spark, ready, job.checkpoint_rows)
-        if job.on_ranks:
-            shared = stack.enter_context(shared_folder(spark, job.work_dir))
-            output = Table(spark, job.output)
-            scoring = RankScoring(spark, ready, job, shared, output.path or output.name.lower())
+    total = Outcome()
+    with ExitStack() as cleanup:
+        source = _open_source(spark, settings, cleanup)
+        model = cleanup.enter_context(open_model(settings, task_options))
+        settings = _with_default_columns(settings, source, model)
+        _check_settings_fit_model(settings, model)
+        scoring = _choose_scoring(spark, settings, model, cleanup)
 
-        def run(rows: Input) -> None:
-            nonlocal last
-            outcome = ScoringRun(rows, job, ready, scoring).finish()
-            for remark in remarks(outcome, job):
+        def run_once(snapshot: Input) -> None:
+            nonlocal total
+            outcome = ScoringRun(snapshot, settings, model, scoring).execute()
+            for remark in remarks(outcome, settings):
                 logger.info(remark)
             log_warnings(outcome.warnings)
-            last = outcome.after(last)
+            total = outcome.add_earlier_work(total)
 
-        (partial(follow_table, run=run, for_ever=job.stream != "available-now") if job.stream else run)(source)
+        if settings.stream:
+            follow_table(source, run_once, continuous=settings.stream != "available-now")
+        else:
+            run_once(source)
+    return _summarize(total, settings, model, scoring, seconds=round(time.monotonic() - started, 1))
 
-    worker_metrics: WorkerMetrics = last.worker_metrics
-    return ScoreSummary(
-        **{name: getattr(last, name) for name in ("rows", "to_score", "truncated", "written", "deleted", "read")},
-        scored=worker_metrics.counts["scored"],
-        rescored=worker_metrics.counts["rescored"],
-        errors=sum(cause.rows for cause in last.causes),
-        error_causes=last.causes,
-        version=last.version,
-        seconds=round(time.monotonic() - started, 1),
-        estimated_seconds=last.estimated_seconds,
-        model=ready.resolved.name,
-        task=ready.spec.task,
-        backend=_joined(worker_metrics.backends),
-        precision=_joined(worker_metrics.precisions),
-        device=_joined(worker_metrics.devices),
-        launcher=scoring.launch.launcher if scoring.launch else None,
-        workers=scoring.launch.workers if scoring.launch else None,
-        output=job.output,
-        warnings=sorted({*worker_metrics.warnings, *last.warnings}),
+
+def _open_source(spark: SparkSession, settings: InferSettings, cleanup: ExitStack) -> Input:
+    """Opens the input. If reading it takes a scratch folder, `cleanup` removes that."""
+    source = open_input(
+        spark, settings, lambda: cleanup.enter_context(scratch_folder(spark, settings.work_dir, "input-"))
     )
+    if settings.stream and not source.table:
+        raise UsageError(f'"stream" follows a Delta table, and {source.name} is none. Schedule the job instead.')
+    return source
+
+
+def _with_default_columns(settings: InferSettings, source: Input, model: CheckedModel) -> InferSettings:
+    """Returns the settings with the task's or the model's default for "column", unless the user gave it."""
+    if "column" in settings.model_fields_set:
+        return settings
+    candidates = [*model.task.columns.usual, model.resolved.defaults.get("column")]
+    return settings.model_copy(update={"column": default_columns(source, candidates)})
+
+
+def _check_settings_fit_model(settings: InferSettings, model: CheckedModel) -> None:
+    task = model.task
+    task.columns.check(task.name, len(settings.column), task.trained_columns)
+    if settings.tensor_parallel > 1 and not task.repeats:
+        raise UsageError('Sampling with "tensor_parallel" needs a "seed", so that all ranks draw alike.')
+    if settings.on_model_change == "keep" and "embedding" in model.fields:
+        raise UsageError('"on_model_change" cannot be "keep" for embeddings: two models\' vectors do not compare.')
+
+
+def _choose_scoring(
+    spark: SparkSession, settings: InferSettings, model: CheckedModel, cleanup: ExitStack
+) -> UdfScoring | RankScoring:
+    """Returns what runs the model: the pandas UDF, or the ranks of a launcher."""
+    if not settings.on_ranks:
+        return UdfScoring(spark, model, settings.checkpoint_rows)
+    work_dir = cleanup.enter_context(shared_folder(spark, settings.work_dir))
+    output = Table(spark, settings.output)
+    return RankScoring(spark, model, settings, work_dir, output_id=output.path or output.name.lower())
 
 
 def remarks(outcome: Outcome, job: InferSettings) -> Iterator[str]:
-    worker_metrics = outcome.worker_metrics
+    """Yields the messages to log after a run: its errors, and a stream's progress or a tip on precision."""
     for cause in outcome.causes:
         yield f"Not scored: {cause}"
+    faster_precision = outcome.worker_metrics.faster_precision
+    took_long = outcome.worker_metrics.counts["microseconds"] > MIN_SECONDS_TO_SUGGEST_FAST * 1e6
     if job.stream:
         yield f"At input version {outcome.input_version}: {outcome.written:,} written, {outcome.deleted:,} deleted."
-    elif (
-        job.precision == "exact"
-        and worker_metrics.faster_precision
-        and worker_metrics.counts["microseconds"] > SECONDS_BEFORE_FAST_PAYS * 1e6
-    ):
-        yield f"Tip: --precision fast would be quicker here, with {_joined(worker_metrics.faster_precision)}."
+    elif job.precision == "exact" and faster_precision and took_long:
+        yield f"Tip: --precision fast would be quicker here, with {_join_names(faster_precision)}."
 
 
-def _joined(names: set[str]) -> str | None:
+def _summarize(
+    outcome: Outcome, settings: InferSettings, model: CheckedModel, scoring: UdfScoring | RankScoring, seconds: float
+) -> ScoreSummary:
+    worker_metrics = outcome.worker_metrics
+    return ScoreSummary(
+        rows=outcome.rows,
+        to_score=outcome.to_score,
+        scored=worker_metrics.counts["scored"],
+        rescored=worker_metrics.counts["rescored"],
+        errors=sum(cause.rows for cause in outcome.causes),
+        error_causes=outcome.causes,
+        truncated=outcome.truncated,
+        written=outcome.written,
+        deleted=outcome.deleted,
+        read=outcome.read,
+        version=outcome.version,
+        seconds=seconds,
+        estimated_seconds=outcome.estimated_seconds,
+        model=model.resolved.name,
+        task=model.spec.task,
+        backend=_join_names(worker_metrics.backends),
+        precision=_join_names(worker_metrics.precisions),
+        device=_join_names(worker_metrics.devices),
+        launcher=scoring.launch.launcher if scoring.launch else None,
+        workers=scoring.launch.workers if scoring.launch else None,
+        output=settings.output,
+        warnings=sorted({*worker_metrics.warnings, *outcome.warnings}),
+    )
+
+
+def _join_names(names: set[str]) -> str | None:
+    """Returns text such as "fp32+int8" for what different nodes chose, or None if there are no names."""
     return "+".join(sorted(names)) or None

@@ -1,6 +1,14 @@
-"""The output's columns, and the keys and digests by which input rows are matched with stored ones."""
+"""The output's columns, and the keys and digests by which input rows are matched with stored ones.
 
-from collections.abc import Sequence
+- The *carried* columns are those of the input that the output holds too.
+- A *cell* is a value that the model reads, and the *input hash* is the SHA-256 of a row's cells.
+- The *prediction key* stands beside each result: the start of the model's fingerprint, a colon, and the input hash.
+- A row's *digest* covers its carried columns and its input hash, so it changes whenever the row must be written again.
+- A row's *id* is the user's "key" or, without one, its digest.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as sql
@@ -14,156 +22,232 @@ from sparkhf.spark.io.tables import Input
 from sparkhf.spark.udf.predict import CheckedModel
 from sparkhf.tasks.base import MESSAGES, ROW_KEY
 
-# A prediction key is this many digits of the model's fingerprint, a colon, and the input's hash.
-MODEL_DIGITS = 16
+# A prediction key starts with this many digits of the model's fingerprint.
+FINGERPRINT_DIGITS = 16
 
 
 def input_hash(cells: Sequence[Column]) -> Column:
-    """SHA-256 over binary cells, each after its length so that their borders count. Null if any cell is."""
-    marked = [part for cell in cells for part in (sql.concat(sql.length(cell), sql.lit(":")).cast("binary"), cell)]
-    return sql.sha2(sql.concat(*marked), 256)
+    """Returns the SHA-256 of binary cells, or null if any cell is null.
+
+    Each cell comes after its length, so that "ab" and "c" do not hash like "a" and "bc".
+    """
+    parts = []
+    for cell in cells:
+        length_prefix = sql.concat(sql.length(cell), sql.lit(":")).cast("binary")
+        parts += [length_prefix, cell]
+    return sql.sha2(sql.concat(*parts), 256)
 
 
-def hash_in(key: Column) -> Column:
-    return sql.substring(key, MODEL_DIGITS + 2, 64)
+def extract_input_hash(prediction_key: Column) -> Column:
+    return sql.substring(prediction_key, FINGERPRINT_DIGITS + 2, 64)
+
+
+class ResultColumns(NamedTuple):
+    """The prediction key of a table's rows, and their result as a struct, even if the table has it flattened."""
+
+    key: Column
+    result: Column
 
 
 class OutputLayout:
+    """Builds the column expressions that turn input rows into output rows, and that read stored rows back.
+
+    Creating it raises UsageError if a column is missing, has the name of a result's column, or does not suit Delta.
+
+    Attributes:
+        fields: The Spark SQL type of each field of the result.
+        fingerprints: The fingerprints that stand for this model and these options. New results get the first.
+        prediction_key_prefix: What comes before the input hash in the prediction key of a new result.
+        cells: The cells, as expressions on the input.
+        reads_files: Whether the cells are paths. Then a row can change although the table does not.
+        keys: The columns of the user's "key", as expressions that work on the input and on the output.
+        carried: The carried columns as expressions on the input, by their names in the output.
+        text_names: `text0`, `text1`, ...: the names that `shape` gives the cells, which may also be images or audio.
+        id_names: `id0`, `id1`, ...: the names that `shape` gives the columns of the id.
+        schema: The output's schema.
+    """
+
     def __init__(self, source: Input, job: InferSettings, model: CheckedModel) -> None:
+        # Only the names are checked here, since a column of a type that Delta refuses may not be carried.
         check_storable(StructType([StructField(name, StringType()) for name in source.rows.columns]), job.output)
-        self.job = job
+        self.settings = job
+        self.task = model.task
         self.fields = model.fields
         self.result_type = model.result_type
         self.fingerprints = model.spec.accepted_fingerprints
-        self.key_prefix = f"{self.fingerprints[0][:MODEL_DIGITS]}:"
+        self.prediction_key_prefix = f"{self.fingerprints[0][:FINGERPRINT_DIGITS]}:"
+        self.prediction_key_name = f"{job.output_column}_key"
         self.cells = input_cells(source, job.column, model.task.columns)
-        self.most_bytes = MAX_CELL_BYTES[model.task.columns.medium]
-        # Then a row can change although the table does not.
+        self.max_cell_bytes = MAX_CELL_BYTES[model.task.columns.medium]
         self.reads_files = isinstance(type_of(source, self.cells[0]), StringType)
         self.keys = [find_column(source, name) for name in job.key]
-        self.key_kinds = [(key, type_of(source, key).simpleString()) for key in self.keys]
-        self.carried = _carried(source, job)
-        self.key_column = f"{job.output_column}_key"
-        self.task = model.task
-        self.texts = [f"text{place}" for place in range(len(self.cells) + self.task.samples)]
-        self.ids = [f"id{place}" for place in range(len(self.keys) or 1)]
+        self.key_types = [type_of(source, key).simpleString() for key in self.keys]
+        self.carried = _find_carried_columns(source, job)
+        # A task that samples gets one more cell, from `_sampling_cell`.
+        cell_count = len(self.cells) + (1 if self.task.samples else 0)
+        self.text_names = [f"text{index}" for index in range(cell_count)]
+        self.id_names = [f"id{index}" for index in range(len(self.keys) or 1)]
 
-        self.kept = Input(source.rows.select(*self.carried.values()), source.name)
-        results = self._result_columns(sql.lit(None).cast(self.result_type), sql.lit(None).cast("string"))
-        for name in results:
-            check_name_is_free(self.kept, name)
-        self.schema = self.kept.rows.select("*", *(value.alias(name) for name, value in results.items())).schema
+        self.carried_input = Input(source.rows.select(*self.carried.values()), source.name)
+        null_results = self._name_result_columns(sql.lit(None).cast(self.result_type), sql.lit(None).cast("string"))
+        for name in null_results:
+            check_name_is_free(self.carried_input, name)
+        named_results = [column.alias(name) for name, column in null_results.items()]
+        self.schema = self.carried_input.rows.select("*", *named_results).schema
         check_storable(self.schema, job.output)
 
     def shape(self, rows: DataFrame, *more: Column, stored: bool = False) -> DataFrame:
-        """Input rows, or the input's part of `stored` ones, as: row, hash, digest, the ids and the texts."""
-        carried = [exact_column(name) for name in self.carried] if stored else list(self.carried.values())
-        stamps = [file_stamp_column(self.cells[0])] if self.reads_files else []
-        cells = [*self.cells, *([self._identity(carried)] if self.task.samples else [])]
-        hashed = input_hash([cell.cast("binary") for cell in (*cells, *stamps)])
-        digest = self._digest(carried, hashed)
-        # A few bytes past the limit make the row an error, and no more of a huge cell need travel.
-        texts = [sql.substring(cell, 1, self.most_bytes + len(MESSAGES) + 1) for cell in cells]
-        columns = [sql.struct(*carried), hashed, digest, *(self.keys or [digest]), *texts]
-        names = ["row", "hash", "digest", *self.ids, *self.texts]
-        return rows.select(*with_aliases(columns, names), *more)
+        """Returns the input's rows, or with `stored` the output's, in the form in which the job compares them.
 
-    def _identity(self, carried: Sequence[Column]) -> Column:
-        """What gives a row samples of its own: its key, else with no seed its number among the rows with its prompt."""
+        The columns are:
+
+        - `row`: a struct of the carried columns.
+        - `hash`: the input hash, or null if a cell is null.
+        - `digest`: the row's digest.
+        - `id0`, `id1`, ...: the row's id.
+        - `text0`, `text1`, ...: the cells.
+        - Any `more` columns.
+        """
+        carried = [exact_column(name) for name in self.carried] if stored else list(self.carried.values())
+        file_stamps = [file_stamp_column(self.cells[0])] if self.reads_files else []
+        cells = list(self.cells)
+        if self.task.samples:
+            cells.append(self._sampling_cell(carried))
+        cells_hash = input_hash([cell.cast("binary") for cell in cells + file_stamps])
+        digest = self._digest(carried, cells_hash)
+        # A few bytes past the limit make the row an error, and no more of a huge cell need travel.
+        texts = [sql.substring(cell, 1, self.max_cell_bytes + len(MESSAGES) + 1) for cell in cells]
+        return rows.select(
+            sql.struct(*carried).alias("row"),
+            cells_hash.alias("hash"),
+            digest.alias("digest"),
+            *with_aliases(self.keys or [digest], self.id_names),
+            *with_aliases(texts, self.text_names),
+            *more,
+        )
+
+    def _sampling_cell(self, carried: Sequence[Column]) -> Column:
+        """Returns the extra cell that gives a row samples of its own, though other rows have the same prompt.
+
+        It holds the row's key. With neither a key nor a seed, it holds the row's number among those with its prompt.
+        """
         if self.keys:
-            # As text, so that neither a wider type nor the session's time zone draws anew.
-            values = (sql.unix_micros(key) if kind == "timestamp" else key for key, kind in self.key_kinds)
-            told = sql.to_json(sql.array(*(value.cast("string") for value in values)))
+            # The key is taken as text, so that neither a wider type nor the session's time zone draws new samples.
+            key_values = [
+                sql.unix_micros(key) if key_type == "timestamp" else key
+                for key, key_type in zip(self.keys, self.key_types, strict=True)
+            ]
+            identity = sql.to_json(sql.array(*(value.cast("string") for value in key_values)))
         elif self.task.repeats:
-            told = sql.lit("")
+            identity = sql.lit("")
         else:
-            whole = self._digest(carried, prompt := input_hash(self.cells))
-            told = sql.row_number().over(Window.partitionBy(sql.coalesce(prompt, sql.hex(whole))).orderBy(whole))
-        return sql.concat(sql.lit(ROW_KEY), told.cast("string").cast("binary"))
+            prompt_hash = input_hash(self.cells)
+            digest = self._digest(carried, prompt_hash)
+            same_prompt = Window.partitionBy(sql.coalesce(prompt_hash, sql.hex(digest))).orderBy(digest)
+            identity = sql.row_number().over(same_prompt)
+        return sql.concat(sql.lit(ROW_KEY), identity.cast("string").cast("binary"))
 
     def stored_digest(self, schema: StructType) -> Column:
-        present = [exact_column(name) for name in self.carried if name in schema.names]
-        return self._digest(present, hash_in(exact_column(self.key_column)))
+        """Returns the digest of a row in an output table with this schema, which may lack new columns of the input."""
+        carried = [exact_column(name) for name in self.carried if name in schema.names]
+        return self._digest(carried, extract_input_hash(exact_column(self.prediction_key_name)))
 
     def stored_ids(self, schema: StructType) -> list[Column]:
-        """What identifies a stored row: its key or, without one, all that it holds."""
+        """Returns the id of a row in an output table with this schema."""
         return self.keys or [self.stored_digest(schema)]
 
-    def _digest(self, carried: Sequence[Column], hashed: Column) -> Column:
-        return digest_of(sql.struct(*carried, hashed.alias(self.key_column)))
+    def _digest(self, carried: Sequence[Column], cells_hash: Column) -> Column:
+        return digest_of(sql.struct(*carried, cells_hash.alias(self.prediction_key_name)))
 
-    def fits(self, schema: StructType) -> bool:
-        """Whether a table with these columns lacks at most some new ones of the input."""
-        wanted = _types(self.schema)
-        found = _types(schema)
-        needed = set(wanted) - set(self.carried) | {name for key in self.job.key for name in _root(key, self.carried)}
-        return found.items() <= wanted.items() and needed <= set(found)
+    def can_merge_into(self, schema: StructType) -> bool:
+        """Returns whether a table with this schema has the output's columns, but for new ones of the input."""
+        output_types = _types_by_name(self.schema)
+        stored_types = _types_by_name(schema)
+        result_names = set(output_types) - set(self.carried)
+        required_names = result_names | set(_find_top_level_columns(self.settings.key, self.carried))
+        return stored_types.items() <= output_types.items() and required_names <= set(stored_types)
 
-    def holds_texts(self) -> bool:
-        return all(column_or_none(self.kept, name) is not None for name in self.job.column)
+    def carries_model_inputs(self) -> bool:
+        """Returns whether the output holds all columns that the model reads, so that a stored row can be scored."""
+        return all(column_or_none(self.carried_input, name) is not None for name in self.settings.column)
 
-    def stored_result(self, schema: StructType) -> tuple[Column, Column] | None:
-        """The prediction key and result in a table of these columns, flattened or not, under any name."""
-        found = _types(schema)
-        names = [
-            name.removesuffix("_key") for name in reversed(found) if name.endswith("_key") and name not in self.carried
+    def find_result_columns(self, schema: StructType) -> ResultColumns | None:
+        """Returns the prediction key and the result in a table with this schema, if a result has this run's type.
+
+        The result may be flattened or not, and may have any name. This run's "output_column" is tried first.
+        """
+        types = _types_by_name(schema)
+        candidates = [
+            name.removesuffix("_key") for name in reversed(types) if name.endswith("_key") and name not in self.carried
         ]
-        for name in sorted(names, key=lambda name: name != self.job.output_column):
-            if found.get(name) == self.result_type:
-                return exact_column(f"{name}_key"), exact_column(name)
-            if all(found.get(f"{name}_{field}") == kind for field, kind in self.fields.items()):
-                return exact_column(f"{name}_key"), sql.struct(
-                    *(exact_column(f"{name}_{f}").alias(f) for f in self.fields)
-                )
+        for name in sorted(candidates, key=lambda candidate: candidate != self.settings.output_column):
+            if types.get(name) == self.result_type:
+                return ResultColumns(exact_column(f"{name}_key"), exact_column(name))
+            if all(types.get(f"{name}_{field}") == field_type for field, field_type in self.fields.items()):
+                result = sql.struct(*(exact_column(f"{name}_{field}").alias(field) for field in self.fields))
+                return ResultColumns(exact_column(f"{name}_key"), result)
         return None
 
-    def own_result(self, schema: StructType) -> tuple[Column, Column]:
-        found = self.stored_result(schema)
-        assert found, "the table has this layout"
-        return found
+    def result_columns(self, schema: StructType) -> ResultColumns:
+        """Returns the prediction key and the result in a table that is known to have them."""
+        columns = self.find_result_columns(schema)
+        assert columns, "the table has this layout"
+        return columns
 
-    def is_own(self, key: Column) -> Column:
-        """Whether a prediction key is that of this run's model and options, under any of their fingerprints."""
-        # One literal: there may be hundreds of fingerprints, and each literal is a call to the JVM.
-        accepted = sql.split(sql.lit(" ".join(each[:MODEL_DIGITS] for each in self.fingerprints)), " ")
-        return sql.array_contains(accepted, sql.substring(key, 1, MODEL_DIGITS))
+    def is_from_this_model(self, prediction_key: Column) -> Column:
+        """Returns whether a prediction key is of this run's model and options, under any of their fingerprints."""
+        # They travel as one literal, since there may be hundreds of fingerprints and each literal is a call to the JVM.
+        joined = " ".join(fingerprint[:FINGERPRINT_DIGITS] for fingerprint in self.fingerprints)
+        accepted = sql.split(sql.lit(joined), " ")
+        return sql.array_contains(accepted, sql.substring(prediction_key, 1, FINGERPRINT_DIGITS))
 
-    def usable(self, key: Column) -> Column:
-        """Whether a result under this key, if it is no error, spares scoring."""
-        return sql.lit(True) if self.job.on_model_change == "keep" else self.is_own(key)
+    def is_reusable(self, prediction_key: Column) -> Column:
+        """Returns whether a stored result under this key, if it is no error, spares scoring its input again."""
+        return sql.lit(True) if self.settings.on_model_change == "keep" else self.is_from_this_model(prediction_key)
 
-    def final(self, change: Column) -> dict[str, Column]:
-        """The output's columns, from a struct of row, key and result."""
+    def output_columns(self, change: Column) -> dict[str, Column]:
+        """Returns the output's columns by name, from a struct that has `row`, `key` and `result`."""
         carried = {name: change["row"][name] for name in self.carried}
-        return {**carried, **self._result_columns(change["result"], change["key"])}
+        return {**carried, **self._name_result_columns(change["result"], change["key"])}
 
-    def _result_columns(self, result: Column, key: Column) -> dict[str, Column]:
-        name = self.job.output_column
-        parts = {f"{name}_{field}": result[field] for field in self.fields} if self.job.flatten else {name: result}
-        return {**parts, self.key_column: key}
+    def _name_result_columns(self, result: Column, prediction_key: Column) -> dict[str, Column]:
+        """Returns the columns that the job adds, by name: the result or its flattened fields, and the key."""
+        name = self.settings.output_column
+        if self.settings.flatten:
+            columns = {f"{name}_{field}": result[field] for field in self.fields}
+        else:
+            columns = {name: result}
+        return {**columns, self.prediction_key_name: prediction_key}
 
 
 def with_aliases(columns: Sequence[Column], names: Sequence[str]) -> list[Column]:
     return [column.alias(name) for column, name in zip(columns, names, strict=True)]
 
 
-def _types(schema: StructType) -> dict[str, str]:
+def _types_by_name(schema: StructType) -> dict[str, str]:
     return {field.name: field.dataType.simpleString() for field in schema}
 
 
-def _root(name: str, columns: Sequence[str] | dict[str, Column]) -> list[str]:
-    """The column that is `name`, or that holds it as a field."""
-    spellings = (name, name.strip("`"), name.split(".")[0].strip("`"), name[1:].split("`")[0])
-    return next(([column] for spelled in spellings for column in columns if column.lower() == spelled.lower()), [])
+def _find_top_level_columns(names: Sequence[str], columns: Collection[str]) -> Iterator[str]:
+    """Yields, for each name, the column that has it or that holds it as a nested field, if there is such a column."""
+    for name in names:
+        # The name may be written as a, `a`, a.b or `a.b`.c.
+        spellings = (name, name.strip("`"), name.split(".")[0].strip("`"), name[1:].split("`")[0])
+        matches = [column for spelling in spellings for column in columns if column.lower() == spelling.lower()]
+        if matches:
+            yield matches[0]
 
 
-def _carried(source: Input, job: InferSettings) -> dict[str, Column]:
-    """The input's columns that the output holds, by their names there."""
-    names = source.rows.columns
-    spelled = {name.lower(): name for name in source.rows.columns}
+def _find_carried_columns(source: Input, settings: InferSettings) -> dict[str, Column]:
+    """Returns the input's columns that the output holds, by their names there: all, or the key's and "select"."""
+    input_names = source.rows.columns
+    if not settings.select:
+        return {name: exact_column(name).alias(name) for name in input_names}
+    input_spelling = {name.lower(): name for name in input_names}
     carried = {}
-    for asked in [*(root for key in job.key for root in _root(key, names)), *job.select] if job.select else names:
-        column = find_column(source, spelled.get(asked.lower(), asked)) if job.select else exact_column(asked)
-        name = source.rows.select(column).columns[0] if job.select else asked
+    for selected in [*_find_top_level_columns(settings.key, input_names), *settings.select]:
+        column = find_column(source, input_spelling.get(selected.lower(), selected))
+        # Spark names a nested field by the last part of its path.
+        name = source.rows.select(column).columns[0]
         carried[name] = column.alias(name)
     return carried

@@ -1,7 +1,13 @@
-"""Scores on a gang of ranks. The executors write its inputs to the shared folder, and read its results from there.
+"""Step 3 of a run with a "launcher": scores on the ranks of a process group.
 
-The gang may hold every task slot, so Spark can stage nothing while it runs. Its result files are the checkpoints, and
-go to the staging table when it ends or, after a kill, when the next run starts.
+The executors write the ranks' inputs to a folder that all nodes share, and read their results from there. The ranks
+may hold every task slot, so Spark can stage nothing while they run. Their result files are the checkpoints, and go to
+the staging table when the ranks end or, after a kill, when the next run starts.
+
+Each output table has a folder `infer-<hash>` in the shared one, which holds:
+
+- `attempt-<id>`: the model, the inputs and the ranks' messages, for one start of the ranks.
+- `results<format>-<fingerprint>-<id>`: that attempt's results, as Arrow files of `key` and `result`.
 """
 
 import hashlib
@@ -24,131 +30,162 @@ from sparkhf.log import log_warnings
 from sparkhf.progress import progress
 from sparkhf.settings.scoring import InferSettings
 from sparkhf.spark.cluster.resources import scheduled_slots, task_count, task_slots
-from sparkhf.spark.jobs.infer.layout import MODEL_DIGITS
+from sparkhf.spark.jobs.infer.layout import FINGERPRINT_DIGITS
 from sparkhf.spark.jobs.infer.on_udf import SaveResults
 from sparkhf.spark.launchers import Launch, plan_launch
 from sparkhf.spark.udf.predict import CheckedModel
 
-# Of the result files, and part of their folder's name.
+# This is the format of the result files, and part of their folder's name.
 FORMAT_VERSION = 1
 # A run that takes over removes this file from an attempt's folder first, since the rest may go only in part.
-CLAIM = "claim"
+CLAIM_FILE = "claim"
 
 
-def plan_ranks(spark: SparkSession, job: InferSettings) -> Launch:
-    team = job.tensor_parallel
-    if (slots := scheduled_slots(spark, team)) < team:
+def plan_ranks(spark: SparkSession, settings: InferSettings) -> Launch:
+    """Returns the launcher and the number of ranks. By default, whole tensor-parallel groups fill the task slots."""
+    group_size = settings.tensor_parallel
+    slots = scheduled_slots(spark, group_size)
+    if slots < group_size:
         raise UsageError(
-            f'"tensor_parallel" is {team}, but the cluster has {slots} task slot(s), and each rank needs one.'
+            f'"tensor_parallel" is {group_size}, but the cluster has {slots} task slot(s), and each rank needs one.'
         )
-    workers = job.workers or (1 if job.launcher == "single" else slots // team * team)
-    backend = requested_backend(job)
-    packages = backend.packages if backend else ()
-    return plan_launch(spark, job.launcher or "auto", workers, workers, packages, job.interfaces)
+    default_workers = 1 if settings.launcher == "single" else slots // group_size * group_size
+    workers = settings.workers or default_workers
+    packages = ("deepspeed",) if settings.needs_deepspeed else ()
+    return plan_launch(spark, settings.launcher or "auto", workers, workers, packages, settings.interfaces)
 
 
 class RankScoring:
-    def __init__(self, spark: SparkSession, model: CheckedModel, job: InferSettings, shared: Path, output: str) -> None:
+    """Scores on the ranks that a launcher starts. `UdfScoring` offers the same methods for Spark's own tasks.
+
+    Attributes:
+        launch: The launcher and the number of ranks.
+        parallel_scorers: The number of copies of the model that score at once, one for each tensor-parallel group.
+        result_schema: The columns of a result file, `key` and `result`.
+        folder: The folder for all attempts on this output, which is named by a hash of the output's path or name.
+        result_prefixes: How the names of the result folders that this model can use begin. It writes to the first.
+    """
+
+    def __init__(
+        self, spark: SparkSession, model: CheckedModel, settings: InferSettings, work_dir: Path, output_id: str
+    ) -> None:
         self.spark = spark
         self.model = model
-        self.job = job
-        self.launch = plan_ranks(spark, job)
-        self.parallel_scorers = self.launch.workers // job.tensor_parallel
-        self.schema = spark.createDataFrame([], f"key string, result {model.result_type}").schema
+        self.settings = settings
+        self.launch = plan_ranks(spark, settings)
+        self.parallel_scorers = self.launch.workers // settings.tensor_parallel
+        self.result_schema = spark.createDataFrame([], f"key string, result {model.result_type}").schema
         # A dry run must not take a real one's files.
-        owner = uuid.uuid4().hex if job.dry_run else output
-        self.folder = shared / f"infer-{hashlib.sha256(owner.encode()).hexdigest()[:16]}"
+        owner = uuid.uuid4().hex if settings.dry_run else output_id
+        self.folder = work_dir / f"infer-{hashlib.sha256(owner.encode()).hexdigest()[:16]}"
         self.result_prefixes = tuple(
-            f"results{FORMAT_VERSION}-{fingerprint[:MODEL_DIGITS]}" for fingerprint in model.spec.accepted_fingerprints
+            f"results{FORMAT_VERSION}-{fingerprint[:FINGERPRINT_DIGITS]}"
+            for fingerprint in model.spec.accepted_fingerprints
         )
 
-    def recover(self, keep: SaveResults) -> bool:
-        """Takes over from earlier attempts, whose ranks may still run, and stages what those have finished.
+    def recover(self, save: SaveResults) -> bool:
+        """Takes over from earlier attempts, whose ranks may still run, and saves what those have finished.
 
-        Returns whether there was anything to stage.
+        Returns whether there was anything to save.
         """
-        for attempt in list(self.folder.glob("attempt-*")):
-            (attempt / CLAIM).unlink(missing_ok=True)
-            shutil.rmtree(attempt, ignore_errors=True)  # which calls its ranks off
+        for attempt_folder in list(self.folder.glob("attempt-*")):
+            (attempt_folder / CLAIM_FILE).unlink(missing_ok=True)
+            # The ranks of an attempt stop when its folder is gone.
+            shutil.rmtree(attempt_folder, ignore_errors=True)
         folders = [folder for folder in self.folder.glob("results*") if folder.name.startswith(self.result_prefixes)]
-        return self._stage(folders, keep)
+        return self._save_result_files(folders, save)
 
-    def score(self, work: DataFrame, rows: int, keep: SaveResults) -> WorkerMetrics:
-        """`work` has a key and then the texts. `keep` stores their keys and results."""
-        name = uuid.uuid4().hex
-        attempt = self.folder / f"attempt-{name}"
-        results = self.folder / f"{self.result_prefixes[0]}-{name}"
-        attempt.mkdir(parents=True)
+    def score(self, inputs: DataFrame, input_count: int, save: SaveResults) -> WorkerMetrics:
+        """Scores `inputs`, which has `key` and then the model's columns, and calls `save` when the ranks have ended."""
+        attempt_id = uuid.uuid4().hex
+        attempt_folder = self.folder / f"attempt-{attempt_id}"
+        result_folder = self.folder / f"{self.result_prefixes[0]}-{attempt_id}"
+        attempt_folder.mkdir(parents=True)
         try:
-            (attempt / CLAIM).touch()
-            results.mkdir()
-            worker_metrics = self._run_ranks(work, rows, attempt, results)
+            (attempt_folder / CLAIM_FILE).touch()
+            result_folder.mkdir()
+            worker_metrics = self._run_ranks(inputs, input_count, attempt_folder, result_folder)
             log_warnings(sorted(worker_metrics.warnings))
-            self._stage([results], keep)
+            self._save_result_files([result_folder], save)
         except Exception:
-            # A run that was taken over has lost its files, and may have failed in any way.
-            self._stop_if_taken_over(attempt)
+            # A run that was taken over has lost its files, and may have failed with any error.
+            self._stop_if_taken_over(attempt_folder)
             raise
         else:
-            self._stop_if_taken_over(attempt)
+            self._stop_if_taken_over(attempt_folder)
         finally:
-            shutil.rmtree(attempt, ignore_errors=True)
-            self._tidy(results)
+            shutil.rmtree(attempt_folder, ignore_errors=True)
+            self._remove_empty_folders([result_folder])
         return worker_metrics
 
-    def _run_ranks(self, work: DataFrame, rows: int, attempt: Path, results: Path) -> WorkerMetrics:
-        job = self.job
-        scoring = RankScoringSpec(
+    def _run_ranks(
+        self, inputs: DataFrame, input_count: int, attempt_folder: Path, result_folder: Path
+    ) -> WorkerMetrics:
+        """Puts the model and the inputs into the attempt's folder, starts the ranks, and waits for them."""
+        settings = self.settings
+        model_folder = shutil.copytree(self.model.resolved.folder, attempt_folder / "model")
+        file_count = task_count(input_count, self.parallel_scorers)
+        input_files = _write_input_files(inputs.repartition(file_count), attempt_folder)
+        checkpoint_rows_per_scorer = None
+        if settings.checkpoint_rows:
+            checkpoint_rows_per_scorer = max(1, settings.checkpoint_rows // self.parallel_scorers)
+        spec = RankScoringSpec(
             self.model.spec,
-            shutil.copytree(self.model.resolved.folder, attempt / "model"),
-            _write_inputs(work.repartition(task_count(rows, self.parallel_scorers)), attempt),
-            results,
-            attempt,
-            to_arrow_schema(self.schema),
-            job.tensor_parallel,
+            model_folder,
+            input_files,
+            result_folder,
+            attempt_folder,
+            to_arrow_schema(self.result_schema),
+            settings.tensor_parallel,
             self.model.fail_on_error,
-            job.checkpoint_rows and max(1, job.checkpoint_rows // self.parallel_scorers),
+            checkpoint_rows_per_scorer,
         )
-        with progress("RankScoringSpec", rows, lambda: scoring.worker_metrics().counts["rows"], starts_late=True):
-            self.launch.run(self.spark, scoring.run, attempt, job.device)
-        return scoring.worker_metrics()
+        with progress("Scoring", input_count, lambda: spec.worker_metrics().counts["rows"], starts_late=True):
+            self.launch.run(self.spark, spec.run, attempt_folder, settings.device)
+        return spec.worker_metrics()
 
-    def _stop_if_taken_over(self, attempt: Path) -> None:
-        if not (attempt / CLAIM).exists():
+    def _stop_if_taken_over(self, attempt_folder: Path) -> None:
+        if not (attempt_folder / CLAIM_FILE).exists():
             raise RunStopped(
-                f"Another run on {self.job.output} took over this one's ranks and their results, so this one published "
-                "nothing. Run it again if it has newer input or other settings."
+                f"Another run on {self.settings.output} took over this one's ranks and their results, so this one "
+                "published nothing. Run it again if it has newer input or other settings."
             ) from None
 
-    def _stage(self, folders: list[Path], keep: SaveResults) -> bool:
-        """Moves the result files in these folders to the staging table, and returns whether there were any."""
+    def _save_result_files(self, folders: list[Path], save: SaveResults) -> bool:
+        """Saves the results in these folders and then deletes their files. Returns whether there were any."""
 
-        def read(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-            for batch in batches:
+        def read_files(path_batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+            for batch in path_batches:
                 for path in batch["path"].to_pylist():
                     with suppress(FileNotFoundError):  # Another run has staged the file meanwhile.
                         yield from read_batches(Path(path))
 
-        if files := sorted(file for folder in folders for file in folder.glob("*.arrow")):
+        files = sorted(file for folder in folders for file in folder.glob("*.arrow"))
+        if files:
             paths = self.spark.createDataFrame([(str(path),) for path in files], "path string")
-            keep(paths.repartition(min(len(files), task_slots(self.spark))).mapInArrow(read, self.schema))
-        for path in (*files, *(partial for folder in folders for partial in folder.glob(".*.partial"))):
-            path.unlink(missing_ok=True)
-        self._tidy(*folders)
+            paths = paths.repartition(min(len(files), task_slots(self.spark)))
+            save(paths.mapInArrow(read_files, self.result_schema))
+        half_written_files = [file for folder in folders for file in folder.glob(".*.partial")]
+        for file in files + half_written_files:
+            file.unlink(missing_ok=True)
+        self._remove_empty_folders(folders)
         return bool(files)
 
-    def _tidy(self, *folders: Path) -> None:
-        for folder in (*folders, self.folder):
-            with suppress(OSError):  # it holds results
+    def _remove_empty_folders(self, result_folders: list[Path]) -> None:
+        """Removes these folders, and then the one that holds them, as far as they are empty."""
+        for folder in [*result_folders, self.folder]:
+            with suppress(OSError):  # The folder still holds results.
                 folder.rmdir()
 
 
-def _write_inputs(work: DataFrame, folder: Path) -> list[Path]:
-    def write(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def _write_input_files(inputs: DataFrame, folder: Path) -> list[Path]:
+    """Has the executors write an Arrow file for each partition that has rows, and returns the files in order."""
+
+    def write_partition(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         context = TaskContext.get()
         # A task that runs twice writes two files, and only the name from the run that counts reaches the driver.
         name = f"{context and context.partitionId():06}-{uuid.uuid4().hex}.arrow"
         if write_batches(folder / name, batches):
             yield pa.RecordBatch.from_pydict({"name": [name]})
 
-    return sorted(folder / row.name for row in work.mapInArrow(write, "name string").collect())
+    return sorted(folder / row.name for row in inputs.mapInArrow(write_partition, "name string").collect())

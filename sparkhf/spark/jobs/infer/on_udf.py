@@ -1,4 +1,4 @@
-"""Scores with the UDF, a chunk at a time."""
+"""Step 3 of a run, by default: scores with the pandas UDF, one checkpoint at a time."""
 
 import time
 from collections.abc import Callable
@@ -9,29 +9,48 @@ from pyspark.sql import functions as sql
 from sparkhf.engine.worker_metrics import WorkerMetrics
 from sparkhf.progress import progress
 from sparkhf.spark.cluster.resources import task_count, task_slots
-from sparkhf.spark.jobs.infer.layout import hash_in
+from sparkhf.spark.jobs.infer.layout import extract_input_hash
 from sparkhf.spark.udf.counting import collecting_metrics, metrics_accumulator
 from sparkhf.spark.udf.predict import CheckedModel
 from sparkhf.spark.udf.worker_errors import unwrap_worker_errors
 
+# It takes a DataFrame of `key` and `result`, and runs the Spark action that computes and saves it.
 SaveResults = Callable[[DataFrame], None]
 
-# The first chunk shows how fast the model is. Later ones take about this long.
-FIRST_SLOT_ROWS = 256
+# The first checkpoint is small, and shows how fast the model is.
+FIRST_CHECKPOINT_ROWS_PER_SLOT = 256
+# Later checkpoints take about this long.
 CHUNK_SECONDS = 240
-# Enough that few slots wait at a chunk's end.
-CHUNK_WAVES = 8
-DIGITS = 12
+# This many waves of tasks are enough that few task slots wait at a checkpoint's end.
+CHECKPOINT_WAVES = 8
+# A bound of a range of hashes has this many hex digits.
+HASH_BOUND_DIGITS = 12
 
 
-def hash_range(work: DataFrame, start: float, end: float) -> DataFrame:
-    """Hashes are spread evenly, so a range of them holds its share of the rows, and of long and short ones."""
-    low, high = (f"{int(share * 16**DIGITS):0{DIGITS}x}" if share < 1 else "g" for share in (start, end))
-    hashed = hash_in(sql.col("key"))
-    return work.where((hashed >= low) & (hashed < high))
+def select_hash_range(inputs: DataFrame, start: float, end: float) -> DataFrame:
+    """Returns the inputs whose `key` has a hash from `start` up to `end`, both as shares of all possible hashes.
+
+    Hashes are spread evenly, so a range of them holds its share of the rows, and of long and short ones.
+    """
+    input_hash = extract_input_hash(sql.col("key"))
+    return inputs.where((input_hash >= _hash_bound(start)) & (input_hash < _hash_bound(end)))
+
+
+def _hash_bound(share: float) -> str:
+    """Returns the text that this share of all hashes sort before."""
+    if share >= 1:
+        return "g"  # It sorts after every hex digit.
+    return f"{int(share * 16**HASH_BOUND_DIGITS):0{HASH_BOUND_DIGITS}x}"
 
 
 class UdfScoring:
+    """Scores in Spark's own tasks. `RankScoring` offers the same methods for the ranks of a launcher.
+
+    Attributes:
+        launch: Always None, since no ranks are started.
+        checkpoint_rows: The inputs in each checkpoint, or None to size checkpoints by the time that they take.
+    """
+
     launch = None
 
     def __init__(self, spark: SparkSession, model: CheckedModel, checkpoint_rows: int | None) -> None:
@@ -41,36 +60,40 @@ class UdfScoring:
 
     @property
     def parallel_scorers(self) -> int:
+        """The number of copies of the model that score at once."""
         return task_slots(self.spark)
 
-    def recover(self, keep: SaveResults) -> bool:
-        return False  # all that a killed run finished is in the staging table
+    def recover(self, save: SaveResults) -> bool:
+        """Returns False, for nothing to save: all that a killed run finished is in the staging table already."""
+        return False
 
-    def score(self, work: DataFrame, rows: int, keep: SaveResults) -> WorkerMetrics:
-        """`work` has a key and then the texts. `keep` stores each chunk's keys and results."""
-        counter = metrics_accumulator(self.spark)
-        shipped = self.model.deploy(self.spark)
-        shipped.check_on_executor(self.spark, counter)
-        result = shipped.udf(deterministic=False, worker_metrics=counter, extra_columns=shipped.task.samples)(
-            *map(sql.col, work.columns[1:])
-        )
-        done = 0
-        size = self.checkpoint_rows or FIRST_SLOT_ROWS * self.parallel_scorers
-        with progress("Scoring", rows, lambda: counter.value.counts["rows"]), unwrap_worker_errors():
-            while done < rows:
-                started = time.monotonic()
-                # A small rest is not worth a commit of its own.
-                end = rows if rows - done < size * (1 if self.checkpoint_rows else 1.5) else done + size
-                chunk = hash_range(work, done / rows, end / rows)
-                spread = chunk.repartition(task_count(end - done, self.parallel_scorers, CHUNK_WAVES))
-                with collecting_metrics(counter, spread.select("key", result.alias("result"))) as results:
-                    keep(results)
-                done, size = (
-                    end,
-                    self.checkpoint_rows or next_size(end - done, time.monotonic() - started, self.parallel_scorers),
-                )
-        return counter.value
+    def score(self, inputs: DataFrame, input_count: int, save: SaveResults) -> WorkerMetrics:
+        """Scores `inputs`, which has `key` and then the model's columns, and calls `save` for each checkpoint."""
+        accumulator = metrics_accumulator(self.spark)
+        deployed = self.model.deploy(self.spark)
+        deployed.check_on_executor(self.spark, accumulator)
+        predict = deployed.udf(deterministic=False, worker_metrics=accumulator, extra_columns=deployed.task.samples)
+        result = predict(*map(sql.col, inputs.columns[1:]))
+        start = 0
+        size = self.checkpoint_rows or FIRST_CHECKPOINT_ROWS_PER_SLOT * self.parallel_scorers
+        with progress("Scoring", input_count, lambda: accumulator.value.counts["rows"]), unwrap_worker_errors():
+            while start < input_count:
+                started_at = time.monotonic()
+                end = self._checkpoint_end(start, size, input_count)
+                checkpoint = select_hash_range(inputs, start / input_count, end / input_count)
+                checkpoint = checkpoint.repartition(task_count(end - start, self.parallel_scorers, CHECKPOINT_WAVES))
+                with collecting_metrics(accumulator, checkpoint.select("key", result.alias("result"))) as results:
+                    save(results)
+                size = self._next_checkpoint_size(last_size=end - start, seconds=time.monotonic() - started_at)
+                start = end
+        return accumulator.value
 
+    def _checkpoint_end(self, start: int, size: int, input_count: int) -> int:
+        """Returns how many inputs are done after the checkpoint that begins at `start`."""
+        # A small rest is not worth a commit of its own, unless the user has set the size.
+        max_size = size if self.checkpoint_rows else size * 1.5
+        return input_count if input_count - start < max_size else start + size
 
-def next_size(rows: int, seconds: float, slots: int) -> int:
-    return max(slots, int(rows * CHUNK_SECONDS / seconds))
+    def _next_checkpoint_size(self, last_size: int, seconds: float) -> int:
+        """Returns the size of the next checkpoint, given that the last one took so many seconds."""
+        return self.checkpoint_rows or max(self.parallel_scorers, int(last_size * CHUNK_SECONDS / seconds))

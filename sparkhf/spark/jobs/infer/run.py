@@ -1,246 +1,257 @@
-"""One run of the scoring job: find what changed, score what has no result yet, and publish in one commit."""
+"""One run of the scoring job: find the changes, find the work, score, and publish in one commit."""
 
-import hashlib
 import re
 from contextlib import ExitStack
-from typing import Any
 
-from pyspark.sql import DataFrame
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 
-from sparkhf.errors import RunStopped, UsageError
+from sparkhf.errors import RunStopped
 from sparkhf.log import logger
 from sparkhf.settings.scoring import InferSettings
 from sparkhf.spark.cluster.overrides import override_conf
-from sparkhf.spark.io.columns import exact_column
 from sparkhf.spark.io.output import Output
-from sparkhf.spark.io.tables import Input, Table
+from sparkhf.spark.io.tables import Input
 from sparkhf.spark.jobs.infer import guards
-from sparkhf.spark.jobs.infer.change_detector import ChangeDetector
+from sparkhf.spark.jobs.infer.change_detector import ChangeDetector, Changes
 from sparkhf.spark.jobs.infer.layout import OutputLayout, with_aliases
 from sparkhf.spark.jobs.infer.on_ranks import RankScoring
-from sparkhf.spark.jobs.infer.on_udf import UdfScoring, hash_range
-from sparkhf.spark.jobs.infer.outcome import DEFAULT_ERROR_RATE, Outcome, count_rows_and_errors, too_many_errors
-from sparkhf.spark.jobs.infer.publish import Publisher
+from sparkhf.spark.jobs.infer.on_udf import UdfScoring, select_hash_range
+from sparkhf.spark.jobs.infer.outcome import Outcome, count_rows_and_errors
+from sparkhf.spark.jobs.infer.publish import Published, Publisher, build_commit_record
 from sparkhf.spark.jobs.infer.staging import Staging
-from sparkhf.spark.jobs.infer.work import UNANSWERED, Work, find_work, with_results
+from sparkhf.spark.jobs.infer.work import MISSING_RESULT_ERROR, Work, attach_results, find_work
 from sparkhf.spark.udf.predict import CheckedModel
 
-SAMPLE_LANE_ROWS = 64
-CONSTRAINTS = "spark.sql.constraintPropagation.enabled"
-CONFLICT = re.compile(r"(Concurrent(Append|Delete\w+|Transaction|Write)|ProtocolChanged|MetadataChanged)Exception")
-# If any of these differs from the last run's, rows that the change feed does not show may need work.
-SHAPING = {"column", "key", "select", "output_column", "flatten", "on_model_change", "where", "limit"}
+# A dry run times this many inputs for each task slot or tensor-parallel group.
+SAMPLE_ROWS_PER_SCORER = 64
+CONSTRAINT_PROPAGATION = "spark.sql.constraintPropagation.enabled"
+DELTA_WRITE_CONFLICT = re.compile(
+    r"(Concurrent(Append|Delete\w+|Transaction|Write)|ProtocolChanged|MetadataChanged)Exception"
+)
 
 
 class ScoringRun:
+    """Brings the output table up to date with one version of the input. `_run_steps` is the outline.
+
+    Creating a run refuses an output that the job may not write, and changes nothing.
+
+    Attributes:
+        stored: The output's rows as the run found them, or None if there is no output table yet.
+        can_merge: Whether the changes can be merged into those rows. If not, the table is written anew.
+        earlier_staged: What earlier runs left in the staging table, as `Staging.open` gives it. Step 2 sets it.
+        cleanup: Unpersists the cached DataFrames and restores the session's settings when the run ends.
+        outcome: The counts and warnings, which each step adds to.
+    """
+
     def __init__(
-        self, source: Input, job: InferSettings, model: CheckedModel, scoring: UdfScoring | RankScoring
+        self, source: Input, settings: InferSettings, model: CheckedModel, scoring: UdfScoring | RankScoring
     ) -> None:
         self.source = source
-        self.job = job
+        self.settings = settings
         self.scoring = scoring
-        self.output = Output(source.rows.sparkSession, job.output)
-        self.output.check(source, job.overwrite)
-        self.layout = OutputLayout(source, job, model)
-        self.publisher = Publisher(self.output, self.layout, self._record(model))
+        self.output = Output(source.rows.sparkSession, settings.output)
+        self.output.check(source, settings.overwrite)
+        self.layout = OutputLayout(source, settings, model)
+        self.publisher = Publisher(self.output, self.layout, build_commit_record(source, self.layout, model))
         self.staging = Staging(self.output, model.result_type)
         self.stored = self.output.read().rows if self.output.delta else None
-        self.held = ExitStack()
-        self.finder = ChangeDetector(source, self.layout, self.held)
+        self.earlier_staged: DataFrame | None = None
+        self.cleanup = ExitStack()
+        self.change_detector = ChangeDetector(source, self.layout, self.cleanup)
         self.outcome = Outcome(input_version=source.version, version=self.output.version)
-        self.merges = False
+        self.can_merge = False
         if self.stored is not None and self.output.is_ours():
-            losses = guards.check_columns(self.output, self.stored, self.layout, source.rows.columns)
-            self.outcome.warnings += losses
-            self.merges = not losses and self.layout.fits(self.stored.schema)
+            dropped_column_warnings = guards.check_columns(self.output, self.stored, self.layout, source.rows.columns)
+            self.outcome.warnings += dropped_column_warnings
+            self.can_merge = not dropped_column_warnings and self.layout.can_merge_into(self.stored.schema)
 
-    def _record(self, model: CheckedModel) -> dict[str, Any]:
-        source = self.source
-        job = self.job
-        shape = [model.spec.fingerprint, self.layout.schema.simpleString(), job.model_dump_json(include=SHAPING)]
-        return {
-            "model": model.resolved.name,
-            "fingerprint": model.spec.fingerprint,
-            "task": model.spec.task,
-            "input": source.location,
-            "input_id": source.table and source.table.detail.id,
-            "input_version": source.version,
-            "input_timestamp": source.commit and source.commit.timestamp,
-            **job.model_dump(include={"column", "key", "output_column"}),
-            "settings": hashlib.sha256(repr(shape).encode()).hexdigest()[:16],
-        }
-
-    def finish(self) -> Outcome:
+    def execute(self) -> Outcome:
+        """Takes the run's steps, and returns what they did."""
         try:
-            with self.held:
+            with self.cleanup:
                 if self.source.table:
-                    # It finds nothing to prune in these queries, and takes a seventh of a small run's time.
-                    self.held.enter_context(override_conf(self.output.spark, CONSTRAINTS, "false"))
-                self._work()
+                    # This optimization finds nothing to prune here, and takes a seventh of a small run's time.
+                    self.cleanup.enter_context(override_conf(self.output.spark, CONSTRAINT_PROPAGATION, "false"))
+                self._run_steps()
         except Exception as error:
-            self._explain(error)
+            self._stop_if_caused_by_a_race(error)
             raise
         return self.outcome
 
-    def _work(self) -> None:
-        job = self.job
-        layout = self.layout
-        outcome = self.outcome
-        stored = self._stored_results()
-        found = self.finder.find(self.stored if self.merges else None, self._last_input_version())
-        changes = found.changes
-        actions = found.actions
-        outcome.read = found.read
-        if self.stored is not None and self.merges and job.narrows and "embedding" in layout.fields:
-            guards.check_one_embedding_model(self.output.name, self.stored, changes, layout)
-        left = self.staging.open(changes_nothing=job.dry_run)
-        if not job.dry_run and self.scoring.recover(self.staging.append):
-            left = self.staging.open()
-        staged = left if left is not None and "result" in left.columns else None
-        grows = self.stored is None or len(self.stored.columns) < len(layout.schema)
-        published = None
-        if not self.merges or grows or actions.total():
-            work = self.held.enter_context(find_work(layout, changes, stored, staged))
-            outcome.to_score = work.to_score
-            if job.dry_run:
-                self._estimate(work)
-            else:
-                staged = self._score(work, staged)
-                results = work.results(stored, staged)
-                self._check_errors(work, changes, results)
-                final = with_results(layout, changes, results)
-                if self.stored is None or not self.merges:
-                    published = self.publisher.replace(final)
-                elif grows or actions.total() > actions["retry"] or not final.isEmpty():
-                    published = self.publisher.merge(final, self.stored)
-        if job.dry_run:
-            outcome.rows = self.finder.rows().count()
+    def _run_steps(self) -> None:
+        changes = self._find_changes()  # Step 1
+        work = self._find_work(changes)  # Step 2
+        if self.settings.dry_run:
+            self._report_dry_run(work)
             return
+        published = None
+        if work is not None:
+            results = self._score(changes, work)  # Step 3
+            published = self._publish(changes, results)  # Step 4
+        self._report(published)
+
+    def _find_changes(self) -> Changes:
+        """Step 1: returns the rows to insert, update and delete, so that the output matches the input."""
+        self._check_stored_rows()
+        last_input_version = self.publisher.last_input_version(self.source)
+        changes = self.change_detector.find_changes(self.stored if self.can_merge else None, last_input_version)
+        self.outcome.read = changes.read_from
+        self._check_embeddings_stay_comparable(changes)
+        return changes
+
+    def _find_work(self, changes: Changes) -> Work | None:
+        """Step 2: finds the distinct inputs that have no result yet. Returns None if the output is up to date.
+
+        Work with nothing to score is not None: its changes must still be published, with the results that exist.
+        """
+        staged_results = self._open_staging()
+        is_up_to_date = self.can_merge and not self._adds_columns() and not changes.action_counts.total()
+        if is_up_to_date:
+            return None
+        work = self.cleanup.enter_context(find_work(self.layout, changes.rows, self._stored_results(), staged_results))
+        self.outcome.to_score = work.to_score
+        return work
+
+    def _score(self, changes: Changes, work: Work) -> DataFrame:
+        """Step 3: scores into the staging table, and returns `hash`, `key` and `result` for each input of the work."""
+        guards.check_max_rows_to_score(self.settings, work)
+        staged_results = work.staged_results
+        if work.to_score:
+            self.outcome.worker_metrics = self.scoring.score(work.unscored(), work.to_score, self._save_checkpoint)
+            staged_results = self.staging.read()
+        results = work.best_results(staged_results)
+        guards.check_error_rate(work, changes.rows, results, self.outcome.worker_metrics)
+        return results
+
+    def _publish(self, changes: Changes, results: DataFrame) -> Published | None:
+        """Step 4: writes the changes and their results in one commit. Returns None if there is nothing to write."""
+        scored_changes = attach_results(self.layout, changes.rows, results)
+        if self.stored is None or not self.can_merge:
+            return self.publisher.replace(scored_changes)
+        # A retry that fails as before is no change, so only a run of nothing but retries can come up empty.
+        has_more_than_retries = changes.action_counts.total() > changes.action_counts["retry"]
+        if self._adds_columns() or has_more_than_retries or not scored_changes.isEmpty():
+            return self.publisher.merge(scored_changes, self.stored)
+        return None
+
+    # Helpers of the steps
+
+    def _adds_columns(self) -> bool:
+        """Returns whether the run writes columns that the output lacks, which takes a commit even if no row changes."""
+        return self.stored is None or len(self.stored.columns) < len(self.layout.schema)
+
+    def _stored_results(self) -> DataFrame | None:
+        """Returns `key` and `result` of the output's rows, if the job wrote them and the result has this run's type."""
+        if self.stored is None or not self.output.is_ours():
+            return None
+        columns = self.layout.find_result_columns(self.stored.schema)
+        if columns is None:
+            return None
+        return self.stored.select(columns.key.alias("key"), columns.result.alias("result"))
+
+    def _open_staging(self) -> DataFrame | None:
+        """Takes over what earlier runs have scored, and returns its `key` and `result` if any has this run's type."""
+        staged = self.staging.open(read_only=self.settings.dry_run)
+        if not self.settings.dry_run and self.scoring.recover(self.staging.append):
+            staged = self.staging.open()
+        self.earlier_staged = staged
+        return staged if staged is not None and "result" in staged.columns else None
+
+    def _save_checkpoint(self, results: DataFrame) -> None:
+        """Appends results to the staging table. After the first time, it stops if someone has written the output."""
+        if self.staging.has_appended:
+            self.publisher.stop_if_overtaken()
+        self.staging.append(results)
+
+    # Checks
+
+    def _check_stored_rows(self) -> None:
+        """Raises UsageError if the settings forbid this model, or these columns, in a table that the job wrote."""
+        if self.stored is not None and self.output.is_ours():
+            guards.check_model_change(self.output.name, self.stored, self.layout)
+            guards.check_rewrite_covers_all_rows(self.output.name, self.settings, self.can_merge)
+
+    def _check_embeddings_stay_comparable(self, changes: Changes) -> None:
+        updates_part_of_the_table = self.can_merge and self.settings.narrows
+        if self.stored is not None and updates_part_of_the_table and "embedding" in self.layout.fields:
+            guards.check_one_embedding_model(self.output.name, self.stored, changes.rows, self.layout)
+
+    def _stop_if_caused_by_a_race(self, error: Exception) -> None:
+        """Raises RunStopped in place of an error that comes from someone else's write.
+
+        The run that wins a race removes the staging table under the one that loses, which may then fail with any error.
+        """
+        had_yet_to_publish = not self.settings.dry_run and not self.publisher.has_published
+        if had_yet_to_publish and (competing_write := self.publisher.find_competing_write()):
+            if competing_write.record and self.staging.has_appended and self.staging.is_broken():
+                self.staging.remove()
+            self.publisher.stop_if_overtaken()
+        if DELTA_WRITE_CONFLICT.search(f"{type(error)} {error}"):
+            raise RunStopped(f"Another run is writing {self.output.name}, so this one published nothing.") from error
+        if MISSING_RESULT_ERROR in str(error):
+            raise RunStopped(
+                f"Nothing was published, since a row has no result: {self.source.name} or {self.staging.name} changed "
+                "while the job ran. Run it again."
+            ) from None
+
+    # Reporting
+
+    def _report_dry_run(self, work: Work | None) -> None:
+        if work is not None:
+            seconds = self._estimate_seconds(work)
+            self.outcome.estimated_seconds = seconds
+            logger.info(f"A run would score {work.to_score:,} input(s), in about {seconds:,.0f} s after start-up.")
+        self.outcome.rows = self.change_detector.input_rows().count()
+
+    def _estimate_seconds(self, work: Work) -> float:
+        """Scores a sample without saving it, and returns how long all of the work would take at that throughput."""
+        parallel_scorers = self.scoring.parallel_scorers
+        sample_size = min(work.to_score, SAMPLE_ROWS_PER_SCORER * parallel_scorers)
+        if not sample_size:
+            return 0
+        sample = select_hash_range(work.unscored(), start=0, end=sample_size / work.to_score)
+        self.outcome.worker_metrics = self.scoring.score(sample, sample_size, _compute_and_discard)
+        counts = self.outcome.worker_metrics.counts
+        seconds_per_row = counts["microseconds"] / 1e6 / max(counts["rows"], 1)
+        return round(work.to_score * seconds_per_row / parallel_scorers, 1)
+
+    def _report(self, published: Published | None) -> None:
+        """Records the commit, clears the staging table away, and counts the run's rows in the output."""
+        outcome = self.outcome
         if published:
             outcome.version = published.version
             outcome.written = published.written
             outcome.deleted = published.deleted
             outcome.warnings += self.output.ownership.edit_warnings()
-        self._report(left, whole=bool(published) and not job.narrows)
-
-    def _stored_results(self) -> DataFrame | None:
-        """The output's keys and results, once it is settled that this model may write there."""
-        job = self.job
-        layout = self.layout
-        stored = self.stored
-        name = self.output.name
-        if stored is None or not self.output.is_ours():
-            return None
-        found = layout.stored_result(stored.schema)
-        if job.on_model_change == "fail" or (job.on_model_change == "keep" and not found):
-            key = (
-                found[0] if found else exact_column(layout.key_column) if layout.key_column in stored.columns else None
-            )
-            if key is not None and not stored.where(~layout.is_own(key)).isEmpty():
-                why = "" if found else ", in other fields,"
-                raise UsageError(
-                    f'{name} holds results of another model or of other options{why} and "on_model_change" is '
-                    f'"{job.on_model_change}". To score its rows again, set it to "rescore".'
-                )
-        if job.narrows and not self.merges:
-            raise UsageError(f'The columns of {name} must change, which takes a run without "where" and "limit".')
-        return stored.select(found[0].alias("key"), found[1].alias("result")) if found else None
-
-    def _last_input_version(self) -> int | None:
-        """Returns the input's version that the output stands for, if a run like this one last wrote the output."""
-        last = (self.publisher.before and self.publisher.before.record) or {}
-        own = self.publisher.record
-        table = self.source.table
-        if table is None or last.get("input_id") != own["input_id"]:
-            return None
-        if last["input_version"] > own["input_version"]:
-            if Table(table.spark, table.name).version < last["input_version"]:
-                return None  # The input has been put back from a backup.
-            raise RunStopped(f"Another run published newer input to {self.output.name}, so this one published nothing.")
-        if last["settings"] != own["settings"]:
-            return None
-        # After a backup was put back, the version's number belongs to another commit. sparkhf 0.1.0 recorded no time.
-        commit = table.commit(last["input_version"])
-        return commit.version if commit and commit.timestamp == last.get("input_timestamp") else None
-
-    def _estimate(self, work: Work) -> None:
-        parallel_scorers = self.scoring.parallel_scorers
-        outcome = self.outcome
-        outcome.estimated_seconds = 0
-        if size := min(work.to_score, SAMPLE_LANE_ROWS * parallel_scorers):
-            sample = hash_range(work.todo(), 0, size / work.to_score)
-            outcome.worker_metrics = self.scoring.score(
-                sample, size, lambda rows: rows.write.save(format="noop", mode="append")
-            )
-            counts = outcome.worker_metrics.counts
-            seconds_a_row = counts["microseconds"] / 1e6 / max(counts["rows"], 1)
-            outcome.estimated_seconds = round(work.to_score * seconds_a_row / parallel_scorers, 1)
-        logger.info(
-            f"A run would score {work.to_score:,} input(s), in about {outcome.estimated_seconds:,.0f} s after start-up."
-        )
-
-    def _score(self, work: Work, staged: DataFrame | None) -> DataFrame | None:
-        """Returns all that is staged then."""
-        most = self.job.max_rows_to_score
-        if most is not None and work.to_score > most:
-            raise RunStopped(
-                f'The run would score {work.to_score:,} inputs, and "max_rows_to_score" is {most:,}. Nothing was '
-                "scored. Raise it, or narrow the run."
-            )
-        if not work.to_score:
-            return staged
-
-        def keep(results: DataFrame) -> None:
-            if self.staging.appended:
-                self.publisher.stop_if_overtaken()
-            self.staging.append(results)
-
-        self.outcome.worker_metrics = self.scoring.score(work.todo(), work.to_score, keep)
-        return self.staging.read()
-
-    def _check_errors(self, work: Work, changes: DataFrame, results: DataFrame) -> None:
-        rate = self.job.max_error_rate
-        if not too_many_errors(self.outcome.worker_metrics.counts["errors"], work.new, rate):
-            return
-        failed = work.newly_failed(results)
-        if too_many_errors(count := failed.count(), work.new, rate):
-            examples = [sql.col(name) for name in (self.layout.ids if self.layout.keys else ["key"])]
-            *_, causes = count_rows_and_errors(changes.join(failed, "hash"), sql.col("result"), examples)
-            raise RunStopped(
-                f'{count:,} of {work.new:,} new inputs failed, and "max_error_rate" is '
-                f"{DEFAULT_ERROR_RATE if rate is None else rate}. Nothing was published; the results so far are kept "
-                f"for the next run. {' '.join(map(str, causes))}"
-            )
-
-    def _report(self, left: DataFrame | None, whole: bool) -> None:
-        """Surveys the run's rows in the output, and removes the staging table unless it holds another run's work."""
-        layout = self.layout
-        outcome = self.outcome
         rows = self.output.load(versionAsOf=outcome.version)
-        key, result = layout.own_result(rows.schema)
-        if left is not None or self.staging.appended:
-            theirs = None if whole or left is None else left.join(rows.select(key.alias("key")), "key", "anti")
-            if theirs is None or theirs.isEmpty():
-                self.staging.remove()
-        if self.job.narrows:
-            outcome.warnings += guards.mixed_model_warnings(self.output, rows, layout, self.publisher.record["model"])
-            ids = self.finder.rows().select(sql.struct(*layout.ids).alias(f"ids_{self.publisher.record['run']}"))
-            rows = rows.join(
-                ids, sql.struct(*with_aliases(layout.stored_ids(rows.schema), layout.ids)) == ids[0], "semi"
-            )
-        outcome.rows, outcome.truncated, outcome.causes = count_rows_and_errors(rows, result, layout.keys or [key])
+        key, result = self.layout.result_columns(rows.schema)
+        self._clean_up_staging(rows, key, published_all_rows=bool(published) and not self.settings.narrows)
+        if self.settings.narrows:
+            model_name = self.publisher.record["model"]
+            outcome.warnings += guards.mixed_model_warnings(self.output, rows, self.layout, model_name)
+            rows = self._select_rows_of_this_run(rows)
+        outcome.rows, outcome.truncated, outcome.causes = count_rows_and_errors(rows, result, self.layout.keys or [key])
 
-    def _explain(self, error: Exception) -> None:
-        """A run that wins removes the staging table under the one that loses, which may fail in any way."""
-        if not (self.job.dry_run or self.publisher.done) and (rival := self.publisher.rival()):
-            if rival.record and self.staging.appended and self.staging.is_broken():
-                self.staging.remove()
-            self.publisher.stop_if_overtaken()
-        if CONFLICT.search(f"{type(error)} {error}"):
-            raise RunStopped(f"Another run is writing {self.output.name}, so this one published nothing.") from error
-        if UNANSWERED in str(error):
-            raise RunStopped(
-                f"Nothing was published, since a row has no result: {self.source.name} or {self.staging.name} changed "
-                "while the job ran. Run it again."
-            ) from None
+    def _clean_up_staging(self, output_rows: DataFrame, prediction_key: Column, published_all_rows: bool) -> None:
+        """Removes the staging table, unless it holds another run's results that the output may still need."""
+        if self.earlier_staged is None and not self.staging.has_appended:
+            return
+        if self.earlier_staged is not None and not published_all_rows:
+            unpublished = self.earlier_staged.join(output_rows.select(prediction_key.alias("key")), "key", "anti")
+            if not unpublished.isEmpty():
+                return
+        self.staging.remove()
+
+    def _select_rows_of_this_run(self, output_rows: DataFrame) -> DataFrame:
+        """Returns those of the output's rows that "where" and "limit" pick in the input."""
+        layout = self.layout
+        # This has one column, a struct of the ids, under a name that no column of the user's can have.
+        ids_name = f"ids_{self.publisher.record['run']}"
+        input_ids = self.change_detector.input_rows().select(sql.struct(*layout.id_names).alias(ids_name))
+        stored_ids = sql.struct(*with_aliases(layout.stored_ids(output_rows.schema), layout.id_names))
+        return output_rows.join(input_ids, stored_ids == input_ids[0], "semi")
+
+
+def _compute_and_discard(results: DataFrame) -> None:
+    results.write.save(format="noop", mode="append")

@@ -1,4 +1,4 @@
-"""The sibling of the output in which results wait, a commit for each chunk, until they are published."""
+"""The staging table, beside the output, in which results wait until they are published."""
 
 import hashlib
 
@@ -12,43 +12,67 @@ from sparkhf.spark.cluster.connect import is_remote
 from sparkhf.spark.io.output import Output
 from sparkhf.spark.io.tables import Table
 
-SUFFIX = "_sparkhf_staging"
+STAGING_SUFFIX = "_sparkhf_staging"
 
 
 class Staging:
+    """A Delta table that gets a commit for each checkpoint, so that a killed run loses only the one in flight.
+
+    Its columns are `key`, the prediction key, and a `result_<hash>` for each type of result, so that a run of another
+    task loses no other's work.
+
+    Attributes:
+        name: The table's name or path.
+        has_appended: Whether this run has begun to write to the table.
+        result_name: The column for this run's type of result.
+    """
+
     def __init__(self, output: Table, result_type: str) -> None:
         self.spark = output.spark
-        self.name = output.beside(SUFFIX)
-        self.appended = False
-        # A column for each type of result, so that a run of another task loses no other's work.
-        self.column = f"result_{hashlib.sha256(result_type.encode()).hexdigest()[:8]}"
+        self.name = output.beside(STAGING_SUFFIX)
+        self.has_appended = False
+        self.result_name = f"result_{hashlib.sha256(result_type.encode()).hexdigest()[:8]}"
 
-    def open(self, changes_nothing: bool = False) -> DataFrame | None:
-        """What earlier runs left: key and, unless only other tasks ran, result."""
+    def open(self, read_only: bool = False) -> DataFrame | None:
+        """Returns what earlier runs left, if anything: `key` and, unless only other tasks ran, `result`.
+
+        Unless `read_only`, it finishes the removal that a killed run began. Raises UsageError if something that the job
+        did not write has the table's name.
+        """
         table = Output(self.spark, self.name)
         if table.is_half_removed():
-            if not changes_nothing:
+            if not read_only:
                 self.remove()
             return None
-        if table.exists and not (table.is_ours("staging") if table.delta else table.is_unfinished()):
-            raise UsageError(f"The job keeps its work in {self.name}, which it did not write. Move that away.")
-        is_emptied = table.delta and is_remote(self.spark) and not table.detail.numFiles
-        return self._results(table.read().rows) if table.delta and not is_emptied else None
+        if table.exists:
+            is_ours = table.is_ours("staging") if table.delta else table.is_unfinished()
+            if not is_ours:
+                raise UsageError(f"The job keeps its work in {self.name}, which it did not write. Move that away.")
+        if not table.delta:
+            return None
+        # Spark Connect cannot delete a folder, so there a removed table stays, with no files.
+        if is_remote(self.spark) and not table.detail.numFiles:
+            return None
+        return self._select_results(table.read().rows)
 
     def read(self) -> DataFrame:
-        return self._results(Table(self.spark, self.name).load())
+        """Returns all that is staged now: `key` and, unless only other tasks ran, `result`."""
+        return self._select_results(Table(self.spark, self.name).load())
 
-    def _results(self, rows: DataFrame) -> DataFrame:
-        return rows.select("key", *([sql.col(self.column).alias("result")] if self.column in rows.columns else []))
+    def _select_results(self, rows: DataFrame) -> DataFrame:
+        if self.result_name not in rows.columns:
+            return rows.select("key")
+        return rows.select("key", sql.col(self.result_name).alias("result"))
 
     def append(self, results: DataFrame) -> None:
-        """`results` has key and result."""
-        self.appended = True
-        # Else each task would leave a small file.
-        rows = results.toDF("key", self.column).hint("rebalance")
+        """Adds `results`, which has `key` and `result`, in one commit."""
+        self.has_appended = True
+        # Without the hint, each task would leave a small file.
+        rows = results.toDF("key", self.result_name).hint("rebalance")
         Output(self.spark, self.name).append(rows, {"job": "staging"})
 
     def is_broken(self) -> bool:
+        """Returns whether reading the table's rows fails, as it does when another run has removed some of its files."""
         try:
             self.read().agg(sql.max(sql.length("key"))).collect()
         except (PySparkException, Py4JJavaError):

@@ -1,7 +1,7 @@
 """Follows a Delta table with Structured Streaming, and has the job run whenever it changes.
 
-The query only tells when. What is done is read from the output and its last commit, as in any run, so there is no
-checkpoint that could disagree with them, and updates and deletes count as well as appends.
+The streaming query only tells when to run. What is done is read from the output and its last commit, as in any run, so
+there is no streaming checkpoint that could disagree with them, and updates and deletes count as well as appends.
 """
 
 import time
@@ -10,58 +10,92 @@ from contextlib import suppress
 
 from pyspark.errors import StreamingQueryException
 from pyspark.sql import DataFrame
+from pyspark.sql.streaming import StreamingQuery
 
 from sparkhf.spark.cluster.connect import is_remote
 from sparkhf.spark.io.tables import Input, Table
 
-SECONDS_BETWEEN_LOOKS = 5
-INTERVAL = f"{SECONDS_BETWEEN_LOOKS} seconds"
+TRIGGER_SECONDS = 5
 
 
-def follow_table(source: Input, run: Callable[[Input], None], for_ever: bool) -> None:
-    """Returns when the query is stopped or, unless `for_ever`, when the output has caught up."""
-    spark = source.rows.sparkSession
-    name = source.reference or ""
-    done = source
-    failures: list[Exception] = []
+def follow_table(source: Input, run: Callable[[Input], None], continuous: bool) -> None:
+    """Calls `run` on `source`, and again on the table's newest version whenever that changes.
 
-    def catch_up(batch: DataFrame | None = None, number: int = 0) -> None:
-        nonlocal done
-        try:
-            if (now := Table(spark, name).read()).commit != done.commit:
-                run(now)
-                done = now
-        except Exception as error:
-            failures.append(error)  # py4j would pass on only its text
-            raise
-
+    Returns when the stream is stopped or, unless it is `continuous`, when the output has caught up.
+    """
+    follower = _TableFollower(source, run, continuous)
     run(source)
     with suppress(KeyboardInterrupt):
-        # Spark Connect would run `catch_up` on its server, which has neither the model nor the job.
-        while is_remote(spark):
-            catch_up()
-            if not for_ever:
-                return
-            time.sleep(SECONDS_BETWEEN_LOOKS)
+        # Spark Connect would run foreachBatch on its server, which has neither the model nor the job.
+        if is_remote(follower.spark):
+            follower.poll()
+        else:
+            follower.stream()
+
+
+class _TableFollower:
+    """Watches a Delta table, and starts a run when it has a new commit.
+
+    Attributes:
+        processed: The input as the last run read it.
+        failures: The errors that runs raised, of which py4j would pass on only the text.
+    """
+
+    def __init__(self, source: Input, run: Callable[[Input], None], continuous: bool) -> None:
+        self.spark = source.rows.sparkSession
+        self.table_name = source.reference or ""
+        self.run = run
+        self.continuous = continuous
+        self.processed = source
+        self.failures: list[Exception] = []
+
+    def poll(self) -> None:
+        """Looks for new commits from the driver, with no streaming query."""
+        self._catch_up()
+        while self.continuous:
+            time.sleep(TRIGGER_SECONDS)
+            self._catch_up()
+
+    def stream(self) -> None:
+        """Lets a streaming query trigger the runs, and starts a new query if a change of the table ends it."""
         while True:
-            start = done.version
-            table = done.table
-            assert table
-            reader = spark.readStream.format("delta").options(startingVersion=start, skipChangeCommits=True)
-            reader = reader.option("maxFilesPerTrigger", 2**31 - 1)
-            writer = (reader.load(table.path) if table.path else reader.table(name)).writeStream.foreachBatch(catch_up)
-            query = (writer.trigger(processingTime=INTERVAL) if for_ever else writer.trigger(availableNow=True)).start()
+            starting_version = self.processed.version
+            query = self._start_query()
             try:
-                # In steps, so that Python sees Ctrl-C.
+                # The wait is in steps, so that Python sees Ctrl-C.
                 while not query.awaitTermination(1):
                     pass
                 return
             except StreamingQueryException:
-                if failures:
-                    raise failures[0] from None
-                # Delta ends a query when the table's columns change.
-                catch_up()
-                if done.version == start:
+                if self.failures:
+                    raise self.failures[0] from None
+                # Delta ends a query when the table's columns change. With no new version, the cause is another.
+                self._catch_up()
+                if self.processed.version == starting_version:
                     raise
             finally:
                 query.stop()
+
+    def _start_query(self) -> StreamingQuery:
+        table = self.processed.table
+        assert table
+        reader = self.spark.readStream.format("delta")
+        reader = reader.options(startingVersion=self.processed.version, skipChangeCommits=True)
+        # A run covers all that is new, so one batch should too.
+        reader = reader.option("maxFilesPerTrigger", 2**31 - 1)
+        new_rows = reader.load(table.path) if table.path else reader.table(self.table_name)
+        writer = new_rows.writeStream.foreachBatch(self._catch_up)
+        if self.continuous:
+            return writer.trigger(processingTime=f"{TRIGGER_SECONDS} seconds").start()
+        return writer.trigger(availableNow=True).start()
+
+    def _catch_up(self, batch: DataFrame | None = None, batch_id: int = 0) -> None:
+        """Starts a run if the table has changed since the last one. It ignores what foreachBatch passes."""
+        try:
+            latest = Table(self.spark, self.table_name).read()
+            if latest.commit != self.processed.commit:
+                self.run(latest)
+                self.processed = latest
+        except Exception as error:
+            self.failures.append(error)
+            raise
