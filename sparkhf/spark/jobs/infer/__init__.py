@@ -1,1 +1,19 @@
-"""The scoring job: it finds what changed, scores what has no result yet, and publishes in one commit."""
+"""The scoring job: it finds what changed, scores what has no result yet, and publishes in one commit.
+
+Start with `ScoringRun` in run.py, which takes these steps in order:
+
+1. Find the changes. change_detector.py chooses between the input's change data feed and a comparison of the tables,
+   and changes.py has the queries for both.
+2. Find the work. work.py picks the distinct inputs that have no result yet. A dry run ends after this step.
+3. Score. on_udf.py scores with the pandas UDF, and on_ranks.py on a launcher's ranks. Both save their results in the
+   staging table, staging.py.
+4. Publish. publish.py writes the changes and their results to the output.
+
+The other files serve all steps:
+
+- job.py is the entry point. It opens the input and the model, and starts a run.
+- stream.py starts another run whenever the input changes.
+- layout.py defines the output's columns, and the hashes by which rows and results are matched.
+- guards.py has the checks that stop a run before it harms the output.
+- outcome.py holds the counts of a run, and summary.py the result that the user gets.
+"""
