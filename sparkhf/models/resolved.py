@@ -1,4 +1,4 @@
-"""A resolved model: pinned, gathered into a temporary folder, and fingerprinted."""
+"""Resolves a model reference: pins its version, gathers its files into a temporary folder, and fingerprints them."""
 
 import hashlib
 import json
@@ -12,8 +12,14 @@ from typing import Any
 from sparkhf.errors import UsageError
 from sparkhf.models.adapters import merge_adapter
 from sparkhf.models.files import FileGatherer
-from sparkhf.models.in_memory import PIPELINE_TASK, builtin_task_for, pipeline_settings, save_pipeline, save_tokenizer
-from sparkhf.models.mlflow.logged import is_mlflow_uri, open_logged
+from sparkhf.models.in_memory import (
+    PIPELINE_TASK,
+    builtin_task_for,
+    read_pipeline_settings,
+    save_pipeline,
+    save_tokenizer,
+)
+from sparkhf.models.mlflow.logged import is_mlflow_uri, open_logged_model
 from sparkhf.models.sources import Source, open_source
 from sparkhf.settings.model import ModelChoice
 
@@ -22,63 +28,93 @@ MAX_MODEL_BYTES = 64 << 30
 
 @dataclass(frozen=True)
 class ResolvedModel:
+    """A model whose version is pinned, and whose files lie in one folder on the driver.
+
+    Attributes:
+        name: What messages call the model, such as a hub id with its commit, a folder, or an MLflow URI.
+        folder: The folder that holds just the files that scoring needs. Many of them are symbolic links.
+        fingerprint: A hash of the names and contents of those files.
+        size: The total size of the files, in bytes.
+        defaults: The settings that the model brings along, such as the task and options of a pipeline object.
+    """
+
     name: str
     folder: Path
     fingerprint: str
     size: int
-    defaults: dict[str, Any]  # settings that the model brings along
+    defaults: dict[str, Any]
 
     @property
     def files(self) -> list[str]:
-        return _files(self.folder)
+        """The sorted paths of the model's files, relative to `folder`."""
+        return _list_files(self.folder)
 
 
 @contextmanager
 def resolve_model(settings: ModelChoice) -> Iterator[ResolvedModel]:
-    """The bundle's folder lasts as long as the `with` block."""
-    with tempfile.TemporaryDirectory(prefix="sparkhf-model-") as scratch:
-        folder = Path(scratch, "bundle")
-        if isinstance(settings.model, str) or (builtin_task_for(settings.model) and settings.task != PIPELINE_TASK):
-            name, defaults = _gather(settings, folder)
+    """Yields the model that the settings name. Its folder lasts as long as the `with` block."""
+    with tempfile.TemporaryDirectory(prefix="sparkhf-model-") as temporary_folder:
+        folder = Path(temporary_folder, "bundle")
+        if _needs_pickling(settings):
+            name, defaults = _pickle_model(settings, folder)
         else:
-            name, defaults = _freeze(settings, folder)
-        size = sum((folder / file).stat().st_size for file in _files(folder))
+            name, defaults = _gather_files(settings, folder)
+        size = sum((folder / file).stat().st_size for file in _list_files(folder))
         if size > MAX_MODEL_BYTES:
             raise UsageError(f"{name} is {size >> 30} GiB, and at most {MAX_MODEL_BYTES >> 30} GiB are broadcast.")
         yield ResolvedModel(name, folder, fingerprint_folder(folder), size, defaults)
 
 
-def _gather(settings: ModelChoice, folder: Path) -> tuple[str, dict[str, Any]]:
-    token = settings.token.get_secret_value() if settings.token else None
-    source: Source
-    if isinstance(settings.model, str) and is_mlflow_uri(settings.model):
-        if settings.revision:
-            raise UsageError('"revision" is for hub models. Put the version in the URI: models:/name/3.')
-        name, source, defaults = open_logged(settings.model, folder.with_name("logged"), token)
-    elif isinstance(settings.model, str):
-        source = open_source(settings.model, settings.revision, token)
-        name = source.name
-        defaults = {}
-    elif settings.revision:
-        raise UsageError('"revision" is for hub models, and this model is already in memory.')
-    else:
-        name = _name_of(settings.model)
-        defaults = pipeline_settings(settings.model)
-        source = save_pipeline(settings.model, folder.with_name("pipeline"))
-        source.name = name
+def _needs_pickling(settings: ModelChoice) -> bool:
+    """Returns whether the model is a pipeline object that runs as it is, and not as one of sparkhf's tasks."""
+    if isinstance(settings.model, str):
+        return False
+    return not builtin_task_for(settings.model) or settings.task == PIPELINE_TASK
 
+
+def _gather_files(settings: ModelChoice, folder: Path) -> tuple[str, dict[str, Any]]:
+    """Fills `folder` with the model's and the tokenizer's files. Returns the model's name and default settings."""
+    token = settings.token.get_secret_value() if settings.token else None
+    name, source, defaults = _open_model(settings, folder, token)
     source = merge_adapter(source, folder.with_name("adapted"), token, settings.trust_remote_code)
     gatherer = FileGatherer(folder, token, settings.trust_remote_code)
     gatherer.add_model(source)
-    if isinstance(settings.tokenizer, str):
-        source = open_source(settings.tokenizer, None, token, marker="tokenizer_config.json")
-    elif settings.tokenizer is not None:
-        source = save_tokenizer(settings.tokenizer, folder.with_name("tokenizer"))
-    gatherer.add_tokenizer(source)
+
+    if settings.tokenizer is None:
+        gatherer.add_tokenizer(source)
+    elif isinstance(settings.tokenizer, str):
+        gatherer.add_tokenizer(
+            open_source(settings.tokenizer, revision=None, token=token, required_file="tokenizer_config.json")
+        )
+    else:
+        gatherer.add_tokenizer(save_tokenizer(settings.tokenizer, folder.with_name("tokenizer")))
     return name, defaults
 
 
-def _freeze(settings: ModelChoice, folder: Path) -> tuple[str, dict[str, Any]]:
+def _open_model(settings: ModelChoice, folder: Path, token: str | None) -> tuple[str, Source, dict[str, Any]]:
+    """Returns the model's name, the source of its files, and its default settings.
+
+    A model from MLflow or from memory is first written to a folder beside `folder`.
+    """
+    model = settings.model
+    if not isinstance(model, str):
+        if settings.revision:
+            raise UsageError('"revision" is for hub models, and this model is already in memory.')
+        name = _describe_pipeline(model)
+        defaults = read_pipeline_settings(model)
+        saved_pipeline = save_pipeline(model, folder.with_name("pipeline"))
+        saved_pipeline.name = name
+        return name, saved_pipeline, defaults
+    if is_mlflow_uri(model):
+        if settings.revision:
+            raise UsageError('"revision" is for hub models. Put the version in the URI: models:/name/3.')
+        return open_logged_model(model, folder.with_name("logged"), token)
+    source = open_source(model, settings.revision, token)
+    return source.name, source, {}
+
+
+def _pickle_model(settings: ModelChoice, folder: Path) -> tuple[str, dict[str, Any]]:
+    """Pickles a pipeline object into `folder`. Returns its name and default settings."""
     from sparkhf.models.pickled_pipeline import pickle_pipeline
 
     if settings.revision or settings.tokenizer is not None or settings.task not in (None, PIPELINE_TASK):
@@ -86,28 +122,32 @@ def _freeze(settings: ModelChoice, folder: Path) -> tuple[str, dict[str, Any]]:
             f'This {type(settings.model).__name__} runs as it is, so "task", "revision" and "tokenizer" do not apply.'
         )
     pickle_pipeline(settings.model, folder)
-    return _name_of(settings.model), {"task": PIPELINE_TASK}
+    return _describe_pipeline(settings.model), {"task": PIPELINE_TASK}
 
 
-def _name_of(pipeline: Any) -> str:
-    return f"pipeline({getattr(pipeline.model, 'name_or_path', None) or type(pipeline.model).__name__})"
+def _describe_pipeline(pipeline: Any) -> str:
+    model_name = getattr(pipeline.model, "name_or_path", None) or type(pipeline.model).__name__
+    return f"pipeline({model_name})"
 
 
-def _files(folder: Path) -> list[str]:
+def _list_files(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
 
 def fingerprint_folder(folder: Path) -> str:
-    return hashlib.sha256(json.dumps([(file, _digest(folder / file)) for file in _files(folder)]).encode()).hexdigest()
+    """Returns a hash of the relative path and the content of every file in the folder."""
+    file_hashes = [(file, _hash_file(folder / file)) for file in _list_files(folder)]
+    return hashlib.sha256(json.dumps(file_hashes).encode()).hexdigest()
 
 
-def _digest(path: Path) -> str:
+def _hash_file(path: Path) -> str:
+    """Returns the SHA-256 of a file. A config is hashed by its entries, so that its formatting does not count."""
     digest = hashlib.sha256()
     if path.name in ("config.json", "generation_config.json"):
         config = json.loads(path.read_bytes())
-        # These say where and by what the model was saved, not what it computes.
-        for incidental in ("_name_or_path", "transformers_version"):
-            config.pop(incidental, None)
+        # These entries say where and by what the model was saved, not what it computes.
+        for key in ("_name_or_path", "transformers_version"):
+            config.pop(key, None)
         digest.update(json.dumps(config, sort_keys=True).encode())
     else:
         with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""The way into MLflow: which server or file, and its errors as ours."""
+"""Connects to MLflow: chooses the tracking server or a local file, and turns MLflow's errors into UsageError."""
 
 import logging
 import os
@@ -13,32 +13,40 @@ LOCAL_STORE = "mlflow.db"
 
 
 def import_mlflow(must_exist: bool = False) -> Any:
-    """The mlflow module, set to the configured server, else to an SQLite file in the working directory."""
+    """Returns the mlflow module, set to the configured server, or else to an SQLite file in the working directory.
+
+    With `must_exist`, raises UsageError if that file is needed and is not there, where MLflow would create it.
+    """
     require("mlflow", "Tracking runs and models")
-    # Its bars redraw a line for each file, which fills a job's log.
+    # MLflow's progress bars redraw a line for each file, which fills a job's log.
     os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
     import mlflow
 
-    if not mlflow.is_tracking_uri_set() and "DATABRICKS_RUNTIME_VERSION" not in os.environ:
-        store = Path(LOCAL_STORE).absolute()
-        # That is MLflow's own default only in its later versions.
-        if not mlflow.get_tracking_uri().startswith("sqlite:"):
-            mlflow.set_tracking_uri(f"sqlite:///{store}")
-        if must_exist and not store.exists() and mlflow.get_registry_uri().startswith("sqlite:"):
-            raise UsageError(
-                f"No MLflow server is configured, and there is no {store}. Set MLFLOW_TRACKING_URI, or work in the "
-                "folder where the model was trained."
-            )
+    has_server = mlflow.is_tracking_uri_set() or "DATABRICKS_RUNTIME_VERSION" in os.environ
+    if has_server:
+        return mlflow
+    store = Path(LOCAL_STORE).absolute()
+    # This file is MLflow's default only in its later versions.
+    if not mlflow.get_tracking_uri().startswith("sqlite:"):
+        mlflow.set_tracking_uri(f"sqlite:///{store}")
+    if must_exist and not store.exists() and mlflow.get_registry_uri().startswith("sqlite:"):
+        raise UsageError(
+            f"No MLflow server is configured, and there is no {store}. Set MLFLOW_TRACKING_URI, or work in the "
+            "folder where the model was trained."
+        )
     return mlflow
 
 
 @contextmanager
 def mlflow_errors(what: str) -> Iterator[None]:
-    """Keeps MLflow's chatter back, and raises its refusal to do `what` as a UsageError."""
+    """Silences MLflow's log below the error level, and raises an MlflowException as a UsageError.
+
+    `what` is the action in the block, in words that complete "MLflow could not ...".
+    """
     import mlflow
 
     logger = logging.getLogger("mlflow")
-    level = logger.level
+    previous_level = logger.level
     logger.setLevel(logging.ERROR)
     try:
         yield
@@ -46,4 +54,4 @@ def mlflow_errors(what: str) -> Iterator[None]:
         message = f"MLflow at {mlflow.get_tracking_uri()} could not {what}: {first_line(error)}"
         raise UsageError(without_password(message)) from error
     finally:
-        logger.setLevel(level)
+        logger.setLevel(previous_level)
