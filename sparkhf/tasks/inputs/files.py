@@ -1,4 +1,4 @@
-"""The bytes of a cell that holds a file, or the path of one. Nothing is ever fetched."""
+"""Reads a cell that holds a file's bytes, or the path of a local file. Nothing is ever fetched from a URL."""
 
 import errno
 import os
@@ -9,21 +9,24 @@ from urllib.parse import unquote
 
 from sparkhf.errors import RowError
 
-# Stands in for a struct that has a path, and null for its bytes.
+# This cell stands in for a struct that has a path, and null for its bytes.
 ONLY_A_PATH = b"sparkhf: only a path"
-# Where the structs of Hugging Face datasets, and of Spark's binaryFile source, have their bytes.
+# The structs of Hugging Face datasets, and of Spark's binaryFile source, have their bytes in these fields.
 CONTENT_FIELDS = ("bytes", "content")
-SCHEME = re.compile(r"\s*([a-z][a-z0-9+.-]+):/", re.IGNORECASE)
-# Any other error, such as a mount that has gone away, is the machine's.
-OF_THE_PATH = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ENAMETOOLONG, errno.ELOOP)
+URL_SCHEME = re.compile(r"\s*([a-z][a-z0-9+.-]+):/", re.IGNORECASE)
+# These errors are the fault of the row's path. Any other, such as a mount that has gone away, is the machine's.
+BAD_PATH_ERRNOS = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ENAMETOOLONG, errno.ELOOP)
 
 
 def describe_accepted_files(medium: str) -> str:
+    """Returns a sentence, for an error message, on the columns that a model for "image" or "audio" takes."""
     return f'The model takes {medium} files: their bytes, their paths, or structs that have "bytes" or "content".'
 
 
-def local_path(cell: str) -> Path:
-    scheme = (found[1].lower() if (found := SCHEME.match(cell)) else None) or ("data" * cell.startswith("data:"))
+def to_local_path(cell: str) -> Path:
+    """Returns the local path that a plain path, a file: URI or a dbfs: URI means. Raises RowError for other URLs."""
+    match = URL_SCHEME.match(cell)
+    scheme = match[1].lower() if match else None
     if scheme == "file":
         path = re.sub("^/+", "/", cell.strip()[len("file:") :])
         # Spark's sources differ in whether they escape a space.
@@ -31,41 +34,55 @@ def local_path(cell: str) -> Path:
     if scheme == "dbfs":
         path = cell.strip()[len("dbfs:") :].lstrip("/")
         return Path("/" if path.startswith("Volumes/") else "/dbfs", path)
-    if scheme:
+    if scheme or cell.startswith("data:"):
         raise RowError("The cell holds a URL, and none is ever fetched. Give the file's bytes, or a local path.")
     return Path(cell)
 
 
-def read_cell(cell: str | bytes, most_bytes: int) -> bytes:
+def read_cell(cell: str | bytes, max_bytes: int) -> bytes:
+    """Returns the cell if it is bytes, and else the content of the file that it names.
+
+    Raises RowError if there is no such file, or if the content is larger than `max_bytes`.
+    """
     if cell == ONLY_A_PATH:
         raise RowError('The struct has a path but no bytes. Name its path as the column, as in "image.path".')
-    too_large = RowError(f"The file is larger than the limit of {most_bytes >> 20} MiB.")
     if isinstance(cell, bytes):
-        if len(cell) > most_bytes:
-            raise too_large
+        _check_size(len(cell), max_bytes)
         return cell
-    missing = RowError("The cell is text, and no file that the executor can read has that path.")
+
+    missing_file_error = RowError("The cell is text, and no file that the executor can read has that path.")
+    if "\0" in cell:
+        raise missing_file_error
     try:
-        if "\0" in cell or not S_ISREG((found := (path := local_path(cell)).stat()).st_mode):
-            raise missing
-        if found.st_size > most_bytes:
-            raise too_large
+        path = to_local_path(cell)
+        file_status = path.stat()
+        if not S_ISREG(file_status.st_mode):
+            raise missing_file_error
+        _check_size(file_status.st_size, max_bytes)
         return path.read_bytes()
     except OSError as error:
-        if error.errno in OF_THE_PATH:
-            raise missing from None
+        if error.errno in BAD_PATH_ERRNOS:
+            raise missing_file_error from None
         raise
+
+
+def _check_size(size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise RowError(f"The file is larger than the limit of {max_bytes >> 20} MiB.")
 
 
 def file_stamp(cell: str) -> str:
-    """Changes when the file does. A path that leads to none has an empty one."""
+    """Returns the size and modification time of the file that a cell names, as a text that changes when the file does.
+
+    The text is empty if the cell leads to no file.
+    """
     try:
-        found = local_path(cell).stat()
-    except ValueError:
+        file_status = to_local_path(cell).stat()
+    except ValueError:  # The cell is a URL, or holds a character that no path can have.
         return ""
     except OSError as error:
-        if error.errno in OF_THE_PATH:
+        if error.errno in BAD_PATH_ERRNOS:
             return ""
         raise
-    # Whole milliseconds, since nodes' mounts of one folder may differ in anything finer.
-    return f"{found.st_size} {found.st_mtime_ns // 1_000_000}"
+    # The time is in whole milliseconds, since nodes' mounts of one folder may differ in anything finer.
+    return f"{file_status.st_size} {file_status.st_mtime_ns // 1_000_000}"

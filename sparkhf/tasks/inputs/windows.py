@@ -1,22 +1,36 @@
-"""A text that is longer than the model reads, as windows of its tokens."""
+"""Splits a text that is longer than the model reads into windows of tokens, and maps the outputs back to the text."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
 from sparkhf.tasks.base import Encoded
 
-LONGEST_WORD = 12  # in tokens
+MAX_WORD_TOKENS = 12
 
 
 @dataclass(frozen=True)
 class Windows:
-    """Each piece holds the row's marks and its other text, if any, and from `lead` on a span of this text's tokens."""
+    """The windows over one text of a row, as `TextEncoder.windows` makes them.
+
+    Each window is a model input. It holds the special tokens, the row's other text if there is one, and from position
+    `lead` on a span of this text's tokens. A token index, here and in the methods, is an index into `ids`.
+
+    Attributes:
+        text: The text that the windows run over.
+        ids: The ids of the text's tokens that the spans cover, without special tokens.
+        offsets: Each token's start and end in `text`, in characters, of shape (tokens, 2).
+        words: The index of each token's word, as the tokenizer splits words.
+        model_inputs: One model input for each window.
+        spans: For each window, the index of its first token and the index after its last.
+        lead: How many tokens come before the span in each model input.
+    """
 
     text: str
     ids: list[int]
-    offsets: np.ndarray  # each token's start and end, in characters
-    words: list[int | None]  # each token's word, as the tokenizer splits them
+    offsets: np.ndarray
+    words: list[int | None]
     model_inputs: list[Encoded]
     spans: list[tuple[int, int]]
     lead: int
@@ -27,47 +41,68 @@ class Windows:
         return self.model_inputs
 
     def split(self, lines: np.ndarray) -> list[np.ndarray]:
-        """From a line for each token of each piece."""
-        return (
-            [lines]
-            if len(self.model_inputs) == 1
-            else np.split(lines, np.cumsum([p.size for p in self.model_inputs[:-1]]))
-        )
+        """Returns one array of outputs for each window, with an entry for every token of its model input.
+
+        `lines` holds the per-token outputs of all windows, concatenated along the first axis.
+        """
+        if len(self.model_inputs) == 1:
+            return [lines]
+        window_ends = np.cumsum([model_input.size for model_input in self.model_inputs[:-1]])
+        return np.split(lines, window_ends)
 
     def stitch(self, lines: np.ndarray) -> np.ndarray:
-        """A line for each of the text's tokens. Where windows overlap, each gives the half that lies deeper in it."""
-        middles = [(start + stop) // 2 for (_, stop), (start, _) in zip(self.spans, self.spans[1:], strict=False)]
-        borders = [0, *middles, self.spans[-1][1]]
-        parts = zip(self.split(lines), self.spans, borders, borders[1:], strict=False)
-        return np.concatenate([own[self.lead :][low - start : high - start] for own, (start, _), low, high in parts])
+        """Returns one output for each token in `ids`, from the concatenated per-token outputs `lines` of all windows.
+
+        Where two windows overlap, each supplies the half that lies deeper inside it, and so has more context.
+        """
+        overlap_middles = [(next_start + stop) // 2 for (_, stop), (next_start, _) in pairwise(self.spans)]
+        borders = [0, *overlap_middles, self.spans[-1][1]]
+        segments = []
+        for outputs, (span_start, _), (start, stop) in zip(
+            self.split(lines), self.spans, pairwise(borders), strict=False
+        ):
+            span_outputs = outputs[self.lead :]
+            segments.append(span_outputs[start - span_start : stop - span_start])
+        return np.concatenate(segments)
 
     def trimmed(self, first: int, last: int) -> tuple[int, int]:
-        """The characters of these tokens, without the space that some tokenizers count to a word."""
+        """Returns the start and end in `text` of the tokens from `first` to `last`, inclusive.
+
+        Whitespace at either end is left out, because some tokenizers count the space before a word as part of it.
+        """
         start = int(self.offsets[first, 0])
         end = int(self.offsets[last, 1])
-        covered = self.text[start:end]
-        start += len(covered) - len(covered.lstrip())
-        return start, start + len(covered.strip())
+        covered_text = self.text[start:end]
+        start += len(covered_text) - len(covered_text.lstrip())
+        return start, start + len(covered_text.strip())
 
     def whole_words(self, first: int, last: int) -> tuple[int, int]:
-        """Widens a span of tokens to its words, unless they run on as they do in scripts without spaces."""
-        near = range(max(first - LONGEST_WORD, 0), min(last + LONGEST_WORD + 1, len(self.words)))
-        own = [at for at in near if self.words[at] in (self.words[first], self.words[last])]
-        return (own[0] if first - own[0] < LONGEST_WORD else first), (
-            own[-1] if own[-1] - last < LONGEST_WORD else last
-        )
+        """Returns the first and last token of a span, after widening it to whole words.
+
+        An end stays put if its word runs on for MAX_WORD_TOKENS or more, as happens in scripts without spaces.
+        """
+        nearby_tokens = range(max(first - MAX_WORD_TOKENS, 0), min(last + MAX_WORD_TOKENS + 1, len(self.words)))
+        word_tokens = [index for index in nearby_tokens if self.words[index] in (self.words[first], self.words[last])]
+        widened_first = word_tokens[0] if first - word_tokens[0] < MAX_WORD_TOKENS else first
+        widened_last = word_tokens[-1] if word_tokens[-1] - last < MAX_WORD_TOKENS else last
+        return widened_first, widened_last
 
     def covering(self, start: int, end: int) -> range:
-        """The tokens that hold any of these characters."""
+        """Returns the indices of the tokens that hold any character of `text[start:end]`."""
         first = np.searchsorted(self.offsets[:, 1], start, side="right")
-        return range(int(first), int(np.searchsorted(self.offsets[:, 0], end)))
+        stop = np.searchsorted(self.offsets[:, 0], end)
+        return range(int(first), int(stop))
 
 
 def window_spans(count: int, room: int, overlap: int) -> list[tuple[int, int]]:
-    """Covers `count` tokens with spans of at most `room`. Those that do not overlap are equally long."""
+    """Returns the start and stop of each window over `count` tokens or audio samples.
+
+    A window has at most `room` of them, and shares `overlap` with the next. Without overlap, the windows are equally
+    long, give or take one.
+    """
     if count <= room:
         return [(0, count)]
     if overlap:
         return [(start, min(start + room, count)) for start in range(0, count - overlap, room - overlap)]
-    number = -(-count // room)
-    return [(count * place // number, count * (place + 1) // number) for place in range(number)]
+    window_count = -(-count // room)  # This division rounds up.
+    return [(count * index // window_count, count * (index + 1) // window_count) for index in range(window_count)]

@@ -1,75 +1,123 @@
-"""A JSON Schema from a Spark type, and the other way round. Both are JSON here."""
+"""Converts a Spark type to a JSON Schema, and the other way round.
+
+A Spark type is given in its JSON form, as from `DataType.jsonValue()`: a name such as "long", or a dict for a struct,
+an array or a map.
+"""
 
 from typing import Any
 
 from sparkhf.errors import UsageError
 
-SPARK_TYPES = {"string": "string", "boolean": "boolean", "integer": "long", "number": "double"}
-KINDS_OF_VALUES = {str: "string", bool: "boolean", int: "integer", float: "number"}
-DEEPEST = 16
+SPARK_TYPE_BY_JSON_TYPE = {"string": "string", "boolean": "boolean", "integer": "long", "number": "double"}
+# The other simple Spark types that a result can have are called the same in JSON Schema.
+JSON_TYPE_BY_SPARK_TYPE = {"long": "integer", "float": "number", "double": "number"}
+JSON_TYPE_BY_PYTHON_TYPE = {str: "string", bool: "boolean", int: "integer", float: "number"}
+# A schema that nests deeper than this is taken to be recursive.
+MAX_DEPTH = 16
 
 
 def is_spark_type(schema: Any) -> bool:
+    """Returns whether parsed JSON describes a Spark type, as opposed to being a JSON Schema."""
     return isinstance(schema, str) or any(key in schema for key in ("fields", "elementType", "keyType"))
 
 
 def from_spark(kind: Any) -> dict[str, Any]:
-    """Every field is required, and none is null."""
-    name = kind if isinstance(kind, str) else kind["type"]
-    if name == "struct":
+    """Returns the JSON Schema for the Spark type `kind`. Every field is required, and none may be null."""
+    type_name = kind if isinstance(kind, str) else kind["type"]
+    if type_name == "struct":
         properties = {field["name"]: from_spark(field["type"]) for field in kind["fields"]}
         return {"type": "object", "properties": properties, "required": list(properties)}
-    if name == "array":
+    if type_name == "array":
         return {"type": "array", "items": from_spark(kind["elementType"])}
-    if name == "map":
+    if type_name == "map":
         return {"type": "object", "additionalProperties": from_spark(kind["valueType"])}
-    if name == "integer":
-        return {"type": name, "minimum": -(2**31), "maximum": 2**31 - 1}
-    return {"type": {"long": "integer", "float": "number", "double": "number"}.get(name, name)}
+    if type_name == "integer":
+        return {"type": type_name, "minimum": -(2**31), "maximum": 2**31 - 1}
+    return {"type": JSON_TYPE_BY_SPARK_TYPE.get(type_name, type_name)}
 
 
 def forbid_extra_properties(schema: Any) -> Any:
-    """Without fields that it does not name, since no column would hold them."""
+    """Returns a copy of a JSON Schema whose objects allow only the properties that they name.
+
+    No column would hold any others. An object that sets "additionalProperties" itself keeps its setting.
+    """
     if isinstance(schema, list):
         return list(map(forbid_extra_properties, schema))
     if not isinstance(schema, dict):
         return schema
-    closed = {"additionalProperties": False} if schema.get("type") == "object" and "properties" in schema else {}
-    return {
-        **closed,
-        **{key: value if key in ("enum", "const") else forbid_extra_properties(value) for key, value in schema.items()},
-    }
+    closed_schema: dict[str, Any] = {}
+    if schema.get("type") == "object" and "properties" in schema:
+        closed_schema["additionalProperties"] = False
+    for key, value in schema.items():
+        # "enum" and "const" hold literal values, which are not schemas.
+        closed_schema[key] = value if key in ("enum", "const") else forbid_extra_properties(value)
+    return closed_schema
 
 
 def to_spark(schema: Any, root: Any, where: str = "value") -> Any:
-    if not isinstance(schema, dict) or where.count(".") + where.count("[") > DEEPEST:
+    """Returns the Spark type that holds the values of a JSON Schema. Raises UsageError if no column could.
+
+    Args:
+        schema: The JSON Schema, or a part of it.
+        root: The whole JSON Schema, in which each "$ref" is looked up.
+        where: The path of this part for error messages, such as "value.items[]".
+    """
+    depth = where.count(".") + where.count("[")
+    if not isinstance(schema, dict) or depth > MAX_DEPTH:
         raise UsageError(f'"schema" has no type at {where[:60]}, or holds itself, as no column can.')
     if reference := schema.get("$ref"):
-        target = root
-        for step in reference.split("/")[1:]:
-            target = target.get(step) if isinstance(target, dict) else None
-        if not reference.startswith("#") or (isinstance(target, dict) and "$ref" in target):
-            raise UsageError(f'"schema" can refer only to its own definitions, and not to {reference}.')
-        return to_spark(target, root, where)
-    if (several := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")) and "type" not in schema:
-        return _one([to_spark(each, root, where) for each in several if each != {"type": "null"}], where)
-    values = schema.get("enum") or ([schema["const"]] if "const" in schema else [])
-    names = schema.get("type") or [KINDS_OF_VALUES.get(type(value)) for value in values if value is not None]
-    name = _one([each for each in ([names] if isinstance(names, str) else names) if each != "null"], where)
-    if name == "array":
+        return to_spark(_resolve_reference(reference, root), root, where)
+    alternatives = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
+    if alternatives and "type" not in schema:
+        spark_types = [to_spark(member, root, where) for member in alternatives if member != {"type": "null"}]
+        return _require_single_type(spark_types, where)
+
+    json_type = _require_single_type(_list_json_types(schema), where)
+    if json_type == "array":
         return {"type": "array", "elementType": to_spark(schema.get("items"), root, f"{where}[]")}
-    if name == "object" and schema.get("properties"):
-        fields = schema["properties"].items()
-        return {"type": "struct", "fields": [{"name": n, "type": to_spark(s, root, f"{where}.{n}")} for n, s in fields]}
-    if name == "object":
-        inner = to_spark(schema.get("additionalProperties"), root, f"{where}[]")
-        return {"type": "map", "keyType": "string", "valueType": inner}
-    if name not in SPARK_TYPES:
-        raise UsageError(f'"schema" has the unknown type {name} at {where}.')
-    return SPARK_TYPES[name]
+    if json_type == "object":
+        return _object_to_spark(schema, root, where)
+    if json_type not in SPARK_TYPE_BY_JSON_TYPE:
+        raise UsageError(f'"schema" has the unknown type {json_type} at {where}.')
+    return SPARK_TYPE_BY_JSON_TYPE[json_type]
 
 
-def _one(kinds: list[Any], where: str) -> Any:
-    if not kinds or any(kind != kinds[0] for kind in kinds):
+def _resolve_reference(reference: str, root: Any) -> Any:
+    """Returns the part of `root` that a "$ref" such as "#/$defs/Item" points to, or None if there is none."""
+    target = root
+    for key in reference.split("/")[1:]:
+        target = target.get(key) if isinstance(target, dict) else None
+    leads_to_another_reference = isinstance(target, dict) and "$ref" in target
+    if not reference.startswith("#") or leads_to_another_reference:
+        raise UsageError(f'"schema" can refer only to its own definitions, and not to {reference}.')
+    return target
+
+
+def _list_json_types(schema: dict[str, Any]) -> list[Any]:
+    """Returns the types besides null that a schema states, or else those of its "enum" or "const" values."""
+    json_types = schema.get("type")
+    if not json_types:
+        values = schema.get("enum") or [schema.get("const")]
+        json_types = [JSON_TYPE_BY_PYTHON_TYPE.get(type(value)) for value in values if value is not None]
+    elif isinstance(json_types, str):
+        json_types = [json_types]
+    return [json_type for json_type in json_types if json_type != "null"]
+
+
+def _object_to_spark(schema: dict[str, Any], root: Any, where: str) -> dict[str, Any]:
+    """Returns a struct type for an object that names its properties, and a map type for any other."""
+    if properties := schema.get("properties"):
+        fields = [
+            {"name": name, "type": to_spark(property_schema, root, f"{where}.{name}")}
+            for name, property_schema in properties.items()
+        ]
+        return {"type": "struct", "fields": fields}
+    value_type = to_spark(schema.get("additionalProperties"), root, f"{where}[]")
+    return {"type": "map", "keyType": "string", "valueType": value_type}
+
+
+def _require_single_type(types: list[Any], where: str) -> Any:
+    """Returns the type that all of `types` are equal to. Raises UsageError if they differ, or if there is none."""
+    if not types or any(other_type != types[0] for other_type in types):
         raise UsageError(f'"schema" must give {where} exactly one type besides null, as a column has.')
-    return kinds[0]
+    return types[0]
