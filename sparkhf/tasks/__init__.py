@@ -1,4 +1,7 @@
-"""What each task means. A new task is one file here and one entry in TASKS."""
+"""The registry of tasks, and the functions that choose a task by its name or from a model.
+
+A new task is one file in `sparkhf.tasks.builtin` and one entry in TASKS.
+"""
 
 import re
 from collections.abc import Collection
@@ -21,7 +24,7 @@ from sparkhf.tasks.builtin.token_classification import TokenClassification
 from sparkhf.tasks.builtin.zero_shot_classification import ZeroShotClassification
 from sparkhf.tasks.parts import ModelParts
 
-# A model's task is the first of these that recognizes it, and has the options that were given.
+# The order matters: a model's task is the first one that recognizes the model and has all the options that were given.
 TASKS: tuple[type[Task], ...] = (
     TextRanking,
     TextClassification,
@@ -39,48 +42,70 @@ TASKS: tuple[type[Task], ...] = (
     Translation,
     AnyPipeline,
 )
-_NAMES = sorted(task.name for task in TASKS if task is not AnyPipeline)
-_OTHERS = f"It has: {', '.join(_NAMES)}. For any other, give a transformers pipeline as the model, in Python."
+_TASK_NAMES = sorted(task.name for task in TASKS if task is not AnyPipeline)
+_AVAILABLE_TASKS_HINT = (
+    f"It has: {', '.join(_TASK_NAMES)}. For any other, give a transformers pipeline as the model, in Python."
+)
 
 
 def task_named(name: str) -> type[Task]:
+    """Returns the task that has this name or alias. Raises UsageError if there is none."""
+    name_without_languages = re.sub(r"^translation_\w+_to_\w+$", "translation", name)
     for task in TASKS:
-        if re.sub(r"^translation_\w+_to_\w+$", "translation", name) in (task.name, *task.aliases):
+        if name_without_languages in (task.name, *task.aliases):
             return task
-    raise UsageError(f'sparkhf has no task "{name}".{did_you_mean(name, _NAMES)} {_OTHERS}')
+    raise UsageError(f'sparkhf has no task "{name}".{did_you_mean(name, _TASK_NAMES)} {_AVAILABLE_TASKS_HINT}')
 
 
 def trainable_task(name: str) -> type[Task]:
-    if not (task := task_named(name)).trainable:
-        able = ", ".join(task.name for task in TASKS if task.trainable)
-        raise UsageError(f"sparkhf does not train or evaluate {task.name} models. It does: {able}.")
-    return task
+    """Returns the task that has this name or alias. Raises UsageError unless sparkhf can train and evaluate it."""
+    named_task = task_named(name)
+    if not named_task.trainable:
+        trainable_names = ", ".join(task.name for task in TASKS if task.trainable)
+        raise UsageError(f"sparkhf does not train or evaluate {named_task.name} models. It does: {trainable_names}.")
+    return named_task
 
 
 def task_to_train(parts: ModelParts) -> type[Task]:
-    """What the model's head is for. Any other is to classify: also a language model, unless sparkhf trained it."""
-    if trained := _trained_task(parts):
-        return trained
-    bare: type[Task] = ImageClassification if parts.has_processor else TextClassification
-    return next((task for task in TASKS if task.trainable and task.head and task.recognizes(parts)), bare)
+    """Returns the task to fine-tune a model for when the user names none.
+
+    That is the task that sparkhf trained the model for, or else the trainable task that its head is made for. Any
+    other model is trained as a classifier, and so is a language model that sparkhf has not trained.
+    """
+    if trained_task := _find_trained_task(parts):
+        return trained_task
+    for task in TASKS:
+        if task.trainable and task.head and task.recognizes(parts):
+            return task
+    return ImageClassification if parts.has_processor else TextClassification
 
 
 def task_of(parts: ModelParts, options: Collection[str] = ()) -> type[Task]:
-    fitting = [task for task in TASKS if task.recognizes(parts)]
+    """Returns the task to run a model for when the user names none. Raises UsageError if no task recognizes it.
+
+    `options` are the names of the task options that the user gave. A task that has all of them is preferred.
+    """
+    candidates = [task for task in TASKS if task.recognizes(parts)]
     # Several tasks may share a head, and then the one that the model was trained for comes first.
-    if (trained := _trained_task(parts)) in fitting:
-        fitting.insert(0, trained)
-    if not fitting:
+    trained_task = _find_trained_task(parts)
+    if trained_task in candidates:
+        candidates.insert(0, trained_task)
+    if not candidates:
         raise UsageError(
             f"A {parts.architecture or 'model of no stated class'} is not made for any task that sparkhf runs. "
-            f'Set "task" to use it for one all the same, as any encoder can be for feature-extraction. {_OTHERS}'
+            'Set "task" to use it for one all the same, as any encoder can be for feature-extraction. '
+            f"{_AVAILABLE_TASKS_HINT}"
         )
-    return next((task for task in fitting if set(options) <= {one.name for one in fields(task.Options)}), fitting[0])
+    for task in candidates:
+        if set(options) <= {field.name for field in fields(task.Options)}:
+            return task
+    return candidates[0]
 
 
-def _trained_task(parts: ModelParts) -> type[Task] | None:
+def _find_trained_task(parts: ModelParts) -> type[Task] | None:
     """Returns the task that sparkhf trained the model for, unless the model has been given another head since."""
-    if not (name := getattr(parts.config, "sparkhf_task", None)):
+    name = getattr(parts.config, "sparkhf_task", None)
+    if not name:
         return None
     task = task_named(name)
     return task if task.head in parts.architecture else None

@@ -1,4 +1,4 @@
-"""Checks tasks' own options as other settings are checked. The tasks declare them without pydantic."""
+"""Validates task options with pydantic, like all other settings, although tasks declare them as plain dataclasses."""
 
 from collections import ChainMap
 from collections.abc import Mapping
@@ -13,35 +13,47 @@ from sparkhf.settings.base import Arguments, Names, Settings, SettingsT, fields_
 from sparkhf.tasks import TASKS
 from sparkhf.tasks.base import Task
 
-# One name stands for a list of one, and a flag gives a mapping as text.
-_AS_WRITTEN: dict[Any, Any] = {list[str] | None: Names, dict[str, Any] | None: Arguments}
+# These types also accept what users write: one name for a list of one, and a flag's text for a mapping.
+_LENIENT_TYPES: dict[Any, Any] = {list[str] | None: Names, dict[str, Any] | None: Arguments}
 
 
 @cache
-def _as_settings(options: Any) -> type[Settings]:
-    kinds = {name: _AS_WRITTEN.get(kind, kind) for name, kind in get_type_hints(options).items()}
-    # By alias, since pydantic has its own use for the name "schema".
-    declared: dict[str, Any] = {
-        f"{one.name}_": (kinds[one.name], Field(None, alias=one.name, **one.metadata)) for one in fields(options)
-    }
-    return create_model(options.__name__, __base__=Settings, **declared)
+def _build_settings_class(options_class: Any) -> type[Settings]:
+    """Returns a pydantic model that has the fields of a task's `Options` dataclass."""
+    type_hints = get_type_hints(options_class)
+    definitions: dict[str, Any] = {}
+    for field in fields(options_class):
+        declared_type = type_hints[field.name]
+        field_type = _LENIENT_TYPES.get(declared_type, declared_type)
+        # The option's name is only the field's alias, because pydantic itself uses the name "schema".
+        definitions[f"{field.name}_"] = (field_type, Field(None, alias=field.name, **field.metadata))
+    return create_model(options_class.__name__, __base__=Settings, **definitions)
 
 
-# Where tasks share a name, the first one's description stands for all.
-TASK_OPTIONS = dict(ChainMap(*(fields_of(_as_settings(task.Options)) for task in TASKS)))
+# The options of all tasks, by name. Where tasks share a name, the first task's description stands for all.
+TASK_OPTIONS = dict(ChainMap(*(fields_of(_build_settings_class(task.Options)) for task in TASKS)))
 
 
-def split_settings(kind: type[SettingsT], values: Mapping[str, Any]) -> tuple[SettingsT, dict[str, Any]]:
-    """The checked settings, and apart from them the options that only the task can check."""
-    general = {name: value for name, value in values.items() if name not in TASK_OPTIONS}
+def split_settings(kind: type[S], values: Mapping[str, Any]) -> tuple[S, dict[str, Any]]:
+    """Returns the general settings, validated as the class `kind`, and the task options that are set.
+
+    The options are not validated yet. `check_options` does that, once the task is known.
+    """
+    general_settings = {name: value for name, value in values.items() if name not in TASK_OPTIONS}
     options = {name: value for name, value in values.items() if name in TASK_OPTIONS and value is not None}
-    return parse_settings(kind, general, also_known=TASK_OPTIONS), options
+    return parse_settings(kind, general_settings, also_known=TASK_OPTIONS), options
 
 
 def check_options(task: type[Task], options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that are set, each in its own type."""
-    own = fields_of(settings := _as_settings(task.Options))
+    """Returns the options that are set, each converted to its declared type.
+
+    Raises UsageError for an invalid value, and for an option that the task does not have.
+    """
+    settings_class = _build_settings_class(task.Options)
+    known_options = fields_of(settings_class)
     for name in options:
-        if name not in own:
-            raise UsageError(f'"{name}" does not apply to {task.name}. Its own options are: {", ".join(own)}.')
-    return parse_settings(settings, options).model_dump(by_alias=True, exclude_none=True)
+        if name not in known_options:
+            raise UsageError(
+                f'"{name}" does not apply to {task.name}. Its own options are: {", ".join(known_options)}.'
+            )
+    return parse_settings(settings_class, options).model_dump(by_alias=True, exclude_none=True)

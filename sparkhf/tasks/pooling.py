@@ -1,25 +1,40 @@
-"""Token vectors to one vector a row, for a whole batch at once and without waiting for a GPU."""
+"""Pools the hidden states of tokens into one vector for each sequence, without synchronizing with the GPU."""
 
 import torch
 from torch import Tensor
 
 
 def pool(tokens: Tensor, lengths: Tensor, mode: str, unpooled: int) -> Tensor:
-    """`tokens` holds the rows one after another. Each row's first `unpooled` are left out, but never its last."""
+    """Returns one vector for each sequence of a batch, in a tensor of shape (sequences, hidden size).
+
+    Args:
+        tokens: The hidden states of all sequences, concatenated without padding, of shape (tokens, hidden size).
+        lengths: The number of tokens in each sequence, of shape (sequences,).
+        mode: A pooling mode of sentence-transformers, such as "mean", "cls" or "lasttoken".
+        unpooled: How many tokens at the start of each sequence, such as a prompt, are left out. A sequence's last token
+            is never left out.
+    """
     ends = lengths.cumsum(0)
     starts = ends - lengths
-    skipped = (lengths - 1).clamp(max=unpooled)
-    if mode in ("cls", "lasttoken"):
-        return tokens[starts + skipped if mode == "cls" else ends - 1]
+    skipped_counts = (lengths - 1).clamp(max=unpooled)
+    if mode == "cls":
+        return tokens[starts + skipped_counts]
+    if mode == "lasttoken":
+        return tokens[ends - 1]
 
-    def over_rows(values: Tensor, how: str) -> Tensor:
-        return torch.segment_reduce(values, how, lengths=lengths, unsafe=True)
+    def reduce_sequences(values: Tensor, reduction: str) -> Tensor:
+        # `unsafe` skips the checks of `lengths`, which would wait for the GPU.
+        return torch.segment_reduce(values, reduction, lengths=lengths, unsafe=True)
 
-    row = torch.repeat_interleave(lengths, output_size=len(tokens))
-    position = torch.arange(len(tokens), device=tokens.device) - starts[row]
-    counted = (position >= skipped[row])[:, None]
+    # For each token, these are the index of its sequence and its position in that sequence.
+    sequence_indices = torch.repeat_interleave(lengths, output_size=len(tokens))
+    positions = torch.arange(len(tokens), device=tokens.device) - starts[sequence_indices]
+    is_pooled = (positions >= skipped_counts[sequence_indices])[:, None]
     if mode == "max":
-        return over_rows(tokens.masked_fill(~counted, -torch.inf), "max")
-    weights = (counted * (position[:, None] + 1) if mode == "weightedmean" else counted).to(tokens.dtype)
-    total = over_rows(weights, "sum")
-    return over_rows(tokens * weights, "sum") / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
+        return reduce_sequences(tokens.masked_fill(~is_pooled, -torch.inf), "max")
+
+    weights = is_pooled * (positions[:, None] + 1) if mode == "weightedmean" else is_pooled
+    weights = weights.to(tokens.dtype)
+    total_weights = reduce_sequences(weights, "sum")
+    divisors = total_weights.sqrt() if mode == "mean_sqrt_len_tokens" else total_weights
+    return reduce_sequences(tokens * weights, "sum") / divisors

@@ -1,4 +1,7 @@
-"""Text to token ids: cut to the model's length as transformers would cut it, or as windows."""
+"""Turns text into token ids: truncated to the model's length as transformers would do it, or split into windows.
+
+A task on text builds a `TextEncoder`, and calls its `cut` or `windows` from `TextTask.encode`.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,20 +13,21 @@ from sparkhf.tasks.base import Encoded, Prepared, Row
 from sparkhf.tasks.inputs.windows import Windows, window_spans
 from sparkhf.tasks.parts import ModelParts
 
-# These number their positions from the padding id up, which leaves fewer for text.
+# These model types start their position ids after the padding id, which leaves fewer positions for text.
 POSITIONS_AFTER_PADDING = {"roberta", "xlm-roberta", "camembert", "mpnet", "longformer", "data2vec-text"}
-# For a model that states no limit, such as one with relative positions.
+# This length is for a model that states no limit, such as one with relative positions.
 DEFAULT_MAX_LENGTH = 512
-# Tokenizers with no limit report a huge number.
+# A tokenizer without a limit reports a `model_max_length` of at least this.
 NO_LIMIT = 10**9
-# A long novel has 3 MB.
+# For comparison, a long novel has 3 MB.
 MAX_CELL_BYTES = 16 << 20
-# A first guess at how much of a long text is needed. The spare tokens hold any word that the guess cuts in two.
+# These give a first guess at how much of a long text is needed. The spare tokens hold any word that the guess splits.
 CHARACTERS_PER_TOKEN = 6
 SPARE_TOKENS = 128
 
 
 def as_text(cell: str | bytes) -> str:
+    """Returns a cell as a string. Raises RowError if it is larger than MAX_CELL_BYTES, or is not valid UTF-8."""
     # No character takes more than four bytes, so a short string need not be encoded to be measured.
     size = len(cell.encode()) if isinstance(cell, str) and len(cell) * 4 > MAX_CELL_BYTES else len(cell)
     if size > MAX_CELL_BYTES:
@@ -35,125 +39,221 @@ def as_text(cell: str | bytes) -> str:
 
 
 def first_position(config: Any) -> int:
+    """Returns the position id of a sequence's first token, for a model with this transformers config."""
     return config.pad_token_id + 1 if config.model_type in POSITIONS_AFTER_PADDING else 0
 
 
 class TextEncoder:
+    """Tokenizes rows of text into model inputs that have at most `max_length` tokens, and no padding.
+
+    A row is a tuple of one string, or of two for a text pair. All rows of one call have the same number of strings.
+
+    Args:
+        parts: The model's config and tokenizer.
+        asked: The user's setting "max_length", or None.
+        preferred: The length to use if the user set none. By default it is the tokenizer's `model_max_length`. Either
+            is lowered to the number of positions that the model has.
+
+    Attributes:
+        tokenizer: The transformers tokenizer.
+        max_length: The largest number of tokens in a model input, special tokens included.
+        vocabulary: The size of the model's vocabulary, or NO_LIMIT if its config states none.
+        empty_id: The token id that stands in for a text that has no tokens at all.
+
+    Raises:
+        UsageError: The length is more than the model reads or too short for any text, or the tokenizer has more tokens
+            than the model.
+    """
+
     def __init__(self, parts: ModelParts, asked: int | None, preferred: int | None = None) -> None:
         self.tokenizer = parts.tokenizer
-        stated = getattr(parts.config, "max_position_embeddings", None) or 0
-        positions = stated - first_position(parts.config) if stated > 0 else NO_LIMIT
-        if asked and asked > positions:
-            raise UsageError(f'"max_length" is {asked}, but the model reads at most {positions} tokens.')
-        limit = min(asked or preferred or self.tokenizer.model_max_length, positions)
-        self.max_length = int(limit) if limit < NO_LIMIT else DEFAULT_MAX_LENGTH
-        least = self.tokenizer.num_special_tokens_to_add(pair=True) + 2
-        if self.max_length < least:
-            raise UsageError(f'"max_length" is {self.max_length}, which leaves no room for text. Give {least} or more.')
+        self.max_length = _choose_max_length(parts, asked, preferred)
         self.vocabulary = getattr(parts.config, "vocab_size", None) or NO_LIMIT
-        # A model may do without the tokenizer's last marks, as bart-large-cnn does without <mask>.
-        spare = sum(self.vocabulary <= mark < self.tokenizer.vocab_size for mark in set(self.tokenizer.all_special_ids))
-        if self.tokenizer.vocab_size - spare > self.vocabulary:
-            raise UsageError(
-                f"The tokenizer has {self.tokenizer.vocab_size} tokens and the model only {self.vocabulary}: "
-                "they do not belong together."
-            )
-        # A tokenizer that adds no marks turns "" into no tokens at all, which no model takes.
-        marks = (self.tokenizer.eos_token_id, self.tokenizer.pad_token_id, self.tokenizer.unk_token_id, 0)
-        self.empty_id = next(mark for mark in marks if mark is not None)
+        _check_vocabulary(self.tokenizer, self.vocabulary)
+        # A tokenizer that adds no special tokens turns "" into no tokens at all, which no model takes.
+        candidate_ids = (self.tokenizer.eos_token_id, self.tokenizer.pad_token_id, self.tokenizer.unk_token_id, 0)
+        self.empty_id = next(token_id for token_id in candidate_ids if token_id is not None)
 
     def cut(self, rows: Sequence[Row]) -> list[Prepared]:
-        rows = [self._shortened(row, self.tokenizer.truncation_side == "left") for row in rows]
-        # Cut here rather than by the tokenizer, which builds every leftover window: for pairs, quadratically many.
+        """Returns one model input for each row, truncated to `max_length`. Slow tokenizers work too.
+
+        The token ids are those of `tokenizer(..., truncation=True, max_length=max_length)`: a pair loses tokens from
+        its longer text first, on the tokenizer's `truncation_side`. `Prepared.truncated` says whether any were lost.
+        """
+        keep_end = self.tokenizer.truncation_side == "left"
+        rows = [self._drop_excess_text(row, keep_end) for row in rows]
+        # The tokenizer is not left to truncate, because it builds every overflow window: for pairs, quadratically many.
         batch = self._tokenize(rows, truncation=False)
-        encoded = []
+        prepared_rows = []
         for index, ids in enumerate(batch["input_ids"]):
             type_ids = batch["token_type_ids"][index] if "token_type_ids" in batch else None
             if not ids:
-                model_input = Encoded([self.empty_id], None if type_ids is None else [0])
+                model_input = self._encode_empty(type_ids)
             elif len(ids) <= self.max_length:
                 model_input = Encoded(ids, type_ids)
             elif self.tokenizer.is_fast:
-                kept = self._kept_positions(batch.sequence_ids(index))
-                model_input = _taken(ids, type_ids, kept)
+                model_input = _select_tokens(ids, type_ids, self._positions_to_keep(batch.sequence_ids(index)))
             else:
-                cut = self._tokenize([rows[index]], truncation=True, max_length=self.max_length)
-                model_input = Encoded(cut["input_ids"][0], type_ids and cut["token_type_ids"][0])
-            encoded.append(Prepared([model_input], truncated=len(ids) > self.max_length))
-        return encoded
+                truncated = self._tokenize([rows[index]], truncation=True, max_length=self.max_length)
+                model_input = Encoded(truncated["input_ids"][0], type_ids and truncated["token_type_ids"][0])
+            prepared_rows.append(Prepared([model_input], truncated=len(ids) > self.max_length))
+        return prepared_rows
 
     def windows(
         self, rows: Sequence[Row], which: int | None = 0, overlap: int = 0, all_of_it: bool = True, head: int = 0
     ) -> list[Prepared]:
-        """Windows over a row's text number `which`, or over its longer one. The context is Windows.
+        """Splits one text of each row into windows, and returns a model input for each window.
 
-        The other text stands whole in each window, unless it would take more than half of it, and so do this one's
-        first `head` tokens. Unless `all_of_it`, there is only the first window.
+        Every window has the special tokens. In a pair, it also has the whole other text, such as the question to a long
+        context. If the pair does not fit, that other text is truncated, though never to less than half of the window.
+        This needs a fast tokenizer.
+
+        Args:
+            rows: The rows of strings.
+            which: The index in the row of the text to split, or None for the text that has more tokens.
+            overlap: How many tokens neighbouring windows share, up to half of a window's span of the text. Without
+                overlap, a text's windows are equally long.
+            all_of_it: Whether to cover the whole text. If false, each row has only its first window.
+            head: How many of the text's first tokens, such as a prompt, are repeated in every window. They take at most
+                half of a window, and are not among the tokens that the row's `Windows` describes.
+
+        Returns:
+            A `Prepared` for each row. Its `context` is a `Windows`, which maps the model's outputs back to the text,
+            and its `truncated` says whether any token is in no window.
         """
         if not all_of_it:
-            rows = [self._shortened(row, from_end=False) for row in rows]
+            rows = [self._drop_excess_text(row, keep_end=False) for row in rows]
         batch = self._tokenize(rows, truncation=False, return_offsets_mapping=True)
-        prepared = []
-        for index, (row, ids) in enumerate(zip(rows, batch["input_ids"], strict=True)):
-            type_ids = batch["token_type_ids"][index] if "token_type_ids" in batch else None
-            marks, *texts = _by_owner(batch.sequence_ids(index))
-            chosen = int(len(texts[1]) > len(texts[0])) if which is None else which
-            own = texts[chosen]
-            other = texts[1 - chosen]
-            room = self.max_length - len(marks)
-            share = min(len(other), max(room // 2, room - len(own)))
-            repeated = min(head, room // 2, len(own))
-            around = [*marks, *other[:share], *own[:repeated]]
-            own = own[repeated:]
-            room = room - share - repeated
-            spans = window_spans(len(own), room, min(overlap, room // 2)) if all_of_it else [(0, min(len(own), room))]
-            model_inputs = [_taken(ids, type_ids, sorted(around + own[start:stop])) for start, stop in spans]
-            if not ids:
-                model_inputs = [Encoded([self.empty_id], None if type_ids is None else [0])]
-            read = slice(own[0], own[0] + spans[-1][1]) if own else slice(0, 0)
-            offsets = np.array(batch["offset_mapping"][index][read], np.int32).reshape(-1, 2)
-            words = batch.word_ids(index)[read]
-            lead = sum(at < read.start for at in around)
-            windows = Windows(row[chosen], ids[read], offsets, words, model_inputs, spans, lead)
-            prepared.append(Prepared(model_inputs, share < len(other) or spans[-1][1] < len(own), windows))
-        return prepared
+        return [
+            self._split_row(row, batch, index, which=which, overlap=overlap, all_of_it=all_of_it, head=head)
+            for index, row in enumerate(rows)
+        ]
 
-    @property
-    def _first_look(self) -> int:
-        return CHARACTERS_PER_TOKEN * (self.max_length + SPARE_TOKENS)
+    def _split_row(
+        self, row: Row, batch: Any, index: int, *, which: int | None, overlap: int, all_of_it: bool, head: int
+    ) -> Prepared:
+        """Returns the windows of the row at `index` in a tokenized batch. The keywords are those of `windows`."""
+        ids = batch["input_ids"][index]
+        type_ids = batch["token_type_ids"][index] if "token_type_ids" in batch else None
+        special_positions, *positions_by_text = _group_positions(batch.sequence_ids(index))
+        if which is None:
+            which = int(len(positions_by_text[1]) > len(positions_by_text[0]))
+        text_positions = positions_by_text[which]
+        other_positions = positions_by_text[1 - which]
 
-    def _shortened(self, row: Row, from_end: bool) -> Row:
-        """Leaves out of long texts what would be cut anyway, having tokenized little more than the rest."""
-        size = self._first_look
-        while 4 * size < max(map(len, row)):
-            parts = tuple(text[-size:] if from_end else text[:size] for text in row)
-            counts = [len(ids) for ids in self._tokenize([(part,) for part in parts], truncation=False)["input_ids"]]
-            whole = [count for count, text in zip(counts, row, strict=True) if len(text) <= size]
-            # How a pair is cut depends on which text has fewer tokens, so that one must be read whole.
-            if len(whole) == len(row) - 1 and max(counts) >= max([self.max_length, *whole]) + SPARE_TOKENS:
-                return parts
-            size *= 4
+        # Every window repeats the special tokens, the other text and the head. The rest of it is a span of the text.
+        budget = self.max_length - len(special_positions)
+        other_length = min(len(other_positions), max(budget // 2, budget - len(text_positions)))
+        head_length = min(head, budget // 2, len(text_positions))
+        repeated_positions = [*special_positions, *other_positions[:other_length], *text_positions[:head_length]]
+        body_positions = text_positions[head_length:]
+        span_length = budget - other_length - head_length
+        if all_of_it:
+            spans = window_spans(len(body_positions), span_length, min(overlap, span_length // 2))
+        else:
+            spans = [(0, min(len(body_positions), span_length))]
+
+        if ids:
+            model_inputs = [
+                _select_tokens(ids, type_ids, sorted(repeated_positions + body_positions[start:stop]))
+                for start, stop in spans
+            ]
+        else:
+            model_inputs = [self._encode_empty(type_ids)]
+
+        covered_length = spans[-1][1]
+        covered = slice(body_positions[0], body_positions[0] + covered_length) if body_positions else slice(0, 0)
+        windows = Windows(
+            text=row[which],
+            ids=ids[covered],
+            offsets=np.array(batch["offset_mapping"][index][covered], np.int32).reshape(-1, 2),
+            words=batch.word_ids(index)[covered],
+            model_inputs=model_inputs,
+            spans=spans,
+            lead=sum(position < covered.start for position in repeated_positions),
+        )
+        is_truncated = other_length < len(other_positions) or covered_length < len(body_positions)
+        return Prepared(model_inputs, truncated=is_truncated, context=windows)
+
+    def _encode_empty(self, type_ids: list[int] | None) -> Encoded:
+        """Returns the model input for a row that has no tokens."""
+        return Encoded([self.empty_id], None if type_ids is None else [0])
+
+    def _drop_excess_text(self, row: Row, keep_end: bool) -> Row:
+        """Returns the row without most of the text that truncation would drop, so that this is never tokenized.
+
+        It tries ever longer excerpts, from the start of each text or from its end, until one has enough tokens.
+        """
+        excerpt_length = CHARACTERS_PER_TOKEN * (self.max_length + SPARE_TOKENS)
+        while 4 * excerpt_length < max(map(len, row)):
+            excerpts = tuple(text[-excerpt_length:] if keep_end else text[:excerpt_length] for text in row)
+            batch = self._tokenize([(excerpt,) for excerpt in excerpts], truncation=False)
+            token_counts = [len(ids) for ids in batch["input_ids"]]
+            whole_text_counts = [
+                count for count, text in zip(token_counts, row, strict=True) if len(text) <= excerpt_length
+            ]
+            # How a pair is truncated depends on which text has fewer tokens, so that text must be read whole.
+            shortens_one_text = len(whole_text_counts) == len(row) - 1
+            needed_tokens = max([self.max_length, *whole_text_counts]) + SPARE_TOKENS
+            if shortens_one_text and max(token_counts) >= needed_tokens:
+                return excerpts
+            excerpt_length *= 4
         return row
 
     def _tokenize(self, rows: Sequence[Row], **arguments: Any) -> Any:
         columns = [list(column) for column in zip(*rows, strict=True)]
         return self.tokenizer(*columns, return_attention_mask=False, verbose=False, **arguments)
 
-    def _kept_positions(self, owners: list[int | None]) -> list[int]:
-        marks, first, second = _by_owner(owners)
-        room = self.max_length - len(marks)
-        shorter, longer = sorted((first, second), key=len)
-        shorter_share = min(len(shorter), room // 2)
-        for positions, share in ((shorter, shorter_share), (longer, room - shorter_share)):
-            start = len(positions) - share if self.tokenizer.truncation_side == "left" else 0
-            marks += positions[start : start + share]
-        return sorted(marks)
+    def _positions_to_keep(self, sequence_ids: list[int | None]) -> list[int]:
+        """Returns the positions that the tokenizer's "longest_first" truncation keeps of a row that is too long."""
+        special_positions, first_text, second_text = _group_positions(sequence_ids)
+        budget = self.max_length - len(special_positions)
+        shorter_text, longer_text = sorted((first_text, second_text), key=len)
+        shorter_length = min(len(shorter_text), budget // 2)
+        kept_positions = special_positions
+        for positions, length in ((shorter_text, shorter_length), (longer_text, budget - shorter_length)):
+            start = len(positions) - length if self.tokenizer.truncation_side == "left" else 0
+            kept_positions += positions[start : start + length]
+        return sorted(kept_positions)
 
 
-def _by_owner(owners: list[int | None]) -> list[list[int]]:
-    """The places of the tokenizer's own marks, of the first text's tokens, and of the second's."""
-    return [[at for at, owner in enumerate(owners) if owner == text] for text in (None, 0, 1)]
+def _choose_max_length(parts: ModelParts, user_length: int | None, preferred_length: int | None) -> int:
+    """Returns the largest number of tokens in a model input. Raises UsageError if the model cannot work with it."""
+    position_count = getattr(parts.config, "max_position_embeddings", None) or 0
+    model_limit = position_count - first_position(parts.config) if position_count > 0 else NO_LIMIT
+    if user_length and user_length > model_limit:
+        raise UsageError(f'"max_length" is {user_length}, but the model reads at most {model_limit} tokens.')
+    limit = min(user_length or preferred_length or parts.tokenizer.model_max_length, model_limit)
+    max_length = int(limit) if limit < NO_LIMIT else DEFAULT_MAX_LENGTH
+    # A pair needs its special tokens, and one token of each text.
+    min_length = parts.tokenizer.num_special_tokens_to_add(pair=True) + 2
+    if max_length < min_length:
+        raise UsageError(f'"max_length" is {max_length}, which leaves no room for text. Give {min_length} or more.')
+    return max_length
 
 
-def _taken(ids: list[int], type_ids: list[int] | None, places: list[int]) -> Encoded:
-    return Encoded([ids[at] for at in places], type_ids and [type_ids[at] for at in places])
+def _check_vocabulary(tokenizer: Any, model_vocab_size: int) -> None:
+    """Raises UsageError if the tokenizer has ordinary tokens that the model has no embeddings for."""
+    # A model may do without the tokenizer's last special tokens, as bart-large-cnn does without <mask>.
+    unused_special_tokens = sum(
+        model_vocab_size <= token_id < tokenizer.vocab_size for token_id in set(tokenizer.all_special_ids)
+    )
+    if tokenizer.vocab_size - unused_special_tokens > model_vocab_size:
+        raise UsageError(
+            f"The tokenizer has {tokenizer.vocab_size} tokens and the model only {model_vocab_size}: "
+            "they do not belong together."
+        )
+
+
+def _group_positions(sequence_ids: list[int | None]) -> list[list[int]]:
+    """Returns three lists of positions: of the special tokens, of the first text's tokens, and of the second's."""
+    return [
+        [position for position, sequence_id in enumerate(sequence_ids) if sequence_id == group]
+        for group in (None, 0, 1)
+    ]
+
+
+def _select_tokens(ids: list[int], type_ids: list[int] | None, positions: list[int]) -> Encoded:
+    """Returns the model input that has only the tokens at these positions."""
+    selected_type_ids = [type_ids[position] for position in positions] if type_ids else type_ids
+    return Encoded([ids[position] for position in positions], selected_type_ids)
