@@ -1,1 +1,1 @@
-"""One process's share of a fine-tuning run. Nothing here knows of Spark."""
+"""The part of a fine-tuning run that each rank executes. Nothing in this package imports Spark."""

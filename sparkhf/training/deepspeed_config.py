@@ -1,6 +1,10 @@
-"""A DeepSpeed config from the setting "deepspeed". Needs no DeepSpeed, so the driver checks it at once."""
+"""Reads the setting "deepspeed" as a DeepSpeed config, and reconciles that config with the other training settings.
+
+This module does not import DeepSpeed, so the driver can check a config before any rank starts.
+"""
 
 import json
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,114 +12,154 @@ from typing import Any
 from sparkhf.errors import UsageError
 from sparkhf.settings.training import LoopSettings
 
-STAGES = {"zero1": 1, "zero2": 2, "zero3": 3}
+ZERO_STAGES = {"zero1": 1, "zero2": 2, "zero3": 3}
+# At DeepSpeed's default bucket sizes, the buffers alone take 4 GB.
+BUCKET_SIZE = 25_000_000
+# A config has a section for each of these, with the entry "enabled".
+HALF_PRECISIONS = ("bf16", "fp16")
 
 
 def read_config(asked: Any) -> dict[str, Any]:
+    """Returns the config for a value of the setting "deepspeed": a mapping, a ZeRO stage's name, or a file's path."""
     if isinstance(asked, Mapping):
         return dict(asked)
     if not isinstance(asked, str):
         raise UsageError('"deepspeed" must be zero1, zero2, zero3, a config file or, in Python, a mapping.')
-    if asked.lower() in STAGES:
-        # At the default sizes, the buffers alone take 4 GB.
+    if asked.lower() in ZERO_STAGES:
         return {
             "zero_optimization": {
-                "stage": STAGES[asked.lower()],
-                "reduce_bucket_size": 25_000_000,
-                "allgather_bucket_size": 25_000_000,
+                "stage": ZERO_STAGES[asked.lower()],
+                "reduce_bucket_size": BUCKET_SIZE,
+                "allgather_bucket_size": BUCKET_SIZE,
             }
         }
+    return _read_config_file(asked)
+
+
+def _read_config_file(path: str) -> dict[str, Any]:
     try:
-        config = json.loads(Path(asked).expanduser().read_bytes())
+        config = json.loads(Path(path).expanduser().read_bytes())
     except OSError as error:
         raise UsageError(
-            f'"deepspeed" is zero1, zero2, zero3 or a file. {asked} cannot be read: {error.strerror}.'
+            f'"deepspeed" is zero1, zero2, zero3 or a file. {path} cannot be read: {error.strerror}.'
         ) from None
     except ValueError as error:
-        raise UsageError(f"The DeepSpeed config {asked} is not valid JSON: {error}.") from None
+        raise UsageError(f"The DeepSpeed config {path} is not valid JSON: {error}.") from None
     if not isinstance(config, dict):
-        raise UsageError(f"The DeepSpeed config {asked} must hold a JSON object.")
+        raise UsageError(f"The DeepSpeed config {path} must hold a JSON object.")
     return config
 
 
 def is_zero3(config: Mapping[str, Any] | None) -> bool:
-    """Whether it is ZeRO-3, where every pass through a module gathers its weights from all ranks."""
-    zero = (config or {}).get("zero_optimization")
-    return isinstance(zero, Mapping) and zero.get("stage") == 3
+    """Returns whether the config asks for ZeRO-3, where each pass through a module gathers weights from all ranks."""
+    zero_section = (config or {}).get("zero_optimization")
+    return isinstance(zero_section, Mapping) and zero_section.get("stage") == 3
 
 
 def merge_into_settings(config: Mapping[str, Any], settings: LoopSettings, workers: int) -> LoopSettings:
-    """The settings, with what the config fixes. Where the user gave both, they must agree."""
+    """Returns the settings, updated with the values that the config fixes.
 
-    def fixed(*path: str) -> Any:
-        value: Any = config
-        for name in path:
-            value = value.get(name) if isinstance(value, Mapping) else None
-        return None if value == "auto" else value
-
+    Raises UsageError if a setting that the user gave contradicts the config.
+    """
     if settings.gcq:
         raise UsageError('"gcq" does not go with "deepspeed", which exchanges the gradients itself. Leave one out.')
     if settings.qat and is_zero3(config):
-        raise UsageError('"qat" rounds several layers\' weights together, and ZeRO-3 holds one at a time. Use zero2.')
-    passes = fixed("gradient_accumulation_steps")
-    rows = fixed("train_micro_batch_size_per_gpu")
-    batch_size = fixed("train_batch_size") or (rows and rows * workers * (passes or settings.gradient_accumulation))
-    theirs = {
-        "batch_size": batch_size,
-        "gradient_accumulation": passes or (rows and -(-batch_size // (rows * workers))),
-        "max_grad_norm": fixed("gradient_clipping"),
-        "learning_rate": fixed("optimizer", "params", "lr"),
-        "weight_decay": fixed("optimizer", "params", "weight_decay"),
-        "precision": next((half for half in ("bf16", "fp16") if fixed(half, "enabled")), None),
-    }
-    theirs = {name: value for name, value in theirs.items() if value is not None}
-    for name in theirs.keys() & settings.model_fields_set:
-        if getattr(settings, name) not in (theirs[name], "auto"):
+        raise UsageError(
+            '"qat" quantizes the weights of fused layers together, and ZeRO-3 holds one at a time. Use zero2.'
+        )
+    fixed_settings = _settings_fixed_by(config, settings, workers)
+    for name in fixed_settings.keys() & settings.model_fields_set:
+        if getattr(settings, name) not in (fixed_settings[name], "auto"):
             raise UsageError(
-                f'"{name}" is {getattr(settings, name)}, and the DeepSpeed config makes it {theirs[name]}. '
+                f'"{name}" is {getattr(settings, name)}, and the DeepSpeed config makes it {fixed_settings[name]}. '
                 'Leave one out, or write "auto" in the config.'
             )
-    if settings.precision in ("bf16", "fp16") and fixed(settings.precision, "enabled") is False:
+    if settings.precision in HALF_PRECISIONS and _fixed_value(config, settings.precision, "enabled") is False:
         raise UsageError(f'"precision" is {settings.precision}, which the DeepSpeed config turns off.')
+    _check_schedule(config, settings)
+    return settings.model_copy(update=fixed_settings)
+
+
+def _fixed_value(config: Mapping[str, Any], *keys: str) -> Any:
+    """Returns the config's entry under these nested keys, or None if it is absent or "auto"."""
+    value: Any = config
+    for key in keys:
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return None if value == "auto" else value
+
+
+def _settings_fixed_by(config: Mapping[str, Any], settings: LoopSettings, workers: int) -> dict[str, Any]:
+    """Returns the values that the config states or implies, by the names of sparkhf's settings."""
+    # DeepSpeed's rule is that the batch size is the product of micro-batch size, workers and accumulation steps.
+    accumulation_steps = _fixed_value(config, "gradient_accumulation_steps")
+    micro_batch_size = _fixed_value(config, "train_micro_batch_size_per_gpu")
+    rows_per_pass = micro_batch_size and micro_batch_size * workers
+    implied_batch_size = rows_per_pass and rows_per_pass * (accumulation_steps or settings.gradient_accumulation)
+    batch_size = _fixed_value(config, "train_batch_size") or implied_batch_size
+    if not accumulation_steps:
+        accumulation_steps = rows_per_pass and math.ceil(batch_size / rows_per_pass)
+
+    enabled_precisions = [name for name in HALF_PRECISIONS if _fixed_value(config, name, "enabled")]
+    values = {
+        "batch_size": batch_size,
+        "gradient_accumulation": accumulation_steps,
+        "max_grad_norm": _fixed_value(config, "gradient_clipping"),
+        "learning_rate": _fixed_value(config, "optimizer", "params", "lr"),
+        "weight_decay": _fixed_value(config, "optimizer", "params", "weight_decay"),
+        "precision": enabled_precisions[0] if enabled_precisions else None,
+    }
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _check_schedule(config: Mapping[str, Any], settings: LoopSettings) -> None:
+    """Raises UsageError if the config's scheduler would override a setting that the user gave."""
     if "scheduler" in config and "schedule" in settings.model_fields_set:
         raise UsageError('"schedule" does not apply, since the DeepSpeed config has a scheduler. Leave one out.')
-    if fixed("scheduler", "params", "warmup_num_steps") is not None and "warmup_ratio" in settings.model_fields_set:
+    fixes_warmup = _fixed_value(config, "scheduler", "params", "warmup_num_steps") is not None
+    if fixes_warmup and "warmup_ratio" in settings.model_fields_set:
         raise UsageError('"warmup_ratio" does not apply unless the DeepSpeed config has "warmup_num_steps": "auto".')
-    return settings.model_copy(update=theirs)
 
 
 def fill_auto_values(
     config: Mapping[str, Any], settings: LoopSettings, steps: int, workers: int, precision: str
 ) -> Any:
-    """Gives "auto" its value from the settings, or else leaves the entry to DeepSpeed's default."""
-    values = {
+    """Returns the complete config to give to DeepSpeed, for a run of so many `steps`.
+
+    An entry that is "auto" takes its value from the settings, or else is left to DeepSpeed's default.
+    """
+    auto_values = {
         "lr": settings.learning_rate,
         "weight_decay": settings.weight_decay,
         "warmup_min_lr": 0,
         "warmup_max_lr": settings.learning_rate,
-        "warmup_num_steps": max(1, int(steps * settings.warmup_ratio)),  # DeepSpeed refuses 0
+        "warmup_num_steps": max(1, int(steps * settings.warmup_ratio)),  # DeepSpeed refuses 0.
         "total_num_steps": steps,
     }
-
-    def fill(section: Mapping[str, Any]) -> dict[str, Any]:
-        return {
-            name: fill(value) if isinstance(value, Mapping) else values[name] if value == "auto" else value
-            for name, value in section.items()
-            if value != "auto" or name in values
-        }
-
-    filled = fill(config)
-    for half in ("bf16", "fp16"):
-        # A config that turns one off is not overruled by the precision "auto".
-        filled.setdefault(half, {}).setdefault("enabled", precision == half)
-    # DeepSpeed checks only that these multiply up. The loop weighs the real rows itself.
-    passes = settings.gradient_accumulation
-    rows = -(-settings.batch_size // (workers * passes))
+    filled = _replace_auto(config, auto_values)
+    for name in HALF_PRECISIONS:
+        # If the config turns a precision off, it stays off even though the setting "auto" may have chosen it.
+        filled.setdefault(name, {}).setdefault("enabled", precision == name)
+    # DeepSpeed only checks that these sizes multiply up. The training loop weighs the real rows itself.
+    accumulation_steps = settings.gradient_accumulation
+    micro_batch_size = math.ceil(settings.batch_size / (workers * accumulation_steps))
     return {
         "zero_force_ds_cpu_optimizer": False,
         **filled,
-        "train_batch_size": rows * workers * passes,
-        "train_micro_batch_size_per_gpu": rows,
-        "gradient_accumulation_steps": passes,
+        "train_batch_size": micro_batch_size * workers * accumulation_steps,
+        "train_micro_batch_size_per_gpu": micro_batch_size,
+        "gradient_accumulation_steps": accumulation_steps,
         "gradient_clipping": settings.max_grad_norm,
     }
+
+
+def _replace_auto(section: Mapping[str, Any], auto_values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a copy of a config's section, with each "auto" at any depth taken from `auto_values` or left out."""
+    filled: dict[str, Any] = {}
+    for name, value in section.items():
+        if isinstance(value, Mapping):
+            filled[name] = _replace_auto(value, auto_values)
+        elif value != "auto":
+            filled[name] = value
+        elif name in auto_values:
+            filled[name] = auto_values[name]
+    return filled

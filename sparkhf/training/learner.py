@@ -1,4 +1,4 @@
-"""The model in training: rows in, logits out."""
+"""Wraps the transformers model that is being trained in a module that takes model inputs and returns logits."""
 
 import math
 from collections.abc import Sequence
@@ -23,118 +23,169 @@ from sparkhf.tasks.base import Prepared, Task
 from sparkhf.tasks.generation.task import GenerationTask
 from sparkhf.training import lora
 from sparkhf.training.packed import PackedTrainingPass
-from sparkhf.training.quantization_aware import quantize
+from sparkhf.training.quantization_aware import simulate_int8
 from sparkhf.training.schedule import micro_batches
 from sparkhf.training.spec import StartingModel
 
-# On a CPU, casting eats a smaller gain on the bare product, and all of it in a narrower model.
-WORTHWHILE_GAIN = 2.0
-LEAST_WIDTH = 256
-# What one more pass through the model costs, in tokens: on a CPU it moves all weights, and on a GPU it starts kernels.
-PASS_TOKENS = {"cpu": 96, "cuda": 4096}
+# On a CPU, the casts to and from bf16 cancel a smaller speedup of the bare matrix product than this.
+MIN_BF16_SPEEDUP = 2.0
+# In a narrower model than this, they cancel any speedup.
+MIN_BF16_HIDDEN_SIZE = 256
+# The cost of one more forward pass, in tokens. On a CPU a pass moves all weights, and on a GPU it launches kernels.
+PASS_OVERHEAD_TOKENS = {"cpu": 96, "cuda": 4096}
+# How the name of the attention keys' bias ends, in the models that can run packed.
+KEY_BIAS_SUFFIXES = (".key.bias", ".k_lin.bias", ".k_proj.bias")
 
 
 class Learner(nn.Module):
+    """The model that is being trained, together with its task and the forward pass that suits it.
+
+    Args:
+        start: The model to load.
+        settings: The settings of the run, for the seed, the dropout and LoRA.
+        device: The device to train on.
+        may_split: Whether a call may split its batch into several forward passes. If not, each call is exactly one
+            pass, whatever padding that takes.
+
+    Attributes:
+        model: The transformers model.
+        backend: Runs a batch of model inputs through `model`.
+        lora_rank: The rank of the LoRA adapters, or 0 for full fine-tuning.
+        autocast_dtype: The half precision that training passes run in, if any. The stepper sets it.
+        pass_tokens: A batch is split wherever that saves more tokens of padding than this.
+        activation_statistics: What calibration measured, for quantization-aware training. Otherwise it is empty.
+    """
+
     def __init__(
         self, start: StartingModel, settings: LoopSettings, device: torch.device, may_split: bool = True
     ) -> None:
-        """Unless it `may_split`, a call is one pass through the model, whatever padding that takes."""
         super().__init__()
-        self.task = task = start.open_task()
+        self.task = start.open_task()
         self.start = start
         self.dropout = settings.dropout
-        self.lora_rank = lora_rank = settings.lora * settings.lora_rank
+        self.lora_rank = settings.lora_rank if settings.lora else 0
+        # A new head gets random weights, which must be the same on every rank.
         torch.manual_seed(settings.seed)
-        try:
-            self.model, missing, mismatched = self._load()
-        except ValueError as error:
-            raise UsageError(f"transformers cannot load the model for {task.name}: {first_line(error)}") from error
-        for name in (*missing, *mismatched):
-            if name.startswith(f"{self.model.base_model_prefix}.") and "pooler" not in name:
-                raise UsageError(f"The model's weights do not fit its config.json: {name} is missing or misshapen.")
-        self.autocast: torch.dtype | None = None
-        self.backend = _backend(self.model.eval(), task)
+        self.model = self._load_checked_model()
+        self.autocast_dtype: torch.dtype | None = None
+        self.backend = _choose_backend(self.model.eval(), self.task)
         if isinstance(self.backend, PaddedModel):
             self.backend.may_split = may_split
-        self.pass_tokens = PASS_TOKENS[device.type] if may_split and self.backend.pads else math.inf
-        self.statistics: ActivationStatistics = {}
-        if lora_rank:
-            lora.with_adapters(self.model, lora_rank, trains_head=not task.generates)
+        self.pass_tokens = PASS_OVERHEAD_TOKENS[device.type] if may_split and self.backend.pads else math.inf
+        self.activation_statistics: ActivationStatistics = {}
+        if self.lora_rank:
+            lora.add_adapters(self.model, self.lora_rank, trains_head=not self.task.generates)
         elif why_not_packed(self.model.config) is None:
             for name, weight in self.model.named_parameters():
                 # Softmax cancels a key's bias. Its gradient is rounding noise, which Adam would blow up into steps.
-                weight.requires_grad_(not name.endswith((".key.bias", ".k_lin.bias", ".k_proj.bias")))
+                weight.requires_grad_(not name.endswith(KEY_BIAS_SUFFIXES))
         self.to(device)
 
-    def _load(self) -> tuple[Any, list[str], list[str]]:
-        rates = {} if self.dropout is None else dict.fromkeys(self.start.dropout_rates(), self.dropout)
-        return load_weights(self.task.auto_class, self.start.folder, self.start.trust_remote_code, **rates)
+    def _load_checked_model(self) -> Any:
+        """Returns the starting model. Raises UsageError if it lacks any weights but those of its head or pooler."""
+        try:
+            model, missing, mismatched = self._load_model()
+        except ValueError as error:
+            raise UsageError(f"transformers cannot load the model for {self.task.name}: {first_line(error)}") from error
+        for name in (*missing, *mismatched):
+            if name.startswith(f"{model.base_model_prefix}.") and "pooler" not in name:
+                raise UsageError(f"The model's weights do not fit its config.json: {name} is missing or misshapen.")
+        return model
+
+    def _load_model(self) -> tuple[Any, list[str], list[str]]:
+        """Returns a new copy of the starting model, and the names of its missing weights and its mismatched ones."""
+        overrides = {} if self.dropout is None else dict.fromkeys(self.start.dropout_config_keys(), self.dropout)
+        return load_weights(self.task.auto_class, self.start.folder, self.start.trust_remote_code, **overrides)
 
     def enable_quantization_aware_training(self, model_inputs: Sequence[Any], at_once: int) -> None:
-        """The pieces show what the layers will see."""
+        """Makes the model simulate int8 from now on. It is calibrated on `model_inputs`, in batches of `at_once`."""
         if self.model.device.type == "cpu" and "int8" not in measure_speedups():
             raise UsageError('This CPU cannot run int8 with this torch, so "qat" cannot be measured on it.')
         self.eval()
-        parts = [model_inputs[at : at + at_once] for at in range(0, len(model_inputs), at_once)]
-        self.statistics = quantize(self.model, self.task, lambda: list(map(self, parts)))
+
+        def run_calibration_rows() -> None:
+            for start in range(0, len(model_inputs), at_once):
+                self(model_inputs[start : start + at_once])
+
+        self.activation_statistics = simulate_int8(self.model, self.task, run_calibration_rows)
 
     def forward(self, model_inputs: Sequence[Any]) -> Tensor:
-        parts = micro_batches([model_input.size for model_input in model_inputs], self.pass_tokens)
-        with torch.autocast(self.model.device.type, self.autocast, enabled=self.training and bool(self.autocast)):
-            outputs = [self.backend.run(model_inputs[part]) for part in parts]
-        return torch.cat([torch.cat(lines) if isinstance(lines, list) else lines for lines in outputs]).float()
+        """Returns the outputs in fp32, in order: a vector for each model input or, for some tasks, for each token."""
+        slices = micro_batches([model_input.size for model_input in model_inputs], overhead=self.pass_tokens)
+        uses_autocast = self.training and self.autocast_dtype is not None
+        with torch.autocast(self.model.device.type, self.autocast_dtype, enabled=uses_autocast):
+            outputs = [self.backend.run(model_inputs[micro_batch]) for micro_batch in slices]
+        # A backend returns either one tensor, or a list with a tensor for each model input.
+        tensors = [torch.cat(output) if isinstance(output, list) else output for output in outputs]
+        return torch.cat(tensors).float()
 
-    def groups(self, weight_decay: float) -> list[dict[str, Any]]:
-        """The optimizer's groups."""
+    def parameter_groups(self, weight_decay: float) -> list[dict[str, Any]]:
+        """Returns the optimizer's parameter groups. Vectors, such as biases and norms' weights, are not decayed."""
         weights = [weight for weight in self.parameters() if weight.requires_grad]
         return [
             {"params": [weight for weight in weights if weight.dim() > 1], "weight_decay": weight_decay},
             {"params": [weight for weight in weights if weight.dim() <= 1], "weight_decay": 0.0},
         ]
 
-    def quickest_precision(self) -> str:
+    def fastest_precision(self) -> str:
+        """Returns the precision that this model trains fastest in on this rank's device."""
         device = self.model.device
         if device.type == "cuda":
-            return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp16"
-        wide = getattr(self.model.config, "hidden_size", 0) >= LEAST_WIDTH
-        return "bf16" if wide and measure_speedups(over_plain=True).get("bf16", 0) >= WORTHWHILE_GAIN else "fp32"
+            supports_bf16 = torch.cuda.get_device_capability(device)[0] >= 8
+            return "bf16" if supports_bf16 else "fp16"
+        is_wide = getattr(self.model.config, "hidden_size", 0) >= MIN_BF16_HIDDEN_SIZE
+        if is_wide and measure_speedups(over_plain=True).get("bf16", 0) >= MIN_BF16_SPEEDUP:
+            return "bf16"
+        return "fp32"
 
     def save(self, folder: Path, weights: dict[str, Tensor]) -> None:
+        """Saves the config and `weights`, an fp32 state dict of `model`, with any LoRA adapters merged in."""
         with quiet_transformers():
             if self.lora_rank:
-                fresh = self._load()[0]
-                fresh.generation_config = getattr(self.model, "generation_config", None)
-                lora.merged(fresh, self.lora_rank, weights).save_pretrained(folder)
+                fresh_model, _, _ = self._load_model()
+                fresh_model.generation_config = getattr(self.model, "generation_config", None)
+                lora.merge_adapters(fresh_model, self.lora_rank, weights).save_pretrained(folder)
             else:
                 self.model.save_pretrained(folder, state_dict=weights)
-        if self.statistics:
-            save_file(self.statistics, folder / INT8_STATISTICS)
-        (folder / "generation_config.json").unlink(missing_ok=True)  # the starting model's own is copied in
-        # DeepSpeed may have cast the model itself; the weights given are fp32.
+        if self.activation_statistics:
+            save_file(self.activation_statistics, folder / INT8_STATISTICS)
+        # The starting model's generation config is copied in later.
+        (folder / "generation_config.json").unlink(missing_ok=True)
+        # The config's dtype may be wrong: DeepSpeed may have cast the model itself, but the saved weights are fp32.
         edit_json(folder / "config.json", without=("dtype", "torch_dtype", "_name_or_path"))
 
 
-def _backend(model: Any, task: Task) -> ForwardPass:
+def _choose_backend(model: Any, task: Task) -> ForwardPass:
+    """Returns the forward pass to train this model with."""
     if isinstance(task, GenerationTask):
         from transformers import GenerationConfig
 
-        model.generation_config = GenerationConfig()  # transformers refuses to save some that it loads
+        # transformers refuses to save some generation configs that it loads.
+        model.generation_config = GenerationConfig()
         return TeacherForced(model, task)
-    return _for_text(model, task) if task.columns.medium == "text" else ArrayModel(model, task)
+    if task.columns.medium == "text":
+        return _choose_text_backend(model, task)
+    return ArrayModel(model, task)
 
 
-def _for_text(model: Any, task: Task) -> ForwardPass:
-    """The first way to run a batch that leaves a row's logits as they are when it runs alone, as it will in scoring."""
-    prepared = task.prepare([task.probe(0, text, "a") for text in ("a", "a b c d e f g")])
-    rows = [one.model_inputs[0] for one in prepared if isinstance(one, Prepared)]
-    ways: list[Any] = [PaddedModel(model, task.reads, "right"), PaddedModel(model, task.reads, "left")]
-    # A user's own subclass may have a forward pass of its own.
-    is_packed = why_not_packed(model.config) is None and type(model).__module__.startswith("transformers.")
+def _choose_text_backend(model: Any, task: Task) -> ForwardPass:
+    """Returns the first backend that gives a sequence the same logits in a batch as it gets alone, as in scoring.
+
+    The order of preference is packed, padded on the right, and padded on the left.
+    """
+    prepared_rows = task.prepare([task.probe(0, text, "a") for text in ("a", "a b c d e f g")])
+    sequences = [prepared.model_inputs[0] for prepared in prepared_rows if isinstance(prepared, Prepared)]
+    right_padded = PaddedModel(model, task.reads, "right")
+    candidates: list[Any] = [right_padded, PaddedModel(model, task.reads, "left")]
+    # A user's subclass may override the forward pass, which packing would skip.
+    can_pack = why_not_packed(model.config) is None and type(model).__module__.startswith("transformers.")
     with torch.no_grad():
-        alone = torch.cat([ways[0].run([row]) for row in rows])
-        if not alone.isfinite().all():
+        unbatched_logits = torch.cat([right_padded.run([sequence]) for sequence in sequences])
+        if not unbatched_logits.isfinite().all():
             raise UsageError("The model gives NaN or infinity before any training. Some of its weights are broken.")
-        for way in [PackedTrainingPass(model, task.reads), *ways] if is_packed else ways:
-            if torch.allclose(way.run(rows), alone, rtol=1e-3, atol=1e-4):
-                return way
+        if can_pack:
+            candidates.insert(0, PackedTrainingPass(model, task.reads))
+        for backend in candidates:
+            if torch.allclose(backend.run(sequences), unbatched_logits, rtol=1e-3, atol=1e-4):
+                return backend
     raise UsageError(f"Padding changes the answers of a {type(model).__name__}, so it cannot be trained in batches.")

@@ -1,4 +1,4 @@
-"""The training loop, which every rank runs in step with the others."""
+"""The training loop, which every rank runs in lockstep with the others."""
 
 import hashlib
 import math
@@ -20,199 +20,257 @@ from sparkhf.training.learner import Learner
 from sparkhf.training.schedule import assign_rows, learning_rate_factor
 from sparkhf.training.shards import Example
 from sparkhf.training.spec import TrainingSpec
-from sparkhf.training.steppers import Pass, PlainStepper, Stepper
+from sparkhf.training.steppers import AccumulationPass, PlainStepper, Stepper
 
+# This applies unless the user sets "checkpoint_steps".
 SECONDS_BETWEEN_CHECKPOINTS = 300
-SECONDS_BETWEEN_NOTES = 1
-CURVE_POINTS = 200
-# Validation sorts this many steps' rows at once, so that it pads little.
-VALIDATION_STEPS = 16
-OBSERVED_ROWS = 64
-# An attempt's first steps also allocate and compile.
+SECONDS_BETWEEN_PROGRESS_REPORTS = 1
+# The training curve has at most this many points, each with the mean loss of the steps since the last.
+MAX_CURVE_POINTS = 200
+# Validation sorts the rows of this many batches by length together, so that it pads little.
+VALIDATION_SORT_BATCHES = 16
+# Quantization-aware training is calibrated on this many training rows.
+CALIBRATION_ROWS = 64
+# An attempt's first steps also allocate and compile, so the throughput leaves them out.
 UNTIMED_STEPS = 2
 
 
 class Throughput:
+    """Measures the rows per second of an attempt's training steps, after the first UNTIMED_STEPS."""
+
     def __init__(self) -> None:
         self.steps = 0
         self.rows = 0
         self.seconds = 0.0
 
-    def rows_per_second(self, rows: int, seconds: float) -> float | None:
-        """After one more step."""
+    def add_step(self, rows: int, seconds: float) -> float | None:
+        """Counts one more step. Returns the rows per second so far, or None if no step has been timed yet."""
         self.steps += 1
         if self.steps <= UNTIMED_STEPS:
             return None
-        self.rows = self.rows + rows
-        self.seconds = self.seconds + seconds
+        self.rows += rows
+        self.seconds += seconds
         return self.rows / self.seconds
 
 
 class TrainingLoop:
+    """Trains a model on one rank, from the run's last checkpoint if it has one.
+
+    Every rank reads the same batches, and takes its share of each. Rank 0 saves the best model and commits the state.
+
+    Attributes:
+        state: How far the run has come. Each rank keeps a copy.
+        micro_batch_size: How many rows a rank takes, on average, in one pass of gradient accumulation.
+        recent_losses: The loss of each step since the last point of the training curve.
+    """
+
     def __init__(self, spec: TrainingSpec, group: ProcessGroup) -> None:
         self.spec = spec
         self.group = group
         self.settings = spec.settings
         self.objective = spec.objective
-        # Rank 0's view, in case another node's is stale.
-        self.state = state = group.gather(spec.run.state())[0]
-        self.learner = Learner(spec.model, self.settings, group.device, not is_zero3(spec.deepspeed))
-        self.at_once = -(-self.settings.batch_size // (group.size * self.settings.gradient_accumulation))
+        # All ranks take the state that rank 0 reads, in case another node's view of the shared folder is stale.
+        self.state = group.gather(spec.run.state())[0]
+        # Under ZeRO-3 all ranks must make equally many forward passes, so no rank may split a batch.
+        self.learner = Learner(spec.model, self.settings, group.device, may_split=not is_zero3(spec.deepspeed))
+        self.micro_batch_size = math.ceil(self.settings.batch_size / (group.size * self.settings.gradient_accumulation))
         if self.settings.qat:
-            # From the starting weights, so that a resumed run rounds as before.
-            rows = next(spec.training.batches(OBSERVED_ROWS, self.settings.seed, epoch=0))
-            self.learner.enable_quantization_aware_training(self._pieces(rows), self.at_once)
-        precision = state.precision or self._agreed_precision()
+            # Calibration uses the starting weights and not the checkpoint, so that a resumed run quantizes as before.
+            rows = next(spec.training.batches(CALIBRATION_ROWS, self.settings.seed, epoch=0))
+            self.learner.enable_quantization_aware_training(self._model_inputs(rows), at_once=self.micro_batch_size)
+        precision = self.state.precision or self._agree_on_precision()
         self.stepper: Stepper
         if spec.deepspeed is None:
             self.stepper = PlainStepper(self.learner, group, self.settings, precision)
         else:
             self.stepper = DeepSpeedStepper(self.learner, group, spec, precision)
-        state.precision = self.stepper.precision
-        if state.checkpoint:
-            self.stepper.load(spec.run.path / state.checkpoint)
-        self.losses: list[float] = []
-        self.pace = Throughput()
-        self.saved_at = self.shown_at = time.monotonic()
+        self.state.precision = self.stepper.precision
+        if self.state.checkpoint:
+            self.stepper.load(spec.run.path / self.state.checkpoint)
+        self.recent_losses: list[float] = []
+        self.throughput = Throughput()
+        self.last_checkpoint_time = time.monotonic()
+        self.last_report_time = self.last_checkpoint_time
 
     def run(self) -> None:
+        """Trains until the last epoch has run, "patience" runs out, or a hyperparameter search stops this trial."""
         spec = self.spec
         state = self.state
-        settings = self.settings
         while not state.finished:
             epoch, steps_done = divmod(state.step, spec.epoch_steps)
-            if spec.is_trial and epoch and not steps_done and not spec.run.wait_for_verdict(epoch):
+            is_between_epochs = epoch > 0 and steps_done == 0
+            if spec.is_trial and is_between_epochs and not spec.run.wait_for_verdict(epoch):
                 return
-            self.stepper.module.train()
-            for rows in spec.training.batches(settings.batch_size, settings.seed, epoch, skip=steps_done):
-                began = time.monotonic()
-                checkpoint_due = self._step(rows)
-                state.rows_per_second = self.pace.rows_per_second(len(rows), time.monotonic() - began)
-                if checkpoint_due and state.step % spec.epoch_steps:
-                    self._checkpoint()
+            self._train_epoch(epoch, steps_done)
             state.epochs.append(self._validate())
-            self._keep_if_best()
-            stale = len(state.epochs) - state.best_epoch
-            state.finished = state.step == spec.steps or stale == settings.patience
-            self._checkpoint()
+            self._save_model_if_best()
+            epochs_without_improvement = len(state.epochs) - state.best_epoch
+            state.finished = state.step == spec.steps or epochs_without_improvement == self.settings.patience
+            self._save_checkpoint()
 
-    def _agreed_precision(self) -> str:
+    def _agree_on_precision(self) -> str:
+        """Returns the setting "precision". For "auto", it is the fastest if that is the same on all ranks, or fp32."""
         if self.settings.precision != "auto":
             return self.settings.precision
-        wishes = set(self.group.gather(self.learner.quickest_precision()))
-        return wishes.pop() if len(wishes) == 1 else "fp32"
+        fastest = set(self.group.gather(self.learner.fastest_precision()))
+        return fastest.pop() if len(fastest) == 1 else "fp32"
 
-    def _deal(self, rows: Sequence[Example], passes: int) -> list[list[Example]]:
-        # A picture's bytes say nothing of its work.
-        lengths = [row.input.size if self.learner.task.columns.medium == "text" else 1 for row in rows]
-        parts = assign_rows(lengths, self.group.rank, self.group.size, passes)
-        return [[rows[index] for index in part] for part in parts]
+    def _train_epoch(self, epoch: int, steps_done: int) -> None:
+        """Takes the steps of an epoch that come after the first `steps_done`."""
+        self.stepper.module.train()
+        for rows in self.spec.training.batches(self.settings.batch_size, self.settings.seed, epoch, skip=steps_done):
+            started = time.monotonic()
+            is_checkpoint_due = self._step(rows)
+            self.state.rows_per_second = self.throughput.add_step(len(rows), time.monotonic() - started)
+            # The checkpoint at the end of an epoch is saved only after validation.
+            ends_epoch = self.state.step % self.spec.epoch_steps == 0
+            if is_checkpoint_due and not ends_epoch:
+                self._save_checkpoint()
 
     def _step(self, rows: list[Example]) -> bool:
-        """Returns whether a checkpoint is due."""
+        """Takes one optimizer step on a batch that all ranks share. Returns whether a checkpoint is due."""
         state = self.state
         settings = self.settings
-        every = self.spec.checkpoint_steps
-        # Seeded afresh, so that a resumed run draws the same dropout with no generator's state to save.
-        seed = hashlib.sha256(f"{settings.seed} {state.step} {self.group.rank}".encode()).digest()
-        torch.manual_seed(int.from_bytes(seed[:8], "big"))
-        scale = 1 / (sum(self.objective.loss_weight(row.label) for row in rows) or 1)
-        # A rank with no rows still takes part in the exchange, with a row that counts for nothing.
-        parts = self._deal(rows, settings.gradient_accumulation)
-        passes = [self._pass(part or rows[:1], scale if part else 0) for part in parts]
-        factor = learning_rate_factor(state.step, self.spec.steps, settings.warmup_ratio, settings.schedule)
-        point = self.stepper.step(passes, factor)
-        state.step = state.step + 1
-        state.rows = state.rows + len(rows)
+        # Each step is seeded afresh, so that a resumed run draws the same dropout with no generator's state to save.
+        digest = hashlib.sha256(f"{settings.seed} {state.step} {self.group.rank}".encode()).digest()
+        torch.manual_seed(int.from_bytes(digest[:8], "big"))
+        passes = self._accumulation_passes(rows)
+        rate_factor = learning_rate_factor(state.step, self.spec.steps, settings.warmup_ratio, settings.schedule)
+        step_metrics = self.stepper.step(passes, rate_factor)
+        state.step += 1
+        state.rows += len(rows)
 
-        late = time.monotonic() - self.saved_at > SECONDS_BETWEEN_CHECKPOINTS
-        losses, lates = zip(*self.group.gather((point["loss"], late)), strict=True)
-        self._check_finite(sum(losses), "loss")
-        if state.precision != "fp16":  # where such a step is skipped, and the loss scale lowered
-            self._check_finite(point.get("grad_norm", 0), "gradient")
-        self._record({**point, "loss": sum(losses)})
-        return state.step % every == 0 if every else lates[0]
+        is_overdue = time.monotonic() - self.last_checkpoint_time > SECONDS_BETWEEN_CHECKPOINTS
+        loss_by_rank, overdue_by_rank = zip(*self.group.gather((step_metrics["loss"], is_overdue)), strict=True)
+        loss = sum(loss_by_rank)
+        self._check_finite(loss, "loss")
+        # In fp16, a step with an infinite gradient is merely skipped, and the loss scale is lowered.
+        if state.precision != "fp16":
+            self._check_finite(step_metrics.get("grad_norm", 0), "gradient")
+        self._record_step({**step_metrics, "loss": loss})
+        if self.spec.checkpoint_steps:
+            return state.step % self.spec.checkpoint_steps == 0
+        # Rank 0's clock decides, because all ranks must save at the same step.
+        return overdue_by_rank[0]
 
-    def _pieces(self, rows: list[Example]) -> list[Any]:
-        return [row.prepared(self.learner.task).model_inputs[0] for row in rows]
+    def _accumulation_passes(self, rows: list[Example]) -> list[AccumulationPass]:
+        """Returns this rank's passes over a batch, scaled so that all ranks' losses add up to the batch's mean loss."""
+        total_weight = sum(self.objective.loss_weight(row.label) for row in rows)
+        loss_scale = 1 / (total_weight or 1)
+        passes = []
+        for pass_rows in self._rows_of_this_rank(rows, passes=self.settings.gradient_accumulation):
+            if pass_rows:
+                passes.append(self._make_pass(pass_rows, loss_scale))
+            else:
+                # A rank with no rows must still take part in the gradient exchange, with a row that counts for nothing.
+                passes.append(self._make_pass(rows[:1], loss_scale=0))
+        return passes
 
-    def _pass(self, rows: list[Example], scale: float) -> Pass:
-        def run(module: nn.Module) -> Tensor:
-            logits = module(self._pieces(rows))
-            return self.objective.loss(logits, [row.label for row in rows], weighted=True) * scale
+    def _make_pass(self, rows: list[Example], loss_scale: float) -> AccumulationPass:
+        def compute_loss(module: nn.Module) -> Tensor:
+            logits = module(self._model_inputs(rows))
+            return self.objective.loss(logits, [row.label for row in rows], weighted=True) * loss_scale
 
-        return run
+        return compute_loss
 
-    def _check_finite(self, value: float, what: str) -> None:
+    def _rows_of_this_rank(self, rows: Sequence[Example], passes: int) -> list[list[Example]]:
+        """Returns this rank's share of a batch, as a list of rows for each pass. A list may be empty."""
+        # The bytes of an image or of audio say nothing about the work that it takes.
+        is_text = self.learner.task.columns.medium == "text"
+        lengths = [row.input.size if is_text else 1 for row in rows]
+        indices_by_pass = assign_rows(lengths, rank=self.group.rank, ranks=self.group.size, passes=passes)
+        return [[rows[index] for index in indices] for indices in indices_by_pass]
+
+    def _model_inputs(self, rows: list[Example]) -> list[Any]:
+        """Returns the one model input of each training row."""
+        return [row.prepare(self.learner.task).model_inputs[0] for row in rows]
+
+    def _check_finite(self, value: float, description: str) -> None:
         if not math.isfinite(value):
             raise UsageError(
-                f"The {what} is not finite ({value}) at step {self.state.step}, so the run stops and nothing is "
+                f"The {description} is not finite ({value}) at step {self.state.step}, so the run stops and nothing is "
                 'registered. Lower "learning_rate", scale very large labels down, or set "precision" to fp32.'
             )
 
-    def _record(self, point: dict[str, float]) -> None:
-        self.losses.append(point["loss"])
-        step = self.state.step
-        steps = self.spec.steps
-        mean = {**point, "loss": sum(self.losses) / len(self.losses), "step": step}
-        self.state.loss = mean["loss"]
-        if step % -(-steps // CURVE_POINTS) == 0 or step == steps:
-            self.state.curve.append({name: value for name, value in mean.items() if math.isfinite(value)})
-            self.losses.clear()
-        if self.group.rank == 0 and time.monotonic() - self.shown_at > SECONDS_BETWEEN_NOTES:
-            self.spec.run.report_progress(self.state)
-            self.shown_at = time.monotonic()
+    def _record_step(self, step_metrics: dict[str, float]) -> None:
+        """Updates the state's loss and training curve, and now and then reports the state to the driver."""
+        state = self.state
+        self.recent_losses.append(step_metrics["loss"])
+        mean_loss = sum(self.recent_losses) / len(self.recent_losses)
+        state.loss = mean_loss
+        steps_per_point = math.ceil(self.spec.steps / MAX_CURVE_POINTS)
+        if state.step % steps_per_point == 0 or state.step == self.spec.steps:
+            point = {**step_metrics, "loss": mean_loss, "step": state.step}
+            state.curve.append({name: value for name, value in point.items() if math.isfinite(value)})
+            self.recent_losses.clear()
+        if self.group.rank == 0 and time.monotonic() - self.last_report_time > SECONDS_BETWEEN_PROGRESS_REPORTS:
+            self.spec.run.report_progress(state)
+            self.last_report_time = time.monotonic()
 
     @torch.no_grad()
     def _validate(self) -> Metrics:
+        """Returns the loss and the other metrics of the validation rows. Each rank runs its share of them."""
         self.stepper.module.eval()
         validation = self.spec.validation
-        settings = self.settings
         task = self.learner.task
-        judged = ValidationTotals()
-        at_once = self.at_once
-        for rows in validation.batches(settings.batch_size * VALIDATION_STEPS, seed=0, epoch=0):
-            (own,) = self._deal(rows, 1)
-            inputs = [row.prepared(task) for row in own or rows[:1]]
-            model_inputs = [model_input for one in inputs for model_input in one.model_inputs]
-            # Equally many passes on every rank: under ZeRO-3, each gathers the weights from all.
-            parts = [
-                model_inputs[at : at + at_once] for at in range(0, max(self.group.gather(len(model_inputs))), at_once)
-            ]
-            outputs = [self.stepper.module(part or model_inputs[:1]) for part in parts]
-            if own:
-                logits = torch.cat(outputs[: sum(map(bool, parts))])
-                judged += self.objective.validate(task, inputs, logits, [row.label for row in own])
-        judged = sum(self.group.gather(judged), ValidationTotals())
-        self._check_finite(judged.loss, "validation loss")
+        rank_totals = ValidationTotals()
+        for rows in validation.batches(self.settings.batch_size * VALIDATION_SORT_BATCHES, seed=0, epoch=0):
+            (rank_rows,) = self._rows_of_this_rank(rows, passes=1)
+            # A rank with no rows must still take part in the forward passes, with a row that it then ignores.
+            prepared_rows = [row.prepare(task) for row in rank_rows or rows[:1]]
+            model_inputs = [model_input for prepared in prepared_rows for model_input in prepared.model_inputs]
+            outputs = self._forward_in_lockstep(model_inputs)
+            if rank_rows:
+                labels = [row.label for row in rank_rows]
+                rank_totals += self.objective.validate(task, prepared_rows, torch.cat(outputs), labels)
+        totals = sum(self.group.gather(rank_totals), ValidationTotals())
+        self._check_finite(totals.loss, "validation loss")
         return {
-            "loss": judged.loss / (judged.weight or 1),
-            **self.objective.compute_metrics(judged.outcomes, len(validation)),
+            "loss": totals.loss / (totals.weight or 1),
+            **self.objective.compute_metrics(totals.outcomes, len(validation)),
         }
 
-    def _keep_if_best(self) -> None:
+    def _forward_in_lockstep(self, model_inputs: list[Any]) -> list[Tensor]:
+        """Returns the logits of each micro-batch of `model_inputs`.
+
+        Under ZeRO-3 each forward pass gathers weights from all ranks, so all must make equally many passes. A rank
+        that has run out of model inputs repeats its first one, and drops the result.
+        """
+        max_count = max(self.group.gather(len(model_inputs)))
+        outputs = []
+        for start in range(0, max_count, self.micro_batch_size):
+            micro_batch = model_inputs[start : start + self.micro_batch_size]
+            logits = self.stepper.module(micro_batch or model_inputs[:1])
+            if micro_batch:
+                outputs.append(logits)
+        return outputs
+
+    def _save_model_if_best(self) -> None:
+        """Saves the model if the epoch that was just validated is the best so far."""
         state = self.state
         metric = state.epoch_metric(self.settings.metric)
-        new = state.epochs[-1][metric]
-        best = state.epochs[state.best_epoch - 1][metric]
-        if state.best is None or improvement(metric, new, best) > 0:
-            state.best = self.spec.run.name_for("model", state.step)
+        new_score = state.epochs[-1][metric]
+        best_score = state.epochs[state.best_epoch - 1][metric]
+        if state.best is None or improvement(metric, new_score, best_score) > 0:
+            state.best = self.spec.run.saved_folder_name("model", state.step)
             state.best_epoch = len(state.epochs)
+            # Every rank must make this call, because DeepSpeed gathers the weights from all of them.
             weights = self.stepper.weights()
             if self.group.rank == 0:
                 self.learner.save(self.spec.run.path / state.best, weights)
 
-    def _checkpoint(self) -> None:
+    def _save_checkpoint(self) -> None:
+        """Commits the state. Unless the run is finished, it first saves the weights and the optimizer's state."""
         state = self.state
         run = self.spec.run
-        state.checkpoint = None if state.finished else run.name_for("checkpoint", state.step)
+        state.checkpoint = None if state.finished else run.saved_folder_name("checkpoint", state.step)
         if state.checkpoint:
             self.stepper.save(run.path / state.checkpoint)
-        sent = self.group.gather(bytes_sent() if self.group.size > 1 else 0)
-        state.bytes_sent = None if None in sent else sum(sent)
+        bytes_by_rank = self.group.gather(bytes_sent() if self.group.size > 1 else 0)
+        state.bytes_sent = None if None in bytes_by_rank else sum(bytes_by_rank)
         if self.group.rank == 0:
             run.commit(state)
             run.report_progress(state)
-        # No rank starts the next checkpoint while the old ones are being cleared away.
+        # This is a barrier: no rank may start the next checkpoint while rank 0 is deleting the old ones.
         self.group.gather(None)
-        self.saved_at = time.monotonic()
+        self.last_checkpoint_time = time.monotonic()

@@ -1,12 +1,12 @@
-"""A BERT-family model's forward pass with no padding, for training.
+"""The forward pass of a BERT-family model for training, on sequences that are packed end to end with no padding.
 
-Unlike the engine's packed encoder, it calls the model's own modules, so that adapters, simulated int8 and ZeRO-3's
-hooks all take part. It needs only torch and transformers.
+Unlike the engine's packed encoder, it calls the model's own modules, so that LoRA adapters, simulated int8 and
+ZeRO-3's hooks all take part. It needs only torch and transformers.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +19,22 @@ from sparkhf.engine.runtime.devices import to_device
 from sparkhf.tasks.base import PER_TOKEN, Encoded, Reads
 
 
+class DropoutRates(NamedTuple):
+    """The dropout of an encoder layer: of the attention weights, after attention, and after the feed-forward block."""
+
+    attention: float = 0.0
+    attention_output: float = 0.0
+    feed_forward: float = 0.0
+
+
 class PackedTrainingPass:
+    """Runs a batch through a model, with gradients. Hidden states have the shape (tokens of the batch, hidden size).
+
+    Args:
+        model: A transformers model of one of the FAMILIES, with its head.
+        reads: The output that the task reads, which tells whether it needs logits for each token or for each sequence.
+    """
+
     pads = False
     ragged = True
 
@@ -28,65 +43,84 @@ class PackedTrainingPass:
 
         self.model = model
         self.per_token = reads in PER_TOKEN
-        config = model.config
-        self.family = FAMILIES[config.model_type]
-        self.activation = get_activation(activation_name(config))
-        if config.model_type == "distilbert":
-            self.rates = {"attention": config.attention_dropout, "out": 0.0, "down": config.dropout}
-        else:
-            hidden = config.hidden_dropout_prob
-            self.rates = {"attention": config.attention_probs_dropout_prob, "out": hidden, "down": hidden}
+        self.family = FAMILIES[model.config.model_type]
+        self.activation = get_activation(activation_name(model.config))
+        self.dropout_rates = _dropout_rates(model.config)
 
     def run(self, batch: Sequence[Encoded]) -> Tensor:
+        """Returns logits of the shape (sequences, labels) or, if the task reads each token, (tokens, labels)."""
         device = self.model.device
-        layout = PaddedGroups([row.size for row in batch], device)
-        x = self._embed(batch)
-        *layers, last = self.model.base_model.get_submodule(self.family.layers)
+        layout = PaddedGroups([sequence.size for sequence in batch], device)
+        hidden = self._embed(batch)
+        *layers, last_layer = self.model.base_model.get_submodule(self.family.layers)
         for layer in layers:
-            x = self._layer(layer, x, layout, None)
-        # A classifier reads each row's first token, so the last layer makes no other.
-        x = self._layer(last, x, layout, None if self.per_token else to_device(layout.borders[:-1], device))
-        return self._head(x[None] if self.per_token else x[:, None])
+            hidden = self._run_layer(layer, hidden, layout, query_indices=None)
+        # A sequence classifier reads only each sequence's first token, so the last layer computes no others.
+        first_tokens = None if self.per_token else to_device(layout.borders[:-1], device)
+        hidden = self._run_layer(last_layer, hidden, layout, query_indices=first_tokens)
+        # The head sees either one sequence of all tokens, or sequences of one token each.
+        return self._run_head(hidden[None] if self.per_token else hidden[:, None])
 
     def _embed(self, batch: Sequence[Encoded]) -> Tensor:
-        base = self.model.base_model
-        indices = token_indices(batch, self.model.config)
-        own = base.embeddings
-        places = {name: to_device(at, self.model.device) for name, at in indices.items()}
-        x = own.word_embeddings(places["words"]) + own.position_embeddings(places["positions"])
-        if hasattr(own, "token_type_embeddings"):
-            x = x + own.token_type_embeddings(places["types"])
-        x = own.dropout(own.LayerNorm(x))
-        return base.embeddings_project(x) if hasattr(base, "embeddings_project") else x
+        base_model = self.model.base_model
+        embeddings = base_model.embeddings
+        cpu_indices = token_indices(batch, self.model.config)
+        indices = {name: to_device(values, self.model.device) for name, values in cpu_indices.items()}
+        hidden = embeddings.word_embeddings(indices["words"]) + embeddings.position_embeddings(indices["positions"])
+        if hasattr(embeddings, "token_type_embeddings"):
+            hidden = hidden + embeddings.token_type_embeddings(indices["types"])
+        hidden = embeddings.dropout(embeddings.LayerNorm(hidden))
+        # ELECTRA's embeddings may be narrower than its layers.
+        return base_model.embeddings_project(hidden) if hasattr(base_model, "embeddings_project") else hidden
 
-    def _layer(self, layer: Any, x: Tensor, layout: PaddedGroups, firsts: Tensor | None) -> Tensor:
-        part = {name: layer.get_submodule(path) for name, path in self.family.parts.items()}
-        rates = self.rates if self.model.training else dict.fromkeys(self.rates, 0.0)
-        asking = x if firsts is None else x[firsts]
+    def _run_layer(self, layer: Any, hidden: Tensor, layout: PaddedGroups, query_indices: Tensor | None) -> Tensor:
+        """Returns an encoder layer's output for the tokens at `query_indices`, or for all tokens if that is None."""
+        modules = {name: layer.get_submodule(path) for name, path in self.family.parts.items()}
+        dropout = self.dropout_rates if self.model.training else DropoutRates()
+        query_states = hidden if query_indices is None else hidden[query_indices]
+        heads = self.model.config.num_attention_heads
         query, key, value = [
-            layer.get_submodule(path)(seen).unflatten(1, (self.model.config.num_attention_heads, -1))
-            for path, seen in zip(self.family.qkv, (asking, x, x), strict=True)
+            layer.get_submodule(path)(states).unflatten(1, (heads, -1))
+            for path, states in zip(self.family.qkv, (query_states, hidden, hidden), strict=True)
         ]
-        context = layout.attend_for_training(query, key, value, rates["attention"]).flatten(1)
-        x = part["out_norm"](functional.dropout(part["out"](context), rates["out"]) + asking)
-        return part["down_norm"](functional.dropout(part["down"](self.activation(part["up"](x))), rates["down"]) + x)
+        context = layout.attend_for_training(query, key, value, dropout.attention).flatten(1)
+        update = functional.dropout(modules["out"](context), dropout.attention_output)
+        hidden = modules["out_norm"](update + query_states)
 
-    def _head(self, hidden: Tensor) -> Tensor:
-        """The model's own forward pass, with its body's result given."""
-        from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions as BodyOutput
+        update = self.activation(modules["up"](hidden))
+        update = functional.dropout(modules["down"](update), dropout.feed_forward)
+        return modules["down_norm"](update + hidden)
 
-        base = self.model.base_model
-        pooler = None if self.per_token else getattr(base, "pooler", None)
-        given = BodyOutput(last_hidden_state=hidden, pooler_output=pooler and pooler(hidden))
-        with _answering_with(base, given):
+    def _run_head(self, hidden: Tensor) -> Tensor:
+        """Returns the logits, by calling the whole model while its base model is made to return `hidden`.
+
+        `hidden` has the shape (sequences, tokens, hidden size). Question answering gives a start logit and an end
+        logit for each token.
+        """
+        from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions as BaseModelOutput
+
+        base_model = self.model.base_model
+        pooler = None if self.per_token else getattr(base_model, "pooler", None)
+        pooled = None if pooler is None else pooler(hidden)
+        with _stub_forward(base_model, BaseModelOutput(last_hidden_state=hidden, pooler_output=pooled)):
             output = self.model(input_ids=None, return_dict=True)
         if "start_logits" in output:
             return torch.stack([output.start_logits[0], output.end_logits[0]], dim=1)
         return output.logits[0] if self.per_token else output.logits
 
 
+def _dropout_rates(config: Any) -> DropoutRates:
+    if config.model_type == "distilbert":
+        return DropoutRates(attention=config.attention_dropout, attention_output=0.0, feed_forward=config.dropout)
+    return DropoutRates(
+        attention=config.attention_probs_dropout_prob,
+        attention_output=config.hidden_dropout_prob,
+        feed_forward=config.hidden_dropout_prob,
+    )
+
+
 @contextmanager
-def _answering_with(module: torch.nn.Module, output: Any) -> Iterator[None]:
+def _stub_forward(module: torch.nn.Module, output: Any) -> Iterator[None]:
     """Makes the module return `output` from every call while the block runs, without computing anything."""
     instance_forward = vars(module).get("forward")
     module.forward = lambda *_, **__: output

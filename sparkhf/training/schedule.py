@@ -1,4 +1,4 @@
-"""Which rows a rank takes of a step, and at what rate it learns. Pure functions."""
+"""Pure functions that plan a training step: each rank's rows, their micro-batches, and the learning rate."""
 
 import heapq
 import math
@@ -8,39 +8,48 @@ import numpy as np
 
 
 def assign_rows(lengths: Sequence[int], rank: int, ranks: int, passes: int) -> list[list[int]]:
-    """The indices of a rank's rows, the longest first, in exactly `passes` parts, of which some may be empty.
+    """Returns the indices of the rows that `rank` takes, the longest first, in exactly `passes` lists.
 
-    Each row goes to the rank with the fewest tokens so far, so that none waits for another.
+    Each row goes to the rank with the fewest tokens so far, so that no rank waits for another. A list may be empty.
     """
-    loads = [(0, other) for other in range(ranks)]
-    own = []
+    # This is a heap of each rank's tokens and its number.
+    loads = [(0, number) for number in range(ranks)]
+    indices = []
     for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
-        tokens, taker = loads[0]
-        heapq.heapreplace(loads, (tokens + lengths[index], taker))
-        own += [index] * (taker == rank)
-    return [own[len(own) * part // passes : len(own) * (part + 1) // passes] for part in range(passes)]
+        tokens, least_loaded_rank = loads[0]
+        heapq.heapreplace(loads, (tokens + lengths[index], least_loaded_rank))
+        if least_loaded_rank == rank:
+            indices.append(index)
+    count = len(indices)
+    return [indices[count * number // passes : count * (number + 1) // passes] for number in range(passes)]
 
 
 def micro_batches(lengths: Sequence[int], overhead: float) -> list[slice]:
-    """Cuts rows, the longest first, wherever that spares more tokens of padding than the `overhead` of a pass."""
-    cuts = []
+    """Returns consecutive slices that split a batch of sequences with these lengths, ideally the longest first.
+
+    The batch is split wherever that saves more tokens of padding than `overhead`, the cost of one more forward pass.
+    """
+    slices = []
     pending = [(0, len(lengths))]
     while pending:
         start, stop = pending.pop()
+        # A split before position i pads the sequences from there on to widths[i], and no longer to widths[0].
         widths = np.maximum.accumulate(np.array(lengths[start:stop])[::-1])[::-1]
-        spared = (widths[0] - widths) * np.arange(stop - start, 0, -1)
-        if spared.max() > overhead:
-            middle = start + int(spared.argmax())
-            pending += [(middle, stop), (start, middle)]
+        saved_tokens = (widths[0] - widths) * np.arange(stop - start, 0, -1)
+        if saved_tokens.max() > overhead:
+            split = start + int(saved_tokens.argmax())
+            # The first half goes on top of the stack, so that the slices come out in order.
+            pending += [(split, stop), (start, split)]
         else:
-            cuts.append(slice(start, stop))
-    return cuts
+            slices.append(slice(start, stop))
+    return slices
 
 
 def learning_rate_factor(step: int, steps: int, warmup_ratio: float, schedule: str) -> float:
-    """The share of the learning rate for the step of that number, counted from 0; as in transformers."""
-    warmup = int(steps * warmup_ratio)
-    if step < warmup:
-        return step / warmup
-    done = (step - warmup) / (steps - warmup)
-    return {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1.0}[schedule]
+    """Returns the fraction of the learning rate to use at `step`, counted from 0, as transformers' schedulers do."""
+    warmup_steps = int(steps * warmup_ratio)
+    if step < warmup_steps:
+        return step / warmup_steps
+    progress = (step - warmup_steps) / (steps - warmup_steps)
+    factors = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant": 1.0}
+    return factors[schedule]

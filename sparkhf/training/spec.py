@@ -1,8 +1,9 @@
-"""All that the ranks are told about a run, and the folder of the model that they start from."""
+"""The training spec, which the driver sends to every rank, and the folder of the model that training starts from."""
 
 from __future__ import annotations
 
 import json
+import math
 import re
 import shutil
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from sparkhf.tasks.parts import ModelParts
 from sparkhf.training.checkpoints import RunFolder
 from sparkhf.training.shards import Shards
 
-# The entries of a config that describe the model's old head, besides sparkhf's own.
+# These entries of a config describe the model's old head, as do those whose names start with "sparkhf_".
 OLD_HEAD_ENTRIES = (
     "architectures",
     "num_labels",
@@ -31,7 +32,14 @@ OLD_HEAD_ENTRIES = (
 
 @dataclass(frozen=True)
 class StartingModel:
-    """The model's files, with the run's labels and length limit in their settings."""
+    """A copy of the model to fine-tune, with the run's labels in its config and the length limit in its tokenizer's.
+
+    Attributes:
+        folder: Where the copy is. Every rank can read it.
+        task: The name of the task to train for.
+        trust_remote_code: Whether the Python code that comes with the model may run.
+        columns: How many input columns the model is trained on.
+    """
 
     folder: Path
     task: str
@@ -39,29 +47,31 @@ class StartingModel:
     columns: int = 1
 
     def write(self, resolved: ResolvedModel, objective: Objective, max_length: int) -> None:
+        """Creates the folder from the resolved model's files. If `max_length` is 0, the tokenizer keeps its limit."""
         self.folder.mkdir()
         for file in resolved.files:
             if "/" not in file and file not in SENTENCE_TRANSFORMERS_FILES:
                 shutil.copyfile(resolved.folder / file, self.folder / file)
-        config = self.folder / "config.json"
-        earlier_entries = [name for name in json.loads(config.read_bytes()) if name.startswith("sparkhf_")]
+        config_path = self.folder / "config.json"
+        earlier_entries = [name for name in json.loads(config_path.read_bytes()) if name.startswith("sparkhf_")]
         new_entries = {"sparkhf_task": self.task, "sparkhf_columns": self.columns, **objective.config()}
-        edit_json(config, without=(*OLD_HEAD_ENTRIES, *earlier_entries), **new_entries)
+        edit_json(config_path, without=(*OLD_HEAD_ENTRIES, *earlier_entries), **new_entries)
         if max_length:
             edit_json(self.folder / "tokenizer_config.json", model_max_length=max_length)
 
-    def dropout_rates(self) -> list[str]:
-        """Their names in the config."""
+    def dropout_config_keys(self) -> list[str]:
+        """Returns the names of the entries in the model's config that are dropout rates."""
+        config = ModelParts(self.folder, self.trust_remote_code).config
         return [
             name
-            for name, value in ModelParts(self.folder, self.trust_remote_code).config.to_dict().items()
+            for name, value in config.to_dict().items()
             if re.search("dropout|pdrop|layerdrop|drop_path", name) and type(value) in (int, float)
         ]
 
     def open_task(self) -> Task:
-        """The same task that will score with the trained model, so that both encode alike."""
-        kind = task_named(self.task)
-        return kind(ModelParts(self.folder, self.trust_remote_code), kind.Options(), None)
+        """Returns the same task that will score with the trained model, so that training and scoring encode alike."""
+        task_class = task_named(self.task)
+        return task_class(ModelParts(self.folder, self.trust_remote_code), task_class.Options(), None)
 
     def complete(self, trained: Path) -> None:
         """Adds the tokenizer or processor and any code to a folder of trained weights and their config."""
@@ -72,6 +82,21 @@ class StartingModel:
 
 @dataclass(frozen=True)
 class TrainingSpec:
+    """Everything that a rank needs to know about a run. The driver pickles it for the ranks.
+
+    Attributes:
+        run: The folder for checkpoints, the best model and messages.
+        model: The model to start from.
+        objective: The loss and the metrics.
+        training: The examples to train on.
+        validation: The examples to validate on after each epoch.
+        settings: The hyperparameters.
+        deepspeed: The DeepSpeed config, or None to train without DeepSpeed.
+        checkpoint_steps: The steps between checkpoints, or None to save one every few minutes.
+        is_trial: Whether the run is a trial of a hyperparameter search. After each epoch, its ranks then wait for the
+            driver to say whether to go on.
+    """
+
     run: RunFolder
     model: StartingModel
     objective: Objective
@@ -80,12 +105,14 @@ class TrainingSpec:
     settings: LoopSettings
     deepspeed: dict[str, Any] | None = None
     checkpoint_steps: int | None = None
-    is_trial: bool = False  # after each epoch, the ranks wait for leave to go on
+    is_trial: bool = False
 
     @property
     def epoch_steps(self) -> int:
-        return -(-len(self.training) // self.settings.batch_size)
+        """The number of optimizer steps in an epoch, whose last batch may be short."""
+        return math.ceil(len(self.training) / self.settings.batch_size)
 
     @property
     def steps(self) -> int:
+        """The number of optimizer steps in the whole run, unless it stops early."""
         return self.epoch_steps * self.settings.epochs

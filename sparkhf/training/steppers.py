@@ -1,8 +1,8 @@
-"""What takes an optimizer step, and saves all that the next one needs."""
+"""The interface for taking an optimizer step and saving a checkpoint, and its implementation in plain torch."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -14,29 +14,48 @@ from sparkhf.engine.forward.linear import HALF_TYPES
 from sparkhf.settings.training import LoopSettings
 from sparkhf.training.learner import Learner
 
-# Runs the module on some rows. Over all passes and ranks, the results add up to the step's loss.
-Pass = Callable[[nn.Module], Tensor]
+# One pass of gradient accumulation. It runs the given module on some rows, and returns their share of the loss.
+# Over all passes and ranks, the shares add up to the step's loss.
+AccumulationPass = Callable[[nn.Module], Tensor]
+
+CHECKPOINT_FILE = "checkpoint.pt"
 
 
 class Stepper(Protocol):
-    """All ranks call each method together."""
+    """Owns the optimizer, and synchronizes gradients between ranks. All ranks must call each method together.
 
-    module: nn.Module  # for validation
+    Attributes:
+        module: The module to call for validation. It takes model inputs and returns logits.
+        precision: The precision that the steps run in.
+    """
+
+    module: nn.Module
     precision: str
 
-    def step(self, passes: Sequence[Pass], rate_factor: float) -> dict[str, float]:
-        """Returns this rank's part of the `loss`, the `learning_rate` used, and the `grad_norm` before clipping."""
+    def step(self, passes: Sequence[AccumulationPass], rate_factor: float) -> dict[str, float]:
+        """Accumulates the gradients of `passes`, and takes one step at `rate_factor` times the set learning rate.
+
+        Returns this rank's share of the "loss", the "learning_rate" that was used and, if it is known, the
+        "grad_norm" before clipping.
+        """
 
     def weights(self) -> dict[str, Tensor]:
-        """The whole model's, in fp32, at least on rank 0."""
+        """Returns the model's state dict in fp32. Only on rank 0 is it sure to be complete."""
 
-    def save(self, folder: Path) -> None: ...
+    def save(self, folder: Path) -> None:
+        """Saves a checkpoint with everything that the next step needs."""
 
-    def load(self, folder: Path) -> None: ...
+    def load(self, folder: Path) -> None:
+        """Restores a checkpoint that `save` wrote."""
 
 
 class PlainStepper:
-    """Every rank holds the whole model and optimizer."""
+    """The `Stepper` for plain data parallelism, where every rank holds the whole model and optimizer.
+
+    Attributes:
+        scaler: Scales the loss in fp16, and does nothing in other precisions.
+        exchange: Averages the gradients over the ranks, with compression if the setting "gcq" is on.
+    """
 
     def __init__(self, learner: Learner, group: ProcessGroup, settings: LoopSettings, precision: str) -> None:
         self.module: nn.Module = learner
@@ -44,35 +63,44 @@ class PlainStepper:
         self.group = group
         self.settings = settings
         self.precision = precision
-        learner.autocast = HALF_TYPES.get(precision)
-        groups = learner.groups(settings.weight_decay)
-        fused = has_fused_adamw(group.device.type)
-        self.optimizer = torch.optim.AdamW(groups, settings.learning_rate, fused=fused)
+        learner.autocast_dtype = HALF_TYPES.get(precision)
+        self.optimizer = torch.optim.AdamW(
+            learner.parameter_groups(settings.weight_decay),
+            lr=settings.learning_rate,
+            fused=has_fused_adamw(group.device.type),
+        )
         self.scaler = torch.amp.GradScaler(group.device.type, init_scale=2.0**12, enabled=precision == "fp16")
         compresses = settings.gcq and group.size > 1
         self.exchange = (
             CompressedExchange(learner, group, settings.gcq_quantile) if compresses else group.exchange(learner)
         )
 
-    def step(self, passes: Sequence[Pass], rate_factor: float) -> dict[str, float]:
+    def step(self, passes: Sequence[AccumulationPass], rate_factor: float) -> dict[str, float]:
         losses = []
-        for number, run in enumerate(passes, 1):
+        for number, compute_loss in enumerate(passes, start=1):
             with self.exchange.backward_pass(last=number == len(passes)):
-                loss = run(self.exchange.module)
+                loss = compute_loss(self.exchange.module)
+                # The exchange averages over ranks, and the factor turns that average into the sum of their shares.
                 self.scaler.scale(loss * self.group.size).backward()
             losses.append(loss.detach())
         self.scaler.unscale_(self.optimizer)
-        gradients = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
-        norm = float(torch.stack([flat.dot(flat) for flat in map(torch.flatten, gradients)]).sum().sqrt())
-        if 0 < self.settings.max_grad_norm < norm:
-            scale_in_place(gradients, self.settings.max_grad_norm / (norm + 1e-6))
-        rate = self.settings.learning_rate * rate_factor
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate
+        grad_norm = self._clip_gradients()
+        learning_rate = self.settings.learning_rate * rate_factor
+        for parameter_group in self.optimizer.param_groups:
+            parameter_group["lr"] = learning_rate
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
-        return {"loss": float(sum(losses)), "learning_rate": rate, "grad_norm": norm}
+        return {"loss": float(sum(losses)), "learning_rate": learning_rate, "grad_norm": grad_norm}
+
+    def _clip_gradients(self) -> float:
+        """Scales the gradients down to "max_grad_norm", unless that is 0. Returns their norm before clipping."""
+        gradients = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
+        squared_norms = [flat.dot(flat) for flat in map(torch.flatten, gradients)]
+        norm = float(torch.stack(squared_norms).sum().sqrt())
+        if 0 < self.settings.max_grad_norm < norm:
+            scale_in_place(gradients, self.settings.max_grad_norm / (norm + 1e-6))
+        return norm
 
     def weights(self) -> dict[str, Tensor]:
         return self.model.state_dict()
@@ -81,10 +109,15 @@ class PlainStepper:
         folder.mkdir(exist_ok=True)
         self.exchange.save(folder)
         if self.group.rank == 0:
-            with (folder / "checkpoint.pt").open("wb") as file:
-                torch.save({name: getattr(self, name).state_dict() for name in ("model", "optimizer", "scaler")}, file)
+            with (folder / CHECKPOINT_FILE).open("wb") as file:
+                torch.save({key: part.state_dict() for key, part in self._stateful_parts().items()}, file)
 
     def load(self, folder: Path) -> None:
-        for name, state in torch.load(folder / "checkpoint.pt", map_location="cpu", weights_only=True).items():
-            getattr(self, name).load_state_dict(state)
+        parts = self._stateful_parts()
+        for key, state_dict in torch.load(folder / CHECKPOINT_FILE, map_location="cpu", weights_only=True).items():
+            parts[key].load_state_dict(state_dict)
         self.exchange.load(folder)
+
+    def _stateful_parts(self) -> dict[str, Any]:
+        """Returns the objects whose state is saved, by their keys in the checkpoint. The keys are a stored format."""
+        return {"model": self.model, "optimizer": self.optimizer, "scaler": self.scaler}
