@@ -1,4 +1,4 @@
-"""The evaluation job."""
+"""The evaluation job, which scores a labelled table with a model and returns the metrics."""
 
 import time
 from dataclasses import dataclass
@@ -18,6 +18,21 @@ from sparkhf.tasks.objectives.metrics import Metrics
 
 @dataclass(frozen=True)
 class EvaluateSummary:
+    """The result of `sparkhf.evaluate`.
+
+    Attributes:
+        metrics: All metrics of the model's task, by name.
+        metric: The name of the metric that `score` repeats, if there is one.
+        score: The value of that metric.
+        rows: The rows that were scored, which the metrics are of.
+        unlabelled: The rows that were left out for having no label.
+        errors: The labelled rows that were left out because their input is null or could not be scored.
+        truncated: The rows that were cut to "max_length".
+        seconds: The time of the whole job.
+        model: The name of the model that was evaluated.
+        warnings: The warnings that were logged.
+    """
+
     metrics: Metrics
     metric: str | None
     score: float | None
@@ -33,30 +48,33 @@ class EvaluateSummary:
 def run_evaluate(**given: Any) -> EvaluateSummary:
     """Runs the job with the settings that the user gave. `sparkhf.evaluate` describes them."""
     started = time.monotonic()
-    job = parse_settings(EvaluateSettings, given)
-    if job.task:
-        trainable_task(job.task)
-    spark = job_session(job.input)
-    source = read_input(spark, job.input)
-    shipped = deploy_model(spark, job, job.prompt_options | job.model_dump(include={"threshold"}, exclude_none=True))
-    trainable_task((task := shipped.task).name)
-    job = with_task_defaults(job, source, task, shipped.defaults)
-    selected = select_labelled(source, job, task)
-    # The model settles what the table alone leaves open.
-    reading = {"problem": job.problem or label_reader_for(task).model_problem()}
-    if job.minus_one == "auto" and "-1" in task.labels:
-        reading["minus_one"] = "label"
-    with open_labelled(selected, job.model_copy(update=reading), task, source.name) as labelled:
-        measured = measure(labelled, shipped, job.metric)
+    settings = parse_settings(EvaluateSettings, given)
+    if settings.task:
+        # This refuses a task that has no metrics, before the slow work of starting Spark and loading the model.
+        trainable_task(settings.task)
+    spark = job_session(settings.input)
+    source = read_input(spark, settings.input)
+    task_options = settings.prompt_options | settings.model_dump(include={"threshold"}, exclude_none=True)
+    model = deploy_model(spark, settings, task_options)
+    task = model.task
+    trainable_task(task.name)
+    settings = with_task_defaults(settings, source, task, model.defaults)
+    selected = select_labelled(source, settings, task)
+    # Where the table alone leaves open how to read its labels, the model decides.
+    label_settings = {"problem": settings.problem or label_reader_for(task).model_problem()}
+    if settings.minus_one == "auto" and "-1" in task.labels:
+        label_settings["minus_one"] = "label"
+    with open_labelled(selected, settings.model_copy(update=label_settings), task, source.name) as labelled:
+        measurement = measure(labelled, model, settings.metric)
     return EvaluateSummary(
-        metrics=measured.metrics,
-        metric=job.metric,
-        score=measured.metrics[job.metric] if job.metric else None,
-        rows=measured.rows,
+        metrics=measurement.metrics,
+        metric=settings.metric,
+        score=measurement.metrics[settings.metric] if settings.metric else None,
+        rows=measurement.rows,
         unlabelled=labelled.unlabelled,
-        errors=measured.errors + labelled.rows_without_input,
-        truncated=measured.truncated,
+        errors=measurement.errors + labelled.rows_without_input,
+        truncated=measurement.truncated,
         seconds=round(time.monotonic() - started, 1),
-        model=shipped.name,
-        warnings=log_warnings([*labelled.labels.warnings, *measured.warnings]),
+        model=model.name,
+        warnings=log_warnings([*labelled.labels.warnings, *measurement.warnings]),
     )

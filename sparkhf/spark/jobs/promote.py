@@ -1,4 +1,7 @@
-"""Moves a registered model's alias: to a version that beats the holder, by force, or back."""
+"""The promotion job, which moves an alias of a registered model.
+
+The alias moves to a version that beats the version that has it now, or by force, or back to the version that had it.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -28,19 +31,33 @@ from sparkhf.tasks.base import Task
 from sparkhf.tasks.objectives.metrics import improvement
 from sparkhf.tracking.run_logger import read_record
 
-# Less than this is rounding, as between two copies of one model.
-LEAST_IMPROVEMENT = 1e-6
-# The settings that a model's record supplies.
-RECORDED = ("column", "label", "problem", "minus_one", "metric")
+# A smaller difference between two scores is rounding noise, such as two copies of one model show.
+SCORE_TOLERANCE = 1e-6
+# Unless the user gives these settings, they come from the record that was saved with the model in training.
+RECORDED_SETTINGS = ("column", "label", "problem", "minus_one", "metric")
 
 
 @dataclass(frozen=True)
 class Promotion:
-    promoted: bool  # whether the alias moved
+    """The result of `sparkhf.promote`, and of the setting "promote" in training.
+
+    Attributes:
+        promoted: Whether the alias moved to `version`.
+        alias: The alias.
+        model_uri: The URI of `version`, such as models:/name/3.
+        version: The version that was to get the alias.
+        holder: The version that had the alias before, or None if no version had it.
+        metric: The metric that the versions are compared by, or None if nothing was measured.
+        score: That metric for `version`, or None if it was not measured.
+        holder_score: That metric, on the same rows, for the version that had the alias, or None if it was not measured.
+        warnings: The warnings that were logged.
+    """
+
+    promoted: bool
     alias: str
     model_uri: str
     version: int
-    holder: int | None  # the version that had the alias before
+    holder: int | None
     metric: str | None = None
     score: float | None = None
     holder_score: float | None = None
@@ -49,46 +66,68 @@ class Promotion:
 
 def run_promote(**given: Any) -> Promotion:
     """Runs the job with the settings that the user gave. `sparkhf.promote` describes them."""
-    job = parse_settings(PromoteSettings, given)
-    check_alias(job.alias)
-    uri = MODEL_URI.fullmatch(job.model)
-    in_uri = (uri["version"], uri["alias"]) if uri else (None, None)
-    if any(in_uri) and (job.version or job.rollback):
-        raise UsageError(f'{job.model} names a version. With "version" or "rollback", give the model\'s name alone.')
-    registered = RegisteredModel(uri["name"] if uri else job.model)
-    holder = registered.version_with_alias(job.alias)
-    version = (
-        _previous(registered, job.alias, holder)
-        if job.rollback
-        else registered.find(job.version or in_uri[0], in_uri[1])
+    settings = parse_settings(PromoteSettings, given)
+    check_alias(settings.alias)
+    name, version_in_uri, alias_in_uri = _parse_model(settings.model)
+    if (version_in_uri or alias_in_uri) and (settings.version or settings.rollback):
+        raise UsageError(
+            f'{settings.model} names a version. With "version" or "rollback", give the model\'s name alone.'
+        )
+    registered = RegisteredModel(name)
+    current_version = registered.version_with_alias(settings.alias)
+    if settings.rollback:
+        version = _previous_version(registered, settings.alias, current_version)
+    else:
+        version = registered.find(settings.version or version_in_uri, alias_in_uri)
+    promotion = Promotion(
+        promoted=False, alias=settings.alias, model_uri=registered.uri(version), version=version, holder=current_version
     )
-    promotion = Promotion(False, job.alias, registered.uri(version), version, holder)
-    if version == holder:
-        logger.info(f'Version {version} already has the alias "{job.alias}".')
+    if version == current_version:
+        logger.info(f'Version {version} already has the alias "{settings.alias}".')
         return promotion
-    if job.force or job.rollback or holder is None:
-        return _move(registered, promotion, remember=not job.rollback)
+    if settings.force or settings.rollback or current_version is None:
+        return _move_alias(registered, promotion, remember=not settings.rollback)
+    return _measure_and_promote(registered, promotion, settings)
 
+
+def _parse_model(model: str) -> tuple[str, str | None, str | None]:
+    """Returns the name, the version and the alias in a model's URI. A bare name has no version and no alias."""
+    uri = MODEL_URI.fullmatch(model)
+    if uri is None:
+        return model, None, None
+    return uri["name"], uri["version"], uri["alias"]
+
+
+def _measure_and_promote(registered: RegisteredModel, promotion: Promotion, settings: PromoteSettings) -> Promotion:
+    """Measures the version to promote on the validation rows, and then promotes it if it is the better one."""
     record = read_record(promotion.model_uri)
-    recorded = {name: record[name] for name in RECORDED if name in record and name not in job.model_fields_set}
-    job = job.model_copy(update=recorded)
-    source, own = _validation_table(job, record, promotion.model_uri)
-    shipped = _shipped(source.rows.sparkSession, promotion.model_uri, job.trust_remote_code)
-    trainable_task((task := shipped.task).name)
-    job = with_task_defaults(job, source, task, {})
-    selected = select_labelled(source, job, task, own.get("group", ()))
+    recorded_settings = {
+        name: record[name] for name in RECORDED_SETTINGS if name in record and name not in settings.model_fields_set
+    }
+    settings = settings.model_copy(update=recorded_settings)
+    source, recorded_validation = _read_validation_table(settings, record, promotion.model_uri)
+    challenger = _deploy_version(source.rows.sparkSession, promotion.model_uri, settings.trust_remote_code)
+    task = challenger.task
+    trainable_task(task.name)  # This refuses a task that has no metrics.
+    settings = with_task_defaults(settings, source, task, {})
+    selected = select_labelled(source, settings, task, recorded_validation.get("group", ()))
     recorded_names = record.get("label_names", [])
-    names = (
-        (job.label_names or recorded_names)
-        if own
-        else validation_label_names(selected, job.label_names, recorded_names)
-    )
-    with open_labelled(selected, job.model_copy(update={"label_names": names}), task, source.name) as rows:
-        rows = rows.split(own["fraction"])[1] if own.get("fraction") else rows
-        measured = measure(rows, shipped, job.metric, may_guess=False)
-        warnings = log_warnings([*_replaced_version_warnings(source, own), *rows.labels.warnings, *measured.warnings])
-        promotion = replace(promotion, metric=job.metric, score=measured.metrics[job.metric], warnings=warnings)
-        return promote_if_better(registered, promotion, rows, shipped, job)
+    if recorded_validation:
+        label_names = settings.label_names or recorded_names
+    else:
+        label_names = validation_label_names(selected, settings.label_names, recorded_names)
+
+    with open_labelled(selected, settings.model_copy(update={"label_names": label_names}), task, source.name) as rows:
+        # A version that was validated on rows held out of its training table is measured on those rows again.
+        if held_out_fraction := recorded_validation.get("fraction"):
+            _, rows = rows.split(held_out_fraction)
+        measurement = measure(rows, challenger, settings.metric, may_guess=False)
+        warnings = log_warnings(
+            [*_replaced_table_warnings(source, recorded_validation), *rows.labels.warnings, *measurement.warnings]
+        )
+        score = measurement.metrics[settings.metric]
+        promotion = replace(promotion, metric=settings.metric, score=score, warnings=warnings)
+        return promote_if_better(registered, promotion, rows, challenger, settings)
 
 
 def promote_if_better(
@@ -98,54 +137,76 @@ def promote_if_better(
     challenger: DeployedModel,
     job: PromoteSettings | TrainSettings,
 ) -> Promotion:
-    """Scores the holder on the `rows` that gave the promotion its score, and moves the alias if the holder loses."""
+    """Measures the version that has the alias, and moves the alias if the challenger beats it by "min_improvement".
+
+    If no version has the alias, it moves at once.
+
+    Args:
+        registered: The registered model that both are versions of.
+        promotion: The promotion so far, with the metric and the challenger's score.
+        rows: The rows that the challenger's score is of.
+        challenger: The version to promote.
+        job: The job's settings.
+    """
     metric = str(promotion.metric)
     if promotion.holder is None:
-        return _move(registered, promotion)
-    holder = _shipped(rows.rows.sparkSession, registered.uri(promotion.holder), job.trust_remote_code)
-    measured = measure(rows, holder, metric, may_guess=False)
-    to_beat = measured.metrics[_holders_name(metric, challenger.task, holder.task)]
-    promotion = replace(
-        promotion, holder_score=to_beat, warnings=[*promotion.warnings, *log_warnings(measured.warnings)]
-    )
+        return _move_alias(registered, promotion)
+    current_model = _deploy_version(rows.rows.sparkSession, registered.uri(promotion.holder), job.trust_remote_code)
+    measurement = measure(rows, current_model, metric, may_guess=False)
+    score_to_beat = measurement.metrics[_comparable_metric(metric, challenger.task, current_model.task)]
+    warnings = [*promotion.warnings, *log_warnings(measurement.warnings)]
+    promotion = replace(promotion, holder_score=score_to_beat, warnings=warnings)
     logger.info(
-        f"{metric}: {promotion.score} for version {promotion.version}, {to_beat} for version {promotion.holder}."
+        f"{metric}: {promotion.score} for version {promotion.version}, {score_to_beat} for version {promotion.holder}."
     )
-    gain = improvement(metric, promotion.score, to_beat)
-    if gain > LEAST_IMPROVEMENT and gain >= job.min_improvement - LEAST_IMPROVEMENT:
-        return _move(registered, promotion)
+    gain = improvement(metric, promotion.score, score_to_beat)
+    if gain > SCORE_TOLERANCE and gain >= job.min_improvement - SCORE_TOLERANCE:
+        return _move_alias(registered, promotion)
     logger.info(f'Version {promotion.holder} keeps the alias "{promotion.alias}".')
     return promotion
 
 
-def _holders_name(metric: str, challenger: Task, holder: Task) -> str:
-    """A classifier's `f1` is of its second label, and the holder may have the two the other way round."""
-    if metric != "f1" or label_reader_for(challenger).model_problem() != "classification":
+def _comparable_metric(metric: str, challenger_task: Task, current_task: Task) -> str:
+    """Returns the name under which the version that has the alias reports what the challenger calls `metric`.
+
+    A classifier's "f1" is that of its second label, and the two versions may have their labels in opposite orders.
+    """
+    if metric != "f1" or label_reader_for(challenger_task).model_problem() != "classification":
         return metric
-    return next((f"f1/{name}" for name in holder.labels if name.casefold() == challenger.labels[1].casefold()), metric)
+    for label in current_task.labels:
+        if label.casefold() == challenger_task.labels[1].casefold():
+            return f"f1/{label}"
+    return metric
 
 
-def _move(registered: RegisteredModel, promotion: Promotion, remember: bool = True) -> Promotion:
+def _move_alias(registered: RegisteredModel, promotion: Promotion, remember: bool = True) -> Promotion:
+    """Moves the alias. With `remember`, the version that loses it is recorded, so that a rollback can find it."""
     registered.move(promotion.alias, promotion.version, promotion.holder, remember)
     logger.info(f"models:/{registered.name}@{promotion.alias} is now version {promotion.version}.")
     return replace(promotion, promoted=True)
 
 
-def _previous(registered: RegisteredModel, alias: str, holder: int | None) -> int:
-    if holder is None or (previous := registered.replaced_by(holder, alias)) is None:
+def _previous_version(registered: RegisteredModel, alias: str, current_version: int | None) -> int:
+    """Returns the version that had the alias before `current_version`. Raises UsageError if none is recorded."""
+    previous_version = None if current_version is None else registered.replaced_by(current_version, alias)
+    if previous_version is None:
         raise UsageError(
             f'sparkhf knows no earlier holder of "{alias}" in "{registered.name}". Name one with "version" and "force".'
         )
-    return previous
+    return previous_version
 
 
-def _shipped(spark: SparkSession, uri: str, trust_remote_code: bool) -> DeployedModel:
+def _deploy_version(spark: SparkSession, uri: str, trust_remote_code: bool) -> DeployedModel:
     return deploy_model(spark, ModelSettings(model=uri, trust_remote_code=trust_remote_code), {})
 
 
-def _replaced_version_warnings(source: Input, recorded: Mapping[str, Any]) -> list[str]:
-    """A table that was made anew, or put back from a backup, has other commits under the same version numbers."""
-    if not (recorded.get("timestamp") and source.commit) or source.commit.timestamp == recorded["timestamp"]:
+def _replaced_table_warnings(source: Input, recorded_validation: Mapping[str, Any]) -> list[str]:
+    """Returns a warning if the table's version is not the commit that the model was validated on.
+
+    A table that was created anew, or restored from a backup, has other commits under the same version numbers.
+    """
+    recorded_timestamp = recorded_validation.get("timestamp")
+    if not recorded_timestamp or not source.commit or source.commit.timestamp == recorded_timestamp:
         return []
     return [
         f"Version {source.version} of {source.name} has another time than the one that the model was validated on. If "
@@ -153,10 +214,19 @@ def _replaced_version_warnings(source: Input, recorded: Mapping[str, Any]) -> li
     ]
 
 
-def _validation_table(job: PromoteSettings, record: Mapping[str, Any], uri: str) -> tuple[Input, Mapping[str, Any]]:
-    """And, if it is the version's own, what was recorded of it."""
-    if job.validation is not None:
-        return read_input(job_session(job.validation), job.validation), {}
-    if not (own := record.get("validation", {})).get("table"):
+def _read_validation_table(
+    settings: PromoteSettings, record: Mapping[str, Any], uri: str
+) -> tuple[Input, Mapping[str, Any]]:
+    """Returns the table to compare the versions on, and what the model's record says about it.
+
+    If the user named a table, the second is empty. Otherwise the table is the one that the model was validated on in
+    training, at the version that it had then.
+    """
+    if settings.validation is not None:
+        return read_input(job_session(settings.validation), settings.validation), {}
+    recorded_validation = record.get("validation", {})
+    table_name = recorded_validation.get("table")
+    if not table_name:
         raise UsageError(f'{uri} has no record of a table that it was validated on. Name one with "validation".')
-    return Table(job_session(own["table"]), own["table"]).read(own["version"]), own
+    table = Table(job_session(table_name), table_name)
+    return table.read(recorded_validation["version"]), recorded_validation
