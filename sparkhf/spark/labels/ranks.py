@@ -1,17 +1,31 @@
-"""The place of each value among a column's values, without bringing them all to one task."""
+"""Computes the statistical rank of each value in a column, without sorting all values in a single Spark task."""
 
 from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as sql
 
-RANGES = 64
+MAX_BUCKETS = 64
+# An error in the quantiles only makes the buckets uneven. The ranks are exact.
+QUANTILE_ERROR = 0.01
 
 
 def with_rank(rows: DataFrame, column: str, name: str) -> DataFrame:
-    """Adds the rank from 1 of a double column that has no nulls. Equal values share the mean of their ranks."""
-    edges = sorted(set(rows.approxQuantile(column, [part / RANGES for part in range(1, RANGES)], 0.01)))
-    part = sql.size(sql.filter(sql.lit(edges).cast("array<double>"), lambda edge: edge < sql.col(column)))
-    sizes: dict[int, int] = dict(rows.groupBy(part).count().collect())
-    before = sql.array(*(sql.lit(sum(sizes.get(n, 0) for n in range(number))) for number in range(len(edges) + 1)))
-    within = Window.partitionBy(part).orderBy(column)
-    # The count runs to the last of the equal values, and the rank is that of the first.
-    return rows.withColumn(name, before[part] + (sql.rank().over(within) + sql.count("*").over(within)) / 2)
+    """Adds the column `name` with the rank, counted from 1, of each value in `column`, which holds non-null doubles.
+
+    Equal values share the mean of their ranks. The values are divided into buckets at their quantiles, and each bucket
+    is sorted by itself.
+    """
+    probabilities = [index / MAX_BUCKETS for index in range(1, MAX_BUCKETS)]
+    edges = sorted(set(rows.approxQuantile(column, probabilities, QUANTILE_ERROR)))
+    # A value's bucket is the number of edges below it.
+    bucket = sql.size(sql.filter(sql.lit(edges).cast("array<double>"), lambda edge: edge < sql.col(column)))
+    bucket_sizes: dict[int, int] = dict(rows.groupBy(bucket).count().collect())
+    offsets = [0]
+    for index in range(len(edges)):
+        offsets.append(offsets[-1] + bucket_sizes.get(index, 0))
+    rows_in_lower_buckets = sql.array(*map(sql.lit, offsets))[bucket]
+
+    within_bucket = Window.partitionBy(bucket).orderBy(column)
+    # Among equal values, Spark's rank is that of the first, and a running count goes on to the last.
+    first_rank = sql.rank().over(within_bucket)
+    last_rank = sql.count("*").over(within_bucket)
+    return rows.withColumn(name, rows_in_lower_buckets + (first_rank + last_rank) / 2)

@@ -1,6 +1,7 @@
-"""Tokenizes labelled rows on the executors, into shards in the shared folder."""
+"""Shuffles and tokenizes labelled rows on the executors, and writes them as shards for the training ranks to read."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -17,46 +18,73 @@ from sparkhf.tasks.objectives.base import Objective
 from sparkhf.training.shards import Shards, ShardWriter
 from sparkhf.training.spec import StartingModel
 
-LEAST_SHARD_ROWS = 10_000
+MIN_SHARD_ROWS = 10_000
 MOST_SHARD_ROWS = 250_000
-# Enough to choose an epoch by. The final metrics are of all validation rows.
+# A sample of this size is enough to choose the best epoch. The final metrics are of all validation rows.
 EPOCH_VALIDATION_ROWS = 100_000
 
 
 def _with_digest(labelled: LabelledRows) -> DataFrame:
+    """Returns the input columns, "label", and a "digest" of both that ignores the order of a row's several labels."""
     label = sql.array_sort("label") if labelled.labels.problem == "multi-label" else sql.col("label")
-    cells = sql.to_json(sql.struct(*labelled.input_columns, label.alias("label")))
-    return labelled.rows.select(*labelled.input_columns, "label", sql.sha2(cells, 256).alias("digest"))
+    content = sql.to_json(sql.struct(*labelled.input_columns, label.alias("label")))
+    return labelled.rows.select(*labelled.input_columns, "label", sql.sha2(content, 256).alias("digest"))
 
 
 def count_and_fingerprint(labelled: LabelledRows) -> tuple[int, str]:
-    """The number of rows, and a fingerprint of them that their order and file layout do not change."""
-    number = sql.conv(sql.substring("digest", 1, 15), 16, 10).cast("decimal(20,0)")
-    rows, total = _with_digest(labelled).agg(sql.count("*"), sql.sum(number)).collect()[0]
-    return rows, f"{rows}:{total}"
+    """Returns the number of rows, and a fingerprint of them that their order and file layout do not change."""
+    digest_as_number = sql.conv(sql.substring("digest", 1, 15), 16, 10).cast("decimal(20,0)")
+    row_count, digest_sum = _with_digest(labelled).agg(sql.count("*"), sql.sum(digest_as_number)).collect()[0]
+    return row_count, f"{row_count}:{digest_sum}"
 
 
 def write_shards(
     labelled: LabelledRows, rows: int, model: StartingModel, objective: Objective, folder: Path, to_validate: bool
 ) -> tuple[Shards, Counter[str]]:
-    """Writes the rows, or a sample of very many to validate on, in a random order that only their content decides."""
+    """Writes the rows as shards, in a random order that only their content decides.
 
-    def write(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    Args:
+        labelled: The rows to write.
+        rows: How many there are.
+        model: The model whose task prepares them.
+        objective: Turns their labels into targets.
+        folder: A folder that the driver and all executors share.
+        to_validate: Whether they are validation rows. Of those, only about EPOCH_VALIDATION_ROWS are written.
+
+    Returns:
+        The shards, and the sums of the counts that `ShardWriter.write` returns.
+    """
+
+    def write_partition(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         context = TaskContext.get()
-        name, counts = ShardWriter(model.open_task(), objective, to_validate).write(batches, folder)
-        report = json.dumps([context and context.partitionId(), name, counts])
-        yield pa.RecordBatch.from_pydict({"report": [report]})
+        file_name, counts = ShardWriter(model.open_task(), objective, to_validate).write(batches, folder)
+        partition_id = context.partitionId() if context else None
+        yield pa.RecordBatch.from_pydict({"report": [json.dumps([partition_id, file_name, counts])]})
 
-    # Copies of a row are numbered, so that they scatter and do not fill a batch together.
-    copy = sql.row_number().over(Window.partitionBy("digest").orderBy("digest"))
-    placed = _with_digest(labelled).withColumn("place", sql.xxhash64("digest", copy))
-    if to_validate and rows > EPOCH_VALIDATION_ROWS:
-        placed = placed.where(sql.pmod("place", sql.lit(rows)) < EPOCH_VALIDATION_ROWS)
-        rows = EPOCH_VALIDATION_ROWS
-    files = max(1, min(task_slots(placed.sparkSession), rows // LEAST_SHARD_ROWS), -(-rows // MOST_SHARD_ROWS))
-    ordered = placed.repartitionByRange(files, "place", "digest").sortWithinPartitions("place", "digest")
+    shuffled = _shuffle(labelled, rows, takes_sample=to_validate and rows > EPOCH_VALIDATION_ROWS)
     with unwrap_worker_errors():
-        written = ordered.select(*labelled.input_columns, "label").mapInArrow(write, "report string").collect()
-    reports = sorted(json.loads(row.report) for row in written)
-    shards = Shards([(folder / name, counts["lines"]) for _, name, counts in reports if counts.get("lines")])
-    return shards, sum((Counter(counts) for *_, counts in reports), Counter())
+        results = shuffled.select(*labelled.input_columns, "label").mapInArrow(write_partition, "report string")
+        reports = results.collect()
+
+    files = []
+    total_counts = Counter[str]()
+    # A report starts with its partition's id, so sorting puts the files in the order of the shuffle.
+    for _, file_name, counts in sorted(json.loads(row.report) for row in reports):
+        if counts.get("examples"):
+            files.append((folder / file_name, counts["examples"]))
+        total_counts += Counter(counts)
+    return Shards(files), total_counts
+
+
+def _shuffle(labelled: LabelledRows, row_count: int, takes_sample: bool) -> DataFrame:
+    """Returns the rows, or about EPOCH_VALIDATION_ROWS of them, sorted by a hash, with a partition for each shard."""
+    # Copies of a row are numbered, so that they scatter and do not fill a batch together.
+    copy_number = sql.row_number().over(Window.partitionBy("digest").orderBy("digest"))
+    keyed = _with_digest(labelled).withColumn("shuffle_key", sql.xxhash64("digest", copy_number))
+    if takes_sample:
+        keyed = keyed.where(sql.pmod("shuffle_key", sql.lit(row_count)) < EPOCH_VALIDATION_ROWS)
+        row_count = EPOCH_VALIDATION_ROWS
+    # Each task slot writes a shard, unless that would make the shards too small or too large.
+    parallel_shards = min(task_slots(keyed.sparkSession), row_count // MIN_SHARD_ROWS)
+    shard_count = max(1, parallel_shards, math.ceil(row_count / MOST_SHARD_ROWS))
+    return keyed.repartitionByRange(shard_count, "shuffle_key", "digest").sortWithinPartitions("shuffle_key", "digest")
