@@ -144,7 +144,7 @@ def _flag_for(setting: str) -> str:
 
 
 def _add_flags(parser: Any, fields: Mapping[str, FieldInfo]) -> None:
-    """Adds a flag for each field. Values stay text: the settings convert and check them, as they do keywords and YAML."""
+    """Adds a flag for each field. Values stay text, since the settings convert and check them."""
     for name, field in fields.items():
         help_text = f"{field.description}{_describe_default(field)}".replace("%", "%%")
         parser.add_argument(_flag_for(name), help=help_text, **_argparse_options(field))

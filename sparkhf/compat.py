@@ -16,7 +16,7 @@ PIPELINE_FORWARD_METHOD = "_forward"
 # The files of a pickled pipeline object. They pass only between processes that have the same versions.
 PIPELINE_FILE = "pipeline.pickle"
 PIPELINE_INFO_FILE = "pipeline.json"
-# Quantization-aware training saves its activation statistics in this file, beside the weights. 1 is the format's version.
+# Quantization-aware training saves its activation statistics beside the weights, in this file of format 1.
 INT8_STATISTICS = "sparkhf-int8-1.safetensors"
 
 

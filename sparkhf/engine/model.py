@@ -54,7 +54,7 @@ class LocalModel:
     tensor_parallel: TensorParallelGroup = NO_TENSOR_PARALLELISM
 
     def load(self) -> Any:
-        """Returns a new copy of the transformers model, in fp32 on the CPU. Raises UsageError if weights are missing."""
+        """Returns a new copy of the transformers model, in fp32 on the CPU. Refuses one with missing weights."""
         model, missing = load_model(self.task.auto_class, self.parts.folder, self.spec.trust_remote_code)
         missing = [name for name in missing if not any(part in name for part in TRAINING_ONLY_WEIGHTS)]
         # Many checkpoints leave out the pooler, which only a classifier needs.

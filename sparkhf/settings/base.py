@@ -56,7 +56,7 @@ OutputLocation = Annotated[str, BeforeValidator(_to_table_location)]
 # A list of names, or a single one.
 Names = Annotated[list[str], BeforeValidator(_to_list)]
 
-COLUMN_HELP = 'the column to read, or two for a pair of texts; if it is left out, the task\'s usual name is taken, such as "image"'
+COLUMN_HELP = "the column to read, or two for a pair of texts; if it is left out, the task's usual name is taken"
 INTERFACES_HELP = "the network interfaces that ranks talk over, such as eth1; by default the one that Spark uses"
 TOKEN_HELP = "a Hugging Face hub token; by default HF_TOKEN or the saved login"
 

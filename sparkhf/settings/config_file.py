@@ -14,7 +14,7 @@ TYPED_SETTINGS = ("generation", "arguments", "schema", "search")
 
 
 class _TextLoader(yaml.SafeLoader):
-    """Reads every value but null as text, like a flag's, so that `revision: 0123456` and `column: no` stay as written."""
+    """Reads every value but null as text, like a flag's, so that `revision: 0123456` and `column: no` are kept."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012
         first_character: [resolver for resolver in resolvers if resolver[0].endswith(":null")]

@@ -14,7 +14,7 @@ class InferSettings(CsvSettings, ModelSettings):
     """Scores what is new in a table with a Hugging Face model, and keeps its rows and predictions in a Delta table."""
 
     input: Location = Field(
-        description="what to score: a catalog name, the path (with a / in it) of a Delta table or of files, or a DataFrame"
+        description="a catalog name, the path (with a / in it) of a Delta table or of files, or a DataFrame"
     )
     output: OutputLocation = Field(min_length=1, description="the Delta table to write: a catalog name, or a path")
     column: Names = Field(["text"], min_length=1, description=COLUMN_HELP)

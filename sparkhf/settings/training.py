@@ -58,7 +58,7 @@ class LabelSettings(Settings):
     column: Names = Field(["text"], min_length=1, description=COLUMN_HELP)
     label: str = Field(
         "label",
-        description="the label column, or that of the text to generate; if it is left out, the task's usual name is taken",
+        description="the column of labels or target texts; if it is left out, the task's usual name is taken",
     )
     label_names: LabelNames = Field([], description="names for the labels 0, 1, 2 and so on")
     problem: Problem | None = Field(
@@ -150,7 +150,7 @@ class TrainSettings(LoopSettings, PromptSettings, LabelSettings, ModelChoice):
     )
     launcher: Literal["auto", "horovod", "torch", "single"] = Field(
         "auto",
-        description='what starts the ranks; "auto" is single for one worker, else horovod where it is installed, else torch',
+        description='what starts the ranks; "auto" is single for one worker, else horovod if installed, else torch',
     )
     deepspeed: Reference = Field(None, description="train with DeepSpeed: zero1, zero2, zero3, or a DeepSpeed config")
     interfaces: Names = Field([], description=INTERFACES_HELP)
@@ -194,11 +194,11 @@ class TrainSettings(LoopSettings, PromptSettings, LabelSettings, ModelChoice):
 
 
 class TuneSettings(TrainSettings):
-    """Runs a hyperparameter search: trains trials side by side, stops the poor ones early, and logs the best model."""
+    """Searches for hyperparameters: trains trials side by side, stops poor ones early, and logs the best model."""
 
     search: Arguments = Field(
-        description='a list or a range for each setting to vary, as in "{seed: [1, 2], learning_rate: {low: 1e-5, high: '
-        '1e-4}}"'
+        description='a list or a range for each setting to vary, as in "{seed: [1, 2], learning_rate: {low: 1e-5, '
+        'high: 1e-4}}"'
     )
     trials: int | None = Field(
         None, gt=0, description="how many trials run; by default the whole grid, or 10 if there is a range"
@@ -272,7 +272,7 @@ class PrepareSettings(CsvSettings):
         None,
         ge=0,
         lt=1,
-        description="the share of the training rows to split off for validation; by default 0.1 if there is no such split",
+        description="the share of the training rows to split off; by default 0.1 if there is no validation split",
     )
     test_fraction: float = Field(0, ge=0, lt=1, description="the share of the training rows to split off for testing")
     seed: int = Field(42, ge=0, lt=2**32, description="the seed for the splits")

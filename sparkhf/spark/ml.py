@@ -135,40 +135,61 @@ class Transformer(_Stage, ml.Model):
             model: A hub id, a model folder or an MLflow URI.
             inputCols: The column to read, or two for pairs.
             outputCol: The name of the result's column.
-            task: Such as text-classification or translation; by default read from the model.
+            task: The task, such as text-classification or translation; by default it is read from the model.
             revision: The branch, tag or commit of a hub model.
-            tokenizer: A hub id or folder to take the tokenizer from instead.
+            tokenizer: A hub id, a folder or a tokenizer object to use in place of the model's own tokenizer.
             trust_remote_code: Run the Python code that comes with the model.
-            max_length: Tokens read of each row; by default the model's limit.
-            precision: Exact gives the plain model's answers, fast nearly so.
-            backend: Packed is sparkhf's own for common models, padded is transformers', and auto the quickest.
-            device: Auto takes a GPU where a task has one.
-            kernel_inject: True demands DeepSpeed's fused kernels, false forbids them; by default where they work.
-            work_dir: A folder that the driver and all executors share: for ranks, CSV files or Spark Connect.
-            on_error: What a row that cannot be scored does.
-            deterministic: False keeps Spark from running the model twice on a row.
-            schema: What the model must write, as JSON Schema or as in "name string, age int".
-            arguments: Keyword arguments for each call of a pipeline object.
-            generation: Arguments of transformers' generate, as in "{num_beams: 5}".
-            num_generations: How many texts for each prompt.
-            seed: Makes each row's samples the same in every run.
-            prefix: Text put before every input; by default the model's default prompt.
-            template: A prompt with columns in braces, as in "Put {text} into {language}.".
-            system: The system prompt of a chat model.
-            chat: Use the tokenizer's chat template; by default if it has one.
-            choices: The only texts that the model may give.
-            top_k: Keep only the best labels in `scores` (by default all), or candidates (5).
+            max_length: How many tokens of each row are read; by default the model's limit.
+            precision: "exact" gives the answers of transformers in fp32; "fast" takes a lower precision that keeps
+                them.
+            backend: What runs the model: "packed" is sparkhf's own forward pass, "padded" is that of transformers, and
+                "auto" takes the fastest that gives the same answers.
+            device: Where the model runs; "auto" takes a GPU where a Spark task has one.
+            kernel_inject: True demands DeepSpeed's fused kernels, and false forbids them; by default the backend
+                "deepspeed" uses them where they work.
+            work_dir: A folder that the driver and all executors share; on a cluster, launchers and CSV files need one.
+            on_error: Whether a row that cannot be scored gets an "error" in its result, or fails the query.
+            deterministic: False keeps Spark from running the model twice on a row, as it may for a filter.
+            schema: For text-generation, summarization and translation: the structure that the model must write, as a
+                JSON Schema or a Spark type; for a pipeline object: the Spark type of its result, as in "label string,
+                score float".
+            arguments: For a pipeline object: the keyword arguments to pass in each call.
+            generation: For text-generation, summarization, translation and automatic-speech-recognition with Whisper:
+                arguments of transformers' generate, as in "{max_new_tokens: 50}".
+            num_generations: For text-generation, summarization and translation: how many texts to generate for each
+                prompt.
+            seed: For text-generation, summarization and translation: a seed that makes each row's sampled texts the
+                same in every run.
+            prefix: For feature-extraction, text-generation, summarization and translation: text to put before every
+                input; by default the prompt or prefix that is saved with the model.
+            template: For text-generation, summarization and translation: a prompt with column names in braces, as in
+                "Put {text} into {language}.".
+            system: For text-generation, summarization and translation: the system prompt of a chat model.
+            chat: For text-generation, summarization and translation: apply the tokenizer's chat template; by default if
+                the tokenizer has one.
+            choices: For text-generation, summarization and translation: the only texts that the model may generate.
+            top_k: For text-classification, zero-shot-classification and image-classification: how many of the best
+                labels to keep in `scores`, by default all; for fill-mask: how many candidate tokens to give, by default
+                5.
             long_text: Cut text that is past max_length, or read all of it; by default window for entities and answers.
-            pooling: How token vectors become one; by default the model's own way, else mean.
-            normalize: Scale embeddings to unit length; by default as the model does.
-            language: What is spoken, as in "fr"; by default Whisper tells it from each recording.
-            threshold: The least score of a label in `labels`, or of an object; by default 0.5.
-            allow_no_answer: Give "" where the model finds no answer, as SQuAD 2 models can.
-            max_answer_tokens: The longest answer; by default 15.
-            aggregation: How tokens' tags become entities; by default first, which keeps words whole.
-            labels: The labels to choose from.
-            multi_label: Score each label on its own, so that a text can have several or none.
-            hypothesis_template: A sentence with {} for the label; by default "This example is {}.".
+            pooling: For feature-extraction: how the tokens' hidden states are pooled into one embedding; by default as
+                the model specifies, else mean.
+            normalize: For feature-extraction and image-feature-extraction: scale embeddings to unit length; by default
+                only if the model does.
+            language: For automatic-speech-recognition with Whisper: the spoken language, as in "fr"; by default it is
+                detected in each recording.
+            threshold: For multi-label text-classification, zero-shot-classification and image-classification, and for
+                object-detection: the minimum score of a label in `labels` or of a detected object; by default 0.5.
+            allow_no_answer: For question-answering: give an empty answer where the model finds none, as models trained
+                on SQuAD 2 can.
+            max_answer_tokens: For question-answering: the maximum length of an answer, in tokens; by default 15.
+            aggregation: For token-classification: how the tokens' tags are merged into entities, like the pipeline's
+                aggregation_strategy; by default first, which keeps words whole.
+            labels: For zero-shot-classification: the labels to choose from.
+            multi_label: For zero-shot-classification: score each label independently, so that a text can have several
+                or none.
+            hypothesis_template: For zero-shot-classification: a sentence with {} where the label goes; by default "This
+                example is {}.".
 
         Example:
             >>> stage = sparkhf.Transformer("models:/spam@champion", inputCols="body", precision="fast")
@@ -253,51 +274,52 @@ class Estimator(_Stage, HasLabelCol, ml.Estimator):
             inputCols: The column to read, or two for pairs.
             labelCol: The label column.
             outputCol: The name of the result's column, in the Transformer that `fit` returns.
-            task: Such as text-classification or translation; by default read from the model.
+            task: The task, such as text-classification or translation; by default it is read from the model.
             revision: The branch, tag or commit of a hub model.
-            tokenizer: A hub id or folder to take the tokenizer from instead.
+            tokenizer: A hub id, a folder or a tokenizer object to use in place of the model's own tokenizer.
             trust_remote_code: Run the Python code that comes with the model.
-            max_length: Tokens read of each row; by default the model's limit.
+            max_length: How many tokens of each row are read; by default the model's limit.
             label_names: Names for the labels 0, 1, 2 and so on.
-            problem: What the labels are; by default read from their type.
-            minus_one: What the label -1 means; auto is unlabelled, unless other labels are negative too.
-            prefix: Text put before every prompt; by default the model's own.
-            template: A prompt with columns in braces, as in "Summarize: {dialogue}".
+            problem: The kind of a classifier's labels; by default it is read from the column's type.
+            minus_one: What the label -1 means; "auto" is unlabelled, unless other labels are negative too.
+            prefix: Text to put before every prompt; by default the model's own.
+            template: A prompt with column names in braces, as in "Summarize: {dialogue}".
             system: The system prompt of a chat model.
-            chat: Use the tokenizer's chat template; by default if it has one.
-            generation: Arguments of generate, as in "{max_new_tokens: 50}".
-            epochs: Passes over the training rows.
-            batch_size: Rows in a step, over all workers.
-            gradient_accumulation: Parts that a worker cuts its share of a step into.
-            learning_rate: AdamW's rate after the warm-up.
-            warmup_ratio: The share of steps over which the rate rises.
-            schedule: How the rate falls after that.
-            weight_decay: For all weights but biases and norms.
-            max_grad_norm: Where gradients are clipped; 0 is never.
-            class_weights: "balanced", or weights by label: "{spam: 5, ham: 1}".
-            dropout: Replaces each of the model's dropout rates.
-            lora: Train low-rank adapters, at a default rate of 2e-4, and merge them in.
-            lora_rank: Of those adapters.
-            gcq: Send gradients in 8 bits, for a slow network.
-            gcq_quantile: Where gcq clips, from 0.5 to 1; the rest is sent later.
-            qat: Train through int8's rounding, for a model that will score in int8.
-            precision: Auto takes mixed precision where the hardware gains by it.
-            seed: For the new head, the order of rows and dropout.
-            metric: What picks the best epoch, and decides a promotion; f1 for entities and answers.
-            patience: Stop after this many epochs with no better metric.
-            validation: The validation table; by default a part of the input.
-            validation_fraction: The share held out when there is no such table.
-            group: Columns whose equal values are held out together; by default the text.
-            workers: Processes that train; by default chosen from the cluster.
-            launcher: Auto is single for one worker, else horovod where it is installed, else torch.
-            deepspeed: zero1, zero2, zero3, or a DeepSpeed config file.
+            chat: Use the tokenizer's chat template; by default, if it has one.
+            generation: Arguments of transformers' generate, as in "{max_new_tokens: 50}".
+            epochs: How many passes are made over the training rows.
+            batch_size: The rows in one optimizer step, over all workers together.
+            gradient_accumulation: Into how many forward passes a worker cuts its share of a step, to save memory.
+            learning_rate: AdamW's learning rate after the warm-up.
+            warmup_ratio: The share of steps over which the learning rate rises.
+            schedule: How the learning rate falls after the warm-up.
+            weight_decay: AdamW's weight decay, for all weights but biases and norms.
+            max_grad_norm: The norm at which gradients are clipped; 0 turns clipping off.
+            class_weights: "balanced", or a weight for each label, as in "{spam: 5, ham: 1}".
+            dropout: A rate that replaces each of the model's dropout rates.
+            lora: Train LoRA adapters, at a default learning rate of 2e-4, and merge them into the model.
+            lora_rank: The rank of the LoRA adapters.
+            gcq: Send gradients between ranks in 8 bits, for a slow network.
+            gcq_quantile: The quantile at which "gcq" clips gradients; the rest is sent in later steps.
+            qat: Use quantization-aware training, for a model that will score in int8.
+            precision: The precision of training; "auto" takes mixed precision where the hardware gains by it.
+            seed: The seed for the new head, the order of rows and dropout.
+            metric: The metric that picks the best epoch and decides a promotion; if it is left out, entities and
+                answers take f1.
+            patience: Stop after this many epochs without a better metric.
+            validation: The validation table; by default a part of the input is held out.
+            validation_fraction: The share that is held out if there is no "validation".
+            group: Rows with equal values in these columns are held out together; by default equal texts are.
+            workers: How many ranks train; by default it is chosen from the cluster.
+            launcher: What starts the ranks; "auto" is single for one worker, else horovod if installed, else torch.
+            deepspeed: Train with DeepSpeed: zero1, zero2, zero3, or a DeepSpeed config.
             interfaces: The network interfaces that ranks talk over, such as eth1; by default the one that Spark uses.
-            work_dir: A folder that all nodes share; required on a cluster.
-            checkpoint_steps: Steps between checkpoints; by default 5 minutes' worth.
-            experiment: The MLflow experiment; made if it is new.
+            work_dir: A folder that all nodes share, for shards and checkpoints; required on a cluster.
+            checkpoint_steps: How many steps lie between checkpoints; by default 5 minutes' worth.
+            experiment: The MLflow experiment, which is made if it is new.
             register: The registered model to add a version to.
-            promote: An alias to move to the new version, if that beats its holder.
-            min_improvement: By how much it must beat the holder.
+            promote: An alias to move to the new version, if that beats the version that has the alias.
+            min_improvement: By how much the new version must be better to get the alias.
 
         Example:
             >>> stage = sparkhf.Estimator("distilbert/distilbert-base-uncased", labelCol="is_spam", epochs=2)

@@ -171,7 +171,7 @@ class Task(ABC):
     A task knows nothing of Spark, batches or devices, and holds no weights. It is built on the driver, to check the
     settings, and again on each worker. Tasks on text start from `sparkhf.tasks.text_task.TextTask`.
 
-    In the methods below, the *values* of a row are a 2D array: the output vectors of its model inputs, one after another.
+    Below, the *values* of a row are a 2D array: the output vectors of its model inputs, one after another.
     """
 
     # The value of the setting "task", and other names for it.
@@ -282,7 +282,7 @@ class Task(ABC):
         """Returns the `fields` of each row, from its values. A row that has no result gets {"error": message}."""
 
     def tolerates(self, exact: np.ndarray, rough: np.ndarray) -> bool:
-        """Returns whether the outputs at a lower precision (`rough`) are near enough to fp32's for "fast" to use it."""
+        """Returns whether the outputs at a lower precision (`rough`) are near enough to fp32's for "fast"."""
         return bool(np.abs(exact - rough).mean() <= TOLERATED_ERROR * exact.std(axis=0).mean())
 
     def margins(self, inputs: Sequence[Prepared], values: Sequence[np.ndarray]) -> np.ndarray | None:
@@ -295,7 +295,7 @@ class Task(ABC):
 
 
 def option(description: str, **limits: Any) -> Any:
-    """Returns a field for a task's `Options`, whose default is None. `limits` are those of pydantic's Field, as gt=0."""
+    """Returns a field for a task's `Options`, whose default is None. `limits` go to pydantic's Field, as gt=0."""
     return field(default=None, metadata={"description": description, **limits})
 
 

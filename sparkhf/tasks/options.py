@@ -34,7 +34,7 @@ def _build_settings_class(options_class: Any) -> type[Settings]:
 TASK_OPTIONS = dict(ChainMap(*(fields_of(_build_settings_class(task.Options)) for task in TASKS)))
 
 
-def split_settings(kind: type[S], values: Mapping[str, Any]) -> tuple[S, dict[str, Any]]:
+def split_settings(kind: type[SettingsT], values: Mapping[str, Any]) -> tuple[SettingsT, dict[str, Any]]:
     """Returns the general settings, validated as the class `kind`, and the task options that are set.
 
     The options are not validated yet. `check_options` does that, once the task is known.

@@ -120,7 +120,7 @@ def test_interfaces_and_the_drivers_nccl_variables_reach_the_ranks(spark, two_wo
     expected = {"NCCL_DEBUG": "set on the driver", "NCCL_SOCKET_IFNAME": "=lo", "GLOO_SOCKET_IFNAME": "lo"}
     assert {**expected, "HOROVOD_GLOO_IFACE": "lo"} == two_workers["variables"]
     with pytest.raises(UsageError, match=r'has no interface "nonesuch0".* It has .*"lo"'):
-        plan_launch(spark, "torch", 2, 2, False, ["lo", "nonesuch0"])
+        plan_launch(spark, "torch", 2, 2, interfaces=["lo", "nonesuch0"])
 
 
 def test_every_server_and_connection_is_on_loopback(two_workers):
@@ -159,11 +159,11 @@ def test_rank_that_fails_ends_the_run_with_its_own_error(spark, tmp_path, launch
 
 
 def test_defaults_and_more_workers_than_slots(spark):
-    assert plan_launch(spark, "auto", None, 2, False) == Launch("single", 1, 2)
-    assert plan_launch(spark, "auto", 2, 2, False) == Launch("horovod", 2, 1)
-    assert plan_launch(spark, "torch", None, 8, True) == Launch("torch", 2, 1)
+    assert plan_launch(spark, "auto", None, 2) == Launch("single", 1, 2)
+    assert plan_launch(spark, "auto", 2, 2) == Launch("horovod", 2, 1)
+    assert plan_launch(spark, "torch", None, 8, ["deepspeed"]) == Launch("torch", 2, 1)
     with pytest.raises(UsageError, match='"workers" is 3, but the cluster has 2 task slot'):
-        plan_launch(spark, "horovod", 3, 2, False)
+        plan_launch(spark, "horovod", 3, 2)
 
 
 def test_work_dir_that_executors_do_not_see_is_refused(spark, tmp_path, monkeypatch):

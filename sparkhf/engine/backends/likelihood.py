@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class LikelihoodBackend(Backend):
-    """Runs the transformers model with teacher forcing: in fp32, or in int8 if it was trained for that and is asked to."""
+    """Runs the transformers model with teacher forcing: in fp32, or in int8 after quantization-aware training."""
 
     name = "likelihood"
 

@@ -15,7 +15,8 @@ from sparkhf.compat import quiet_transformers
 from sparkhf.engine.generation.base import MIN_PREFIX_TOKENS, Generated, Generator, group_by_prefix
 from sparkhf.engine.model import CACHE_VERSION, LocalModel
 from sparkhf.engine.runtime import node_cache
-from sparkhf.tasks.generation.decoding import SPECIAL_TOKEN_ARGUMENTS, Prompt
+from sparkhf.tasks.generation.arguments import SPECIAL_TOKEN_ARGUMENTS
+from sparkhf.tasks.generation.decoding import Prompt
 from sparkhf.tasks.generation.task import GenerationTask
 
 # CTranslate2's name for each precision.

@@ -14,13 +14,12 @@ from sparkhf.compat import quiet_transformers
 from sparkhf.engine.batching import batches_by_tokens
 from sparkhf.engine.generation.base import Generated, Generator
 from sparkhf.tasks.generation.decoding import (
-    BEAM_ARGUMENTS,
-    SPECIAL_TOKEN_ARGUMENTS,
     Decoding,
     Prompt,
     restrict_logits,
 )
 from sparkhf.tasks.generation.task import GenerationTask
+from sparkhf.tasks.generation.arguments import BEAM_ARGUMENTS, SPECIAL_TOKEN_ARGUMENTS
 
 # The budget of a batch, which counts the tokens of its prompts and of their completions.
 MAX_CPU_BATCH_TOKENS = 16_384

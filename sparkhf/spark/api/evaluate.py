@@ -39,32 +39,34 @@ def evaluate(
     """Scores a labelled table with a model, and returns the metrics of the model's task.
 
     Args:
-        model: A hub id, a model folder or an MLflow URI (models:/name@alias, runs:/...).
-        input: The labelled table: a catalog name, or a path (which has a / in it).
-        task: Such as text-classification or translation; by default read from the model.
+        model: A hub id, a model folder, an MLflow URI (models:/name@alias, runs:/...) or, in Python, a pipeline.
+        input: The labelled table: a catalog name, a path (with a / in it) or a DataFrame.
+        task: The task, such as text-classification or translation; by default it is read from the model.
         revision: The branch, tag or commit of a hub model.
-        token: A hub token; by default HF_TOKEN or the saved login.
-        tokenizer: A hub id or folder to take the tokenizer from instead.
+        token: A Hugging Face hub token; by default HF_TOKEN or the saved login.
+        tokenizer: A hub id, a folder or a tokenizer object to use in place of the model's own tokenizer.
         trust_remote_code: Run the Python code that comes with the model.
-        max_length: Tokens read of each row; by default the model's limit.
-        precision: Exact gives the plain model's answers, fast nearly so.
-        backend: Packed is sparkhf's own for common models, padded is transformers', and auto the quickest.
-        device: Auto takes a GPU where a task has one.
-        kernel_inject: True demands DeepSpeed's fused kernels, false forbids them; by default where they work.
-        work_dir: A folder that the driver and all executors share: for ranks, CSV files or Spark Connect.
-        on_error: What a row that cannot be scored does.
-        column: The column to read, or two for pairs; question and context, image or audio where the task takes those.
-        label: The label column, or the text that a model should generate.
+        max_length: How many tokens of each row are read; by default the model's limit.
+        precision: "exact" gives the answers of transformers in fp32; "fast" takes a lower precision that keeps them.
+        backend: What runs the model: "packed" is sparkhf's own forward pass, "padded" is that of transformers, and
+            "auto" takes the fastest that gives the same answers.
+        device: Where the model runs; "auto" takes a GPU where a Spark task has one.
+        kernel_inject: True demands DeepSpeed's fused kernels, and false forbids them; by default the backend
+            "deepspeed" uses them where they work.
+        work_dir: A folder that the driver and all executors share; on a cluster, launchers and CSV files need one.
+        on_error: Whether a row that cannot be scored gets an "error" in its result, or fails the query.
+        column: The column to read, or two for a pair of texts; if it is left out, the task's usual name is taken.
+        label: The column of labels or target texts; if it is left out, the task's usual name is taken.
         label_names: Names for the labels 0, 1, 2 and so on.
-        problem: What the labels are; by default read from their type.
-        minus_one: What the label -1 means; auto is unlabelled, unless other labels are negative too.
-        prefix: Text put before every prompt; by default the model's own.
-        template: A prompt with columns in braces, as in "Summarize: {dialogue}".
+        problem: The kind of a classifier's labels; by default it is read from the column's type.
+        minus_one: What the label -1 means; "auto" is unlabelled, unless other labels are negative too.
+        prefix: Text to put before every prompt; by default the model's own.
+        template: A prompt with column names in braces, as in "Summarize: {dialogue}".
         system: The system prompt of a chat model.
-        chat: Use the tokenizer's chat template; by default if it has one.
-        generation: Arguments of generate, as in "{max_new_tokens: 50}".
-        metric: A metric to repeat in the summary, as its score.
-        threshold: For multi-label models; by default 0.5.
+        chat: Use the tokenizer's chat template; by default, if it has one.
+        generation: Arguments of transformers' generate, as in "{max_new_tokens: 50}".
+        metric: A metric to repeat in the summary, as its "score".
+        threshold: The score from which a multi-label model gives a label; by default 0.5.
 
     Returns:
         The metrics, and how many rows they are of.

@@ -55,42 +55,60 @@ def predict_udf(
     refused by the others.
 
     Args:
-        model: A hub id, a model folder or an MLflow URI (models:/name@alias, runs:/...).
-        task: Such as text-classification or translation; by default read from the model.
+        model: A hub id, a model folder, an MLflow URI (models:/name@alias, runs:/...) or, in Python, a pipeline.
+        task: The task, such as text-classification or translation; by default it is read from the model.
         revision: The branch, tag or commit of a hub model.
-        token: A hub token; by default HF_TOKEN or the saved login.
-        tokenizer: A hub id or folder to take the tokenizer from instead.
+        token: A Hugging Face hub token; by default HF_TOKEN or the saved login.
+        tokenizer: A hub id, a folder or a tokenizer object to use in place of the model's own tokenizer.
         trust_remote_code: Run the Python code that comes with the model.
-        max_length: Tokens read of each row; by default the model's limit.
-        precision: Exact gives the plain model's answers, fast nearly so.
-        backend: Packed is sparkhf's own for common models, padded is transformers', and auto the quickest.
-        device: Auto takes a GPU where a task has one.
-        kernel_inject: True demands DeepSpeed's fused kernels, false forbids them; by default where they work.
-        work_dir: A folder that the driver and all executors share: for ranks, CSV files or Spark Connect.
-        on_error: What a row that cannot be scored does.
-        deterministic: False keeps Spark from running the model twice on a row.
-        schema: What the model must write, as JSON Schema or as in "name string, age int".
-        arguments: Keyword arguments for each call of a pipeline object.
-        generation: Arguments of transformers' generate, as in "{num_beams: 5}".
-        num_generations: How many texts for each prompt.
-        seed: Makes each row's samples the same in every run.
-        prefix: Text put before every input; by default the model's default prompt.
-        template: A prompt with columns in braces, as in "Put {text} into {language}.".
-        system: The system prompt of a chat model.
-        chat: Use the tokenizer's chat template; by default if it has one.
-        choices: The only texts that the model may give.
-        top_k: Keep only the best labels in `scores` (by default all), or candidates (5).
+        max_length: How many tokens of each row are read; by default the model's limit.
+        precision: "exact" gives the answers of transformers in fp32; "fast" takes a lower precision that keeps them.
+        backend: What runs the model: "packed" is sparkhf's own forward pass, "padded" is that of transformers, and
+            "auto" takes the fastest that gives the same answers.
+        device: Where the model runs; "auto" takes a GPU where a Spark task has one.
+        kernel_inject: True demands DeepSpeed's fused kernels, and false forbids them; by default the backend
+            "deepspeed" uses them where they work.
+        work_dir: A folder that the driver and all executors share; on a cluster, launchers and CSV files need one.
+        on_error: Whether a row that cannot be scored gets an "error" in its result, or fails the query.
+        deterministic: False keeps Spark from running the model twice on a row, as it may for a filter.
+        schema: For text-generation, summarization and translation: the structure that the model must write, as a JSON
+            Schema or a Spark type; for a pipeline object: the Spark type of its result, as in "label string, score
+            float".
+        arguments: For a pipeline object: the keyword arguments to pass in each call.
+        generation: For text-generation, summarization, translation and automatic-speech-recognition with Whisper:
+            arguments of transformers' generate, as in "{max_new_tokens: 50}".
+        num_generations: For text-generation, summarization and translation: how many texts to generate for each prompt.
+        seed: For text-generation, summarization and translation: a seed that makes each row's sampled texts the same in
+            every run.
+        prefix: For feature-extraction, text-generation, summarization and translation: text to put before every input;
+            by default the prompt or prefix that is saved with the model.
+        template: For text-generation, summarization and translation: a prompt with column names in braces, as in "Put
+            {text} into {language}.".
+        system: For text-generation, summarization and translation: the system prompt of a chat model.
+        chat: For text-generation, summarization and translation: apply the tokenizer's chat template; by default if the
+            tokenizer has one.
+        choices: For text-generation, summarization and translation: the only texts that the model may generate.
+        top_k: For text-classification, zero-shot-classification and image-classification: how many of the best labels
+            to keep in `scores`, by default all; for fill-mask: how many candidate tokens to give, by default 5.
         long_text: Cut text that is past max_length, or read all of it; by default window for entities and answers.
-        pooling: How token vectors become one; by default the model's own way, else mean.
-        normalize: Scale embeddings to unit length; by default as the model does.
-        language: What is spoken, as in "fr"; by default Whisper tells it from each recording.
-        threshold: The least score of a label in `labels`, or of an object; by default 0.5.
-        allow_no_answer: Give "" where the model finds no answer, as SQuAD 2 models can.
-        max_answer_tokens: The longest answer; by default 15.
-        aggregation: How tokens' tags become entities; by default first, which keeps words whole.
-        labels: The labels to choose from.
-        multi_label: Score each label on its own, so that a text can have several or none.
-        hypothesis_template: A sentence with {} for the label; by default "This example is {}.".
+        pooling: For feature-extraction: how the tokens' hidden states are pooled into one embedding; by default as the
+            model specifies, else mean.
+        normalize: For feature-extraction and image-feature-extraction: scale embeddings to unit length; by default only
+            if the model does.
+        language: For automatic-speech-recognition with Whisper: the spoken language, as in "fr"; by default it is
+            detected in each recording.
+        threshold: For multi-label text-classification, zero-shot-classification and image-classification, and for
+            object-detection: the minimum score of a label in `labels` or of a detected object; by default 0.5.
+        allow_no_answer: For question-answering: give an empty answer where the model finds none, as models trained on
+            SQuAD 2 can.
+        max_answer_tokens: For question-answering: the maximum length of an answer, in tokens; by default 15.
+        aggregation: For token-classification: how the tokens' tags are merged into entities, like the pipeline's
+            aggregation_strategy; by default first, which keeps words whole.
+        labels: For zero-shot-classification: the labels to choose from.
+        multi_label: For zero-shot-classification: score each label independently, so that a text can have several or
+            none.
+        hypothesis_template: For zero-shot-classification: a sentence with {} where the label goes; by default "This
+            example is {}.".
 
     Returns:
         A UDF to call with column names or Columns, or to register for SQL. It gives a struct of the task's fields,

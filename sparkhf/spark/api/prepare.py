@@ -31,24 +31,25 @@ def prepare(
     """Turns a Hugging Face dataset, files or a DataFrame into Delta tables, one for each split.
 
     Args:
-        input: A hub dataset's id, or a Parquet, JSON, CSV or TSV file, folder or pattern.
-        output: A folder, for OUTPUT/train and so on; or a catalog name, for OUTPUT_train.
-        header: Column names, for CSV files that have no header line.
-        delimiter: Of CSV files; by default found among , ; | and tab.
-        encoding: Of CSV files; by default found among utf-8, utf-16 and cp1252.
+        input: A hub dataset's id; a Parquet, JSON, CSV or TSV file, folder or pattern; or a DataFrame.
+        output: A folder, for OUTPUT/train and so on; or a catalog name, for OUTPUT_train and so on.
+        header: The column names, for CSV files that have no header line.
+        delimiter: The delimiter of CSV files; by default it is found among comma, semicolon, pipe and tab.
+        encoding: The encoding of CSV files; by default it is found among utf-8, utf-16 and cp1252.
         subset: A hub dataset's configuration, such as cola.
         revision: A hub dataset's branch, tag or commit.
-        token: A hub token; by default HF_TOKEN or the saved login.
-        column: Columns whose equal values stay in one split; by default all text.
-        label: The label column, which the splits are stratified by.
-        stratify: False for rows with no classes, as for generation: no label is read.
+        token: A Hugging Face hub token; by default HF_TOKEN or the saved login.
+        column: Rows with equal values in these columns stay in one split; by default all text columns count.
+        label: The label column, by which the splits are stratified.
+        stratify: Set it to false for rows that have no classes, as for generation; no label is read then.
         label_names: Names for the labels 0, 1, 2 and so on; by default the dataset's.
-        validation_fraction: The share of train to split off; by default 0.1 if there is no such split.
-        test_fraction: The share of train to split off for testing.
-        seed: For the splits.
-        decimal: The decimal mark of labels in CSV files.
-        work_dir: A folder that all nodes share; on a cluster, for CSV and datasets.
-        overwrite: Replace rows and drop columns of the tables that others wrote.
+        validation_fraction: The share of the training rows to split off; by default 0.1 if there is no validation
+            split.
+        test_fraction: The share of the training rows to split off for testing.
+        seed: The seed for the splits.
+        decimal: The decimal mark of the labels in CSV files.
+        work_dir: A folder that all nodes share; on a cluster, CSV files and hub datasets need one.
+        overwrite: Allow the run to replace rows and drop columns that others wrote.
 
     Returns:
         The table and the number of rows of each split, and the labels.

@@ -30,19 +30,19 @@ def promote(
 
     Args:
         model: The registered model's name, or a URI such as models:/name/3.
-        column: The column to read, or two for pairs; question and context, image or audio where the task takes those.
-        label: The label column, or the text that a model should generate.
+        column: The column to read, or two for a pair of texts; if it is left out, the task's usual name is taken.
+        label: The column of labels or target texts; if it is left out, the task's usual name is taken.
         label_names: Names for the labels 0, 1, 2 and so on.
-        problem: What the labels are; by default read from their type.
-        minus_one: What the label -1 means; auto is unlabelled, unless other labels are negative too.
+        problem: The kind of a classifier's labels; by default it is read from the column's type.
+        minus_one: What the label -1 means; "auto" is unlabelled, unless other labels are negative too.
         version: The version to promote; by default the newest.
         alias: The alias to move.
-        validation: The table to compare on; by default the version's own rows.
-        metric: What the two are compared by, if the version records none.
-        min_improvement: By how much the version must beat the holder.
+        validation: The table to compare on; by default the rows that the version was validated on.
+        metric: The metric to compare by; if it is left out, the one that the version was trained with.
+        min_improvement: By how much the version must be better to get the alias.
         trust_remote_code: Run the Python code that comes with the models.
         force: Move the alias without comparing.
-        rollback: Give the alias back to its previous holder.
+        rollback: Give the alias back to the version that had it before.
 
     Returns:
         Whether the alias moved, and the two versions' scores.

@@ -71,61 +71,63 @@ def tune(
     It takes every setting of `train`. Those that `search` names vary from trial to trial.
 
     Args:
-        model: A hub id, a model folder or an MLflow URI (models:/name@alias, runs:/...).
-        input: The training table: a catalog name, or a path (which has a / in it).
-        search: A list or a range for each setting: "{seed: [1, 2], learning_rate: {low: 1e-5, high: 1e-4}}".
-        task: Such as text-classification or translation; by default read from the model.
+        model: A hub id, a model folder, an MLflow URI (models:/name@alias, runs:/...) or, in Python, a pipeline.
+        input: The training table: a catalog name, a path (with a / in it) or a DataFrame.
+        search: A list or a range for each setting to vary, as in "{seed: [1, 2], learning_rate: {low: 1e-5, high:
+            1e-4}}".
+        task: The task, such as text-classification or translation; by default it is read from the model.
         revision: The branch, tag or commit of a hub model.
-        token: A hub token; by default HF_TOKEN or the saved login.
-        tokenizer: A hub id or folder to take the tokenizer from instead.
+        token: A Hugging Face hub token; by default HF_TOKEN or the saved login.
+        tokenizer: A hub id, a folder or a tokenizer object to use in place of the model's own tokenizer.
         trust_remote_code: Run the Python code that comes with the model.
-        max_length: Tokens read of each row; by default the model's limit.
-        column: The column to read, or two for pairs; question and context, image or audio where the task takes those.
-        label: The label column, or the text that a model should generate.
+        max_length: How many tokens of each row are read; by default the model's limit.
+        column: The column to read, or two for a pair of texts; if it is left out, the task's usual name is taken.
+        label: The column of labels or target texts; if it is left out, the task's usual name is taken.
         label_names: Names for the labels 0, 1, 2 and so on.
-        problem: What the labels are; by default read from their type.
-        minus_one: What the label -1 means; auto is unlabelled, unless other labels are negative too.
-        prefix: Text put before every prompt; by default the model's own.
-        template: A prompt with columns in braces, as in "Summarize: {dialogue}".
+        problem: The kind of a classifier's labels; by default it is read from the column's type.
+        minus_one: What the label -1 means; "auto" is unlabelled, unless other labels are negative too.
+        prefix: Text to put before every prompt; by default the model's own.
+        template: A prompt with column names in braces, as in "Summarize: {dialogue}".
         system: The system prompt of a chat model.
-        chat: Use the tokenizer's chat template; by default if it has one.
-        generation: Arguments of generate, as in "{max_new_tokens: 50}".
-        epochs: Passes over the training rows.
-        batch_size: Rows in a step, over all workers.
-        gradient_accumulation: Parts that a worker cuts its share of a step into.
-        learning_rate: AdamW's rate after the warm-up.
-        warmup_ratio: The share of steps over which the rate rises.
-        schedule: How the rate falls after that.
-        weight_decay: For all weights but biases and norms.
-        max_grad_norm: Where gradients are clipped; 0 is never.
-        class_weights: "balanced", or weights by label: "{spam: 5, ham: 1}".
-        dropout: Replaces each of the model's dropout rates.
-        lora: Train low-rank adapters, at a default rate of 2e-4, and merge them in.
-        lora_rank: Of those adapters.
-        gcq: Send gradients in 8 bits, for a slow network.
-        gcq_quantile: Where gcq clips, from 0.5 to 1; the rest is sent later.
-        qat: Train through int8's rounding, for a model that will score in int8.
-        precision: Auto takes mixed precision where the hardware gains by it.
-        seed: For the new head, the order of rows and dropout.
-        metric: What picks the best epoch, and decides a promotion; f1 for entities and answers.
-        patience: Stop after this many epochs with no better metric.
-        validation: The validation table; by default a part of the input.
-        validation_fraction: The share held out when there is no such table.
-        group: Columns whose equal values are held out together; by default the text.
-        workers: Processes that train in each trial.
-        launcher: Auto is single for one worker, else horovod where it is installed, else torch.
-        deepspeed: zero1, zero2, zero3, or a DeepSpeed config file.
+        chat: Use the tokenizer's chat template; by default, if it has one.
+        generation: Arguments of transformers' generate, as in "{max_new_tokens: 50}".
+        epochs: How many passes are made over the training rows.
+        batch_size: The rows in one optimizer step, over all workers together.
+        gradient_accumulation: Into how many forward passes a worker cuts its share of a step, to save memory.
+        learning_rate: AdamW's learning rate after the warm-up.
+        warmup_ratio: The share of steps over which the learning rate rises.
+        schedule: How the learning rate falls after the warm-up.
+        weight_decay: AdamW's weight decay, for all weights but biases and norms.
+        max_grad_norm: The norm at which gradients are clipped; 0 turns clipping off.
+        class_weights: "balanced", or a weight for each label, as in "{spam: 5, ham: 1}".
+        dropout: A rate that replaces each of the model's dropout rates.
+        lora: Train LoRA adapters, at a default learning rate of 2e-4, and merge them into the model.
+        lora_rank: The rank of the LoRA adapters.
+        gcq: Send gradients between ranks in 8 bits, for a slow network.
+        gcq_quantile: The quantile at which "gcq" clips gradients; the rest is sent in later steps.
+        qat: Use quantization-aware training, for a model that will score in int8.
+        precision: The precision of training; "auto" takes mixed precision where the hardware gains by it.
+        seed: The seed for the new head, the order of rows and dropout.
+        metric: The metric that picks the best epoch and decides a promotion; if it is left out, entities and answers
+            take f1.
+        patience: Stop after this many epochs without a better metric.
+        validation: The validation table; by default a part of the input is held out.
+        validation_fraction: The share that is held out if there is no "validation".
+        group: Rows with equal values in these columns are held out together; by default equal texts are.
+        workers: How many ranks train in each trial.
+        launcher: What starts the ranks; "auto" is single for one worker, else horovod if installed, else torch.
+        deepspeed: Train with DeepSpeed: zero1, zero2, zero3, or a DeepSpeed config.
         interfaces: The network interfaces that ranks talk over, such as eth1; by default the one that Spark uses.
-        work_dir: A folder that all nodes share; required on a cluster.
-        checkpoint_steps: Steps between checkpoints; by default 5 minutes' worth.
-        experiment: The MLflow experiment; made if it is new.
+        work_dir: A folder that all nodes share, for shards and checkpoints; required on a cluster.
+        checkpoint_steps: How many steps lie between checkpoints; by default 5 minutes' worth.
+        experiment: The MLflow experiment, which is made if it is new.
         register: The registered model to add a version to.
-        promote: An alias to move to the new version, if that beats its holder.
-        min_improvement: By how much it must beat the holder.
-        trials: How many; by default the whole grid, or 10 with a range.
+        promote: An alias to move to the new version, if that beats the version that has the alias.
+        min_improvement: By how much the new version must be better to get the alias.
+        trials: How many trials run; by default the whole grid, or 10 if there is a range.
         parallel: The most trials at once; by default as many as fit.
-        halving: One trial in this many survives a comparison; 1 stops none.
-        min_epochs: Epochs before trials are first compared.
+        halving: One trial in this many survives each comparison; 1 stops none.
+        min_epochs: How many epochs run before trials are first compared.
 
     Returns:
         The summary of the best trial's training, with its settings and a summary of each trial.

@@ -33,7 +33,7 @@ from sparkhf.spark.cluster.resources import gpu_share
 from sparkhf.spark.cluster.session import spark_session
 from sparkhf.spark.udf.arrow_limits import limit_arrow_batches
 from sparkhf.spark.udf.broadcast import BroadcastModel, broadcast_model
-from sparkhf.spark.udf.counting import METRICS_FIELD, ConnectAccumulator, metrics_accumulator
+from sparkhf.spark.udf.metrics import METRICS_FIELD, ConnectAccumulator, metrics_accumulator
 from sparkhf.spark.udf.worker import Predictor
 from sparkhf.tasks.base import Task
 from sparkhf.tasks.builtin.any_pipeline import AnyPipeline
@@ -86,7 +86,8 @@ class DeployedModel:
         The backend, the precision and the warnings of that executor are added to the accumulator `worker_metrics`.
         """
         predictor = self.predictor
-        if predictor.spec.backend != "deepspeed" and predictor.spec.device != "cuda":
+        backend = BACKENDS.get(predictor.spec.backend)
+        if not (predictor.spec.device == "cuda" or (backend and backend.needs_trial_load)):
             return
 
         def try_to_load(_: int) -> Any:
@@ -103,7 +104,7 @@ class DeployedModel:
 
     def for_likelihood(self) -> "DeployedModel":
         """Returns this generative model, set to give the loss of a target text. The target is an extra, last column."""
-        spec = replace(self.predictor.spec, likelihood=True)
+        spec = replace(self.predictor.spec, backend=LikelihoodBackend.name)
         predictor = replace(self.predictor, spec=spec, result_fields=("loss", "tokens", *COMMON_FIELDS))
         result_type = "struct<loss:double,tokens:long,truncated:boolean,error:string>"
         return replace(self, predictor=predictor, result_type=result_type)

@@ -22,7 +22,7 @@ from sparkhf.log import logger
 from sparkhf.spark.cluster.resources import task_gpu
 from sparkhf.spark.udf.batches import batch_to_rows
 from sparkhf.spark.udf.broadcast import BroadcastModel
-from sparkhf.spark.udf.counting import METRICS_FIELD
+from sparkhf.spark.udf.metrics import METRICS_FIELD
 from sparkhf.tasks.base import Columns, Result
 
 if TYPE_CHECKING:

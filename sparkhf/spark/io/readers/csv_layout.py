@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sparkhf.errors import UsageError, did_you_mean, quote_names
-from sparkhf.settings.scoring import CsvSettings
+from sparkhf.settings.files import CsvSettings
 
 DEFAULT_DELIMITERS = ",\t;|"
 # A file of one column is read with this delimiter, which text does not hold.

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from pyspark.sql import DataFrame, SparkSession
 
 from sparkhf.errors import UsageError
-from sparkhf.settings.scoring import CsvSettings
+from sparkhf.settings.files import CsvSettings
 from sparkhf.settings.training import PrepareSettings
 from sparkhf.spark.io.readers.csv_layout import (
     NO_DELIMITER,

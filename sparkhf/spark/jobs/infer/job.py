@@ -7,6 +7,7 @@ from typing import Any
 
 from pyspark.sql import SparkSession
 
+from sparkhf.engine.specify import requested_backend
 from sparkhf.errors import UsageError
 from sparkhf.log import log_warnings, logger
 from sparkhf.settings.scoring import InferSettings
@@ -32,6 +33,7 @@ def run_infer(**given: Any) -> ScoreSummary:
     """Runs the job with the settings that the user gave. `sparkhf.score_table` describes them."""
     started = time.monotonic()
     settings, task_options = split_settings(InferSettings, given)
+    requested_backend(settings)  # This refuses settings that do not suit the backend before Spark starts.
     spark = job_session(as_reference(settings.input), settings.output)
     if settings.on_ranks:
         require_classic(spark, 'A "launcher"')

@@ -51,7 +51,8 @@ def plan_ranks(spark: SparkSession, settings: InferSettings) -> Launch:
         )
     default_workers = 1 if settings.launcher == "single" else slots // group_size * group_size
     workers = settings.workers or default_workers
-    packages = ("deepspeed",) if settings.needs_deepspeed else ()
+    backend = requested_backend(settings)
+    packages = backend.packages if backend else ()
     return plan_launch(spark, settings.launcher or "auto", workers, workers, packages, settings.interfaces)
 
 

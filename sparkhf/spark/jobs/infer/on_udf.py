@@ -10,7 +10,7 @@ from sparkhf.engine.worker_metrics import WorkerMetrics
 from sparkhf.progress import progress
 from sparkhf.spark.cluster.resources import task_count, task_slots
 from sparkhf.spark.jobs.infer.layout import extract_input_hash
-from sparkhf.spark.udf.counting import collecting_metrics, metrics_accumulator
+from sparkhf.spark.udf.metrics import collecting_metrics, metrics_accumulator
 from sparkhf.spark.udf.predict import CheckedModel
 from sparkhf.spark.udf.worker_errors import unwrap_worker_errors
 

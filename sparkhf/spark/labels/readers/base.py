@@ -100,7 +100,7 @@ class LabelReader(ABC):
         return model.udf(deterministic=False, worker_metrics=accumulator)(*cells)
 
     def compute_metrics(self, scored: DataFrame) -> tuple[Metrics, Counts]:
-        """Returns the metrics and the confusion matrix, if any. `scored` has the results' fields and the `true` label."""
+        """Returns the metrics and any confusion matrix. `scored` has the results' fields and the `true` label."""
         objective = self.objective_class(self.model_problem())()
         return objective.compute_metrics(sum_outcomes(scored, objective), scored.count()), {}
 

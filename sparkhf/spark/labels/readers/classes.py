@@ -144,7 +144,8 @@ def _typo_warnings(keys: Sequence[str], description: str) -> Iterator[str]:
         other_case = by_folded_key[repeated[0].casefold()]
         yield f'{description} holds both "{repeated[0]}" and "{other_case}", which count as two classes.'
     if missing := [key for key in keys if re.fullmatch("#?n/a|nan|null", key, re.IGNORECASE)]:
-        yield f"{description} holds {quote_names(missing)}, which counts as a class. If it means no label, make it null."
+        shown = quote_names(missing)
+        yield f"{description} holds {shown}, which counts as a class. If it means no label, make it null."
     words = [key for key in keys if not re.fullmatch(r"[+-]?[0-9]*[.,]?[0-9]+", key)]
     if 0 < len(words) < len(keys) / 2:
         yield (

@@ -118,7 +118,8 @@ def _normalize_tag(value: str | int | None, tag_names: Sequence[str], descriptio
     if isinstance(value, int) or (tag_names and value.isdigit()):
         if not 0 <= int(value) < len(tag_names):
             raise UsageError(
-                f'{description} holds the tag {value}. Give each number\'s name with "label_names", as in O B-PER I-PER.'
+                f'{description} holds the tag {value}. Give each number\'s name with "label_names", '
+                "as in O B-PER I-PER."
             )
         value = tag_names[int(value)]
     tag = value.strip()
