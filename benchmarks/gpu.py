@@ -18,7 +18,7 @@ import torch
 import transformers
 
 from sparkhf.compat import has_fused_adamw, quiet_transformers
-from sparkhf.engine.forward.linear import HALF_TYPES
+from sparkhf.engine.forward.linear import HALF_DTYPES
 from sparkhf.engine.forward.padded import PaddedModel
 from sparkhf.engine.runtime.devices import choose_device
 from sparkhf.engine.runtime.process import set_up_process
@@ -143,7 +143,7 @@ def compare(name, shape, folder, device, options):
         part.save_pretrained(folder)
     precision = device.half_precisions[0] if device.gpu else "fp32"
     scorers = open_engines(folder, precision, device)
-    model.to(HALF_TYPES.get(precision, torch.float32))
+    model.to(HALF_DTYPES.get(precision, torch.float32))
     classify = transformers.pipeline("text-classification", model, tokenizer=tokenizer, device=device.torch_device)
     for kind, (quantiles, target) in TEXTS.items():
         texts, lengths = make_texts(words, quantiles, MOST_TOKENS if device.gpu else 50_000)
@@ -175,7 +175,7 @@ def compare_generation(folder, device, options):
     scorer = Scorer(
         folder, ModelSpec("GPT-2", "text-generation", {"generation": new}, MAX_LENGTH, precision, "packed"), device
     )
-    model.to(device.torch_device, HALF_TYPES.get(precision, torch.float32))
+    model.to(device.torch_device, HALF_DTYPES.get(precision, torch.float32))
     tokenizer.padding_side = "left"
     (texts, _) = make_texts(words, TEXTS["short"][0], MOST_TOKENS // 10)
 
@@ -207,7 +207,7 @@ def compare_training(device, options):
     def train(way, size, some):
         for start in range(0, len(some), size):
             batch = sorted(some[start : start + size], key=lambda row: -row.size)
-            with torch.autocast(device.kind, HALF_TYPES[precision]):
+            with torch.autocast(device.kind, HALF_DTYPES[precision]):
                 loss = way.run(batch).float().logsumexp(dim=1).mean()
             loss.backward()
             optimizer.step()

@@ -66,7 +66,7 @@ def checkpoints(folder, options):
         timed("Warming up", **job, output=folder / "warm", checkpoint_rows=8_000)
         one = timed("One chunk", **job, output=folder / "one", checkpoint_rows=64_000)
         each = (timed("16 chunks", **job, output=folder / "many", checkpoint_rows=4_000) - one) / 15
-    print(f"  {each:.1f} s a checkpoint: {each / on_udf.CHUNK_SECONDS:.1%} of a default chunk (target: under 5%)")
+    print(f"  {each:.1f} s a checkpoint: {each / on_udf.CHECKPOINT_SECONDS:.1%} of a default chunk (target: under 5%)")
 
 
 def made_up_table(spark, folder, rows):

@@ -29,7 +29,7 @@ def cola(spark, options, rows, held=None):
 
 def codec_seconds(values):
     """On one thread, for one of two ranks."""
-    rows = torch.randn(8192, codec.ROW)
+    rows = torch.randn(8192, codec.ROW_LENGTH)
     best = float("inf")
     for _ in range(3):
         start = time.perf_counter()
@@ -75,7 +75,7 @@ def qat(spark, options):
                 def scores(rounds, runs=runs, metric=metric):
                     with runs.trained(qat=rounds) as run:
                         state = run.state()
-                        runs.spec.model.complete(folder := run.path / state.best)
+                        runs.spec.model.copy_supporting_files(folder := run.path / state.best)
                         model = deploy_model(
                             spark, ModelSettings(model=folder, task=runs.setup.task.name, precision="int8"), {}
                         )

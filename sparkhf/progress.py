@@ -30,7 +30,11 @@ class _LogLineWriter:
 
 @contextmanager
 def progress(
-    title: str, total: int, done: Callable[[], int], note: Callable[[], str] = str, starts_late: bool = False
+    title: str,
+    total: int,
+    rows_done: Callable[[], int],
+    postfix: Callable[[], str] = str,
+    excludes_startup: bool = False,
 ) -> Iterator[None]:
     """Shows the rows done, the rate and the time left while the block runs. A background thread polls for them.
 
@@ -44,14 +48,14 @@ def progress(
     interactive = is_interactive()
     poll_seconds = SECONDS_BETWEEN_REDRAWS if interactive else SECONDS_BETWEEN_LOG_LINES
     stop = threading.Event()
-    awaits_first_rows = starts_late
+    awaits_first_rows = excludes_startup
     with tqdm(
         desc=title,
         total=total,
         unit=" rows",
         bar_format=BAR_FORMAT,
         smoothing=0,
-        initial=done(),
+        initial=rows_done(),
         file=sys.stderr if interactive else _LogLineWriter(),
         disable=not total,
     ) as bar:
@@ -59,12 +63,12 @@ def progress(
         def update_bar() -> None:
             """Brings the bar's numbers up to date, without drawing it."""
             nonlocal awaits_first_rows
-            bar.n = min(done(), total)
+            bar.n = min(rows_done(), total)
             if awaits_first_rows and bar.initial < bar.n < total:
                 awaits_first_rows = False
                 bar.initial = bar.n
                 bar.start_t = time.time()
-            bar.set_postfix_str(note(), refresh=False)
+            bar.set_postfix_str(postfix(), refresh=False)
 
         def poll_until_stopped() -> None:
             while not stop.wait(poll_seconds):

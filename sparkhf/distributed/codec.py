@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 # This many values share a scale.
-ROW = 1024
+ROW_LENGTH = 1024
 MAX_QUANTIZED_VALUE = 127
 # An encoded row holds its quantized values, and then the four bytes of its fp32 scale.
-ENCODED_ROW_BYTES = ROW + 4
+ENCODED_ROW_BYTES = ROW_LENGTH + 4
 # At least this share of a row's largest value is sent. Otherwise, a value that is always above the quantile would
 # never arrive in full.
 MIN_CLIP_SHARE = 0.25
@@ -33,30 +33,30 @@ def encode(rows: Tensor, quantile: float) -> Tensor:
         scales = _clip_thresholds(block.abs(), quantile).div_(MAX_QUANTIZED_VALUE).clamp_(min=MIN_SCALE)
         quantized = torch.div(block, scales).round_().clamp_(-MAX_QUANTIZED_VALUE, MAX_QUANTIZED_VALUE)
         # The cast to int8 is vectorized if it goes through int16.
-        encoded_block[:, :ROW] = quantized.to(torch.int16)
-        encoded_block[:, ROW:] = scales.view(torch.int8)
+        encoded_block[:, :ROW_LENGTH] = quantized.to(torch.int16)
+        encoded_block[:, ROW_LENGTH:] = scales.view(torch.int8)
         block.sub_(quantized.mul_(scales)).nan_to_num_(nan=0, posinf=0, neginf=0)
     return encoded
 
 
-def decode(coded: Tensor, into: Tensor) -> Tensor:
+def decode(encoded: Tensor, into: Tensor) -> Tensor:
     """Dequantizes the encoded rows into the fp32 rows `into`, and returns those."""
-    for encoded_block, block in zip(_split_into_blocks(coded), _split_into_blocks(into), strict=True):
-        block.copy_(encoded_block[:, :ROW]).mul_(_read_scales(encoded_block))
+    for encoded_block, block in zip(_split_into_blocks(encoded), _split_into_blocks(into), strict=True):
+        block.copy_(encoded_block[:, :ROW_LENGTH]).mul_(_read_scales(encoded_block))
     return into
 
 
-def average(coded: Tensor, ranks: int) -> tuple[Tensor, Tensor]:
+def average(encoded: Tensor, ranks: int) -> tuple[Tensor, Tensor]:
     """Returns the encoded mean of some rows over the ranks, and the fp32 residual of rounding that mean.
 
-    `coded` holds rank 0's version of the rows, then rank 1's, and so on. The mean is not clipped again, which spares a
+    `encoded` holds rank 0's version of the rows, then rank 1's, and so on. The mean is not clipped again, which spares a
     second search for quantiles.
     """
-    rows_by_rank = coded.unflatten(0, (ranks, -1))
-    mean = coded.new_zeros(rows_by_rank.shape[1], ROW, dtype=torch.float32)
+    rows_by_rank = encoded.unflatten(0, (ranks, -1))
+    mean = encoded.new_zeros(rows_by_rank.shape[1], ROW_LENGTH, dtype=torch.float32)
     for rank_rows in rows_by_rank:
         for encoded_block, mean_block in zip(_split_into_blocks(rank_rows), _split_into_blocks(mean), strict=True):
-            mean_block += encoded_block[:, :ROW].float().mul_(_read_scales(encoded_block) / ranks)
+            mean_block += encoded_block[:, :ROW_LENGTH].float().mul_(_read_scales(encoded_block) / ranks)
     encoded_mean = encode(mean, quantile=1.0)
     # Encoding has left only the residual in `mean`.
     return encoded_mean, mean
@@ -69,14 +69,14 @@ def _split_into_blocks(rows: Tensor) -> tuple[Tensor, ...]:
 
 def _read_scales(encoded: Tensor) -> Tensor:
     """Returns a view of the encoded rows' scales, of shape (rows, 1)."""
-    return encoded[:, ROW:].view(torch.float32)
+    return encoded[:, ROW_LENGTH:].view(torch.float32)
 
 
 def _clip_thresholds(magnitudes: Tensor, quantile: float) -> Tensor:
     """Returns the magnitude at which each row is clipped, of shape (rows, 1)."""
     largest = magnitudes.amax(dim=1, keepdim=True)
-    sorted_index = round(quantile * (ROW - 1))
-    if sorted_index == ROW - 1:
+    sorted_index = round(quantile * (ROW_LENGTH - 1))
+    if sorted_index == ROW_LENGTH - 1:
         return largest
     if magnitudes.is_cpu:
         # NumPy's selection is vectorized, and torch's is not.

@@ -27,7 +27,7 @@ def _divide_rounding_up(dividend: int, divisor: int) -> int:
 
 
 def _count_rows(weight: Tensor) -> int:
-    return _divide_rounding_up(weight.numel(), codec.ROW)
+    return _divide_rounding_up(weight.numel(), codec.ROW_LENGTH)
 
 
 class _Bucket:
@@ -43,7 +43,7 @@ class _Bucket:
         self.weights = weights
         self.row_count = sum(map(_count_rows, weights))
         rows_per_rank = _divide_rounding_up(self.row_count, ranks)
-        self.residual = weights[0].new_zeros(rows_per_rank * ranks, codec.ROW)
+        self.residual = weights[0].new_zeros(rows_per_rank * ranks, codec.ROW_LENGTH)
 
     def views(self, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Yields each weight, and its part of `rows` as a view in the weight's shape."""

@@ -62,7 +62,7 @@ class ProcessGroup:
         """Returns a gradient exchange for `module`, and gives its trainable weights the values of rank 0's."""
         return GradientExchange(module)
 
-    def start_process_group(self) -> None:
+    def init_torch_distributed(self) -> None:
         """Initializes torch.distributed if that has not been done. DeepSpeed needs it under any launcher."""
         self._init_torch_distributed(peer="127.0.0.1", agree_on_address=lambda local_address: local_address)
 
@@ -193,7 +193,7 @@ class HorovodProcessGroup(ProcessGroup):
         self.broadcast([weight for weight in module.parameters() if weight.requires_grad])
         return HorovodExchange(module, self.hvd)
 
-    def start_process_group(self) -> None:
+    def init_torch_distributed(self) -> None:
         self._init_torch_distributed(
             peer=os.environ["HOROVOD_GLOO_RENDEZVOUS_ADDR"],
             agree_on_address=lambda local_address: self.gather(local_address)[0],

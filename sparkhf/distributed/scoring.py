@@ -101,7 +101,7 @@ class RankScoringSpec:
     model: Path
     inputs: list[Path]
     results: Path
-    notes: Path
+    message_folder: Path
     schema: pa.Schema
     tensor_parallel_size: int
     fail_on_error: bool
@@ -121,7 +121,7 @@ class RankScoringSpec:
         pending_keys: deque[str] = deque()
 
         def report_metrics() -> None:
-            write_message(self.notes / f"team-{group_index}.tally", scorer.report(counts).as_json())
+            write_message(self.message_folder / f"team-{group_index}.tally", scorer.report(counts).as_json())
 
         input_batches = self._read_inputs(self.inputs[group_index::group_count], pending_keys)
         for results in scorer.stream(input_batches, counts):
@@ -136,7 +136,7 @@ class RankScoringSpec:
 
     def worker_metrics(self) -> WorkerMetrics:
         """Returns the sum of the worker metrics that the tensor-parallel groups have reported so far."""
-        reports = (WorkerMetrics.from_json(read_message(path)) for path in self.notes.glob("team-*.tally"))
+        reports = (WorkerMetrics.from_json(read_message(path)) for path in self.message_folder.glob("team-*.tally"))
         return sum(reports, WorkerMetrics())
 
     def _read_inputs(self, paths: list[Path], pending_keys: deque[str]) -> Iterator[list[Any]]:
@@ -156,6 +156,6 @@ class RankScoringSpec:
 
         if self.tensor_parallel_size == 1:
             return NO_TENSOR_PARALLELISM
-        group.start_process_group()
+        group.init_torch_distributed()
         subgroup, _ = dist.new_subgroups(self.tensor_parallel_size)
         return TensorParallelGroup(self.tensor_parallel_size, subgroup, group.gather)

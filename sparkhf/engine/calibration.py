@@ -16,7 +16,7 @@ SENTENCES = files(__package__).joinpath("calibration.txt").read_text(encoding="u
 TEXTS_PER_IMAGE = 8
 
 
-def check_inputs(task: Task) -> list[Any]:
+def correctness_inputs(task: Task) -> list[Any]:
     """Returns a few model inputs on which to check that a backend is correct.
 
     They differ in length, but two are equal. They include pairs of texts if the task takes those.

@@ -252,7 +252,7 @@ class Planner:
 
     @cached_property
     def _check_inputs(self) -> list[Any]:
-        return calibration.check_inputs(self.task)
+        return calibration.correctness_inputs(self.task)
 
     @cached_property
     def _reference(self) -> Any:

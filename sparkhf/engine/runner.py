@@ -19,7 +19,7 @@ from sparkhf.tasks.base import PER_TOKEN, Task
 # This many tokens keep a core's matrix products at their peak, and are few enough to stay in its cache.
 TOKENS_PER_THREAD = 1024
 # This many tokens give work to all of a large GPU, so larger batches would only take memory.
-MOST_GPU_TOKENS = 65_536
+MAX_GPU_TOKENS = 65_536
 # A token's activations take this many vectors of the hidden size at once, with a margin for the allocator's waste.
 HIDDEN_VECTORS_PER_TOKEN = 32
 # When the CPU or one of CUDA's libraries runs out of memory, only the error's message says so, and not its type.
@@ -54,10 +54,10 @@ def token_budget(device: Device, config: Any, precision: str) -> int:
     """Returns how many tokens a batch may have. The model must be on the device already, as free memory is measured."""
     if device.gpu is None or device.index is None:
         return TOKENS_PER_THREAD * torch.get_num_threads()
-    return tokens_that_fit(free_bytes(device), getattr(config, "hidden_size", 1024), precision)
+    return tokens_that_fit(free_gpu_bytes(device), getattr(config, "hidden_size", 1024), precision)
 
 
-def free_bytes(device: Device) -> float:
+def free_gpu_bytes(device: Device) -> float:
     """Returns how much more GPU memory this process can allocate without exceeding its share of the GPU."""
     assert device.gpu
     free, _ = torch.cuda.mem_get_info(device.index)
@@ -66,12 +66,12 @@ def free_bytes(device: Device) -> float:
     return min(free + reserved, device.gpu.memory * device.share) - allocated
 
 
-def tokens_that_fit(room: float, width: int, precision: str) -> int:
-    """Returns the token budget for `room` bytes of free GPU memory, and a model whose hidden size is `width`."""
+def tokens_that_fit(free_bytes: float, hidden_size: int, precision: str) -> int:
+    """Returns the token budget for `free_bytes` bytes of free GPU memory, and a model whose hidden size is `hidden_size`."""
     bytes_per_value = 4 if precision == "fp32" else 2
-    bytes_per_token = HIDDEN_VECTORS_PER_TOKEN * width * bytes_per_value
-    tokens = max(room // bytes_per_token, TOKENS_PER_THREAD)
-    return int(min(tokens, MOST_GPU_TOKENS))
+    bytes_per_token = HIDDEN_VECTORS_PER_TOKEN * hidden_size * bytes_per_value
+    tokens = max(free_bytes // bytes_per_token, TOKENS_PER_THREAD)
+    return int(min(tokens, MAX_GPU_TOKENS))
 
 
 class BatchRunner:

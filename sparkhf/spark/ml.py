@@ -198,13 +198,13 @@ class Transformer(_Stage, ml.Model):
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         from sparkhf.spark.io.cells import input_cells
-        from sparkhf.spark.udf.predict import udf_and_task
+        from sparkhf.spark.udf.predict import build_udf_and_task
 
         source = Input(dataset, "the DataFrame")
         names = self.getInputCols()
         for name in names:
             find_column(source, name)
-        udf, task = udf_and_task(self._checked_settings(dataset))
+        udf, task = build_udf_and_task(self._checked_settings(dataset))
         result = udf(*(in_backticks(name) if name in dataset.columns else name for name in names))
         input_cells(source, names, task.columns)  # This refuses a column of the wrong type here, and not in a worker.
         return dataset.withColumn(self.getOutputCol(), result)

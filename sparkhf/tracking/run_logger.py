@@ -128,14 +128,14 @@ class RunLogger:
             self.client.log_table(self.run_id, dict(table), "trials.json")
             self.client.log_figure(self.run_id, figure, "trials.png")
 
-    def log_model(self, folder: Path, start: StartingModel, record: Mapping[str, Any]) -> str:
-        """Logs the model in `folder`, which was trained from `start`, to MLflow's active run, and returns its URI.
+    def log_model(self, folder: Path, starting_model: StartingModel, record: Mapping[str, Any]) -> str:
+        """Logs the model in `folder`, which was trained from `starting_model`, to MLflow's active run, and returns its URI.
 
         `record` goes into the model's metadata, where `read_record` finds it.
         """
-        task = start.open_task()
+        task = starting_model.open_task()
         flavor = transformers_flavor if task.name == "text-classification" else pyfunc_flavor
-        log_model, arguments = flavor(folder, start, task)
+        log_model, arguments = flavor(folder, starting_model, task)
         # MLflow 3 calls this parameter "name", and MLflow 2 calls it "artifact_path".
         name_parameter = "name" if "name" in inspect.signature(log_model).parameters else "artifact_path"
         arguments[name_parameter] = "model"

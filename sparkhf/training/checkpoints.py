@@ -116,9 +116,9 @@ class RunFolder:
         message = read_message(self.attempt / PROGRESS_FILE)
         return None if message is None else TrainingState(**message)
 
-    def send_verdict(self, epochs: int, more: bool) -> None:
+    def send_verdict(self, epochs: int, should_continue: bool) -> None:
         """Tells a trial of a hyperparameter search, which has run so many `epochs`, whether to run another."""
-        write_message(self._verdict_file(epochs), more)
+        write_message(self._verdict_file(epochs), should_continue)
 
     def wait_for_verdict(self, epochs: int) -> bool:
         """Waits until the driver has called `send_verdict`, and returns whether the trial is to run another epoch."""

@@ -19,21 +19,21 @@ BUCKET_SIZE = 25_000_000
 HALF_PRECISIONS = ("bf16", "fp16")
 
 
-def read_config(asked: Any) -> dict[str, Any]:
+def read_config(setting: Any) -> dict[str, Any]:
     """Returns the config for a value of the setting "deepspeed": a mapping, a ZeRO stage's name, or a file's path."""
-    if isinstance(asked, Mapping):
-        return dict(asked)
-    if not isinstance(asked, str):
+    if isinstance(setting, Mapping):
+        return dict(setting)
+    if not isinstance(setting, str):
         raise UsageError('"deepspeed" must be zero1, zero2, zero3, a config file or, in Python, a mapping.')
-    if asked.lower() in ZERO_STAGES:
+    if setting.lower() in ZERO_STAGES:
         return {
             "zero_optimization": {
-                "stage": ZERO_STAGES[asked.lower()],
+                "stage": ZERO_STAGES[setting.lower()],
                 "reduce_bucket_size": BUCKET_SIZE,
                 "allgather_bucket_size": BUCKET_SIZE,
             }
         }
-    return _read_config_file(asked)
+    return _read_config_file(setting)
 
 
 def _read_config_file(path: str) -> dict[str, Any]:

@@ -29,7 +29,7 @@ class DeepSpeedStepper:
     """
 
     def __init__(self, learner: Learner, group: ProcessGroup, spec: TrainingSpec, precision: str) -> None:
-        group.start_process_group()
+        group.init_torch_distributed()
         deepspeed = import_deepspeed(group.device.type)
         self.model = learner.model
         self.group = group

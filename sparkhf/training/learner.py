@@ -14,7 +14,7 @@ from sparkhf.engine.forward.arrays import ArrayModel
 from sparkhf.engine.forward.linear import ActivationStatistics, measure_speedups
 from sparkhf.engine.forward.packed import why_not_packed
 from sparkhf.engine.forward.padded import PaddedModel
-from sparkhf.engine.generation.teacher_forcing import TeacherForced
+from sparkhf.engine.generation.teacher_forcing import TeacherForcingPass
 from sparkhf.engine.runner import ForwardPass
 from sparkhf.errors import UsageError, first_line
 from sparkhf.models.files import edit_json
@@ -57,11 +57,11 @@ class Learner(nn.Module):
     """
 
     def __init__(
-        self, start: StartingModel, settings: LoopSettings, device: torch.device, may_split: bool = True
+        self, starting_model: StartingModel, settings: LoopSettings, device: torch.device, may_split: bool = True
     ) -> None:
         super().__init__()
-        self.task = start.open_task()
-        self.start = start
+        self.task = starting_model.open_task()
+        self.starting_model = starting_model
         self.dropout = settings.dropout
         self.lora_rank = settings.lora_rank if settings.lora else 0
         # A new head gets random weights, which must be the same on every rank.
@@ -71,7 +71,7 @@ class Learner(nn.Module):
         self.backend = _choose_backend(self.model.eval(), self.task)
         if isinstance(self.backend, PaddedModel):
             self.backend.may_split = may_split
-        self.pass_tokens = PASS_OVERHEAD_TOKENS[device.type] if may_split and self.backend.pads else math.inf
+        self.pass_overhead_tokens = PASS_OVERHEAD_TOKENS[device.type] if may_split and self.backend.pads else math.inf
         self.activation_statistics: ActivationStatistics = {}
         if self.lora_rank:
             lora.add_adapters(self.model, self.lora_rank, trains_head=not self.task.generates)
@@ -94,8 +94,12 @@ class Learner(nn.Module):
 
     def _load_model(self) -> tuple[Any, list[str], list[str]]:
         """Returns a new copy of the starting model, and the names of its missing weights and its mismatched ones."""
-        overrides = {} if self.dropout is None else dict.fromkeys(self.start.dropout_config_keys(), self.dropout)
-        return load_weights(self.task.auto_class, self.start.folder, self.start.trust_remote_code, **overrides)
+        overrides = (
+            {} if self.dropout is None else dict.fromkeys(self.starting_model.dropout_config_keys(), self.dropout)
+        )
+        return load_weights(
+            self.task.auto_class, self.starting_model.folder, self.starting_model.trust_remote_code, **overrides
+        )
 
     def enable_quantization_aware_training(self, model_inputs: Sequence[Any], at_once: int) -> None:
         """Makes the model simulate int8 from now on. It is calibrated on `model_inputs`, in batches of `at_once`."""
@@ -104,14 +108,14 @@ class Learner(nn.Module):
         self.eval()
 
         def run_calibration_rows() -> None:
-            for start in range(0, len(model_inputs), at_once):
-                self(model_inputs[start : start + at_once])
+            for starting_model in range(0, len(model_inputs), at_once):
+                self(model_inputs[starting_model : starting_model + at_once])
 
         self.activation_statistics = simulate_int8(self.model, self.task, run_calibration_rows)
 
     def forward(self, model_inputs: Sequence[Any]) -> Tensor:
         """Returns the outputs in fp32, in order: a vector for each model input or, for some tasks, for each token."""
-        slices = micro_batches([model_input.size for model_input in model_inputs], overhead=self.pass_tokens)
+        slices = micro_batches([model_input.size for model_input in model_inputs], overhead=self.pass_overhead_tokens)
         uses_autocast = self.training and self.autocast_dtype is not None
         with torch.autocast(self.model.device.type, self.autocast_dtype, enabled=uses_autocast):
             outputs = [self.backend.run(model_inputs[micro_batch]) for micro_batch in slices]
@@ -134,7 +138,7 @@ class Learner(nn.Module):
             supports_bf16 = torch.cuda.get_device_capability(device)[0] >= 8
             return "bf16" if supports_bf16 else "fp16"
         is_wide = getattr(self.model.config, "hidden_size", 0) >= MIN_BF16_HIDDEN_SIZE
-        if is_wide and measure_speedups(over_plain=True).get("bf16", 0) >= MIN_BF16_SPEEDUP:
+        if is_wide and measure_speedups(against_torch_fp32=True).get("bf16", 0) >= MIN_BF16_SPEEDUP:
             return "bf16"
         return "fp32"
 
@@ -162,7 +166,7 @@ def _choose_backend(model: Any, task: Task) -> ForwardPass:
 
         # transformers refuses to save some generation configs that it loads.
         model.generation_config = GenerationConfig()
-        return TeacherForced(model, task)
+        return TeacherForcingPass(model, task)
     if task.columns.medium == "text":
         return _choose_text_backend(model, task)
     return ArrayModel(model, task)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sparkhf.engine.forward.attention import PaddedGroups
+from sparkhf.engine.forward.attention import PaddedGroupAttention
 from sparkhf.engine.forward.packed import activation_name, token_indices
 from sparkhf.engine.forward.packed_weights import FAMILIES
 from sparkhf.engine.runtime.devices import to_device
@@ -50,7 +50,7 @@ class PackedTrainingPass:
     def run(self, batch: Sequence[Encoded]) -> Tensor:
         """Returns logits of the shape (sequences, labels) or, if the task reads each token, (tokens, labels)."""
         device = self.model.device
-        layout = PaddedGroups([sequence.size for sequence in batch], device)
+        layout = PaddedGroupAttention([sequence.size for sequence in batch], device)
         hidden = self._embed(batch)
         *layers, last_layer = self.model.base_model.get_submodule(self.family.layers)
         for layer in layers:
@@ -73,7 +73,9 @@ class PackedTrainingPass:
         # ELECTRA's embeddings may be narrower than its layers.
         return base_model.embeddings_project(hidden) if hasattr(base_model, "embeddings_project") else hidden
 
-    def _run_layer(self, layer: Any, hidden: Tensor, layout: PaddedGroups, query_indices: Tensor | None) -> Tensor:
+    def _run_layer(
+        self, layer: Any, hidden: Tensor, layout: PaddedGroupAttention, query_indices: Tensor | None
+    ) -> Tensor:
         """Returns an encoder layer's output for the tokens at `query_indices`, or for all tokens if that is None."""
         modules = {name: layer.get_submodule(path) for name, path in self.family.parts.items()}
         dropout = self.dropout_rates if self.model.training else DropoutRates()

@@ -42,7 +42,7 @@ def simulate_int8(model: Any, task: Task, run_calibration_rows: Callable[[], Non
     observer = ActivationObserver()
 
     def observe(name: str, module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-        observer.note(name, arguments[0].flatten(0, -2))
+        observer.record(name, arguments[0].flatten(0, -2))
 
     # Fused modules all get the same input, so it is enough to observe the first.
     hooks = [fused[0].register_forward_pre_hook(partial(observe, name)) for name, fused in layers.items()]

@@ -70,7 +70,7 @@ class ShardWriter:
 
     task: Task
     objective: Objective
-    to_validate: bool
+    for_validation: bool
 
     def write(self, batches: Iterable[pa.RecordBatch], folder: Path) -> tuple[str, Counter[str]]:
         """Writes one shard in `folder`, from batches that have the input columns and, last, the label.
@@ -99,7 +99,7 @@ class ShardWriter:
         *input_columns, labels = (column.to_pylist() for column in batch.columns)
         rows = list(zip(*input_columns, strict=True))
         is_text = self.task.columns.medium == "text"
-        needs_whole_rows = self.to_validate and self.objective.validates_whole_rows
+        needs_whole_rows = self.for_validation and self.objective.validates_whole_rows
         if is_text and not needs_whole_rows:
             return self._tokenize(rows, labels, batch.columns[-1].type, counts)
         return batch.take(pa.array(self._readable_indices(rows, counts), pa.int32()))

@@ -73,7 +73,7 @@ class StartingModel:
         task_class = task_named(self.task)
         return task_class(ModelParts(self.folder, self.trust_remote_code), task_class.Options(), None)
 
-    def complete(self, trained: Path) -> None:
+    def copy_supporting_files(self, trained: Path) -> None:
         """Adds the tokenizer or processor and any code to a folder of trained weights and their config."""
         for path in self.folder.iterdir():
             if path.name != "config.json" and ".safetensors" not in path.name:

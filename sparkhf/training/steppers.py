@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from sparkhf.compat import has_fused_adamw, scale_in_place
 from sparkhf.distributed.compression import CompressedExchange
 from sparkhf.distributed.process_groups import ProcessGroup
-from sparkhf.engine.forward.linear import HALF_TYPES
+from sparkhf.engine.forward.linear import HALF_DTYPES
 from sparkhf.settings.training import LoopSettings
 from sparkhf.training.learner import Learner
 
@@ -63,7 +63,7 @@ class PlainStepper:
         self.group = group
         self.settings = settings
         self.precision = precision
-        learner.autocast_dtype = HALF_TYPES.get(precision)
+        learner.autocast_dtype = HALF_DTYPES.get(precision)
         self.optimizer = torch.optim.AdamW(
             learner.parameter_groups(settings.weight_decay),
             lr=settings.learning_rate,

@@ -43,16 +43,16 @@ class SearchSpace:
         trial_count: The number of trials to run.
     """
 
-    def __init__(self, job: TuneSettings) -> None:
-        self.seed = job.seed
-        given_axes = {name.replace("-", "_"): values for name, values in job.search.items()}
+    def __init__(self, settings: TuneSettings) -> None:
+        self.seed = settings.seed
+        given_axes = {name.replace("-", "_"): values for name, values in settings.search.items()}
         if not given_axes:
             raise UsageError('"search" names no setting. Give one, as in "{learning_rate: [2e-5, 5e-5]}".')
         self.axes = {name: _parse_axis(name, values) for name, values in given_axes.items()}
         self.is_grid = all(isinstance(axis, list) for axis in self.axes.values())
         self.size = math.prod(map(len, self.axes.values())) if self.is_grid else math.inf
         default_trials = self.size if self.is_grid else DEFAULT_TRIALS
-        self.trial_count = int(min(job.trials or default_trials, self.size))
+        self.trial_count = int(min(settings.trials or default_trials, self.size))
         if self.trial_count > MAX_TRIALS:
             raise UsageError(
                 f'The search has {self.trial_count:,} trials, and at most {MAX_TRIALS:,} run. Set "trials".'

@@ -132,17 +132,17 @@ def test_run_that_is_overtaken_just_before_its_commit_says_so(spark, tiny, job, 
     job["model"] = tiny.make()
     if exists:
         score_table(**job, where="id < 10")
-    check = Publisher._transaction
+    check = Publisher._idempotent_write_options
     versions = commits(job["output"])
 
     def overtaken(publisher):
-        monkeypatch.setattr(Publisher, "_transaction", check)
+        monkeypatch.setattr(Publisher, "_idempotent_write_options", check)
         staging = job["output"].with_name("out_sparkhf_staging")
         score_table(**job, where="id < 100")
         assert staging.exists()
         return check(publisher)
 
-    monkeypatch.setattr(Publisher, "_transaction", overtaken)
+    monkeypatch.setattr(Publisher, "_idempotent_write_options", overtaken)
     with pytest.raises(RunStopped, match=f"Another run published version {versions}"):
         score_table(**job)
     assert commits(job["output"]) == versions + 1
@@ -187,7 +187,7 @@ def test_run_whose_ranks_are_taken_over_exits_with_code_3_and_loses_no_result(sp
 
 @pytest.mark.parametrize("key", [[], ["id"]])
 def test_stream_follows_appends_deletes_and_new_columns_once_across_restarts(spark, witness, tmp_path, key):
-    source = save(numbered(spark, 10), tmp_path / "in", feed=bool(key))
+    source = save(numbered(spark, 10), tmp_path / "in", read_change_feed=bool(key))
     output = tmp_path / "out"
     job = {**witness.settings, "input": source, "output": output, "key": key}
     assert score_table(**job, stream="available-now").scored == 10

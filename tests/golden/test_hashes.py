@@ -51,7 +51,7 @@ def test_input_hash_is_the_released_one(spark, stores, expected, kind):
     with open_model(job, options) as model:
         if "column" not in settings:
             job = job.model_copy(update={"column": default_columns(source, model.task.columns.usual)})
-        hashes = OutputLayout(source, job, model).shape(source.rows).select("hash").collect()
+        hashes = OutputLayout(source, job, model).to_comparable_rows(source.rows).select("hash").collect()
     assert sorted(row.hash for row in hashes) == expected["input_hashes"][kind]
 
 

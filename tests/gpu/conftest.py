@@ -14,7 +14,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture
 def gpu():
-    return choose_device("cuda", turn=(0, 1))
+    return choose_device("cuda", local_rank_and_size=(0, 1))
 
 
 @pytest.fixture(params=["rehearsal", pytest.param("cuda", marks=pytest.mark.gpu)])

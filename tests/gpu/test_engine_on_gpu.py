@@ -7,7 +7,7 @@ from transformers import AutoModelForSequenceClassification
 
 from sparkhf import UsageError
 from sparkhf.compat import variable_length_attention
-from sparkhf.engine.forward.attention import PaddedGroups
+from sparkhf.engine.forward.attention import PaddedGroupAttention
 from tests.helpers.bare_engine import ROWS, CardOnCpu, open_engine, plain_means, plain_probabilities, probabilities
 
 
@@ -95,7 +95,7 @@ def test_next_slice_is_tokenized_before_the_last_is_fetched(tiny, device):
 def test_variable_length_attention_that_fails_steps_aside_for_sdpa(tiny):
     # It has no kernel for a CPU.
     scorer = open_engine(tiny.make(), CardOnCpu(capability=8), precision="bf16")
-    assert (scorer.plan.backend, scorer.runner.backend.layout) == ("packed", PaddedGroups)
+    assert (scorer.plan.backend, scorer.runner.backend.layout) == ("packed", PaddedGroupAttention)
     assert len(scorer.plan.warnings) == bool(variable_length_attention())
 
 

@@ -35,7 +35,7 @@ def test_row_that_overflows_is_generated_again_and_spares_its_slots_next_row(tin
     scorer = generator(folder := writer(tiny, "gpt2"), device, backend="packed", precision="fp16")
     sound = scorer.score(ROWS)
     embed = scorer.runner.network.decoder.embed
-    scorer.runner.most_rows = 3
+    scorer.runner.max_slots = 3
     mark = scorer.task.tokenizer.convert_tokens_to_ids("9")
     scorer.runner.network.decoder.embed = lambda ids, at: embed(ids, at) / ((ids != mark) | (at > 0))[:, None]
     counts = Counter()

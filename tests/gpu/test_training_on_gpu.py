@@ -61,6 +61,6 @@ def test_dropout_is_as_strong_as_the_plain_models(tiny, device, architecture, ra
 
 @pytest.mark.gpu
 def test_gradients_are_coded_as_on_a_cpu(gpu):
-    rows = torch.randn(300, codec.ROW) ** 3
+    rows = torch.randn(300, codec.ROW_LENGTH) ** 3
     here, there = (codec.encode(rows.to(place, copy=True), 0.99) for place in ("cpu", gpu.torch_device))
-    assert (here[:, : codec.ROW].int() - there[:, : codec.ROW].cpu()).abs().max() <= 1
+    assert (here[:, : codec.ROW_LENGTH].int() - there[:, : codec.ROW_LENGTH].cpu()).abs().max() <= 1

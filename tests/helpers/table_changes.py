@@ -6,7 +6,7 @@ from contextlib import suppress
 from pyspark.errors import PySparkException
 
 from sparkhf.spark.cluster.overrides import override_conf
-from sparkhf.spark.io.output import LISTING_TASKS, RETENTION_CHECK
+from sparkhf.spark.io.output import LISTING_PARALLELISM, RETENTION_CHECK
 from tests.helpers.tables import edit, history, read, save_with_column_mapping
 from tests.helpers.tiny import WORDS
 
@@ -115,7 +115,7 @@ class TableChanges:
             edit(self.spark, table, f"RESTORE TABLE {{t}} TO VERSION AS OF {version}")
 
     def _vacuum(self, table):
-        with override_conf(self.spark, RETENTION_CHECK, "false"), override_conf(self.spark, LISTING_TASKS, "2"):
+        with override_conf(self.spark, RETENTION_CHECK, "false"), override_conf(self.spark, LISTING_PARALLELISM, "2"):
             edit(self.spark, table, "VACUUM {t} RETAIN 0 HOURS")
         self.restorable_from[table] = history(self.spark, table)[-1].version
 

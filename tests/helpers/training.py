@@ -68,7 +68,7 @@ def make_recipe(folder, model, problem="classification", rows=33, validation=Non
 
 
 def lone_gang():
-    return ProcessGroup(RankInfo("single"), 1, choose_device("auto", turn=(0, 1)))
+    return ProcessGroup(RankInfo("single"), 1, choose_device("auto", local_rank_and_size=(0, 1)))
 
 
 def launch_in_this_process(spark, assignment):

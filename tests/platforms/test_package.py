@@ -4,7 +4,7 @@ import json
 import shutil
 
 from sparkhf import cli
-from sparkhf.spark.jobs.doctor import problems_of
+from sparkhf.spark.jobs.doctor import find_problems
 from tests.helpers.commands import BIN, python_without_sparkhf, run, summary
 from tests.helpers.reference import ROOT
 from tests.helpers.tiny import numbered
@@ -64,5 +64,5 @@ def test_doctor_reports_a_sound_cluster_and_each_fault_with_its_cure(spark, caps
         "CUDA build",
         "install ninja",
     ]
-    found = problems_of({**executor, **sick, "broken": {"torch": "no libcudart"}}, driver)
+    found = find_problems({**executor, **sick, "broken": {"torch": "no libcudart"}}, driver)
     assert all(cure in problem for cure, problem in zip(cures, found, strict=True))

@@ -126,19 +126,19 @@ def test_shards_and_their_fingerprint_follow_the_rows_and_not_their_layout(spark
     settings = LabelSettings()
     monkeypatch.setattr("sparkhf.spark.labels.sharding.EPOCH_VALIDATION_ROWS", 100)
 
-    def written(rows, to_validate=False):
+    def written(rows, for_validation=False):
         with open_labelled(
             select_labelled(Input(rows, ""), settings, TextClassification), settings, TextClassification, ""
         ) as labelled:
             count, fingerprint = count_and_fingerprint(labelled)
-            shards, _ = write_shards(labelled, count, spec.model, spec.objective, tmp_path, to_validate)
+            shards, _ = write_shards(labelled, count, spec.model, spec.objective, tmp_path, for_validation)
         return len(shards.files), fingerprint, next(shards.batches(9999, 0, 0))
 
     rows = table(spark, 1200, 1).rows
     one_file, fingerprint, order = written(rows)
     assert (one_file, len(order)) == (1, 800)
-    assert 50 < len(written(rows, to_validate=True)[2]) < 150
-    monkeypatch.setattr("sparkhf.spark.labels.sharding.MOST_SHARD_ROWS", 300)
+    assert 50 < len(written(rows, for_validation=True)[2]) < 150
+    monkeypatch.setattr("sparkhf.spark.labels.sharding.MAX_SHARD_ROWS", 300)
     assert written(rows.orderBy("author").repartition(5)) == (3, fingerprint, order)
     assert written(rows.replace("row 1", "row one"))[1] != fingerprint
 

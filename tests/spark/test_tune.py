@@ -18,7 +18,7 @@ def test_stopped_search_goes_on_and_registers_the_best_trial(spark, tiny, mlflow
     job.update(search={"learning_rate": [5e-3, 1e30, 1e-7]}, epochs=4, warmup_ratio=0, qat=True, register="tuned")
     judge = Search.judge
     fits = []
-    fit = tune.Trials._fit
+    fit = tune.TrialRunner._fit
 
     def judge_until_the_second_epoch(search, trial, state):
         judge(search, trial, state)
@@ -30,7 +30,7 @@ def test_stopped_search_goes_on_and_registers_the_best_trial(spark, tiny, mlflow
         sparkhf.tune(base_model(tiny), **job)
     (record,) = tmp_path.glob("run-*/state.json")
     assert len(json.loads(record.read_text())["trials"][0]["scores"]) == 2
-    monkeypatch.setattr(tune.Trials, "_fit", lambda *own: (fits.append(own[1].run.state().step), fit(*own)))
+    monkeypatch.setattr(tune.TrialRunner, "_fit", lambda *own: (fits.append(own[1].run.state().step), fit(*own)))
     found = sparkhf.tune(base_model(tiny), **job)
 
     assert [(one.status, one.epochs) for one in found.trials] == [("finished", 4), ("failed", 0), ("stopped", 1)]

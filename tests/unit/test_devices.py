@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from sparkhf import UsageError
-from sparkhf.engine.forward.injection import sole_builder
-from sparkhf.engine.runner import MOST_GPU_TOKENS, is_out_of_memory, tokens_that_fit
+from sparkhf.engine.forward.injection import extension_build_lock
+from sparkhf.engine.runner import MAX_GPU_TOKENS, is_out_of_memory, tokens_that_fit
 from sparkhf.engine.runtime import devices
-from sparkhf.engine.runtime.devices import CPU, Gpu, choose_device, index_of
+from sparkhf.engine.runtime.devices import CPU, Gpu, choose_device, torch_index_of_gpu
 from sparkhf.spark.cluster.resources import slots_per_executor
 from tests.helpers.commands import run
 from tests.helpers.reference import ROOT
@@ -39,13 +39,13 @@ def gpus(count):
     ],
 )
 def test_task_takes_the_gpu_that_spark_named(address, mask, visible, index):
-    assert index_of(address, mask, gpus(visible)) == index
+    assert torch_index_of_gpu(address, mask, gpus(visible)) == index
 
 
 @pytest.mark.parametrize(("address", "mask"), [("0", "2,3"), ("5", None), ("GPU-other", None)])
 def test_gpu_that_is_hidden_is_an_error_and_not_another_tasks(address, mask):
     with pytest.raises(UsageError, match=f"Spark gave this task GPU {address}"):
-        index_of(address, mask, gpus(2))
+        torch_index_of_gpu(address, mask, gpus(2))
 
 
 def test_shares_and_turns(monkeypatch):
@@ -53,7 +53,7 @@ def test_shares_and_turns(monkeypatch):
     monkeypatch.setattr(devices, "visible_gpus", lambda: gpus(4))
     quarter = choose_device("auto", "3", 0.25)
     assert (quarter.index, quarter.share, quarter.torch_device) == (3, 0.25, torch.device("cuda:3"))
-    ranks = [choose_device("cuda", turn=(rank, 6)) for rank in range(6)]
+    ranks = [choose_device("cuda", local_rank_and_size=(rank, 6)) for rank in range(6)]
     assert [(rank.index, rank.share) for rank in ranks] == [(index, 0.5) for index in (0, 1, 2, 3, 0, 1)]
     assert choose_device("cpu", "3") == CPU
 
@@ -96,7 +96,7 @@ def test_gpu_that_torch_cannot_see_is_never_passed_over_in_silence(monkeypatch, 
 
 def test_budget_follows_free_memory():
     assert tokens_that_fit(1 << 30, 1024, "fp16") == 2 * tokens_that_fit(1 << 30, 1024, "fp32") == 16_384
-    assert tokens_that_fit(80 << 30, 768, "bf16") == MOST_GPU_TOKENS
+    assert tokens_that_fit(80 << 30, 768, "bf16") == MAX_GPU_TOKENS
     assert tokens_that_fit(-5, 768, "bf16") > 0
 
 
@@ -134,7 +134,7 @@ def test_killed_kernel_build_does_not_block_the_next(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
     (tmp_path / "kernel").mkdir()
     (tmp_path / "kernel/lock").touch()
-    with sole_builder("kernel"):
+    with extension_build_lock("kernel"):
         assert not (tmp_path / "kernel/lock").exists()
         with pytest.raises(Timeout):
             FileLock(tmp_path / "kernel.lock").acquire(timeout=0)

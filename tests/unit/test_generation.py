@@ -47,7 +47,7 @@ def test_greedy_text_is_that_of_each_row_alone_while_slots_are_refilled(tiny, ar
     folder = writer(tiny, architecture)
     how = {**USUAL, "eos_token_id": frequent_ends(folder)}
     scorer = engine(folder, how, backend="packed" if own else "padded")
-    scorer.runner.most_rows = 5
+    scorer.runner.max_slots = 5
     results = scorer.score(singles(PROMPTS))
     assert_as_alone(results, folder, PROMPTS, **how)
     assert len({result["output_tokens"] for result in results}) > 1 and len({result["text"] for result in results}) > 2
@@ -107,7 +107,7 @@ def test_shared_opening_is_read_once_and_each_prompt_once_for_all_its_samples(ti
     assert_as_alone(greedy.score(singles(PROMPTS)), folder, [INSTRUCTION + prompt for prompt in PROMPTS], **USUAL)
 
     def counted(slots, first, prompts):
-        read.extend(len(prompt) - slots.offset for prompt in prompts)
+        read.extend(len(prompt) - slots.prefix_length for prompt in prompts)
         admit(slots, first, prompts)
 
     monkeypatch.setattr(KVCache, "prefill", counted)
@@ -123,7 +123,7 @@ def test_seeded_samples_owe_nothing_to_neighbours_batches_or_the_backend(tiny, a
     scorer = engine(folder, seed=1, **how)
     expected = texts_of(scorer)
     assert sum(len(set(texts)) > 1 for texts in expected) > len(PROMPTS) / 2
-    scorer.runner.most_rows = 4
+    scorer.runner.max_slots = 4
     assert texts_of(scorer, PROMPTS[::-1])[::-1] == expected == [texts_of(scorer, [one])[0] for one in PROMPTS]
     assert (
         texts_of(engine(folder, seed=1, backend="padded", **how)) == expected != texts_of(engine(folder, seed=2, **how))

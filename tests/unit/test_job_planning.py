@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from sparkhf.engine.worker_metrics import WorkerMetrics
 from sparkhf.settings.scoring import InferSettings
-from sparkhf.spark.cluster.resources import MOST_TASK_ROWS, task_count
-from sparkhf.spark.jobs.infer.job import remarks
-from sparkhf.spark.jobs.infer.outcome import Outcome, too_many_errors
+from sparkhf.spark.cluster.resources import MAX_TASK_ROWS, task_count
+from sparkhf.spark.jobs.infer.job import messages_after_run
+from sparkhf.spark.jobs.infer.outcome import Outcome, has_too_many_errors
 
 
 def test_user_hears_of_fast_only_where_it_would_pay():
@@ -17,7 +17,7 @@ def test_user_hears_of_fast_only_where_it_would_pay():
         outcome = Outcome(
             worker_metrics=WorkerMetrics(Counter(microseconds=seconds * 10**6), faster_precision=set(quicker))
         )
-        return list(remarks(outcome, InferSettings(model="m", input="a", output="b", precision=precision)))
+        return list(messages_after_run(outcome, InferSettings(model="m", input="a", output="b", precision=precision)))
 
     assert said("exact", 600) == ["Tip: --precision fast would be quicker here, with int8."]
     assert said("exact", 5) == said("fp32", 600) == said("exact", 600, ()) == []
@@ -27,8 +27,11 @@ def test_user_hears_of_fast_only_where_it_would_pay():
 def test_work_is_cut_into_whole_waves_of_bounded_tasks(rows, slots):
     tasks = task_count(rows, slots)
     assert tasks % slots == 0 if rows >= slots else tasks == max(rows, 1)
-    assert rows / tasks <= MOST_TASK_ROWS
+    assert rows / tasks <= MAX_TASK_ROWS
 
 
 def test_default_error_rate_spares_small_tables():
-    assert [too_many_errors(*case, None) for case in [(20, 20), (21, 100), (50, 1000), (51, 1000)]] == [False, True] * 2
+    assert [has_too_many_errors(*case, None) for case in [(20, 20), (21, 100), (50, 1000), (51, 1000)]] == [
+        False,
+        True,
+    ] * 2

@@ -44,7 +44,7 @@ def mirror(tmp_path, monkeypatch):
 
     publish(delta_jars.Artifact("io.delta", "delta-storage", "1"))
     needs = dependency("io.delta", "delta-storage") + dependency("io.delta", "x", "test") + dependency("org.scala", "y")
-    for artifact in delta_jars.candidates("4.1.0"):
+    for artifact in delta_jars.compatible_artifacts("4.1.0"):
         publish(artifact, needs)
 
     def answer(path, headers):
@@ -61,7 +61,7 @@ def mirror(tmp_path, monkeypatch):
 
 
 def test_jars_come_from_the_mirror_in_mavens_settings_once(mirror, tmp_path):
-    best = delta_jars.candidates("4.1.0")[0]
+    best = delta_jars.compatible_artifacts("4.1.0")[0]
     jars = delta_jars.fetch(tmp_path / "jars", "4.1.0")
     assert [jar.name for jar in jars] == [f"{best.name}-{best.version}.jar", "delta-storage-1.jar"]
     assert jars[0].read_text() == best.path
@@ -70,15 +70,15 @@ def test_jars_come_from_the_mirror_in_mavens_settings_once(mirror, tmp_path):
 
 
 def test_version_that_is_missing_or_damaged_gives_way_to_the_next(mirror, tmp_path):
-    missing, damaged, whole, *_ = delta_jars.candidates("4.1.0")
+    missing, damaged, whole, *_ = delta_jars.compatible_artifacts("4.1.0")
     del mirror[f"/maven/{missing.path}.jar"]
     mirror[f"/maven/{damaged.path}.jar"] = b"half"
     assert delta_jars.fetch(tmp_path / "jars", "4.1.0")[0].read_text() == whole.path
 
 
 def test_sparks_before_3_5_3_get_the_last_delta_that_runs_on_them():
-    assert [one.version for one in delta_jars.candidates("3.5.2")] == ["3.2.0"]
-    assert delta_jars.candidates("3.5.3")[0].version.startswith("3.3.")
+    assert [one.version for one in delta_jars.compatible_artifacts("3.5.2")] == ["3.2.0"]
+    assert delta_jars.compatible_artifacts("3.5.3")[0].version.startswith("3.3.")
 
 
 def test_no_version_at_all_names_the_repository(mirror, tmp_path):

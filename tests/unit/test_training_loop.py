@@ -61,7 +61,7 @@ def test_any_architecture_learns_and_then_scores_as_in_validation(tiny, tmp_path
     spec = alone(make_recipe(tmp_path / "run", model, rows=64, epochs=3))
     state = spec.run.state()
     assert sum(curve(spec, "loss")[-8:]) < sum(curve(spec, "loss")[:8])
-    spec.model.complete(folder := spec.run.path / state.best)
+    spec.model.copy_supporting_files(folder := spec.run.path / state.best)
     texts, labels = zip(*examples(11, seed=1), strict=True)
     expected = plain_scores(folder, singles(texts))
     assert_same_scores(open_scorer(folder).score(singles(texts)), expected)

@@ -67,8 +67,8 @@ def test_other_models_run_micro_batches_with_the_gradients_of_one(tiny, architec
     model_inputs = [Encoded([5 + (at * len(own)) % 60 for at in range(len(own))], own) for own in marks]
     passes = []
     results = []
-    learner.model.register_forward_hook(lambda *_: passes.append(learner.pass_tokens))
-    for learner.pass_tokens in (96, math.inf):
+    learner.model.register_forward_hook(lambda *_: passes.append(learner.pass_overhead_tokens))
+    for learner.pass_overhead_tokens in (96, math.inf):
         learner.zero_grad()
         (loss := learner(model_inputs).square().mean().sqrt()).backward()
         results.append(torch.cat([w.grad.flatten() for w in learner.parameters() if w.grad is not None]) / loss.item())
@@ -81,7 +81,7 @@ def rounding_learner(tmp_path, folder, task, pieces_of):
     learner = learner_of(folder, task)
     learner.enable_quantization_aware_training(pieces_of(learner.task), at_once=8)
     learner.save(tmp_path, learner.model.state_dict())
-    learner.start.complete(tmp_path)
+    learner.start.copy_supporting_files(tmp_path)
     return learner
 
 
@@ -135,7 +135,7 @@ def test_qat_learns_resumes_and_scores_in_int8_as_in_validation(tiny, tmp_path):
     state = spec.run.state()
     (texts, labels) = zip(*examples(11, seed=1), strict=True)
     assert sum(curve(spec, "loss")[-8:]) < sum(curve(spec, "loss")[:8])
-    spec.model.complete(folder := spec.run.path / state.best)
+    spec.model.copy_supporting_files(folder := spec.run.path / state.best)
     rough = [result["scores"] for result in open_scorer(folder, precision="int8").score(singles(texts))]
     int8, plain = (
         -np.log([own[label] for own, label in zip(scores, labels, strict=True)]).mean()
@@ -147,7 +147,7 @@ def test_qat_learns_resumes_and_scores_in_int8_as_in_validation(tiny, tmp_path):
     fit_until(broken := elsewhere(spec, tmp_path / "broken"), lone_gang(), 11)
     assert_same_weights(best_weights(alone(broken)), best_weights(spec), within=0)
     again = alone(make_recipe(tmp_path / "again", folder, epochs=1))
-    again.model.complete(later := again.run.path / again.run.state().best)
+    again.model.copy_supporting_files(later := again.run.path / again.run.state().best)
     assert (folder / INT8_STATISTICS).exists() and not (later / INT8_STATISTICS).exists()
 
 

@@ -54,7 +54,7 @@ class CTranslate2Backend(PlannedBackend):
         if (has_long_template and current.shares_prefixes) or needs_our_int8:
             return False
         try:
-            return precision in supported_precisions(model.device.kind)
+            return precision in supported_precisions(model.device.device_type)
         except LOAD_ERRORS:
             return True  # Then `why_unavailable` tells the user.
 
@@ -65,7 +65,7 @@ class CTranslate2Backend(PlannedBackend):
         if reason := why_ctranslate2_cannot_run(model.task):
             return reason
         try:
-            supported_precisions(model.device.kind)
+            supported_precisions(model.device.device_type)
         except LOAD_ERRORS as error:
             return first_line(error).rstrip(".")
         return None
@@ -85,7 +85,7 @@ class CTranslate2Backend(PlannedBackend):
 
         if self.why_unavailable(model):
             return precisions  # The planner goes on to report that, and not a lack of some precision.
-        supported = supported_precisions(model.device.kind)
+        supported = supported_precisions(model.device.device_type)
         return [precision for precision in precisions if precision in supported]
 
     def environment(self, model: LocalModel) -> list[Any]:

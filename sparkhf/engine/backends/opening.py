@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from sparkhf.engine.forward.linear import HALF_TYPES, LinearFactory, linear_factory, onednn_is_faster
+from sparkhf.engine.forward.linear import HALF_DTYPES, LinearFactory, linear_factory, onednn_is_faster
 from sparkhf.engine.forward.padded import copy_to_device, replace_linears
 from sparkhf.engine.model import LocalModel
 from sparkhf.engine.plan import BackendChoice
@@ -13,12 +13,12 @@ from sparkhf.engine.runner import BatchRunner, ForwardPass, token_budget
 
 def dtype_of(choice: BackendChoice) -> torch.dtype:
     """Returns the dtype of the activations, for a backend that keeps the whole model in one."""
-    return HALF_TYPES.get(choice.precision, torch.float32)
+    return HALF_DTYPES.get(choice.precision, torch.float32)
 
 
 def gpu_half_type(model: LocalModel, choice: BackendChoice) -> torch.dtype | None:
     """Returns the half-precision dtype that a GPU runs in. On a CPU it is None, as only linear layers change there."""
-    return HALF_TYPES.get(choice.precision) if choice.device(model.device).gpu else None
+    return HALF_DTYPES.get(choice.precision) if choice.device(model.device).gpu else None
 
 
 def linears_for(model: LocalModel, choice: BackendChoice, make_linear: LinearFactory | None) -> LinearFactory | None:

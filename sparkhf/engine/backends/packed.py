@@ -68,7 +68,7 @@ def _open_encoder(
     model: LocalModel, choice: BackendChoice, make_linear: LinearFactory | None, uses_flash_attention: bool
 ) -> Runner:
     from sparkhf.engine.backends import opening
-    from sparkhf.engine.forward.attention import EqualRuns, PaddedGroups, VariableLengths
+    from sparkhf.engine.forward.attention import EqualLengthAttention, PaddedGroupAttention, VarlenFlashAttention
     from sparkhf.engine.forward.packed import PackedEncoder
     from sparkhf.engine.forward.packed_vit import PackedVit
 
@@ -78,9 +78,11 @@ def _open_encoder(
     encoder_class = PackedVit if config.model_type == "vit" else PackedEncoder
     if device.gpu is None:
         linears = opening.linears_for(model, choice, make_linear)
-        encoder = encoder_class(config, model.packed, reads, EqualRuns, device.torch_device, make_linear=linears)
+        encoder = encoder_class(
+            config, model.packed, reads, EqualLengthAttention, device.torch_device, make_linear=linears
+        )
     else:
-        layout = VariableLengths if uses_flash_attention else PaddedGroups
+        layout = VarlenFlashAttention if uses_flash_attention else PaddedGroupAttention
         encoder = encoder_class(config, model.packed, reads, layout, device.torch_device, opening.dtype_of(choice))
     return opening.batch_runner(model, choice, encoder)
 

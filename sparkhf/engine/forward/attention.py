@@ -26,7 +26,7 @@ from sparkhf.engine.runtime.devices import to_device
 MIN_LENGTH_RATIO = 0.75
 
 
-class EqualRuns:
+class EqualLengthAttention:
     """The attention layout for a CPU. Adjacent sequences of equal length attend in one call, with no mask or copy.
 
     Attributes:
@@ -62,7 +62,7 @@ class _PaddedGroup(NamedTuple):
     unpad_indices: Tensor  # [tokens]. Indexing the flattened group with it drops the padding.
 
 
-class PaddedGroups:
+class PaddedGroupAttention:
     """The attention layout for a GPU, where a kernel launch costs more than a little padding.
 
     Adjacent sequences of similar length are padded, and attend in one call under a mask.
@@ -151,7 +151,7 @@ class PaddedGroups:
         return torch.cat(pooled)
 
 
-class VariableLengths(PaddedGroups):
+class VarlenFlashAttention(PaddedGroupAttention):
     """The attention layout that runs a whole batch in one call of variable-length FlashAttention.
 
     It needs half precision, and an A100 or a later GPU.
@@ -168,7 +168,7 @@ class VariableLengths(PaddedGroups):
         return flash_attention(query, key, value, self.cu_seqlens, self.cu_seqlens, self.max_seqlen, self.max_seqlen)
 
 
-AttentionLayout = EqualRuns | PaddedGroups
+AttentionLayout = EqualLengthAttention | PaddedGroupAttention
 
 
 def _attend(qkv: Tensor, mask: Tensor | None = None) -> Tensor:

@@ -45,7 +45,7 @@ class DeepSpeedModel(PaddedModel):
     def __init__(self, model: LocalModel, side: PaddingSide, dtype: torch.dtype) -> None:
         # The model is loaded afresh, because DeepSpeed casts, moves and shards the weights in place.
         super().__init__(model.load(), model.task.reads, side)
-        deepspeed = import_deepspeed(model.device.kind)
+        deepspeed = import_deepspeed(model.device.device_type)
         tensor_parallel = model.tensor_parallel
         unsharded_count = self._count_parameters()
         parallel_config = {}

@@ -26,7 +26,7 @@ WORKSPACE_SHARE = 0.25
 MIN_BATCH_SIZE = 4
 MAX_BATCH_SIZE = 256
 # What the kernels add to the attention score of a padding token. It is finite in fp16.
-MASKED = -10_000.0
+MASK_VALUE = -10_000.0
 
 
 def why_not_injected(model: LocalModel) -> str | None:
@@ -71,7 +71,7 @@ class InjectedModel(PaddedModel):
         local_model = self.local_model
         config = local_model.parts.config
         super().__init__(local_model.load(), local_model.task.reads, self.side)
-        deepspeed = import_deepspeed(local_model.device.kind)
+        deepspeed = import_deepspeed(local_model.device.device_type)
         _load_kernels()
         adapter = _EncoderAdapter(self.model) if config.model_type in ADAPTED_MODEL_TYPES else None
         length = max(local_model.task.max_length, self.min_padded_length)
@@ -124,7 +124,7 @@ class _EncoderAdapter:
         def capture_mask(model: Any, args: Any, kwargs: dict[str, Tensor]) -> None:
             # transformers would pass the layers a boolean mask, a square one or none. The kernels need an additive one.
             is_padding = 1 - kwargs["attention_mask"]
-            self.mask = (is_padding * MASKED).to(dtype)[:, None, None].contiguous()
+            self.mask = (is_padding * MASK_VALUE).to(dtype)[:, None, None].contiguous()
 
         self.model.register_forward_pre_hook(capture_mask, with_kwargs=True)
         for index, fused_layer in enumerate(self.layers):
@@ -172,12 +172,12 @@ def _load_kernels() -> None:
     from deepspeed.ops.transformer.inference.op_binding.base import BaseOp
 
     if BaseOp.inference_module is None:
-        with sole_builder(InferenceBuilder.NAME):
+        with extension_build_lock(InferenceBuilder.NAME):
             BaseOp.inference_module = InferenceBuilder().load(verbose=False)
 
 
 @contextmanager
-def sole_builder(name: str) -> Iterator[None]:
+def extension_build_lock(name: str) -> Iterator[None]:
     """Holds the node's lock for building the torch extension `name`, so that one worker compiles while others wait.
 
     torch's lock is a bare file that a killed worker leaves behind, so any such file is removed.

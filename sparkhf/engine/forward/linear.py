@@ -20,7 +20,7 @@ LinearFactory = Callable[[str, Tensor, Tensor], Linear]
 # For each layer's name, a tensor of shape [2, in_features]: each input channel's largest magnitude, then its mean.
 ActivationStatistics = dict[str, Tensor]
 
-HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # Weights get 7 bits. A CPU without VNNI adds pairs of u8 * s8 products in 16 bits, where 8-bit weights would saturate.
 MAX_QUANTIZED_WEIGHT = 64
 MAX_QUANTIZED_ACTIVATION = 255
@@ -55,19 +55,19 @@ def _clamp_small_peaks(peaks: Tensor) -> Tensor:
     return peaks.clamp(min=peaks.median() / 2 + 1e-6)
 
 
-def quantize_weight(evened: Tensor) -> tuple[Tensor, Tensor]:
+def quantize_weight(smoothed: Tensor) -> tuple[Tensor, Tensor]:
     """Quantizes a smoothed weight of shape [out_features, in_features], symmetrically and in place.
 
     Returns the quantized values, still as floats, and the scale of each output channel.
     """
-    scales = evened.abs().amax(dim=1).clamp(min=1e-12) / MAX_QUANTIZED_WEIGHT
-    return evened.div_(scales[:, None]).round_(), scales
+    scales = smoothed.abs().amax(dim=1).clamp(min=1e-12) / MAX_QUANTIZED_WEIGHT
+    return smoothed.div_(scales[:, None]).round_(), scales
 
 
-def activation_range(evened: Tensor) -> tuple[Tensor, Tensor]:
+def activation_range(smoothed: Tensor) -> tuple[Tensor, Tensor]:
     """Returns each token's minimum and scale, both [..., 1], for quantizing smoothed activations to 8 bits."""
-    minimum = evened.amin(dim=-1, keepdim=True)
-    maximum = evened.amax(dim=-1, keepdim=True)
+    minimum = smoothed.amin(dim=-1, keepdim=True)
+    maximum = smoothed.amax(dim=-1, keepdim=True)
     return minimum, maximum.sub_(minimum).div_(MAX_QUANTIZED_ACTIVATION).clamp_(min=1e-12)
 
 
@@ -175,8 +175,8 @@ def linear_factory(precision: str, statistics: ActivationStatistics, prepacks: b
             return Int8Linear(weight, bias, statistics[name])
         if precision == "bf16" and weight.is_cpu and compat.onednn_supports_bf16():
             return _make_onednn_linear(weight.bfloat16(), bias.bfloat16(), prepacks=True)
-        if precision in HALF_TYPES:
-            dtype = HALF_TYPES[precision]
+        if precision in HALF_DTYPES:
+            dtype = HALF_DTYPES[precision]
             half_weight = weight.to(dtype)
             half_bias = bias.to(dtype)
             return lambda x: functional.linear(x.to(dtype), half_weight, half_bias)
@@ -200,12 +200,12 @@ class ActivationObserver:
 
     def __call__(self, name: str, weight: Tensor, bias: Tensor) -> Linear:
         def linear(x: Tensor) -> Tensor:
-            self.note(name, x)
+            self.record(name, x)
             return functional.linear(x, weight, bias)
 
         return linear
 
-    def note(self, name: str, x: Tensor) -> None:
+    def record(self, name: str, x: Tensor) -> None:
         """Records a batch of inputs to the layer `name`, of shape [tokens, in_features]."""
         if len(x):
             peaks = x.abs().amax(dim=0)
@@ -223,7 +223,7 @@ class ActivationObserver:
 
 
 @cache
-def measure_speedups(over_plain: bool = False) -> dict[str, float]:
+def measure_speedups(against_torch_fp32: bool = False) -> dict[str, float]:
     """Returns how many times quicker than fp32 each lower precision is on this CPU, the quickest first.
 
     They are timed because a CPU's flags do not tell: bf16 runs everywhere, at a tenth of fp32's speed or at five times
@@ -237,11 +237,11 @@ def measure_speedups(over_plain: bool = False) -> dict[str, float]:
     weight = torch.randn(1536, 768, generator=generator)
     expected = x @ weight.T
     seconds: dict[str, float] = {}
-    for precision in ("fp32", "int8", *HALF_TYPES):
+    for precision in ("fp32", "int8", *HALF_DTYPES):
         try:
             make_linear = linear_factory(precision, statistics={"": torch.ones(2, 768)})
             linear = make_linear("", weight, torch.zeros(len(weight)))
-            if over_plain and precision == "fp32":
+            if against_torch_fp32 and precision == "fp32":
                 linear = partial(functional.linear, weight=weight)
             is_wrong = (linear(x) - expected).norm() > 0.05 * expected.norm()
             if is_wrong:

@@ -15,7 +15,7 @@ from torch import Tensor
 from sparkhf.engine.generation.base import MIN_PREFIX_TOKENS, Generated, Generator, group_by_prefix
 from sparkhf.engine.generation.kv_cache import CacheSize, KVCache
 from sparkhf.engine.generation.transformer import Network
-from sparkhf.engine.runner import TOKENS_PER_THREAD, free_bytes
+from sparkhf.engine.runner import TOKENS_PER_THREAD, free_gpu_bytes
 from sparkhf.engine.runtime.devices import Device
 from sparkhf.tasks.generation.constraints import AllowedTokens
 from sparkhf.tasks.generation.decoding import Prompt, restrict_logits
@@ -70,10 +70,10 @@ class ContinuousBatchingGenerator(Generator):
         self.network = network
         self.torch_device = device.torch_device
         self.dtype = dtype
-        self.most_rows = MAX_GPU_SLOTS if device.gpu else MAX_CPU_SLOTS
+        self.max_slots = MAX_GPU_SLOTS if device.gpu else MAX_CPU_SLOTS
         self.max_prefill_tokens = GPU_PREFILL_TOKENS if device.gpu else TOKENS_PER_THREAD * torch.get_num_threads()
         decoder = network.decoder
-        cache_bytes = CPU_CACHE_BYTES if device.index is None else free_bytes(device) / 2
+        cache_bytes = CPU_CACHE_BYTES if device.index is None else free_gpu_bytes(device) / 2
         bytes_per_token = 2 * len(decoder.layers) * decoder.num_kv_heads * decoder.head_dim * dtype.itemsize
         self.max_cache_tokens = cache_bytes // bytes_per_token
         self.cached_prefix: list[int] = []
@@ -106,7 +106,7 @@ class ContinuousBatchingGenerator(Generator):
         size = CacheSize(slots=len(prompts), decoder_tokens=longest + forced_ids.shape[1], encoder_tokens=longest)
         cache = KVCache(self.network, size, self.torch_device, self.dtype)
         cache.prefill(0, [prompt.ids for prompt in prompts])
-        last_tokens = [self.decoding.before(prompt)[-1] for prompt in prompts]
+        last_tokens = [self.decoding.decoder_input_ids(prompt)[-1] for prompt in prompts]
         log_probabilities = []
         for step_ids in forced_ids.T:
             log_probabilities.append(cache.decode_step(last_tokens).log_softmax(dim=1).gather(1, step_ids[:, None]))
@@ -137,12 +137,12 @@ class ContinuousBatchingGenerator(Generator):
         prefix_length = 0 if prefix_kv is None else prefix_kv.shape[3]
         completions_per_prompt = self.decoding.count
         decoder_tokens = np.array(
-            [len(self.decoding.before(prompt)) - prefix_length + prompt.max_new_tokens for prompt in prompts]
+            [len(self.decoding.decoder_input_ids(prompt)) - prefix_length + prompt.max_new_tokens for prompt in prompts]
         )
         encoder_tokens = 0 if self.task.is_decoder_only else prompts[0].size
 
         # However little memory there is, all completions of a prompt need slots at the same time.
-        max_slots = max(int(self.most_rows * self.memory_share), completions_per_prompt)
+        max_slots = max(int(self.max_slots * self.memory_share), completions_per_prompt)
         slots_in_memory = int(self.max_cache_tokens * self.memory_share // (decoder_tokens.max() + encoder_tokens))
         slots = max(min(slots_in_memory, max_slots), completions_per_prompt)
 
@@ -173,8 +173,8 @@ class ContinuousBatchingGenerator(Generator):
 
     def _make_completions(self, prompt: Prompt) -> list[_Completion]:
         """Returns a completion for each of the prompt's samples, or a single completion if it does not sample."""
-        last_token = self.decoding.before(prompt)[-1]
-        return [_Completion(prompt, seed, last_token) for seed in prompt.draws or [None]]
+        last_token = self.decoding.decoder_input_ids(prompt)[-1]
+        return [_Completion(prompt, seed, last_token) for seed in prompt.seeds or [None]]
 
     def _prefill_waiting(self, cache: KVCache, running: list[_Completion], waiting: deque[list[_Completion]]) -> None:
         """Moves prompts from `waiting` to `running` while there are free slots for all completions of a prompt."""
@@ -184,7 +184,7 @@ class ContinuousBatchingGenerator(Generator):
             if not prompts_with_slots:
                 break
             # Prompts wait in order of length, so the next one is the longest.
-            prefill_length = waiting[0][0].prompt.size - cache.offset
+            prefill_length = waiting[0][0].prompt.size - cache.prefix_length
             prompts_in_budget = max(int(self.max_prefill_tokens * self.memory_share) // prefill_length, 1)
             admitted = [waiting.popleft() for _ in range(min(prompts_with_slots, len(waiting), prompts_in_budget))]
 
@@ -199,7 +199,7 @@ class ContinuousBatchingGenerator(Generator):
             if not self.decoding.is_greedy:
                 constraint = self.decoding.constraint
                 for completion in running[first_slot:]:
-                    completion.logits_processors = self.decoding.rules(completion.prompt, "cpu")
+                    completion.logits_processors = self.decoding.build_logits_processors(completion.prompt, "cpu")
                     completion.allowed_tokens = constraint.start() if constraint else None
 
     def _append_tokens(self, running: list[_Completion], logits: Tensor) -> None:
@@ -223,7 +223,7 @@ class ContinuousBatchingGenerator(Generator):
     def _pick_token(self, completion: _Completion, scores: Tensor) -> int:
         """Returns the next token from `scores`, [1, vocab_size], after the logits processors and the constraint."""
         if completion.logits_processors:
-            input_ids = torch.tensor([self.decoding.before(completion.prompt) + completion.ids])
+            input_ids = torch.tensor([self.decoding.decoder_input_ids(completion.prompt) + completion.ids])
             for processor in completion.logits_processors:
                 scores = processor(input_ids, scores)
         if completion.allowed_tokens:

@@ -41,14 +41,14 @@ def why_not_greedy(task: GenerationTask) -> str | None:
     CTranslate2's beam search, penalties and sampling do not give the same texts as those of transformers.
     """
     decoding = task.decoding
-    if decoding.is_greedy and not decoding.stops:
+    if decoding.is_greedy and not decoding.stop_strings:
         return None
     other_arguments = sorted(decoding.arguments.keys() - set(SPECIAL_TOKEN_ARGUMENTS))
     features = {
         "sampling": decoding.samples,
-        "beams": decoding.beams > 1,
+        "beams": decoding.num_beams > 1,
         "a constraint": decoding.constraint,
-        "stop_strings": decoding.stops,
+        "stop_strings": decoding.stop_strings,
         **dict.fromkeys(other_arguments, True),
     }
     used_features = [name for name, is_used in features.items() if is_used]

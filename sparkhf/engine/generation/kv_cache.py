@@ -64,7 +64,7 @@ class KVCache:
         self.device = device
         self.dtype = dtype
         self.prefix_kv = prefix_kv
-        self.offset = 0 if prefix_kv is None else prefix_kv.shape[3]
+        self.prefix_length = 0 if prefix_kv is None else prefix_kv.shape[3]
         self.self_attention_kv = self._allocate(size.decoder_tokens)
         self.cross_attention_kv = self._allocate(size.encoder_tokens)
         self.decoder_lengths = np.zeros(size.slots, np.int64)
@@ -88,8 +88,8 @@ class KVCache:
         self.decoder_lengths[slots] = 0
         if self.network.encoder:
             self._run_encoder(self.network.encoder, slots, prompts)
-        elif any(len(prompt) > self.offset + 1 for prompt in prompts):
-            self._run_decoder(slots, [prompt[self.offset : -1] for prompt in prompts], is_prefill=True)
+        elif any(len(prompt) > self.prefix_length + 1 for prompt in prompts):
+            self._run_decoder(slots, [prompt[self.prefix_length : -1] for prompt in prompts], is_prefill=True)
 
     def decode_step(self, tokens: Sequence[int]) -> Tensor:
         """Appends a token to each of the first slots, and returns their fp32 logits, [len(tokens), vocab_size]."""
@@ -126,7 +126,9 @@ class KVCache:
             )
             return tokens.unpad(context)
 
-        hidden = encoder.final_norm(encoder.run(tokens.ids, tokens.positions + self.offset, self.dtype, self_attend))
+        hidden = encoder.final_norm(
+            encoder.run(tokens.ids, tokens.positions + self.prefix_length, self.dtype, self_attend)
+        )
         token_slots = tokens.sequence_indices + slots.start
         for layer_index, layer in enumerate(self.decoder.layers):
             assert layer.cross_attention and layer.cross_attention.encoder_kv_proj
@@ -158,7 +160,7 @@ class KVCache:
             return tokens.unpad(self._attend(tokens.pad(query), kv, mask, prefix_kv))
 
         cross_attend = self._make_cross_attend(slots, tokens) if self.network.encoder else None
-        return decoder.run(tokens.ids, tokens.positions + self.offset, self.dtype, self_attend, cross_attend)
+        return decoder.run(tokens.ids, tokens.positions + self.prefix_length, self.dtype, self_attend, cross_attend)
 
     def _make_cross_attend(self, slots: slice, tokens: PackedTokens) -> CrossAttend:
         """Returns the function by which the decoder's new tokens attend to the encoder's output in `slots`."""

@@ -265,8 +265,8 @@ def why_no_network(config: Any) -> str | None:
     return None
 
 
-def read_network(model: Any, make: LinearFactory) -> Network:
-    """Returns the `Network` of a transformers model, with its linear layers built by `make`."""
+def read_network(model: Any, make_linear: LinearFactory) -> Network:
+    """Returns the `Network` of a transformers model, with its linear layers built by `make_linear`."""
     name_by_module = {module: name for name, module in named_linears(model, with_head=True).items()}
     read_family = _READER_BY_MODEL_TYPE[model.config.model_type]
-    return read_family(model, _LinearBuilder(make, name_by_module))
+    return read_family(model, _LinearBuilder(make_linear, name_by_module))

@@ -13,7 +13,7 @@ from sparkhf.tasks.base import Encoded
 from sparkhf.tasks.generation.task import GenerationTask
 
 
-class TeacherForced:
+class TeacherForcingPass:
     """The forward pass that gives the cross-entropy loss of a decoder-only or an encoder-decoder transformers model.
 
     A model input holds a prompt followed by its target. Its `type_ids` are 0 for the prompt and 1 for the target.

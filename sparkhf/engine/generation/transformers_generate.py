@@ -13,13 +13,13 @@ from torch import Tensor
 from sparkhf.compat import quiet_transformers
 from sparkhf.engine.batching import batches_by_tokens
 from sparkhf.engine.generation.base import Generated, Generator
+from sparkhf.tasks.generation.arguments import BEAM_ARGUMENTS, SPECIAL_TOKEN_ARGUMENTS
 from sparkhf.tasks.generation.decoding import (
     Decoding,
     Prompt,
     restrict_logits,
 )
 from sparkhf.tasks.generation.task import GenerationTask
-from sparkhf.tasks.generation.arguments import BEAM_ARGUMENTS, SPECIAL_TOKEN_ARGUMENTS
 
 # The budget of a batch, which counts the tokens of its prompts and of their completions.
 MAX_CPU_BATCH_TOKENS = 16_384
@@ -80,7 +80,7 @@ class TransformersGenerator(Generator):
             padding_sensitive_arguments = argument_names & ENCODER_INPUT_ARGUMENTS
         self.model_allows_padding = pads
         self.pads_prompts = pads and not padding_sensitive_arguments
-        self.samples_beams = decoding.samples and decoding.beams > 1
+        self.samples_beams = decoding.samples and decoding.num_beams > 1
         self.max_batch_size = 1 if self.samples_beams or argument_names & UNBATCHED_ARGUMENTS else MAX_BATCH_SIZE
 
         pad_token_id = decoding.arguments.get("pad_token_id")
@@ -131,7 +131,7 @@ class TransformersGenerator(Generator):
         Each of a prompt's beams or samples counts towards `max_batch_size` and towards the budget of tokens.
         """
         full_budget = MAX_CPU_BATCH_TOKENS if self.model.device.type == "cpu" else MAX_GPU_BATCH_TOKENS
-        sequences_per_prompt = max(self.decoding.beams, self.decoding.count)
+        sequences_per_prompt = max(self.decoding.num_beams, self.decoding.count)
         token_budget = int(self.memory_share * full_budget // sequences_per_prompt)
         max_prompts = max(max_batch_size // sequences_per_prompt, 1)
 
@@ -149,21 +149,21 @@ class TransformersGenerator(Generator):
         """Returns each prompt's completions. If any logit is NaN, it returns None for every prompt of the batch."""
         decoding = self.decoding
         # Without beams, sparkhf samples by itself, and a prompt is repeated in the batch for each of its samples.
-        seeds = [seed for prompt in prompts for seed in prompt.draws] if decoding.beams == 1 else []
-        repeated_prompts = [prompt for prompt in prompts for _ in prompt.draws] if seeds else prompts
+        seeds = [seed for prompt in prompts for seed in prompt.seeds] if decoding.num_beams == 1 else []
+        repeated_prompts = [prompt for prompt in prompts for _ in prompt.seeds] if seeds else prompts
         # The new tokens follow the padded prompt or, in an encoder-decoder, the decoder's start token.
-        prompt_length = max(len(decoding.before(prompt)) for prompt in prompts)
+        prompt_length = max(len(decoding.decoder_input_ids(prompt)) for prompt in prompts)
         processor = _SamplingProcessor(decoding, seeds, prompt_length)
 
         def has_stop_string(input_ids: Tensor, scores: Any, **_: Any) -> Tensor:
             new_ids = input_ids[:, prompt_length:].tolist()
             return input_ids.new_tensor([decoding.has_stopped(ids) for ids in new_ids]).bool()
 
-        with self._seed_torch(prompts[0].draws[0]) if self.samples_beams else nullcontext():
+        with self._seed_torch(prompts[0].seeds[0]) if self.samples_beams else nullcontext():
             output_ids = self._call_generate(
                 repeated_prompts,
                 logits_processors=[processor],
-                stopping_criteria=[has_stop_string] if decoding.stops else [],
+                stopping_criteria=[has_stop_string] if decoding.stop_strings else [],
                 max_new_tokens=prompts[0].max_new_tokens,
                 **self._generate_arguments(),
             )
@@ -178,13 +178,13 @@ class TransformersGenerator(Generator):
         arguments = {
             **decoding.arguments,
             **self.special_token_ids,
-            "num_beams": decoding.beams,
+            "num_beams": decoding.num_beams,
             "do_sample": self.samples_beams,
         }
-        if decoding.beams > 1:
+        if decoding.num_beams > 1:
             arguments["num_return_sequences"] = decoding.count
         if self.samples_beams:
-            arguments |= {name: value for name, value in decoding.warps.items() if value is not None}
+            arguments |= {name: value for name, value in decoding.sampling_arguments.items() if value is not None}
         return arguments
 
     @contextmanager

@@ -58,7 +58,7 @@ class Device:
     warning: str | None = None
 
     @property
-    def kind(self) -> str:
+    def device_type(self) -> str:
         """The device type, as torch names it."""
         return "cpu" if self.index is None else "cuda"
 
@@ -85,7 +85,10 @@ CPU = Device()
 
 
 def choose_device(
-    asked: str, address: str | None = None, share: float = 1.0, turn: tuple[int, int] | None = None
+    device_setting: str,
+    address: str | None = None,
+    share: float = 1.0,
+    local_rank_and_size: tuple[int, int] | None = None,
 ) -> Device:
     """Returns the device for this process. Raises UsageError if a GPU is required and torch cannot see it.
 
@@ -98,16 +101,16 @@ def choose_device(
         turn: This process's local rank and the number of ranks on its node. Spark's Python workers have no rank, so
             they pass None and claim a number by a lock.
     """
-    if asked == "cpu":
+    if device_setting == "cpu":
         return CPU
     gpus = visible_gpus()
     if not gpus:
-        return _fall_back_to_cpu(asked, address)
+        return _fall_back_to_cpu(device_setting, address)
     if address is not None:
-        index = index_of(address, os.environ.get(VISIBLE_DEVICES), gpus)
+        index = torch_index_of_gpu(address, os.environ.get(VISIBLE_DEVICES), gpus)
         return Device(index, gpus[index], share)
-    if turn:
-        process_number, process_count = turn
+    if local_rank_and_size:
+        process_number, process_count = local_rank_and_size
     else:
         process_number, _ = _claim_process_number()
         # Spark may start a Python worker for every core.
@@ -133,7 +136,7 @@ def visible_gpus() -> list[Gpu]:
     ]
 
 
-def index_of(address: str, mask: str | None, gpus: Sequence[Gpu]) -> int:
+def torch_index_of_gpu(address: str, mask: str | None, gpus: Sequence[Gpu]) -> int:
     """Returns torch's number for the GPU that Spark assigned. Raises UsageError if it is none of `gpus`.
 
     Args:

@@ -67,23 +67,23 @@ class RegisteredModel:
         with mlflow_errors(f'register a version of "{self.name}"'):
             return int(self.mlflow.register_model(model_uri, self.name).version)
 
-    def move(self, alias: str, version: int, holder: int | None, remember: bool = True) -> None:
+    def move(self, alias: str, version: int, current: int | None, remember: bool = True) -> None:
         """Moves an alias to `version`.
 
         Args:
             alias: The alias to move.
             version: The version that gets the alias.
-            holder: The version that the caller saw with the alias, or None if no version had it. If the alias has
+            current: The version that the caller saw with the alias, or None if no version had it. If the alias has
                 moved since, UsageError is raised.
             remember: Whether to record that version in a tag on `version`, where `replaced_by` finds it.
         """
-        current_version = self.version_with_alias(alias)
-        if current_version != holder:
-            raise UsageError(f'"{alias}" moved to version {current_version} of "{self.name}" meanwhile. Promote again.')
+        actual = self.version_with_alias(alias)
+        if actual != current:
+            raise UsageError(f'"{alias}" moved to version {actual} of "{self.name}" meanwhile. Promote again.')
         with mlflow_errors(f'move the alias "{alias}"'):
-            if remember and holder is not None:
+            if remember and current is not None:
                 tag = REPLACED_TAG.format(alias=alias)
-                self.client.set_model_version_tag(self.name, str(version), tag, str(holder))
+                self.client.set_model_version_tag(self.name, str(version), tag, str(current))
             self.client.set_registered_model_alias(self.name, alias, str(version))
 
     def replaced_by(self, version: int, alias: str) -> int | None:

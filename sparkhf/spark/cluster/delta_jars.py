@@ -130,7 +130,7 @@ def _is_mirror_of_central(mirror: ElementTree.Element) -> bool:
     return "!central" not in patterns and bool(patterns & {"central", "*", "external:*"})
 
 
-def candidates(spark_version: str) -> list[Artifact]:
+def compatible_artifacts(spark_version: str) -> list[Artifact]:
     """Returns the Delta builds that suit this Spark. The version of the installed delta-spark package comes first."""
     minor_version = ".".join(spark_version.split(".")[:2])
     if minor_version not in DELTA_RELEASES:
@@ -162,7 +162,7 @@ def fetch(folder: Path, spark_version: str) -> list[Path]:
 
     Unless the folder has a Delta that suits this Spark, the best version that the repository has is downloaded first.
     """
-    artifacts = candidates(spark_version)
+    artifacts = compatible_artifacts(spark_version)
     present_jars = list_fetched_jars(folder)
     if present_jars and present_jars[0].name in [artifact.file_name for artifact in artifacts]:
         return present_jars

@@ -21,7 +21,7 @@ from sparkhf.spark.cluster.connect import is_remote
 _contexts_with_code: WeakSet[Any] = WeakSet()
 
 
-def on_executors(spark: SparkSession, task_function: Callable[[int], Any], tasks: int = 1) -> list[Any]:
+def run_on_executors(spark: SparkSession, task_function: Callable[[int], Any], tasks: int = 1) -> list[Any]:
     """Calls `task_function` with the task's number in each of `tasks` Spark tasks, and returns the results.
 
     The results travel as JSON, so a tuple comes back as a list.

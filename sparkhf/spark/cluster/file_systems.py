@@ -40,7 +40,7 @@ class HadoopFileSystem:
         hadoop_fs, hadoop_path = self._open(path)
         return hadoop_fs.exists(hadoop_path) and hadoop_fs.listStatusIterator(hadoop_path).hasNext()
 
-    def under(self, pattern: str) -> Iterator[str]:
+    def list_files(self, pattern: str) -> Iterator[str]:
         """Yields the URI of each file that matches a glob pattern, or lies at any depth in a folder that does."""
         hadoop_fs, hadoop_path = self._open(pattern)
         for match in hadoop_fs.globStatus(hadoop_path) or []:
@@ -48,7 +48,7 @@ class HadoopFileSystem:
             while statuses.hasNext():
                 yield statuses.next().getPath().toString()
 
-    def folders_in(self, path: str) -> list[str]:
+    def list_folders(self, path: str) -> list[str]:
         """Returns the names of the folders directly in `path`, which need not exist."""
         hadoop_fs, folder = self._open(path)
         entries = hadoop_fs.listStatus(folder) if hadoop_fs.exists(folder) else []
@@ -64,7 +64,7 @@ class HadoopFileSystem:
                 hadoop_fs.delete(entry.getPath(), True)
         hadoop_fs.delete(folder, True)
 
-    def read_by(self, rows: DataFrame) -> list[str]:
+    def paths_read_by(self, rows: DataFrame) -> list[str]:
         """Returns the root paths of the file sources that a DataFrame reads, those of its subqueries included.
 
         They come from the query's plan, because `inputFiles` is empty once the DataFrame is cached.
@@ -109,16 +109,16 @@ class ConnectFileSystem:
 
     def holds_files(self, path: str) -> bool:
         """Returns whether the path has a Delta log or any data file."""
-        return self.exists(f"{path}/_delta_log") or any(self.under(_escape_glob(path)))
+        return self.exists(f"{path}/_delta_log") or any(self.list_files(_escape_glob(path)))
 
-    def under(self, pattern: str) -> Iterator[str]:
+    def list_files(self, pattern: str) -> Iterator[str]:
         """Returns the URIs of up to MAX_LISTED_FILES files that match a glob pattern, or lie in a folder that does."""
         files = self._list_files(pattern)
         if files is None:
             return iter([])
         return iter([path for (path,) in files.take(MAX_LISTED_FILES)])
 
-    def folders_in(self, path: str) -> list[str]:
+    def list_folders(self, path: str) -> list[str]:
         """Returns the names of the folders directly in `path`. Only those that hold data files can be seen."""
         files = self._list_files(_escape_glob(path))
         if files is None:
@@ -129,7 +129,7 @@ class ConnectFileSystem:
         names = files.where(is_in_subfolder).select(segments[depth]).distinct()
         return [name for (name,) in names.collect()]
 
-    def read_by(self, rows: DataFrame) -> list[str]:
+    def paths_read_by(self, rows: DataFrame) -> list[str]:
         """Returns the folders of the files that a DataFrame reads."""
         return sorted({_resolve_local_links(file.rpartition("/")[0]) for file in rows.inputFiles()})
 

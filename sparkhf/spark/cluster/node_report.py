@@ -14,8 +14,27 @@ from importlib import metadata
 from typing import Any
 
 # Every node must have these packages.
-NEEDED = ("torch", "transformers", "tokenizers", "safetensors", "numpy", "pandas", "pyarrow", "pydantic", "filelock")
-OPTIONAL = ("sparkhf", "pyspark", "delta-spark", "mlflow", "mlflow-skinny", "horovod", "deepspeed", "ctranslate2")
+REQUIRED_PACKAGES = (
+    "torch",
+    "transformers",
+    "tokenizers",
+    "safetensors",
+    "numpy",
+    "pandas",
+    "pyarrow",
+    "pydantic",
+    "filelock",
+)
+OPTIONAL_PACKAGES = (
+    "sparkhf",
+    "pyspark",
+    "delta-spark",
+    "mlflow",
+    "mlflow-skinny",
+    "horovod",
+    "deepspeed",
+    "ctranslate2",
+)
 # Each check runs in a new process, because a library that was built for another torch may crash as it loads.
 IMPORT_CHECKS = {
     "torch": "import torch; print(*map(torch.cuda.get_device_name, range(torch.cuda.device_count())), sep='\\n')",
@@ -51,7 +70,7 @@ def describe_node() -> dict[str, Any]:
 
 def _installed_versions() -> dict[str, str]:
     versions = {}
-    for name in (*NEEDED, *OPTIONAL):
+    for name in (*REQUIRED_PACKAGES, *OPTIONAL_PACKAGES):
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return versions

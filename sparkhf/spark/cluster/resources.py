@@ -20,7 +20,7 @@ EXECUTOR_WAIT_SECONDS = 20
 # Several tasks for each slot give progress to report and even out slow nodes, but too many give tiny files.
 DEFAULT_MAX_WAVES = 32
 MIN_TASK_ROWS = 200
-MOST_TASK_ROWS = 100_000
+MAX_TASK_ROWS = 100_000
 
 
 def task_cpus(spark: SparkSession) -> int:
@@ -86,14 +86,14 @@ def scheduled_slots(spark: SparkSession, wanted: int = 1) -> int:
     return slots
 
 
-def task_count(rows: int, slots: int, most_waves: int = DEFAULT_MAX_WAVES) -> int:
+def task_count(rows: int, slots: int, max_waves: int = DEFAULT_MAX_WAVES) -> int:
     """Returns how many tasks to split `rows` into, whatever the layout of the input's files.
 
     It is a whole number of waves, each of a task for every slot, unless there are fewer rows than slots. There are
-    more than `most_waves` only if a task would otherwise have over MOST_TASK_ROWS rows.
+    more than `max_waves` only if a task would otherwise have over MOST_TASK_ROWS rows.
     """
-    preferred_waves = min(rows // (slots * MIN_TASK_ROWS), most_waves)
-    required_waves = math.ceil(rows / (slots * MOST_TASK_ROWS))
+    preferred_waves = min(rows // (slots * MIN_TASK_ROWS), max_waves)
+    required_waves = math.ceil(rows / (slots * MAX_TASK_ROWS))
     waves = max(1, preferred_waves, required_waves)
     return max(1, min(rows, slots * waves))
 

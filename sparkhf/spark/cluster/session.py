@@ -51,10 +51,10 @@ def spark_session(conf: Mapping[str, str] | None = None) -> SparkSession:
         >>> spark = sparkhf.spark_session({"spark.driver.memory": "8g"})
         >>> reviews = spark.read.format("delta").load("./reviews")
     """
-    return session_with(conf or {}, defaults={})
+    return get_or_start_session(conf or {}, defaults={})
 
 
-def session_with(conf: Mapping[str, str], defaults: Mapping[str, str]) -> SparkSession:
+def get_or_start_session(conf: Mapping[str, str], defaults: Mapping[str, str]) -> SparkSession:
     """Returns the running session, or starts a new session with these settings.
 
     `conf` overrides the settings that spark-submit was given, and those override `defaults`.
@@ -156,7 +156,7 @@ def _missing_delta_flags(spark: SparkSession) -> list[str]:
     """Returns the command-line flags that Spark should have been started with for Delta, and was not."""
     flags = []
     if not is_remote(spark) and not _has_delta_classes():
-        best_artifact = delta_jars.candidates(spark.version)[0]
+        best_artifact = delta_jars.compatible_artifacts(spark.version)[0]
         flags.append(f"--packages {':'.join(best_artifact)}")
     extensions = spark.conf.get(EXTENSIONS_SETTING, None) or ""
     if DELTA_EXTENSION not in extensions:
@@ -169,7 +169,7 @@ def is_local(spark: SparkSession) -> bool:
     return not is_remote(spark) and compat.java_context(spark).sc().isLocal()
 
 
-def stays_on_loopback(spark: SparkSession) -> bool:
+def is_single_machine(spark: SparkSession) -> bool:
     """Returns whether all executors are on the driver's machine, because the master is `local` or `local-cluster`."""
     return str(spark.sparkContext.master).startswith("local")
 

@@ -13,7 +13,7 @@ from typing import Any
 from pyspark.sql import SparkSession
 
 from sparkhf.errors import UsageError
-from sparkhf.spark.cluster.executors import on_executors
+from sparkhf.spark.cluster.executors import run_on_executors
 from sparkhf.spark.cluster.resources import task_slots
 from sparkhf.spark.cluster.session import is_local
 
@@ -72,7 +72,7 @@ def _check_folder_is_shared(spark: SparkSession, folder: Path) -> None:
         return socket.gethostname(), None
 
     try:
-        outcomes = on_executors(spark, try_to_write, tasks=task_slots(spark))
+        outcomes = run_on_executors(spark, try_to_write, tasks=task_slots(spark))
     finally:
         shutil.rmtree(test_folder, ignore_errors=True)
     for host, problem in outcomes:

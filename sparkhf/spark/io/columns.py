@@ -81,10 +81,10 @@ def check_name_is_free(source: Input, name: str, setting: str = "--output-column
         raise UsageError(f'There is a column "{name}" in {source.name} already. Name the result with {setting}.')
 
 
-def check_key(keys: DataFrame, names: Sequence[str], owner: str) -> None:
+def check_key(keys: DataFrame, names: Sequence[str], table_name: str) -> None:
     """Raises UsageError unless the key is unique and not null.
 
-    `keys` has only the key's columns. Messages call those columns `names`, and their table `owner`.
+    `keys` has only the key's columns. Messages call those columns `names`, and their table `table_name`.
     """
     if any("map<" in field.dataType.simpleString() for field in keys.schema):
         raise UsageError(f"The key ({', '.join(names)}) holds a map, and Spark cannot join on maps.")
@@ -95,7 +95,7 @@ def check_key(keys: DataFrame, names: Sequence[str], owner: str) -> None:
     invalid_keys = keys.toDF(*aliases).groupBy(aliases).count().where(is_invalid).take(3)
     if invalid_keys:
         examples = "; ".join(f"{count} row(s) with the key {_format_key(key)}" for *key, count in invalid_keys)
-        raise UsageError(f"The key ({', '.join(names)}) must be unique and not null, but {owner} has {examples}.")
+        raise UsageError(f"The key ({', '.join(names)}) must be unique and not null, but {table_name} has {examples}.")
 
 
 def _format_key(values: Sequence[Any]) -> str:

@@ -33,7 +33,7 @@ FEATURE_BY_TYPE = {"timestamp_ntz": "timestampNtz", "variant": "variantType"}
 DELETION_MARKER = "_sparkhf_deleting"
 RETENTION_CHECK = "spark.databricks.delta.retentionDurationCheck.enabled"
 # Unless this setting is lowered, VACUUM lists a single folder in 10,000 tasks.
-LISTING_TASKS = "spark.sql.sources.parallelPartitionDiscovery.parallelism"
+LISTING_PARALLELISM = "spark.sql.sources.parallelPartitionDiscovery.parallelism"
 
 
 class Output(Table):
@@ -46,7 +46,7 @@ class Output(Table):
             self._check_schema_exists()
         elif not (self.delta or self.is_unfinished()):
             raise UsageError(f"The output {self.name} exists and is not a Delta table. Choose another, or remove it.")
-        elif self.delta and not self.is_ours(job) and not overwrite:
+        elif self.delta and not self.is_written_by(job) and not overwrite:
             raise UsageError(
                 f"The output {self.name} {self._why_not_ours(job)}. Choose another output, or replace its rows with "
                 "--overwrite (in Python, overwrite=True)."
@@ -88,7 +88,7 @@ class Output(Table):
         """What sparkhf and others had written to the table when this was first asked for."""
         return Ownership(self)
 
-    def is_ours(self, job: str = "infer") -> bool:
+    def is_written_by(self, job: str = "infer") -> bool:
         """Returns whether the job of that name wrote the table, and nobody has replaced its rows with theirs since."""
         record = self.ownership.record
         if not record:
@@ -125,7 +125,7 @@ class Output(Table):
         clustering_columns: list[str] = []
         if self.delta:
             clustering_columns = self.detail.asDict().get("clusteringColumns") or []
-            self.upgrade(needed)
+            self.set_needed_properties(needed)
             if partition_columns := [name for name in self.detail.partitionColumns if name in rows.columns]:
                 writer = writer.partitionBy(partition_columns)
         self._write(writer, record)
@@ -151,15 +151,15 @@ class Output(Table):
         self._write(rows.write.mode(mode).option("mergeSchema", True), record)
 
     def _write(self, writer: DataFrameWriter, record: dict[str, Any]) -> None:
-        writer = writer.format("delta").option("userMetadata", as_metadata(record))
-        with self.writing():
+        writer = writer.format("delta").option("userMetadata", record_as_user_metadata(record))
+        with self.guard_write():
             if self.path:
                 writer.save(self.path)
             else:
                 writer.saveAsTable(self.name)
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
+    def guard_write(self) -> Iterator[None]:
         """Guards a write: it waits for other writes on Spark Connect, and turns Delta's refusals into UsageError."""
         try:
             with one_write_at_a_time(self.spark):
@@ -184,7 +184,10 @@ class Output(Table):
         elif self.delta:
             # Spark Connect cannot delete a folder. The table stays, with no rows and no data files.
             self.run_sql("DELETE FROM")
-            with override_conf(self.spark, RETENTION_CHECK, "false"), override_conf(self.spark, LISTING_TASKS, "2"):
+            with (
+                override_conf(self.spark, RETENTION_CHECK, "false"),
+                override_conf(self.spark, LISTING_PARALLELISM, "2"),
+            ):
                 self.run_sql("VACUUM", "RETAIN 0 HOURS")
 
     def run_sql(self, before: str, after: str = "") -> DataFrame:
@@ -193,7 +196,7 @@ class Output(Table):
         with nullcontext() if only_reads else one_write_at_a_time(self.spark):
             return super().run_sql(before, after)
 
-    def upgrade(self, needed: Mapping[str, str]) -> None:
+    def set_needed_properties(self, needed: Mapping[str, str]) -> None:
         """Sets the `needed` properties of an existing table, except the features and column mapping that it has.
 
         A write's options set properties and turn features on only for a new table.
@@ -206,7 +209,7 @@ class Output(Table):
             self.run_sql("ALTER TABLE", f"SET TBLPROPERTIES ({', '.join(assignments)})")
 
 
-def as_metadata(record: Mapping[str, Any]) -> str:
+def record_as_user_metadata(record: Mapping[str, Any]) -> str:
     """Returns the userMetadata of a commit that carries this record."""
     return json.dumps({"sparkhf": {"format": FORMAT_VERSION, **record}})
 

@@ -81,7 +81,7 @@ class Ownership:
             return None
         return rows
 
-    def users_columns(self, written: Collection[str], expected: Collection[str] = ()) -> list[str]:
+    def columns_added_by_others(self, written: Collection[str], expected: Collection[str] = ()) -> list[str]:
         """Returns the columns and nested fields that others added, and that a job would drop or fill with its values.
 
         The job writes the columns `written`. If Delta no longer has the schema that sparkhf left, all columns but those

@@ -20,7 +20,7 @@ from sparkhf.spark.cluster.connect import is_dataframe, is_remote
 from sparkhf.spark.cluster.executors import send_code
 from sparkhf.spark.cluster.file_systems import file_system
 from sparkhf.spark.cluster.overrides import override_conf
-from sparkhf.spark.cluster.session import require_delta, session_with
+from sparkhf.spark.cluster.session import get_or_start_session, require_delta
 from sparkhf.spark.io.commits import Commit, read_commits
 from sparkhf.spark.io.table_names import is_path, join_name, split_name
 
@@ -71,7 +71,7 @@ class Input:
         commits = takewhile(lambda commit: commit.version > since, self.table.commits())
         return all(commit.is_shown_in_feed for commit in commits if commit.version <= self.version)
 
-    def feed(self, since: int) -> DataFrame:
+    def read_change_feed(self, since: int) -> DataFrame:
         """Returns the change data feed after version `since`, up to `version`."""
         assert self.table and self.version is not None
         if since == self.version:
@@ -80,7 +80,7 @@ class Input:
 
     def folders(self) -> list[str]:
         """Returns the paths that the rows are read from."""
-        return [self.location] if self.location else file_system(self.rows.sparkSession).read_by(self.rows)
+        return [self.location] if self.location else file_system(self.rows.sparkSession).paths_read_by(self.rows)
 
 
 class _SqlDeltaTable:
@@ -127,7 +127,7 @@ class Table:
         """Returns whether there is a file or folder at this full path."""
         return self.file_system.exists(path)
 
-    def beside(self, suffix: str) -> str:
+    def sibling_name(self, suffix: str) -> str:
         """Returns the path or name of a table in the same folder or schema, with `suffix` after this table's name."""
         if self.path:
             return self.path + suffix
@@ -142,7 +142,7 @@ class Table:
     def list_siblings(self) -> list[str]:
         """Returns the names in the folder or schema that holds this table, or would hold it."""
         if self.path:
-            return self.file_system.folders_in(self.path.rpartition("/")[0])
+            return self.file_system.list_folders(self.path.rpartition("/")[0])
         schema = join_name(split_name(self.name)[:-1])
         # `catalog.listTables` would open every table of the schema.
         with override_conf(self.spark, VARIABLE_SUBSTITUTION, "false"):
@@ -150,15 +150,15 @@ class Table:
         return [entry.tableName for entry in listing.collect()]
 
     @property
-    def in_sql(self) -> str:
+    def sql_identifier(self) -> str:
         """The table's identifier in a SQL statement."""
-        return f"delta.`{self.path.replace('`', '``')}`" if self.path else self.beside("")
+        return f"delta.`{self.path.replace('`', '``')}`" if self.path else self.sibling_name("")
 
     def run_sql(self, before: str, after: str = "") -> DataFrame:
         """Runs the statement that has the table's identifier between `before` and `after`."""
         # Delta's parser takes no parameter markers for a table.
         with override_conf(self.spark, VARIABLE_SUBSTITUTION, "false"):
-            return self.spark.sql(f"{before} {self.in_sql} {after}")
+            return self.spark.sql(f"{before} {self.sql_identifier} {after}")
 
     @cached_property
     def delta(self) -> Any:
@@ -280,7 +280,7 @@ def job_session(*tables: Any) -> SparkSession:
         # Spark's default catalog lives in memory, where no table outlasts its job. Spark's shells use Hive's too.
         uses_catalog = any(isinstance(table, str) and not is_path(table) for table in tables)
         defaults = {"spark.sql.catalogImplementation": "hive"} if uses_catalog else {}
-        spark = session_with({}, defaults=defaults)
+        spark = get_or_start_session({}, defaults=defaults)
     require_delta(spark)
     send_code(spark)
     return spark

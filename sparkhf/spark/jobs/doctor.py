@@ -12,8 +12,8 @@ from sparkhf.log import logger
 from sparkhf.settings.base import parse_settings
 from sparkhf.settings.doctor import DoctorSettings
 from sparkhf.spark.cluster.connect import is_remote
-from sparkhf.spark.cluster.executors import on_executors
-from sparkhf.spark.cluster.node_report import NEEDED, describe_node
+from sparkhf.spark.cluster.executors import run_on_executors
+from sparkhf.spark.cluster.node_report import REQUIRED_PACKAGES, describe_node
 from sparkhf.spark.cluster.resources import task_slots
 from sparkhf.spark.cluster.session import require_delta, spark_session
 
@@ -76,7 +76,7 @@ def doctor(**settings: Any) -> DoctorSummary:
     nodes |= {f"Executor {executor['host']}": executor for executor in executors}
     for name, node in nodes.items():
         logger.info(f"{name}: {_format_node(node)}")
-        problems += [f"{name} {problem}" for problem in problems_of(node, driver)]
+        problems += [f"{name} {problem}" for problem in find_problems(node, driver)]
     uses_connect = is_remote(spark)
     connection = " through Spark Connect, so no training" if uses_connect else ""
     logger.info(f"Spark {spark.version}{connection}; {slots} task slot(s); {'with' if has_delta else 'without'} Delta.")
@@ -95,7 +95,7 @@ def doctor(**settings: Any) -> DoctorSummary:
 def _describe_executors(spark: SparkSession, slots: int) -> list[dict[str, Any]]:
     """Returns one report for each host that has an executor."""
     # Each task takes seconds, so a task for each slot reaches every node.
-    reports = on_executors(spark, lambda _: describe_node(), slots)
+    reports = run_on_executors(spark, lambda _: describe_node(), slots)
     reports_by_host = {report["host"]: report for report in reports}
     return list(reports_by_host.values())
 
@@ -121,7 +121,7 @@ def _minor_version(version: str) -> str:
     return ".".join(version.split(".")[:2])
 
 
-def problems_of(node: dict[str, Any], driver: dict[str, Any]) -> Iterator[str]:
+def find_problems(node: dict[str, Any], driver: dict[str, Any]) -> Iterator[str]:
     """Yields each problem of a node with its cure, worded to follow the node's name.
 
     Both arguments are reports from `describe_node`.
@@ -138,7 +138,7 @@ def problems_of(node: dict[str, Any], driver: dict[str, Any]) -> Iterator[str]:
 
 def _package_problems(versions: Mapping[str, str], driver_versions: Mapping[str, str]) -> Iterator[str]:
     """Yields the problems of a node that lacks packages, or has other versions of them than the driver."""
-    if missing := [name for name in NEEDED if name not in versions]:
+    if missing := [name for name in REQUIRED_PACKAGES if name not in versions]:
         yield f"lacks {', '.join(missing)}. There, run: {_install_command(missing, driver_versions)}"
     for name in PACKAGES_THAT_MUST_MATCH:
         is_on_both = name in versions and name in driver_versions

@@ -135,7 +135,7 @@ def promote_if_better(
     promotion: Promotion,
     rows: LabelledRows,
     challenger: DeployedModel,
-    job: PromoteSettings | TrainSettings,
+    settings: PromoteSettings | TrainSettings,
 ) -> Promotion:
     """Measures the version that has the alias, and moves the alias if the challenger beats it by "min_improvement".
 
@@ -151,7 +151,9 @@ def promote_if_better(
     metric = str(promotion.metric)
     if promotion.holder is None:
         return _move_alias(registered, promotion)
-    current_model = _deploy_version(rows.rows.sparkSession, registered.uri(promotion.holder), job.trust_remote_code)
+    current_model = _deploy_version(
+        rows.rows.sparkSession, registered.uri(promotion.holder), settings.trust_remote_code
+    )
     measurement = measure(rows, current_model, metric, may_guess=False)
     score_to_beat = measurement.metrics[_comparable_metric(metric, challenger.task, current_model.task)]
     warnings = [*promotion.warnings, *log_warnings(measurement.warnings)]
@@ -160,7 +162,7 @@ def promote_if_better(
         f"{metric}: {promotion.score} for version {promotion.version}, {score_to_beat} for version {promotion.holder}."
     )
     gain = improvement(metric, promotion.score, score_to_beat)
-    if gain > SCORE_TOLERANCE and gain >= job.min_improvement - SCORE_TOLERANCE:
+    if gain > SCORE_TOLERANCE and gain >= settings.min_improvement - SCORE_TOLERANCE:
         return _move_alias(registered, promotion)
     logger.info(f'Version {promotion.holder} keeps the alias "{promotion.alias}".')
     return promotion
@@ -191,7 +193,8 @@ def _previous_version(registered: RegisteredModel, alias: str, current_version: 
     previous_version = None if current_version is None else registered.replaced_by(current_version, alias)
     if previous_version is None:
         raise UsageError(
-            f'sparkhf knows no earlier holder of "{alias}" in "{registered.name}". Name one with "version" and "force".'
+            f'sparkhf knows of no version of "{registered.name}" that had the alias "{alias}" earlier. Name one with '
+            '"version" and "force".'
         )
     return previous_version
 

@@ -31,7 +31,7 @@ MAX_LAUNCHES = 2
 MLFLOW_STATUS = {"finished": "FINISHED", "stopped": "FINISHED", "failed": "FAILED"}
 
 
-class Trials:
+class TrialRunner:
     """Launches a search's trials, has the search judge each of their epochs, and logs each trial as an MLflow run.
 
     Only the launches run in other threads. Optuna and MLflow are called from the thread that calls `run`.
@@ -135,15 +135,15 @@ class Trials:
             with suppress(UsageError):
                 self.trial_loggers[number].end_trial("interrupted", mlflow_status="KILLED")
 
-    def _fit(self, spec: TrainingSpec, judged: int) -> None:
+    def _fit(self, spec: TrainingSpec, judged_epochs: int) -> None:
         """Trains a trial in a thread of the pool, and returns when its ranks have ended.
 
-        `judged` is the number of the trial's epochs that an earlier attempt has judged, and has let it go on from.
+        `judged_epochs` is the number of the trial's epochs that an earlier attempt has judged, and has let it go on from.
         """
         run = spec.run
         run.path.mkdir(exist_ok=True)
         run.attempt.mkdir()
-        run.send_verdict(judged, more=True)
+        run.send_verdict(judged_epochs, should_continue=True)
         for launches_left in reversed(range(MAX_LAUNCHES)):
             message_folder = run.attempt / f"ranks-{launches_left}"
             message_folder.mkdir()
@@ -175,7 +175,7 @@ class Trials:
         """Tells the trial's ranks whether to go on after their new epoch, and logs that epoch."""
         spec = self.specs[trial.number]
         self.search.judge(trial, state)
-        spec.run.send_verdict(len(trial.scores), more=trial.status == "running")
+        spec.run.send_verdict(len(trial.scores), should_continue=trial.status == "running")
         score = "undefined" if trial.scores[-1] is None else f"{trial.scores[-1]:.4f}"
         logger.info(f"{self.describe(trial)}, epoch {len(trial.scores)}: validation {trial.metric} {score}")
         with suppress(UsageError):  # A passing fault of the tracking server does not end the search.

@@ -12,7 +12,7 @@ from sparkhf.spark.jobs.train.launch import loop_settings, shard
 from sparkhf.spark.jobs.train.registration import run_parameters
 from sparkhf.spark.jobs.train.setup import set_up
 from sparkhf.spark.jobs.train.summary import TrainSummary
-from sparkhf.spark.jobs.trials import Trials
+from sparkhf.spark.jobs.trials import TrialRunner
 from sparkhf.tracking.plots import plot_trial_curves
 from sparkhf.tracking.run_logger import start_run
 from sparkhf.tuning.search import Search, Trial
@@ -73,7 +73,7 @@ def run_tune(**given: Any) -> TuneSummary:
             start_run(setup.experiment_id, sharded.key) as run_logger,
         ):
             search = Search(sharded.spec.run, space, setup.settings.metric, settings.halving, settings.min_epochs)
-            trials = Trials(setup, sharded, search, run_logger)
+            trials = TrialRunner(setup, sharded, search, run_logger)
             trials.run(settings.parallel)
             ranking = search.ranking()
             if not ranking:
@@ -90,7 +90,7 @@ def run_tune(**given: Any) -> TuneSummary:
     return TuneSummary(**vars(summary), best=space.settings_at(best_trial.point), trials=trial_summaries)
 
 
-def _summarize_trial(trials: Trials, trial: Trial) -> TrialSummary:
+def _summarize_trial(trials: TrialRunner, trial: Trial) -> TrialSummary:
     return TrialSummary(
         number=trial.number,
         settings=trials.search.space.settings_at(trial.point),
@@ -102,7 +102,7 @@ def _summarize_trial(trials: Trials, trial: Trial) -> TrialSummary:
     )
 
 
-def _report_trials(trials: Trials, ranking: list[Trial], summaries: list[TrialSummary]) -> None:
+def _report_trials(trials: TrialRunner, ranking: list[Trial], summaries: list[TrialSummary]) -> None:
     """Logs the table of trials and the figure of their curves to MLflow, and warns of each trial that failed."""
     metric = ranking[0].metric
     failed = [trial for trial in trials.search.trials if trial.status == "failed"]

@@ -19,7 +19,7 @@ from sparkhf.training.shards import Shards, ShardWriter
 from sparkhf.training.spec import StartingModel
 
 MIN_SHARD_ROWS = 10_000
-MOST_SHARD_ROWS = 250_000
+MAX_SHARD_ROWS = 250_000
 # A sample of this size is enough to choose the best epoch. The final metrics are of all validation rows.
 EPOCH_VALIDATION_ROWS = 100_000
 
@@ -39,7 +39,7 @@ def count_and_fingerprint(labelled: LabelledRows) -> tuple[int, str]:
 
 
 def write_shards(
-    labelled: LabelledRows, rows: int, model: StartingModel, objective: Objective, folder: Path, to_validate: bool
+    labelled: LabelledRows, rows: int, model: StartingModel, objective: Objective, folder: Path, for_validation: bool
 ) -> tuple[Shards, Counter[str]]:
     """Writes the rows as shards, in a random order that only their content decides.
 
@@ -57,11 +57,11 @@ def write_shards(
 
     def write_partition(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         context = TaskContext.get()
-        file_name, counts = ShardWriter(model.open_task(), objective, to_validate).write(batches, folder)
+        file_name, counts = ShardWriter(model.open_task(), objective, for_validation).write(batches, folder)
         partition_id = context.partitionId() if context else None
         yield pa.RecordBatch.from_pydict({"report": [json.dumps([partition_id, file_name, counts])]})
 
-    shuffled = _shuffle(labelled, rows, takes_sample=to_validate and rows > EPOCH_VALIDATION_ROWS)
+    shuffled = _shuffle(labelled, rows, takes_sample=for_validation and rows > EPOCH_VALIDATION_ROWS)
     with unwrap_worker_errors():
         results = shuffled.select(*labelled.input_columns, "label").mapInArrow(write_partition, "report string")
         reports = results.collect()
@@ -86,5 +86,5 @@ def _shuffle(labelled: LabelledRows, row_count: int, takes_sample: bool) -> Data
         row_count = EPOCH_VALIDATION_ROWS
     # Each task slot writes a shard, unless that would make the shards too small or too large.
     parallel_shards = min(task_slots(keyed.sparkSession), row_count // MIN_SHARD_ROWS)
-    shard_count = max(1, parallel_shards, math.ceil(row_count / MOST_SHARD_ROWS))
+    shard_count = max(1, parallel_shards, math.ceil(row_count / MAX_SHARD_ROWS))
     return keyed.repartitionByRange(shard_count, "shuffle_key", "digest").sortWithinPartitions("shuffle_key", "digest")

@@ -18,14 +18,14 @@ HASH_RANGE = 1_000_000
 
 
 def with_split(
-    rows: DataFrame, label: Column, together: Sequence[Column], fractions: Mapping[str, float], seed: int
+    rows: DataFrame, label: Column, group_by: Sequence[Column], fractions: Mapping[str, float], seed: int
 ) -> DataFrame:
     """Adds the column SPLIT, which holds one of the names in `fractions`, or "train" for the remaining rows.
 
-    Rows that are equal in the columns `together` form a group, and get the same split. The result depends on what the
+    Rows that are equal in the columns `group_by` form a group, and get the same split. The result depends on what the
     rows hold, and not on their order or partitioning.
     """
-    group_values = sql.struct(*(column.alias(f"c{index}") for index, column in enumerate(together)))
+    group_values = sql.struct(*(column.alias(f"c{index}") for index, column in enumerate(group_by)))
     keyed = rows.withColumn(GROUP_KEY, sql.sha2(sql.concat(sql.lit(f"{seed} "), sql.to_json(group_values)), 256))
     label_type = rows.select(label).schema[0].dataType
     stratum = sql.array_sort(label) if isinstance(label_type, ArrayType) else label

@@ -18,7 +18,7 @@ from pyspark.sql import SparkSession
 from sparkhf.distributed.network import why_interfaces_unusable
 from sparkhf.distributed.supervisor import Assignment
 from sparkhf.errors import RankError, UsageError, first_line
-from sparkhf.spark.cluster.executors import on_executors
+from sparkhf.spark.cluster.executors import run_on_executors
 from sparkhf.spark.cluster.resources import gpu_share, scheduled_slots, task_cpus
 from sparkhf.spark.cluster.session import allocates_dynamically, is_local
 from sparkhf.spark.launchers import horovod, single, torch
@@ -76,7 +76,7 @@ def plan_launch(
     spark: SparkSession,
     launcher: str,
     workers: int | None,
-    most_useful: int,
+    max_useful_workers: int,
     packages: Sequence[str] = (),
     interfaces: Sequence[str] = (),
 ) -> Launch:
@@ -97,7 +97,7 @@ def plan_launch(
     if workers is None:
         # On one machine, threads beat processes, which must also exchange gradients.
         uses_one_rank = launcher == "single" or (is_local(spark) and launcher == "auto" and not packages)
-        workers = 1 if uses_one_rank else max(1, min(slots, most_useful))
+        workers = 1 if uses_one_rank else max(1, min(slots, max_useful_workers))
     if workers > slots:
         raise UsageError(
             f'"workers" is {workers}, but the cluster has {slots} task slot(s), and all workers must run at once. '
@@ -130,7 +130,7 @@ def _resolve_launcher(spark: SparkSession, launcher: str, workers: int) -> str:
 
 def _check_interfaces(spark: SparkSession, interfaces: Sequence[str], on_driver: bool) -> None:
     """Raises UsageError if the executors, or with `on_driver` the driver, cannot use the network interfaces."""
-    reasons = on_executors(spark, lambda _: why_interfaces_unusable(interfaces))
+    reasons = run_on_executors(spark, lambda _: why_interfaces_unusable(interfaces))
     if on_driver:
         reasons.append(why_interfaces_unusable(interfaces))
     problems = [reason for reason in reasons if reason]
@@ -142,7 +142,7 @@ def _find_where_missing(spark: SparkSession, package: str, on_driver: bool = Tru
     """Returns "the driver" or "the executors" if the package is missing there, and otherwise None."""
     if on_driver and find_spec(package) is None:
         return "the driver"
-    is_installed = on_executors(spark, lambda _: find_spec(package) is not None)
+    is_installed = run_on_executors(spark, lambda _: find_spec(package) is not None)
     return None if all(is_installed) else "the executors"
 
 

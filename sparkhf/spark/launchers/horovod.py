@@ -11,7 +11,7 @@ from pyspark.sql import SparkSession
 from sparkhf.distributed.network import find_local_address
 from sparkhf.distributed.rank_info import RankInfo
 from sparkhf.distributed.supervisor import Assignment, supervise
-from sparkhf.spark.cluster.session import stays_on_loopback
+from sparkhf.spark.cluster.session import is_single_machine
 from sparkhf.spark.launchers.patches import patched, restoring_environment
 
 # Its attribute `servers` lists the servers that Horovod has started for this thread's launch. It is thread-local
@@ -26,7 +26,7 @@ def launch(spark: SparkSession, assignment: Assignment) -> None:
     from horovod.spark import runner
 
     # The empty host stands for every interface.
-    bind_host = "127.0.0.1" if stays_on_loopback(spark) else ""
+    bind_host = "127.0.0.1" if is_single_machine(spark) else ""
     make_original_mapper = runner._make_mapper
 
     def make_mapper(*arguments: Any, **keywords: Any) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ from pyspark.sql import SparkSession
 from sparkhf.distributed.rank_info import RankInfo
 from sparkhf.distributed.supervisor import Assignment, supervise
 from sparkhf.spark.cluster.resources import task_gpu
-from sparkhf.spark.cluster.session import stays_on_loopback
+from sparkhf.spark.cluster.session import is_single_machine
 from sparkhf.spark.launchers.patches import patched, restoring_environment
 
 VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
@@ -25,7 +25,7 @@ def launch(spark: SparkSession, assignment: Assignment) -> None:
     """Runs a supervisor for each rank in a barrier stage, and returns when all have ended."""
     from pyspark.ml.torch import distributor as distributor_module
 
-    on_loopback = stays_on_loopback(spark)
+    on_loopback = is_single_machine(spark)
 
     # This takes the place of torchrun, which needs seconds to start and listens on every interface.
     def supervise_rank(*_: Any) -> None:

@@ -60,25 +60,25 @@ def metrics_accumulator(spark: SparkSession, shows_warnings: bool = True) -> Any
     return spark.sparkContext.accumulator(WorkerMetrics(), accumulator_param)
 
 
-def collect_metrics(counter: Any, results: DataFrame) -> None:
-    """Adds the metrics that the results carry, if they carry any, to the accumulator `counter`.
+def collect_metrics(accumulator: Any, results: DataFrame) -> None:
+    """Adds the metrics that the results carry, if they carry any, to the accumulator `accumulator`.
 
     `results` has a column for each field of the UDF's result. It must be cached, or the model would run again.
     """
     if METRICS_FIELD in results.columns:
         for (metrics_json,) in results.select(METRICS_FIELD).dropna().collect():
-            counter.add(WorkerMetrics.from_json(json.loads(metrics_json)))
+            accumulator.add(WorkerMetrics.from_json(json.loads(metrics_json)))
 
 
 @contextmanager
-def collecting_metrics(counter: Any, rows: DataFrame) -> Iterator[DataFrame]:
+def collecting_metrics(accumulator: Any, rows: DataFrame) -> Iterator[DataFrame]:
     """Yields `rows`, whose column "result" is the UDF's result, without the field that carries the metrics.
 
-    Once the yielded rows have been read, the accumulator `counter` has their metrics.
+    Once the yielded rows have been read, the accumulator `accumulator` has their metrics.
     """
-    if not isinstance(counter, ConnectAccumulator):
+    if not isinstance(accumulator, ConnectAccumulator):
         yield rows
         return
     with cached(rows):
-        collect_metrics(counter, rows.select("result.*"))
+        collect_metrics(accumulator, rows.select("result.*"))
         yield rows.withColumn("result", sql.col("result").dropFields(METRICS_FIELD))

@@ -28,7 +28,7 @@ from sparkhf.models import ResolvedModel, resolve_model
 from sparkhf.models.in_memory import GENERATION_TASKS, builtin_task_for
 from sparkhf.settings.model import ModelSettings, UdfSettings
 from sparkhf.spark.cluster import compat
-from sparkhf.spark.cluster.executors import on_executors
+from sparkhf.spark.cluster.executors import run_on_executors
 from sparkhf.spark.cluster.resources import gpu_share
 from sparkhf.spark.cluster.session import spark_session
 from sparkhf.spark.udf.arrow_limits import limit_arrow_batches
@@ -45,11 +45,11 @@ COMMON_FIELDS = {"truncated": "boolean", "error": "string"}
 
 def build_udf(**given: Any) -> Callable[..., Column]:
     """Returns the UDF for the settings that the user gave. `sparkhf.predict_udf` describes them."""
-    udf, _ = udf_and_task(given)
+    udf, _ = build_udf_and_task(given)
     return udf
 
 
-def udf_and_task(options: dict[str, Any]) -> tuple[Callable[..., Column], Task]:
+def build_udf_and_task(options: dict[str, Any]) -> tuple[Callable[..., Column], Task]:
     """Returns the UDF for the user's settings and task options, and the task that it performs."""
     settings, task_options = split_settings(UdfSettings, options)
     spark = spark_session()
@@ -93,11 +93,11 @@ class DeployedModel:
         def try_to_load(_: int) -> Any:
             """Returns the worker's metrics as JSON, or the message of the UsageError."""
             try:
-                return predictor.scorer().report(Counter()).as_json()
+                return predictor.load_scorer().report(Counter()).as_json()
             except UsageError as error:
                 return str(error)
 
-        outcome = on_executors(spark, try_to_load)[0]
+        outcome = run_on_executors(spark, try_to_load)[0]
         if isinstance(outcome, str):
             raise UsageError(outcome)
         worker_metrics.add(WorkerMetrics.from_json(outcome))

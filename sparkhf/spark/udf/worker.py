@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from sparkhf.engine.scorer import Cells, Scorer
 
 # A worker unloads its least recently used models once the files of all its models add up to more than this.
-KEPT_MODEL_BYTES = 4 << 30
+MAX_LOADED_MODEL_BYTES = 4 << 30
 # A task's first results leave after this many rows, so that `.show()` need not wait for a whole Arrow batch.
 ROWS_IN_FIRST_RESULTS = 32
 
@@ -37,7 +37,7 @@ ROWS_IN_FIRST_RESULTS = 32
 class _LoadedModel(NamedTuple):
     """A model in this worker's memory, and the size of its files."""
 
-    scorer: Scorer
+    load_scorer: Scorer
     file_bytes: int
 
 
@@ -79,7 +79,7 @@ class Predictor:
         first_batch = next(row_batches, None)
         if first_batch is None:
             return
-        scorer = self.scorer()
+        scorer = self.load_scorer()
         counts = Counter[str]()
         # If the last result is to carry the metrics, the latest result is always held back, since it may be the last.
         held_back: list[Result] = []
@@ -102,7 +102,7 @@ class Predictor:
         self.columns.check(self.spec.task, count - self.extra_columns, self.trained_columns)
 
     @gc_paused()
-    def scorer(self) -> Scorer:
+    def load_scorer(self) -> Scorer:
         """Returns the model's scorer, on the device of the running task. Loads the model unless this worker has it."""
         context = TaskContext.get()
         set_up_process(threads=context.cpus() if context else 1)
@@ -118,7 +118,7 @@ class Predictor:
             _load_model(self.spec, self.broadcast, device)
         _loaded.move_to_end(self.spec)
         device.activate()
-        return _loaded[self.spec].scorer
+        return _loaded[self.spec].load_scorer
 
     def _to_rows(self, batch: Any) -> list[Cells]:
         # Spark passes a tuple only if the UDF has several columns.
@@ -133,7 +133,9 @@ class Predictor:
 
 
 def _list_models_on_other_gpus(device: Device) -> list[ModelSpec]:
-    return [spec for spec, model in _loaded.items() if model.scorer.device.gpu and model.scorer.device != device]
+    return [
+        spec for spec, model in _loaded.items() if model.load_scorer.device.gpu and model.load_scorer.device != device
+    ]
 
 
 def _unload_model(spec: ModelSpec) -> None:
@@ -150,7 +152,7 @@ def _load_model(spec: ModelSpec, broadcast: BroadcastModel, device: Device) -> N
     """Loads a model into `_loaded`, after unloading as many others as KEPT_MODEL_BYTES requires."""
     from sparkhf.engine.scorer import Scorer
 
-    while _loaded and sum(model.file_bytes for model in _loaded.values()) + broadcast.size > KEPT_MODEL_BYTES:
+    while _loaded and sum(model.file_bytes for model in _loaded.values()) + broadcast.size > MAX_LOADED_MODEL_BYTES:
         least_recently_used = next(iter(_loaded))
         _unload_model(least_recently_used)
     scorer = Scorer(broadcast.fetch_to_node(), spec, device)

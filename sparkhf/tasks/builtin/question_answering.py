@@ -91,7 +91,7 @@ class QuestionAnswering(TextTask):
             return self.encoder.windows(context_first, which=0, overlap=OVERLAP, all_of_it=self.windowed)
         return self.encoder.windows(rows, which=1, overlap=OVERLAP, all_of_it=self.windowed)
 
-    def no_answer_place(self, model_input: Encoded) -> int:
+    def no_answer_position(self, model_input: Encoded) -> int:
         """Returns the position of the token that stands for "no answer": the CLS token, or else the first."""
         cls_token_id = self.tokenizer.cls_token_id
         return model_input.ids.index(cls_token_id) if cls_token_id in model_input.ids else 0
@@ -127,7 +127,7 @@ class QuestionAnswering(TextTask):
         span_start, span_stop = span
         context_tokens = span_stop - span_start
         context_logits = window_logits[context_start : context_start + context_tokens]
-        null_logits = window_logits[[self.no_answer_place(window)]]
+        null_logits = window_logits[[self.no_answer_position(window)]]
         # The shape is (2, context_tokens + 1): start and end logits, with those of the null answer last.
         logits = np.concatenate([context_logits, null_logits]).T
         start_logits, end_logits = logits[:, :-1]

@@ -35,7 +35,7 @@ class Prompt:
 
     ids: list[int]
     max_new_tokens: int
-    draws: tuple[int, ...] = ()  # This holds a seed for each sequence to sample, and is empty without sampling.
+    seeds: tuple[int, ...] = ()  # This holds a seed for each sequence to sample, and is empty without sampling.
     nbytes: ClassVar[int] = 0
 
     @property
@@ -76,11 +76,11 @@ class Decoding:
 
         self.default_count = arguments.pop("num_return_sequences", 1)
         self.count = num_generations or self.default_count
-        self.beams = arguments.pop("num_beams", 1)
+        self.num_beams = arguments.pop("num_beams", 1)
         implies_sampling = self._needs_sampling and "do_sample" not in requested
         self.samples = bool(arguments.pop("do_sample", False)) or implies_sampling
         self._check_combinations(requested)
-        self.stops = _parse_stop_strings(arguments.pop("stop_strings", []))
+        self.stop_strings = _parse_stop_strings(arguments.pop("stop_strings", []))
 
         self.max_new_tokens = arguments.pop("max_new_tokens", None)
         self.max_total_tokens = arguments.pop("max_length", None)
@@ -92,10 +92,10 @@ class Decoding:
             self.max_total_tokens = None
         _check_positive_integer("max_new_tokens", self.max_new_tokens)
         _check_positive_integer("max_length", self.max_total_tokens)
-        _check_positive_integer("num_beams", self.beams)
+        _check_positive_integer("num_beams", self.num_beams)
 
-        self.warps = {name: arguments.pop(name, DEFAULT_SAMPLING_ARGUMENTS.get(name)) for name in WARPERS}
-        if self.beams == 1:
+        self.sampling_arguments = {name: arguments.pop(name, DEFAULT_SAMPLING_ARGUMENTS.get(name)) for name in WARPERS}
+        if self.num_beams == 1:
             for name in BEAM_ARGUMENTS:
                 arguments.pop(name, None)
         self.arguments = arguments
@@ -119,7 +119,7 @@ class Decoding:
     @property
     def _needs_sampling(self) -> bool:
         """Whether several sequences are wanted from one beam, which only sampling can give."""
-        return self.count > 1 and self.beams == 1
+        return self.count > 1 and self.num_beams == 1
 
     def _check_combinations(self, requested: Mapping[str, Any]) -> None:
         """Raises UsageError for arguments that do not fit the others, which `generate` would pass over in silence."""
@@ -128,10 +128,10 @@ class Decoding:
             name = sampling_names.pop()
             raise UsageError(f'"{name}" has no effect without sampling. Add "do_sample: true" to "generation".')
         beam_names = requested.keys() & BEAM_ARGUMENTS
-        if beam_names and self.beams == 1 and "num_beams" not in requested:
+        if beam_names and self.num_beams == 1 and "num_beams" not in requested:
             name = beam_names.pop()
             raise UsageError(f'"{name}" has no effect with one beam. Add "num_beams" to "generation".')
-        if isinstance(self.beams, int) and self.count > self.beams and not self.samples:
+        if isinstance(self.num_beams, int) and self.count > self.num_beams and not self.samples:
             raise UsageError(f'{self.count} texts for a prompt need "do_sample", or at least as many "num_beams".')
 
     def _validate_with_transformers(self) -> None:
@@ -141,9 +141,9 @@ class Decoding:
         try:
             with quiet_transformers(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                GenerationConfig(**self.arguments, num_beams=self.beams)
-            self.warpers = build_warpers(self.warps) if self.samples else []
-            self.rules(Prompt([0], max_new_tokens=1), "cpu")
+                GenerationConfig(**self.arguments, num_beams=self.num_beams)
+            self.warpers = build_warpers(self.sampling_arguments) if self.samples else []
+            self.build_logits_processors(Prompt([0], max_new_tokens=1), "cpu")
         except (ValueError, TypeError) as error:
             raise UsageError(f'"generation" has a value that generate refuses: {first_line(error)}') from error
 
@@ -151,12 +151,12 @@ class Decoding:
     def transformers_only_arguments(self) -> list[str]:
         """The names of the arguments in use that only transformers' `generate` can apply."""
         names = sorted(self.arguments.keys() - {*LOGITS_PROCESSOR_ARGUMENTS, *SPECIAL_TOKEN_ARGUMENTS})
-        return ["num_beams", *names] if self.beams > 1 else names
+        return ["num_beams", *names] if self.num_beams > 1 else names
 
     @property
     def is_greedy(self) -> bool:
         """Whether each token is simply the likeliest, with no logits processor or constraint to apply."""
-        if self.samples or self.constraint or self.beams > 1:
+        if self.samples or self.constraint or self.num_beams > 1:
             return False
         return self.arguments.keys() <= set(SPECIAL_TOKEN_ARGUMENTS)
 
@@ -175,17 +175,17 @@ class Decoding:
             return self.max_total_tokens - prompt_tokens
         return self.expected_new_tokens
 
-    def before(self, prompt: Prompt) -> list[int]:
+    def decoder_input_ids(self, prompt: Prompt) -> list[int]:
         """Returns the tokens that the decoder has read when it chooses the first new token."""
         return prompt.ids if self.is_decoder_only else [self.start]
 
-    def rules(self, prompt: Prompt, device: Any) -> list[Callable[[Tensor, Tensor], Tensor]]:
+    def build_logits_processors(self, prompt: Prompt, device: Any) -> list[Callable[[Tensor, Tensor], Tensor]]:
         """Returns the logits processors that `generate` would set up for this prompt alone, in its order."""
         import torch
         import transformers
 
         arguments = self.arguments
-        prompt_length = len(self.before(prompt))
+        prompt_length = len(self.decoder_input_ids(prompt))
         eos_token_ids = torch.tensor(self.eos_token_ids, device=device)
         min_length = arguments.get("min_length")
         if "min_new_tokens" in arguments:
@@ -226,12 +226,12 @@ class Decoding:
 
     def has_stopped(self, ids: Sequence[int]) -> bool:
         """Returns whether the last token completes a stop string."""
-        if not self.stops:
+        if not self.stop_strings:
             return False
         # A token holds at least one byte, so no stop string reaches further back than this.
-        tail_tokens = max(len(stop.encode()) for stop in self.stops) + 1
+        tail_tokens = max(len(stop.encode()) for stop in self.stop_strings) + 1
         tail = self.detokenize(ids[-tail_tokens:])
-        return any(stop in tail for stop in self.stops)
+        return any(stop in tail for stop in self.stop_strings)
 
 
 def restrict_logits(scores: Tensor, allowed: Sequence[int] | np.ndarray) -> Tensor:

@@ -149,7 +149,7 @@ class GenerationTask(Task):
         self.schema: ResultSchema | None = None
         if not (options.choices or options.schema):
             return
-        if (options.choices and options.schema) or self.decoding.stops:
+        if (options.choices and options.schema) or self.decoding.stop_strings:
             raise UsageError('Give only one of "choices", "schema" and "stop_strings".')
         if not self.decoding.eos_token_ids:
             raise UsageError('The model has no end token to close its answer. Set "eos_token_id" in "generation".')
@@ -259,7 +259,7 @@ class GenerationTask(Task):
             choice = self.choices.choice_by_ids.get(tuple(text_ids), "")
             return choice, "stop" if has_eos else "length"
         text = decoding.detokenize(text_ids)
-        if stop_positions := [text.index(stop) for stop in decoding.stops if stop in text]:
+        if stop_positions := [text.index(stop) for stop in decoding.stop_strings if stop in text]:
             return text[: min(stop_positions)], "stop"
         is_eos_forced = len(ids) == max_new_tokens and "forced_eos_token_id" in decoding.arguments
         return text, "stop" if has_eos and not is_eos_forced else "length"

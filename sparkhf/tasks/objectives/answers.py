@@ -64,7 +64,7 @@ class Answers(Objective):
                 shift = windows.lead - start
                 targets.append([tokens[0] + shift, tokens[-1] + shift, window.size])
             else:
-                position = task.no_answer_place(window)
+                position = task.no_answer_position(window)
                 targets.append([position, position, window.size])
         return targets
 

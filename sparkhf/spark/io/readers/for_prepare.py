@@ -27,19 +27,21 @@ def is_hub_id(reference: str) -> bool:
     return bool(HUB_ID.fullmatch(reference)) and not Path(reference).exists() and format_of(reference) is None
 
 
-def read_splits(spark: SparkSession, job: PrepareSettings, scratch: Callable[[], Path]) -> dict[str, DataFrame]:
-    """Returns the rows of each split of the job's input. `scratch` makes a new folder that the executors can read."""
-    if is_dataframe(job.input):
-        _check_settings_apply(job, input_type=None)
-        return {"train": job.input}
-    if is_hub_id(job.input):
-        _check_settings_apply(job, input_type="hub datasets")
-        return hub.read_dataset(spark, job, scratch)
-    table = _table_at(spark, job.input)
+def read_splits(
+    spark: SparkSession, settings: PrepareSettings, make_scratch_folder: Callable[[], Path]
+) -> dict[str, DataFrame]:
+    """Returns the rows of each split of the job's input. `make_scratch_folder` makes a new folder that the executors can read."""
+    if is_dataframe(settings.input):
+        _check_settings_apply(settings, input_type=None)
+        return {"train": settings.input}
+    if is_hub_id(settings.input):
+        _check_settings_apply(settings, input_type="hub datasets")
+        return hub.read_dataset(spark, settings, make_scratch_folder)
+    table = _table_at(spark, settings.input)
     if table and table.delta:
-        _check_settings_apply(job, input_type=None)
+        _check_settings_apply(settings, input_type=None)
         return {"train": table.read().rows}
-    return _read_files(spark, job, scratch)
+    return _read_files(spark, settings, make_scratch_folder)
 
 
 def _table_at(spark: SparkSession, reference: str) -> Table | None:

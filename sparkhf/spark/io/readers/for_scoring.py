@@ -50,7 +50,7 @@ class _FileListing:
         return self.is_local and Path(self.path).is_dir()
 
 
-def as_reference(given: DataFrame | str | None) -> DataFrame | str | None:
+def resolve_bare_file_name(given: DataFrame | str | None) -> DataFrame | str | None:
     """Returns the bare name of a local data file, or a bare pattern, as an absolute path, and any other input as it is.
 
     Any other bare word is a catalog name.
@@ -61,22 +61,22 @@ def as_reference(given: DataFrame | str | None) -> DataFrame | str | None:
     return os.path.abspath(given) if names_files and not is_path(given) else given
 
 
-def open_input(spark: SparkSession, job: InferSettings, scratch: Callable[[], Path]) -> Input:
-    """Opens the job's input. `scratch` makes a new folder that the executors can read."""
-    reference = as_reference(job.input)
+def open_input(spark: SparkSession, settings: InferSettings, make_scratch_folder: Callable[[], Path]) -> Input:
+    """Opens the job's input. `make_scratch_folder` makes a new folder that the executors can read."""
+    reference = resolve_bare_file_name(settings.input)
     table = Table(spark, reference) if isinstance(reference, str) and is_path(reference) else None
     # A folder with a table for each split is not read as files: `Table.read` tells the user to name one.
     if table is None or table.delta or table.has_file(f"{table.path}/train/_delta_log"):
-        _check_no_csv_settings(job)
+        _check_no_csv_settings(settings)
         return table.read() if table else read_input(spark, reference)
 
-    listing = _list_files(table, job.input)
+    listing = _list_files(table, settings.input)
     if listing.file_format == "CSV":
-        rows = _read_csv(spark, listing, job, scratch)
+        rows = _read_csv(spark, listing, settings, make_scratch_folder)
     else:
-        _check_no_csv_settings(job)
+        _check_no_csv_settings(settings)
         rows = _read_with_spark(spark, listing)
-    return Input(rows, job.input, location=table.path)
+    return Input(rows, settings.input, location=table.path)
 
 
 def _list_files(table: Table, input_name: str) -> _FileListing:
@@ -91,7 +91,7 @@ def _list_files(table: Table, input_name: str) -> _FileListing:
         files = [str(file) for file in list_local_files(path, SCORING_FORMATS)]
     else:
         path = table.path
-        files = list(islice(table.file_system.under(path), MAX_REMOTE_FILES_LISTED))
+        files = list(islice(table.file_system.list_files(path), MAX_REMOTE_FILES_LISTED))
     file_format = _choose_format(input_name, files)
     files = [file for file in files if format_of(file, SCORING_FORMATS) == file_format]
     return _FileListing(path=path, is_local=is_local, file_format=file_format, files=files)

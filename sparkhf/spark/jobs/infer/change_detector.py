@@ -56,7 +56,7 @@ class ChangeDetector:
     def input_rows(self) -> DataFrame:
         """Returns the input's rows that "where" and "limit" pick, with the columns of `OutputLayout.shape`."""
         settings = self.layout.settings
-        rows = self.layout.shape(filter_input(self.source, settings.where))
+        rows = self.layout.to_comparable_rows(filter_input(self.source, settings.where))
         return rows.orderBy(*self.layout.id_names).limit(settings.limit) if settings.limit else rows
 
     def find_changes(self, stored: DataFrame | None, last_input_version: int | None) -> Changes:
@@ -95,7 +95,9 @@ class ChangeDetector:
             )
             return None
         try:
-            net_changes = self.cleanup.enter_context(cached(net_feed_changes(layout, source.feed(last_input_version))))
+            net_changes = self.cleanup.enter_context(
+                cached(net_feed_changes(layout, source.read_change_feed(last_input_version)))
+            )
             # A feed whose files are gone fails only when it is read.
             net_changes.count()
         except (PySparkException, Py4JJavaError):

@@ -72,7 +72,7 @@ def net_feed_changes(layout: OutputLayout, feed: DataFrame) -> DataFrame:
     """
     sign = sql.when(sql.col("_change_type").isin("insert", "update_postimage"), 1).otherwise(-1)
     payload = sql.struct("row", "hash", "digest", *layout.text_names)
-    by_version = layout.shape(feed, sign.alias("sign")).groupBy(*layout.id_names, "digest")
+    by_version = layout.to_comparable_rows(feed, sign.alias("sign")).groupBy(*layout.id_names, "digest")
     # `versions` has the ids, `digest`, `payload`, and `net`: how much more often that version of a row came than went.
     versions = by_version.agg(sql.sum("sign").alias("net"), sql.first(payload).alias("payload")).where("net != 0")
     by_key = versions.groupBy(*layout.id_names).agg(
@@ -105,10 +105,10 @@ def _find_retries(layout: OutputLayout, net_changes: DataFrame, stored: DataFram
     """Returns the rows that are stored with an error and that the feed leaves alone, as updates like `net_changes`."""
     failed = stored.where(layout.result_columns(stored.schema).result["error"].isNotNull())
     if layout.carries_model_inputs():
-        retries = layout.shape(failed, stored=True)
+        retries = layout.to_comparable_rows(failed, stored=True)
     else:
         failed_ids = failed.select(*layout.keys).toDF(*layout.id_names)
-        retries = layout.shape(source.rows).join(failed_ids, layout.id_names, "semi")
+        retries = layout.to_comparable_rows(source.rows).join(failed_ids, layout.id_names, "semi")
     return retries.join(net_changes, layout.id_names, "anti").withColumns({"copies": sql.lit(1), "lost": sql.lit(1)})
 
 

@@ -16,7 +16,7 @@ from sparkhf.settings.scoring import InferSettings
 from sparkhf.spark.io.columns import exact_column
 from sparkhf.spark.io.output import Output
 from sparkhf.spark.jobs.infer.layout import FINGERPRINT_DIGITS, OutputLayout, with_aliases
-from sparkhf.spark.jobs.infer.outcome import DEFAULT_ERROR_RATE, count_rows_and_errors, too_many_errors
+from sparkhf.spark.jobs.infer.outcome import DEFAULT_ERROR_RATE, count_rows_and_errors, has_too_many_errors
 from sparkhf.spark.jobs.infer.work import Work
 
 
@@ -33,7 +33,7 @@ def check_columns(output: Output, stored: DataFrame, layout: OutputLayout, input
         name for name in stored.columns if f"{name}_".startswith(f"{old_name}_") and name not in input_columns
     ]
     expected_columns = [*input_columns, old_name, *(f"{old_name}_{field}" for field in ("key", *layout.fields))]
-    users_columns = output.ownership.users_columns(layout.schema.names, expected_columns)
+    users_columns = output.ownership.columns_added_by_others(layout.schema.names, expected_columns)
     warnings = output.check_added_columns(users_columns, settings.overwrite)
     old_results = [name for name in old_results if name not in users_columns]
     if not old_results or old_name.lower() == settings.output_column.lower():
@@ -119,11 +119,11 @@ def check_error_rate(work: Work, changes: DataFrame, results: DataFrame, worker_
     layout = work.layout
     max_rate = layout.settings.max_error_rate
     # The workers' count costs no query. It includes retries of stored errors, so it can only rule a stop out.
-    if not too_many_errors(worker_metrics.counts["errors"], work.new_count, max_rate):
+    if not has_too_many_errors(worker_metrics.counts["errors"], work.new_count, max_rate):
         return
     failed = work.select_new_failures(results)
     failed_count = failed.count()
-    if not too_many_errors(failed_count, work.new_count, max_rate):
+    if not has_too_many_errors(failed_count, work.new_count, max_rate):
         return
     example_columns = [sql.col(name) for name in (layout.id_names if layout.keys else ["key"])]
     _, _, causes = count_rows_and_errors(changes.join(failed, "hash"), sql.col("result"), example_columns)

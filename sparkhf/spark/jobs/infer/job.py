@@ -14,7 +14,7 @@ from sparkhf.settings.scoring import InferSettings
 from sparkhf.spark.cluster.connect import require_classic
 from sparkhf.spark.cluster.work_dir import scratch_folder, shared_folder
 from sparkhf.spark.io.cells import default_columns
-from sparkhf.spark.io.readers.for_scoring import as_reference, open_input
+from sparkhf.spark.io.readers.for_scoring import open_input, resolve_bare_file_name
 from sparkhf.spark.io.tables import Input, Table, job_session
 from sparkhf.spark.jobs.infer.on_ranks import RankScoring
 from sparkhf.spark.jobs.infer.on_udf import UdfScoring
@@ -34,7 +34,7 @@ def run_infer(**given: Any) -> ScoreSummary:
     started = time.monotonic()
     settings, task_options = split_settings(InferSettings, given)
     requested_backend(settings)  # This refuses settings that do not suit the backend before Spark starts.
-    spark = job_session(as_reference(settings.input), settings.output)
+    spark = job_session(resolve_bare_file_name(settings.input), settings.output)
     if settings.on_ranks:
         require_classic(spark, 'A "launcher"')
     total = Outcome()
@@ -48,7 +48,7 @@ def run_infer(**given: Any) -> ScoreSummary:
         def run_once(snapshot: Input) -> None:
             nonlocal total
             outcome = ScoringRun(snapshot, settings, model, scoring).execute()
-            for remark in remarks(outcome, settings):
+            for remark in messages_after_run(outcome, settings):
                 logger.info(remark)
             log_warnings(outcome.warnings)
             total = outcome.add_earlier_work(total)
@@ -98,15 +98,15 @@ def _choose_scoring(
     return RankScoring(spark, model, settings, work_dir, output_id=output.path or output.name.lower())
 
 
-def remarks(outcome: Outcome, job: InferSettings) -> Iterator[str]:
+def messages_after_run(outcome: Outcome, settings: InferSettings) -> Iterator[str]:
     """Yields the messages to log after a run: its errors, and a stream's progress or a tip on precision."""
     for cause in outcome.causes:
         yield f"Not scored: {cause}"
     faster_precision = outcome.worker_metrics.faster_precision
     took_long = outcome.worker_metrics.counts["microseconds"] > MIN_SECONDS_TO_SUGGEST_FAST * 1e6
-    if job.stream:
+    if settings.stream:
         yield f"At input version {outcome.input_version}: {outcome.written:,} written, {outcome.deleted:,} deleted."
-    elif job.precision == "exact" and faster_precision and took_long:
+    elif settings.precision == "exact" and faster_precision and took_long:
         yield f"Tip: --precision fast would be quicker here, with {_join_names(faster_precision)}."
 
 

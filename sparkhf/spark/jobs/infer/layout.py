@@ -62,27 +62,27 @@ class OutputLayout:
         reads_files: Whether the cells are paths. Then a row can change although the table does not.
         keys: The columns of the user's "key", as expressions that work on the input and on the output.
         carried: The carried columns as expressions on the input, by their names in the output.
-        text_names: `text0`, `text1`, ...: the names that `shape` gives the cells, which may also be images or audio.
-        id_names: `id0`, `id1`, ...: the names that `shape` gives the columns of the id.
+        text_names: `text0`, `text1`, ...: the names that `to_comparable_rows` gives the cells, which may also be images or audio.
+        id_names: `id0`, `id1`, ...: the names that `to_comparable_rows` gives the columns of the id.
         schema: The output's schema.
     """
 
-    def __init__(self, source: Input, job: InferSettings, model: CheckedModel) -> None:
+    def __init__(self, source: Input, settings: InferSettings, model: CheckedModel) -> None:
         # Only the names are checked here, since a column of a type that Delta refuses may not be carried.
-        check_storable(StructType([StructField(name, StringType()) for name in source.rows.columns]), job.output)
-        self.settings = job
+        check_storable(StructType([StructField(name, StringType()) for name in source.rows.columns]), settings.output)
+        self.settings = settings
         self.task = model.task
         self.fields = model.fields
         self.result_type = model.result_type
         self.fingerprints = model.spec.accepted_fingerprints
         self.prediction_key_prefix = f"{self.fingerprints[0][:FINGERPRINT_DIGITS]}:"
-        self.prediction_key_name = f"{job.output_column}_key"
-        self.cells = input_cells(source, job.column, model.task.columns)
+        self.prediction_key_name = f"{settings.output_column}_key"
+        self.cells = input_cells(source, settings.column, model.task.columns)
         self.max_cell_bytes = MAX_CELL_BYTES[model.task.columns.medium]
         self.reads_files = isinstance(type_of(source, self.cells[0]), StringType)
-        self.keys = [find_column(source, name) for name in job.key]
+        self.keys = [find_column(source, name) for name in settings.key]
         self.key_types = [type_of(source, key).simpleString() for key in self.keys]
-        self.carried = _find_carried_columns(source, job)
+        self.carried = _find_carried_columns(source, settings)
         # A task that samples gets one more cell, from `_sampling_cell`.
         cell_count = len(self.cells) + (1 if self.task.samples else 0)
         self.text_names = [f"text{index}" for index in range(cell_count)]
@@ -94,9 +94,9 @@ class OutputLayout:
             check_name_is_free(self.carried_input, name)
         named_results = [column.alias(name) for name, column in null_results.items()]
         self.schema = self.carried_input.rows.select("*", *named_results).schema
-        check_storable(self.schema, job.output)
+        check_storable(self.schema, settings.output)
 
-    def shape(self, rows: DataFrame, *more: Column, stored: bool = False) -> DataFrame:
+    def to_comparable_rows(self, rows: DataFrame, *more: Column, stored: bool = False) -> DataFrame:
         """Returns the input's rows, or with `stored` the output's, in the form in which the job compares them.
 
         The columns are:

@@ -141,7 +141,7 @@ class RankScoring:
             self.model.fail_on_error,
             checkpoint_rows_per_scorer,
         )
-        with progress("Scoring", input_count, lambda: spec.worker_metrics().counts["rows"], starts_late=True):
+        with progress("Scoring", input_count, lambda: spec.worker_metrics().counts["rows"], excludes_startup=True):
             self.launch.run(self.spark, spec.run, attempt_folder, settings.device)
         return spec.worker_metrics()
 

@@ -20,7 +20,7 @@ SaveResults = Callable[[DataFrame], None]
 # The first checkpoint is small, and shows how fast the model is.
 FIRST_CHECKPOINT_ROWS_PER_SLOT = 256
 # Later checkpoints take about this long.
-CHUNK_SECONDS = 240
+CHECKPOINT_SECONDS = 240
 # This many waves of tasks are enough that few task slots wait at a checkpoint's end.
 CHECKPOINT_WAVES = 8
 # A bound of a range of hashes has this many hex digits.
@@ -96,4 +96,4 @@ class UdfScoring:
 
     def _next_checkpoint_size(self, last_size: int, seconds: float) -> int:
         """Returns the size of the next checkpoint, given that the last one took so many seconds."""
-        return self.checkpoint_rows or max(self.parallel_scorers, int(last_size * CHUNK_SECONDS / seconds))
+        return self.checkpoint_rows or max(self.parallel_scorers, int(last_size * CHECKPOINT_SECONDS / seconds))

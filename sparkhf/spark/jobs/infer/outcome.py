@@ -91,8 +91,8 @@ def count_rows_and_errors(rows: DataFrame, result: Column, keys: list[Column]) -
     return total_rows, total_truncated, causes
 
 
-def too_many_errors(failed: int, new: int, most_rate: float | None) -> bool:
+def has_too_many_errors(failed: int, new: int, max_rate: float | None) -> bool:
     """Returns whether `failed` of `new` inputs is over "max_error_rate", or over the default if that is None."""
-    if most_rate is None:
+    if max_rate is None:
         return failed > max(DEFAULT_ALLOWED_ERRORS, DEFAULT_ERROR_RATE * new)
-    return failed > most_rate * new
+    return failed > max_rate * new

@@ -21,7 +21,7 @@ from sparkhf.spark.cluster.connect import is_remote
 from sparkhf.spark.cluster.overrides import override_conf
 from sparkhf.spark.io.columns import in_backticks
 from sparkhf.spark.io.commits import Commit
-from sparkhf.spark.io.output import CHANGE_FEED, Output, as_metadata, needed_properties
+from sparkhf.spark.io.output import CHANGE_FEED, Output, needed_properties, record_as_user_metadata
 from sparkhf.spark.io.tables import Input, Table
 from sparkhf.spark.jobs.infer.layout import OutputLayout
 from sparkhf.spark.udf.predict import CheckedModel
@@ -123,7 +123,7 @@ class Publisher:
             *(columns[field.name].alias(field.name, metadata=field.metadata) for field in self.layout.schema)
         )
         self.stop_if_overtaken()
-        self.output.replace(rows, self.record, self._change_feed_property(), self._transaction())
+        self.output.replace(rows, self.record, self._change_feed_property(), self._idempotent_write_options())
         return self._confirm_commit()
 
     def merge(self, changes: DataFrame, stored: DataFrame) -> Published:
@@ -133,7 +133,7 @@ class Publisher:
         """
         layout = self.layout
         self.stop_if_overtaken()
-        self.output.upgrade({**needed_properties(layout.schema), **self._change_feed_property()})
+        self.output.set_needed_properties({**needed_properties(layout.schema), **self._change_feed_property()})
 
         # `source` has each change as one struct, named as no column of the table can be, so that every other name is
         # the table's. It also has the input's new columns: Delta adds one only if the source has a column of its name.
@@ -149,9 +149,9 @@ class Publisher:
         is_delete = change["action"] == "delete"
         is_insert = change["action"] == "insert"
         values = {in_backticks(name): value for name, value in layout.output_columns(change).items()}
-        with self.output.writing(), self._session_for_merge() as spark:
+        with self.output.guard_write(), self._session_for_merge() as spark:
             if is_remote(spark) and hasattr(source, "mergeInto"):
-                merge: Any = source.mergeInto(self.output.in_sql, matches)
+                merge: Any = source.mergeInto(self.output.sql_identifier, matches)
                 merge = merge.whenMatched(is_delete).delete().whenMatched().update(values)
                 merge.whenNotMatched(is_insert).insert(values).withSchemaEvolution().merge()
             else:
@@ -170,8 +170,8 @@ class Publisher:
         spark = self.output.spark
         if not is_remote(spark):
             spark = SparkSession(spark.sparkContext, compat.java_session(spark).cloneSession())
-        write_options = {f"write.{option}": value for option, value in self._transaction().items()}
-        delta_conf = {"commitInfo.userMetadata": as_metadata(self.record), **write_options}
+        write_options = {f"write.{option}": value for option, value in self._idempotent_write_options().items()}
+        delta_conf = {"commitInfo.userMetadata": record_as_user_metadata(self.record), **write_options}
         with ExitStack() as overrides:
             for name, value in delta_conf.items():
                 overrides.enter_context(override_conf(spark, f"spark.databricks.delta.{name}", value))
@@ -184,7 +184,7 @@ class Publisher:
         has_unfit_name = any("`" in name or name.lower() in CHANGE_FEED_COLUMNS for name in self.layout.schema.names)
         return {CHANGE_FEED: "true"} if self.layout.keys and not has_unfit_name and not is_decided else {}
 
-    def _transaction(self) -> dict[str, str]:
+    def _idempotent_write_options(self) -> dict[str, str]:
         """Returns Delta's options for an idempotent write, by which only one of two runs at once can commit.
 
         Runs that start from the same write have the same number, and Delta silently skips all but the first.

@@ -29,7 +29,7 @@ class Staging:
 
     def __init__(self, output: Table, result_type: str) -> None:
         self.spark = output.spark
-        self.name = output.beside(STAGING_SUFFIX)
+        self.name = output.sibling_name(STAGING_SUFFIX)
         self.has_appended = False
         self.result_name = f"result_{hashlib.sha256(result_type.encode()).hexdigest()[:8]}"
 
@@ -45,7 +45,7 @@ class Staging:
                 self.remove()
             return None
         if table.exists:
-            is_ours = table.is_ours("staging") if table.delta else table.is_unfinished()
+            is_ours = table.is_written_by("staging") if table.delta else table.is_unfinished()
             if not is_ours:
                 raise UsageError(f"The job keeps its work in {self.name}, which it did not write. Move that away.")
         if not table.delta:

@@ -143,7 +143,7 @@ def _check_outputs(
             output.check(Input(rows, input_name), overwrite, job="prepare")
         # A split that the input lacks will be taken from the training rows, and have their columns.
         written_columns = input_splits.get(split, input_splits["train"]).columns
-        added_columns = output.ownership.users_columns(written_columns)
+        added_columns = output.ownership.columns_added_by_others(written_columns)
         warnings += output.check_added_columns(added_columns, overwrite)
     return warnings
 

@@ -61,7 +61,7 @@ def _candidate_names(spark: SparkSession, output: str) -> Iterator[str]:
 
 def _is_split_of(output: str, table: Output) -> bool:
     """Returns whether `prepare` wrote the table for a split of `output`."""
-    if not (table.delta and table.is_ours("prepare")):
+    if not (table.delta and table.is_written_by("prepare")):
         return False
     # Only the recorded split tells the table mail_v2_train of the output mail_v2 from a split of the output mail.
     return split_table_name(output, table.ownership.record["split"]).lower() == table.name.lower()

@@ -90,8 +90,8 @@ def shard(setup: TrainingSetup, loop: LoopSettings, search_facts: Sequence[Any] 
             )
             model.write(setup.model, objective, setup.max_length)
             write = partial(write_shards, model=model, objective=objective, folder=run.attempt)
-            training, counts = write(data.training, data.rows, to_validate=False)
-            validation, _ = write(data.validation, data.validation_rows, to_validate=True)
+            training, counts = write(data.training, data.rows, for_validation=False)
+            validation, _ = write(data.validation, data.validation_rows, for_validation=True)
             if not (training and validation):
                 raise UsageError(
                     "No training row, or no validation row, has an input that the model can read and a label that "
@@ -134,7 +134,7 @@ def run_ranks(setup: TrainingSetup, sharded: ShardedRun, run_logger: RunLogger) 
         logger.info(f"Going on from the checkpoint at step {follower.state.step:,} of {spec.steps:,}.")
     if not follower.state.finished:
         total_rows = len(spec.training) * spec.settings.epochs
-        with progress("Training", total_rows, follower.poll, follower.describe_loss, starts_late=True):
+        with progress("Training", total_rows, follower.poll, follower.describe_loss, excludes_startup=True):
             launch.run(setup.spark, partial(train_on_rank, spec), spec.run.attempt)
     run_logger.log_curves(spec.run.state(), spec.epoch_steps)
 

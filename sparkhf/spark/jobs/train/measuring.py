@@ -28,7 +28,7 @@ class MeasuredModel:
 def measure_best_model(setup: TrainingSetup, spec: TrainingSpec, validation: LabelledRows) -> Iterator[MeasuredModel]:
     """Scores all validation rows with the best epoch's model, which stays on the executors while the block runs."""
     folder = spec.run.path / str(spec.run.state().best)
-    spec.model.complete(folder)
+    spec.model.copy_supporting_files(folder)
     # A model from quantization-aware training is measured as it will be used.
     in_int8: dict[str, Any] = {"precision": "int8", "device": "cpu"} if spec.settings.qat else {}
     settings = ModelSettings(

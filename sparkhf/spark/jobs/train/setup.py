@@ -88,7 +88,7 @@ def set_up(settings: TrainSettings) -> Iterator[TrainingSetup]:
             spark,
             settings.launcher,
             settings.workers,
-            most_useful=settings.batch_size // MIN_ROWS_PER_WORKER,
+            max_useful_workers=settings.batch_size // MIN_ROWS_PER_WORKER,
             packages=() if deepspeed is None else ("deepspeed",),
             interfaces=settings.interfaces,
         )
