@@ -49,7 +49,7 @@ def decode(encoded: Tensor, into: Tensor) -> Tensor:
 def average(encoded: Tensor, ranks: int) -> tuple[Tensor, Tensor]:
     """Returns the encoded mean of some rows over the ranks, and the fp32 residual of rounding that mean.
 
-    `encoded` holds rank 0's version of the rows, then rank 1's, and so on. The mean is not clipped again, which spares a
+    `encoded` holds rank 0's rows, then rank 1's, and so on. The mean is not clipped again, which spares a
     second search for quantiles.
     """
     rows_by_rank = encoded.unflatten(0, (ranks, -1))

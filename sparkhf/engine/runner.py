@@ -67,7 +67,7 @@ def free_gpu_bytes(device: Device) -> float:
 
 
 def tokens_that_fit(free_bytes: float, hidden_size: int, precision: str) -> int:
-    """Returns the token budget for `free_bytes` bytes of free GPU memory, and a model whose hidden size is `hidden_size`."""
+    """Returns the token budget for that much free GPU memory, and a model of that hidden size."""
     bytes_per_value = 4 if precision == "fp32" else 2
     bytes_per_token = HIDDEN_VECTORS_PER_TOKEN * hidden_size * bytes_per_value
     tokens = max(free_bytes // bytes_per_token, TOKENS_PER_THREAD)

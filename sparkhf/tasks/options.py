@@ -34,14 +34,14 @@ def _build_settings_class(options_class: Any) -> type[Settings]:
 TASK_OPTIONS = dict(ChainMap(*(fields_of(_build_settings_class(task.Options)) for task in TASKS)))
 
 
-def split_settings(kind: type[SettingsT], values: Mapping[str, Any]) -> tuple[SettingsT, dict[str, Any]]:
-    """Returns the general settings, validated as the class `kind`, and the task options that are set.
+def split_settings(settings_class: type[SettingsT], values: Mapping[str, Any]) -> tuple[SettingsT, dict[str, Any]]:
+    """Returns the general settings, validated as the class `settings_class`, and the task options that are set.
 
     The options are not validated yet. `check_options` does that, once the task is known.
     """
     general_settings = {name: value for name, value in values.items() if name not in TASK_OPTIONS}
     options = {name: value for name, value in values.items() if name in TASK_OPTIONS and value is not None}
-    return parse_settings(kind, general_settings, also_known=TASK_OPTIONS), options
+    return parse_settings(settings_class, general_settings, also_known=TASK_OPTIONS), options
 
 
 def check_options(task: type[Task], options: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def pool(tokens: Tensor, lengths: Tensor, mode: str, unpooled: int) -> Tensor:
+def pool(hidden_states: Tensor, lengths: Tensor, mode: str, skipped_tokens: int) -> Tensor:
     """Returns one vector for each sequence of a batch, in a tensor of shape (sequences, hidden size).
 
     Args:
@@ -16,25 +16,25 @@ def pool(tokens: Tensor, lengths: Tensor, mode: str, unpooled: int) -> Tensor:
     """
     ends = lengths.cumsum(0)
     starts = ends - lengths
-    skipped_counts = (lengths - 1).clamp(max=unpooled)
+    skipped_counts = (lengths - 1).clamp(max=skipped_tokens)
     if mode == "cls":
-        return tokens[starts + skipped_counts]
+        return hidden_states[starts + skipped_counts]
     if mode == "lasttoken":
-        return tokens[ends - 1]
+        return hidden_states[ends - 1]
 
     def reduce_sequences(values: Tensor, reduction: str) -> Tensor:
         # `unsafe` skips the checks of `lengths`, which would wait for the GPU.
         return torch.segment_reduce(values, reduction, lengths=lengths, unsafe=True)
 
     # For each token, these are the index of its sequence and its position in that sequence.
-    sequence_indices = torch.repeat_interleave(lengths, output_size=len(tokens))
-    positions = torch.arange(len(tokens), device=tokens.device) - starts[sequence_indices]
+    sequence_indices = torch.repeat_interleave(lengths, output_size=len(hidden_states))
+    positions = torch.arange(len(hidden_states), device=hidden_states.device) - starts[sequence_indices]
     is_pooled = (positions >= skipped_counts[sequence_indices])[:, None]
     if mode == "max":
-        return reduce_sequences(tokens.masked_fill(~is_pooled, -torch.inf), "max")
+        return reduce_sequences(hidden_states.masked_fill(~is_pooled, -torch.inf), "max")
 
     weights = is_pooled * (positions[:, None] + 1) if mode == "weightedmean" else is_pooled
-    weights = weights.to(tokens.dtype)
+    weights = weights.to(hidden_states.dtype)
     total_weights = reduce_sequences(weights, "sum")
     divisors = total_weights.sqrt() if mode == "mean_sqrt_len_tokens" else total_weights
-    return reduce_sequences(tokens * weights, "sum") / divisors
+    return reduce_sequences(hidden_states * weights, "sum") / divisors

@@ -129,7 +129,7 @@ class RunLogger:
             self.client.log_figure(self.run_id, figure, "trials.png")
 
     def log_model(self, folder: Path, starting_model: StartingModel, record: Mapping[str, Any]) -> str:
-        """Logs the model in `folder`, which was trained from `starting_model`, to MLflow's active run, and returns its URI.
+        """Logs the trained model in `folder` to MLflow's active run, and returns its URI.
 
         `record` goes into the model's metadata, where `read_record` finds it.
         """

@@ -131,7 +131,7 @@ def test_silence_has_no_words_and_bad_sound_fails_its_own_row():
     cells = [recorded(np.zeros(8000), 8000), recorded(np.zeros(0), 8000), b"RIFF", "https://localhost/a.wav"]
     silent, empty, broken, url = scorer_of(WHISPER).score(singles(cells))
     assert silent == empty == {"text": "", "truncated": False}
-    assert "no sound" in broken["error"] and "URL" in url["error"]
+    assert "not audio" in broken["error"] and "URL" in url["error"]
     for settings, message in (({"language": "Klingon"}, "no language"), ({"generation": "{num_beam: 2}"}, "num_beams")):
         with pytest.raises(UsageError, match=message):
             open_scorer(WHISPER, **settings)

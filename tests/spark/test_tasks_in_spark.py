@@ -78,7 +78,7 @@ def test_pictures_come_as_bytes_paths_and_sparks_own_structs(spark, tiny, photos
     def check(results):
         *good, broken, null = (result.asDict() for _, result in sorted(results.collect(), key=lambda row: row[0]))
         assert_same_scores(good, plain_labels(model, FILES))
-        assert "not a complete picture" in broken["error"] and set(null.values()) == {None}
+        assert "not a complete image" in broken["error"] and set(null.values()) == {None}
 
     udf = sparkhf.predict_udf(model)
     for column in ("content", "path", "file", "image", "hub"):

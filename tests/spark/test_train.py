@@ -90,7 +90,7 @@ def test_promotion_needs_a_better_score_and_can_be_forced_and_rolled_back(spark,
     weak = train(input=reviews, learning_rate=1e-6, register="moods", promote="champion", metric="macro_f1")
     assert (weak.version, weak.promotion.promoted, champion()) == (2, False, 1)
     assert (weak.promotion.score, weak.promotion.holder_score) == (weak.metrics["macro_f1"], good.metrics["macro_f1"])
-    with pytest.raises(UsageError, match="no version of .* that had the alias"):
+    with pytest.raises(UsageError, match=r"no version of .* that had the alias"):
         sparkhf.promote("moods", rollback=True)
     assert (sparkhf.promote("moods", force=True).holder, champion()) == (1, 2)
 

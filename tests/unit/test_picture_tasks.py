@@ -84,8 +84,8 @@ def claiming(width, height):
 def test_bad_cells_fail_their_own_rows_and_paths_are_read(tiny, tmp_path):
     (path := tmp_path / "my cat's.png").write_bytes(FILES[0])
     causes = {
-        b"": "not a complete picture",
-        FILES[0][:200]: "not a complete picture",
+        b"": "not a complete image",
+        FILES[0][:200]: "not a complete image",
         claiming(12_000, 12_000): "million pixels",
         claiming(100_000, 100_000): "million pixels",
         saved(Image.new("L", (3000, 1))): "times as long",

@@ -55,7 +55,7 @@ def test_weights_and_losses_equal_those_of_a_plain_loop(tiny, tmp_path, problem,
 @pytest.mark.parametrize("architecture", sorted({*ARCHITECTURES} & {*CONFIG_MAPPING.keys()} - {"bert", "fnet"}))
 def test_any_architecture_learns_and_then_scores_as_in_validation(tiny, tmp_path, architecture):
     model = base_model(tiny, architecture)
-    if architecture == "t5":  # its classifier reads the end mark
+    if architecture == "t5":  # its classifier reads the EOS token
         model = tiny.copy(tmp_path / "t5", "t5", "AutoModel", initializer_factor=0.3)
         edit_json(model / "config.json", eos_token_id=3, decoder_start_token_id=1)
     spec = alone(make_recipe(tmp_path / "run", model, rows=64, epochs=3))

@@ -53,7 +53,7 @@ def test_a_literal_end_mark_is_refused_only_where_a_batch_must_be_one_pass(tiny)
     assert len(learner_of(folder)([plain, marked])) == 2
     sliced = learner_of(folder, may_split=False)
     assert len(sliced([plain, plain])) == 2
-    with pytest.raises(UsageError, match="end mark"):
+    with pytest.raises(UsageError, match="EOS token"):
         sliced([plain, marked])
 
 

@@ -62,7 +62,7 @@ class PaddedModel:
         eos_counts = [sequence.ids.count(eos_token_id) for sequence in batch]
         if not self.may_split and len(set(eos_counts)) > 1:
             raise UsageError(
-                "A text holds the model's end marker, the EOS token </s>, and so needs a forward pass of its own, "
+                "A text holds the model's EOS token, </s>, and so needs a forward pass of its own, "
                 "which would put ZeRO-3's ranks out of step. Remove the token from the texts, or use ZeRO-2."
             )
         logits_by_count = {}

@@ -38,10 +38,10 @@ def import_mlflow(must_exist: bool = False) -> Any:
 
 
 @contextmanager
-def mlflow_errors(what: str) -> Iterator[None]:
+def mlflow_errors(action: str) -> Iterator[None]:
     """Silences MLflow's log below the error level, and raises an MlflowException as a UsageError.
 
-    `what` is the action in the block, in words that complete "MLflow could not ...".
+    `action` is the action in the block, in words that complete "MLflow could not ...".
     """
     import mlflow
 
@@ -51,7 +51,7 @@ def mlflow_errors(what: str) -> Iterator[None]:
     try:
         yield
     except mlflow.exceptions.MlflowException as error:
-        message = f"MLflow at {mlflow.get_tracking_uri()} could not {what}: {first_line(error)}"
+        message = f"MLflow at {mlflow.get_tracking_uri()} could not {action}: {first_line(error)}"
         raise UsageError(without_password(message)) from error
     finally:
         logger.setLevel(previous_level)

@@ -35,7 +35,7 @@ class RegisteredModel:
     def uri(self, version: int) -> str:
         return f"models:/{self.name}/{version}"
 
-    def find(self, version: str | int | None = None, alias: str | None = None) -> int:
+    def find_version(self, version: str | int | None = None, alias: str | None = None) -> int:
         """Returns the number of the version that has `alias`, or else of the one that `version` names.
 
         `version` is a number, a stage or "latest", and by default the latest. Raises UsageError if no version fits.
@@ -67,7 +67,7 @@ class RegisteredModel:
         with mlflow_errors(f'register a version of "{self.name}"'):
             return int(self.mlflow.register_model(model_uri, self.name).version)
 
-    def move(self, alias: str, version: int, current: int | None, remember: bool = True) -> None:
+    def move_alias(self, alias: str, version: int, current: int | None, remember: bool = True) -> None:
         """Moves an alias to `version`.
 
         Args:
@@ -75,7 +75,7 @@ class RegisteredModel:
             version: The version that gets the alias.
             current: The version that the caller saw with the alias, or None if no version had it. If the alias has
                 moved since, UsageError is raised.
-            remember: Whether to record that version in a tag on `version`, where `replaced_by` finds it.
+            remember: Whether to record that version in a tag on `version`, where `previous_version_with_alias` finds it.
         """
         actual = self.version_with_alias(alias)
         if actual != current:
@@ -86,10 +86,10 @@ class RegisteredModel:
                 self.client.set_model_version_tag(self.name, str(version), tag, str(current))
             self.client.set_registered_model_alias(self.name, alias, str(version))
 
-    def replaced_by(self, version: int, alias: str) -> int | None:
+    def previous_version_with_alias(self, version: int, alias: str) -> int | None:
         """Returns the version that `version` took the alias from, or None if none was recorded."""
         previous_version = self._fetch_version(version).tags.get(REPLACED_TAG.format(alias=alias))
-        return None if previous_version is None else self.find(previous_version)
+        return None if previous_version is None else self.find_version(previous_version)
 
     def _find_by_alias(self, alias: str) -> int:
         version = self.version_with_alias(alias)
@@ -142,4 +142,4 @@ def pin_version(uri: str) -> str:
     if not (match["version"] or match["alias"]):
         raise UsageError(f"{uri} names no version. Write {uri}/3, {uri}/latest or {uri}@champion.")
     model = RegisteredModel(match["name"])
-    return model.uri(model.find(match["version"], match["alias"]))
+    return model.uri(model.find_version(match["version"], match["alias"]))

@@ -90,7 +90,8 @@ def predict_udf(
         choices: For text-generation, summarization and translation: the only texts that the model may generate.
         top_k: For text-classification, zero-shot-classification and image-classification: how many of the best labels
             to keep in `scores`, by default all; for fill-mask: how many candidate tokens to give, by default 5.
-        long_text: Cut text that is past max_length, or read all of it; by default window for entities and answers.
+        long_text: For tasks that encode text: cut it at max_length, or read all of it in windows; by default window for
+            entities and answers.
         pooling: For feature-extraction: how the tokens' hidden states are pooled into one embedding; by default as the
             model specifies, else mean.
         normalize: For feature-extraction and image-feature-extraction: scale embeddings to unit length; by default only

@@ -21,7 +21,7 @@ def is_dataframe(value: Any) -> TypeGuard[DataFrame]:
 
 
 def require_classic(spark: SparkSession, feature: str) -> None:
-    """Raises UsageError on Spark Connect. `feature` names the feature that needs a classic session, as in "Training"."""
+    """Raises UsageError on Spark Connect. `feature` is what needs a classic session, as in "Training"."""
     if is_remote(spark):
         raise UsageError(
             f"{feature} starts ranks, which a Spark Connect session cannot. Use a classic cluster: spark-submit with "

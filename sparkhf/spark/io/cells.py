@@ -84,14 +84,14 @@ def _media_cell(source: Input, name: str, medium: str) -> Column:
     if isinstance(data_type, BinaryType | StringType):
         return column
     fields = set(data_type.names) if isinstance(data_type, StructType) else set()
-    if fields >= {*images.SPARK_SIZES, "data"}:
-        sizes = sql.concat_ws(" ", *(column[size] for size in images.SPARK_SIZES))
+    if fields >= {*images.SPARK_IMAGE_SIZE_FIELDS, "data"}:
+        sizes = sql.concat_ws(" ", *(column[size] for size in images.SPARK_IMAGE_SIZE_FIELDS))
         header = sql.concat(sizes, sql.lit(";"))
-        return sql.concat(sql.lit(images.SPARK_IMAGE), header.cast("binary"), column["data"])
+        return sql.concat(sql.lit(images.SPARK_IMAGE_PREFIX), header.cast("binary"), column["data"])
     if content_fields := fields & set(files.CONTENT_FIELDS):
         content = column[next(iter(content_fields))]
         has_path = column["path"].isNotNull() if "path" in fields else sql.lit(False)
-        return sql.coalesce(content, sql.when(has_path, sql.lit(files.ONLY_A_PATH)))
+        return sql.coalesce(content, sql.when(has_path, sql.lit(files.PATH_ONLY_CELL)))
     raise UsageError(
         f'Column "{name}" of {source.name} is {data_type.simpleString()}. {files.describe_accepted_files(medium)}'
     )

@@ -78,7 +78,7 @@ def run_promote(**given: Any) -> Promotion:
     if settings.rollback:
         version = _previous_version(registered, settings.alias, current_version)
     else:
-        version = registered.find(settings.version or version_in_uri, alias_in_uri)
+        version = registered.find_version(settings.version or version_in_uri, alias_in_uri)
     promotion = Promotion(
         promoted=False, alias=settings.alias, model_uri=registered.uri(version), version=version, holder=current_version
     )
@@ -183,14 +183,16 @@ def _comparable_metric(metric: str, challenger_task: Task, current_task: Task) -
 
 def _move_alias(registered: RegisteredModel, promotion: Promotion, remember: bool = True) -> Promotion:
     """Moves the alias. With `remember`, the version that loses it is recorded, so that a rollback can find it."""
-    registered.move(promotion.alias, promotion.version, promotion.holder, remember)
+    registered.move_alias(promotion.alias, promotion.version, promotion.holder, remember)
     logger.info(f"models:/{registered.name}@{promotion.alias} is now version {promotion.version}.")
     return replace(promotion, promoted=True)
 
 
 def _previous_version(registered: RegisteredModel, alias: str, current_version: int | None) -> int:
     """Returns the version that had the alias before `current_version`. Raises UsageError if none is recorded."""
-    previous_version = None if current_version is None else registered.replaced_by(current_version, alias)
+    previous_version = (
+        None if current_version is None else registered.previous_version_with_alias(current_version, alias)
+    )
     if previous_version is None:
         raise UsageError(
             f'sparkhf knows of no version of "{registered.name}" that had the alias "{alias}" earlier. Name one with '

@@ -138,7 +138,7 @@ class TrialRunner:
     def _fit(self, spec: TrainingSpec, judged_epochs: int) -> None:
         """Trains a trial in a thread of the pool, and returns when its ranks have ended.
 
-        `judged_epochs` is the number of the trial's epochs that an earlier attempt has judged, and has let it go on from.
+        `judged_epochs` counts the trial's epochs that an earlier attempt has judged, and has let it go on from.
         """
         run = spec.run
         run.path.mkdir(exist_ok=True)

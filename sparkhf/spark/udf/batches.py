@@ -74,7 +74,7 @@ def _struct_to_cells(struct: pd.DataFrame, medium: str) -> list[Cell]:
     if medium == "text":
         raise UsageError('The model takes text, and was given a struct. Name its text field, as in "review.body".')
     fields = set(struct.columns)
-    if fields >= {*images.SPARK_SIZES, "data"}:
+    if fields >= {*images.SPARK_IMAGE_SIZE_FIELDS, "data"}:
         return _spark_images_to_cells(struct)
     content_fields = fields & set(files.CONTENT_FIELDS)
     if content_fields:
@@ -87,8 +87,8 @@ def _struct_to_cells(struct: pd.DataFrame, medium: str) -> list[Cell]:
 def _spark_images_to_cells(struct: pd.DataFrame) -> list[Cell]:
     """Returns the pixels of each image, after a header with its width, height and number of channels."""
     # Null rows have turned the sizes into floats.
-    sizes = struct[list(images.SPARK_SIZES)].fillna(-1).astype(int).to_numpy().tolist()
-    headers = (images.SPARK_IMAGE + b"%d %d %d;" % tuple(size) for size in sizes)
+    sizes = struct[list(images.SPARK_IMAGE_SIZE_FIELDS)].fillna(-1).astype(int).to_numpy().tolist()
+    headers = (images.SPARK_IMAGE_PREFIX + b"%d %d %d;" % tuple(size) for size in sizes)
     pixel_data: list[Any] = _binary_field_to_cells(struct["data"])
     return [None if pixels is None else header + pixels for header, pixels in zip(headers, pixel_data, strict=True)]
 
@@ -98,7 +98,7 @@ def _file_structs_to_cells(struct: pd.DataFrame, content_field: str) -> list[Cel
     has_paths = struct["path"].notna() if "path" in struct.columns else [False] * len(struct)
     contents = _binary_field_to_cells(struct[content_field])
     return [
-        files.ONLY_A_PATH if content is None and has_path else content
+        files.PATH_ONLY_CELL if content is None and has_path else content
         for content, has_path in zip(contents, has_paths, strict=True)
     ]
 

@@ -106,7 +106,7 @@ class AnyPipeline(Task):
         if isinstance(output, RowError):
             return {"error": str(output)}
         as_json = json.dumps(output, ensure_ascii=False, default=_to_json_value)
-        return self.schema.fill(json.loads(as_json)) if self.schema else {"json": as_json}
+        return self.schema.to_result(json.loads(as_json)) if self.schema else {"json": as_json}
 
 
 def _to_json_value(value: Any) -> Any:

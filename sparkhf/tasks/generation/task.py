@@ -243,7 +243,7 @@ class GenerationTask(Task):
         }
         if self.schema and finish_reason == "stop":
             try:
-                result |= self.schema.fill({"value": json.loads(first_text)})
+                result |= self.schema.to_result({"value": json.loads(first_text)})
             except ValueError:
                 return {"error": 'The model wrote a value that the types of "schema" cannot hold.'}
         return result

@@ -37,7 +37,7 @@ def open_audio(cell: str | bytes, rate: int) -> np.ndarray:
             samples = file.read(dtype="float32", always_2d=True).mean(axis=1)
             file_rate = file.samplerate
     except soundfile.SoundFileError:
-        raise RowError("The cell is no sound in a known format (WAV, FLAC, MP3, Ogg, AIFF).") from None
+        raise RowError("The cell is not audio in a known format (WAV, FLAC, MP3, Ogg, AIFF).") from None
     if not np.isfinite(samples).all():
         raise RowError("The recording holds samples that are not numbers.")
 

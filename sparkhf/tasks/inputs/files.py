@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from sparkhf.errors import RowError
 
 # This cell stands in for a struct that has a path, and null for its bytes.
-ONLY_A_PATH = b"sparkhf: only a path"
+PATH_ONLY_CELL = b"sparkhf: only a path"
 # The structs of Hugging Face datasets, and of Spark's binaryFile source, have their bytes in these fields.
 CONTENT_FIELDS = ("bytes", "content")
 URL_SCHEME = re.compile(r"\s*([a-z][a-z0-9+.-]+):/", re.IGNORECASE)
@@ -44,7 +44,7 @@ def read_cell(cell: str | bytes, max_bytes: int) -> bytes:
 
     Raises RowError if there is no such file, or if the content is larger than `max_bytes`.
     """
-    if cell == ONLY_A_PATH:
+    if cell == PATH_ONLY_CELL:
         raise RowError('The struct has a path but no bytes. Name its path as the column, as in "image.path".')
     if isinstance(cell, bytes):
         _check_size(len(cell), max_bytes)

@@ -17,9 +17,9 @@ MAX_ASPECT_RATIO = 200
 # Pillow reads more formats, but some of them by running other programs.
 IMAGE_FORMATS = ("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "PPM", "JPEG2000")
 # Spark's `image` struct arrives as bytes: this prefix, then "width height channels;", and then the pixels.
-SPARK_IMAGE = b"sparkhf image "
+SPARK_IMAGE_PREFIX = b"sparkhf image "
 # These fields of the struct give the three numbers in that header.
-SPARK_SIZES = ("width", "height", "nChannels")
+SPARK_IMAGE_SIZE_FIELDS = ("width", "height", "nChannels")
 # For each number of channels, these are Pillow's mode and the order in which Spark stores the channels.
 SPARK_MODES = {b"1": ("L", "L"), b"3": ("RGB", "BGR"), b"4": ("RGBA", "BGRA")}
 IMAGE_COLUMNS = Columns("image", usual=(("image",), ("content",), ("path",)))
@@ -37,7 +37,7 @@ def open_image(cell: str | bytes) -> Any:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            image = _open_spark_image(content) if content.startswith(SPARK_IMAGE) else _open_image_file(content)
+            image = _open_spark_image(content) if content.startswith(SPARK_IMAGE_PREFIX) else _open_image_file(content)
             if image.width * image.height > MAX_PIXELS:
                 raise too_large_error
             if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
@@ -52,7 +52,7 @@ def open_image(cell: str | bytes) -> Any:
     except (RowError, MemoryError):
         raise
     except Exception:  # noqa: BLE001 - Pillow's decoders raise many types, and have read nothing but this row.
-        raise RowError(f"The cell is not a complete picture in a known format ({', '.join(IMAGE_FORMATS)}).") from None
+        raise RowError(f"The cell is not a complete image in a known format ({', '.join(IMAGE_FORMATS)}).") from None
 
 
 def _open_image_file(content: bytes) -> Any:
@@ -67,7 +67,7 @@ def _open_spark_image(content: bytes) -> Any:
     from PIL import Image
 
     header, _, pixels = content.partition(b";")
-    width, height, channels = header.removeprefix(SPARK_IMAGE).split()
+    width, height, channels = header.removeprefix(SPARK_IMAGE_PREFIX).split()
     if len(pixels) != int(width) * int(height) * int(channels):
         raise ValueError("The pixels do not fill the image.")
     mode, channel_order = SPARK_MODES[channels]

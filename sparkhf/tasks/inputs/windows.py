@@ -94,15 +94,17 @@ class Windows:
         return range(int(first), int(stop))
 
 
-def window_spans(count: int, room: int, overlap: int) -> list[tuple[int, int]]:
+def window_spans(count: int, window_length: int, overlap: int) -> list[tuple[int, int]]:
     """Returns the start and stop of each window over `count` tokens or audio samples.
 
-    A window has at most `room` of them, and shares `overlap` with the next. Without overlap, the windows are equally
+    A window has at most `window_length` of them, and shares `overlap` with the next. Without overlap, the windows are equally
     long, give or take one.
     """
-    if count <= room:
+    if count <= window_length:
         return [(0, count)]
     if overlap:
-        return [(start, min(start + room, count)) for start in range(0, count - overlap, room - overlap)]
-    window_count = -(-count // room)  # This division rounds up.
+        return [
+            (start, min(start + window_length, count)) for start in range(0, count - overlap, window_length - overlap)
+        ]
+    window_count = -(-count // window_length)  # This division rounds up.
     return [(count * index // window_count, count * (index + 1) // window_count) for index in range(window_count)]

@@ -21,16 +21,16 @@ def is_spark_type(schema: Any) -> bool:
     return isinstance(schema, str) or any(key in schema for key in ("fields", "elementType", "keyType"))
 
 
-def from_spark(kind: Any) -> dict[str, Any]:
-    """Returns the JSON Schema for the Spark type `kind`. Every field is required, and none may be null."""
-    type_name = kind if isinstance(kind, str) else kind["type"]
+def from_spark(spark_type: Any) -> dict[str, Any]:
+    """Returns the JSON Schema for the Spark type `spark_type`. Every field is required, and none may be null."""
+    type_name = spark_type if isinstance(spark_type, str) else spark_type["type"]
     if type_name == "struct":
-        properties = {field["name"]: from_spark(field["type"]) for field in kind["fields"]}
+        properties = {field["name"]: from_spark(field["type"]) for field in spark_type["fields"]}
         return {"type": "object", "properties": properties, "required": list(properties)}
     if type_name == "array":
-        return {"type": "array", "items": from_spark(kind["elementType"])}
+        return {"type": "array", "items": from_spark(spark_type["elementType"])}
     if type_name == "map":
-        return {"type": "object", "additionalProperties": from_spark(kind["valueType"])}
+        return {"type": "object", "additionalProperties": from_spark(spark_type["valueType"])}
     if type_name == "integer":
         return {"type": type_name, "minimum": -(2**31), "maximum": 2**31 - 1}
     return {"type": JSON_TYPE_BY_SPARK_TYPE.get(type_name, type_name)}
@@ -54,7 +54,7 @@ def forbid_extra_properties(schema: Any) -> Any:
     return closed_schema
 
 
-def to_spark(schema: Any, root: Any, where: str = "value") -> Any:
+def to_spark(schema: Any, root: Any, path: str = "value") -> Any:
     """Returns the Spark type that holds the values of a JSON Schema. Raises UsageError if no column could.
 
     Args:
@@ -62,23 +62,23 @@ def to_spark(schema: Any, root: Any, where: str = "value") -> Any:
         root: The whole JSON Schema, in which each "$ref" is looked up.
         where: The path of this part for error messages, such as "value.items[]".
     """
-    depth = where.count(".") + where.count("[")
+    depth = path.count(".") + path.count("[")
     if not isinstance(schema, dict) or depth > MAX_DEPTH:
-        raise UsageError(f'"schema" has no type at {where[:60]}, or holds itself, as no column can.')
+        raise UsageError(f'"schema" has no type at {path[:60]}, or holds itself, as no column can.')
     if reference := schema.get("$ref"):
-        return to_spark(_resolve_reference(reference, root), root, where)
+        return to_spark(_resolve_reference(reference, root), root, path)
     alternatives = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
     if alternatives and "type" not in schema:
-        spark_types = [to_spark(member, root, where) for member in alternatives if member != {"type": "null"}]
-        return _require_single_type(spark_types, where)
+        spark_types = [to_spark(member, root, path) for member in alternatives if member != {"type": "null"}]
+        return _require_single_type(spark_types, path)
 
-    json_type = _require_single_type(_list_json_types(schema), where)
+    json_type = _require_single_type(_list_json_types(schema), path)
     if json_type == "array":
-        return {"type": "array", "elementType": to_spark(schema.get("items"), root, f"{where}[]")}
+        return {"type": "array", "elementType": to_spark(schema.get("items"), root, f"{path}[]")}
     if json_type == "object":
-        return _object_to_spark(schema, root, where)
+        return _object_to_spark(schema, root, path)
     if json_type not in SPARK_TYPE_BY_JSON_TYPE:
-        raise UsageError(f'"schema" has the unknown type {json_type} at {where}.')
+        raise UsageError(f'"schema" has the unknown type {json_type} at {path}.')
     return SPARK_TYPE_BY_JSON_TYPE[json_type]
 
 
@@ -104,20 +104,20 @@ def _list_json_types(schema: dict[str, Any]) -> list[Any]:
     return [json_type for json_type in json_types if json_type != "null"]
 
 
-def _object_to_spark(schema: dict[str, Any], root: Any, where: str) -> dict[str, Any]:
+def _object_to_spark(schema: dict[str, Any], root: Any, path: str) -> dict[str, Any]:
     """Returns a struct type for an object that names its properties, and a map type for any other."""
     if properties := schema.get("properties"):
         fields = [
-            {"name": name, "type": to_spark(property_schema, root, f"{where}.{name}")}
+            {"name": name, "type": to_spark(property_schema, root, f"{path}.{name}")}
             for name, property_schema in properties.items()
         ]
         return {"type": "struct", "fields": fields}
-    value_type = to_spark(schema.get("additionalProperties"), root, f"{where}[]")
+    value_type = to_spark(schema.get("additionalProperties"), root, f"{path}[]")
     return {"type": "map", "keyType": "string", "valueType": value_type}
 
 
-def _require_single_type(types: list[Any], where: str) -> Any:
+def _require_single_type(types: list[Any], path: str) -> Any:
     """Returns the type that all of `types` are equal to. Raises UsageError if they differ, or if there is none."""
     if not types or any(other_type != types[0] for other_type in types):
-        raise UsageError(f'"schema" must give {where} exactly one type besides null, as a column has.')
+        raise UsageError(f'"schema" must give {path} exactly one type besides null, as a column has.')
     return types[0]

@@ -58,7 +58,7 @@ class ResultSchema:
         if reserved := [name for name in self.fields if name.lower() in RESERVED_FIELDS]:
             raise UsageError(f'"schema" cannot have the field "{reserved[0]}", which every result ends with.')
 
-    def fill(self, value: Any) -> Result:
+    def to_result(self, value: Any) -> Result:
         """Returns the result that holds a value parsed from JSON. Raises UsageError if it does not fit the schema."""
         if self.wraps_value:
             value = {"value": value}

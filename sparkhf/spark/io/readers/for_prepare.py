@@ -30,7 +30,7 @@ def is_hub_id(reference: str) -> bool:
 def read_splits(
     spark: SparkSession, settings: PrepareSettings, make_scratch_folder: Callable[[], Path]
 ) -> dict[str, DataFrame]:
-    """Returns the rows of each split of the job's input. `make_scratch_folder` makes a new folder that the executors can read."""
+    """Returns the rows of each split of the job's input. A scratch folder is one that the executors can read."""
     if is_dataframe(settings.input):
         _check_settings_apply(settings, input_type=None)
         return {"train": settings.input}

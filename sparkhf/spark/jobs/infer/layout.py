@@ -62,7 +62,7 @@ class OutputLayout:
         reads_files: Whether the cells are paths. Then a row can change although the table does not.
         keys: The columns of the user's "key", as expressions that work on the input and on the output.
         carried: The carried columns as expressions on the input, by their names in the output.
-        text_names: `text0`, `text1`, ...: the names that `to_comparable_rows` gives the cells, which may also be images or audio.
+        text_names: `text0`, `text1`, ...: the cells in `to_comparable_rows`, which may also be images or audio.
         id_names: `id0`, `id1`, ...: the names that `to_comparable_rows` gives the columns of the id.
         schema: The output's schema.
     """
