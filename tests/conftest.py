@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers.jvm import LONG_LIVED_JVM, QUICK_SPARK, UNOPTIMIZED_SPARK
+from tests.helpers.spark.jvm import LONG_LIVED_JVM, QUICK_SPARK, UNOPTIMIZED_SPARK
 from tests.helpers.tiny import TinyModels
 
 HELPERS_THAT_ASSERT = ["commands", "generating", "images", "rank_work", "reference", "tables", "text_tasks", "training"]
@@ -66,7 +66,7 @@ def spark():
             **UNOPTIMIZED_SPARK,
             "spark.master": "local[2]",
             "spark.sql.warehouse.dir": str(SCRATCH / "warehouse"),
-            "spark.python.daemon.module": "tests.helpers.warm_daemon",
+            "spark.python.daemon.module": "tests.helpers.spark.warm_daemon",
             "spark.sql.artifact.isolation.enabled": "false",
         }
     )

@@ -7,8 +7,8 @@ import psutil
 from safetensors.torch import load_file
 
 import sparkhf
-from tests.helpers.commands import SUBMIT, as_flags, assert_all_end, command_of, run, summary, users_environment
-from tests.helpers.tables import save
+from tests.helpers.spark.commands import SUBMIT, as_flags, assert_all_end, command_of, run, summary, users_environment
+from tests.helpers.spark.tables import save
 from tests.helpers.training import MOODS, assert_same_weights, base_model, examples
 
 

@@ -12,9 +12,9 @@ import pytest
 from sparkhf import RunStopped, cli, score_table
 from sparkhf.spark.jobs.infer import job as infer
 from sparkhf.spark.jobs.infer.publish import Publisher
-from tests.helpers.commands import assert_all_end, command_of, users_environment
 from tests.helpers.reference import ROOT
-from tests.helpers.tables import edit, history, read, save
+from tests.helpers.spark.commands import assert_all_end, command_of, users_environment
+from tests.helpers.spark.tables import edit, history, read, save
 from tests.helpers.tiny import edit_json, numbered
 
 ROWS = 400

@@ -19,9 +19,9 @@ from sparkhf.spark.cluster.work_dir import shared_folder
 from sparkhf.spark.launchers import Launch, plan_launch
 from sparkhf.training.deepspeed_config import read_config
 from sparkhf.training.rank_entry import train_on_rank
-from tests.helpers.commands import assert_all_end
 from tests.helpers.rank_work import assert_sound_exchange, fail_on_rank_1, fit_all, report_exchange
 from tests.helpers.reference import ROOT
+from tests.helpers.spark.commands import assert_all_end
 from tests.helpers.training import (
     alone,
     assert_same_run,

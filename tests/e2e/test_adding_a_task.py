@@ -9,8 +9,8 @@ import pytest
 import torch
 import transformers
 
-from tests.helpers.commands import run
 from tests.helpers.reference import ROOT
+from tests.helpers.spark.commands import run
 from tests.helpers.training import base_model
 
 pytestmark = pytest.mark.examples

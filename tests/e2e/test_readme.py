@@ -7,9 +7,9 @@ from pathlib import Path
 
 from sparkhf import cli
 from sparkhf.settings.base import parse_settings
-from tests.helpers.commands import run, summary
-from tests.helpers.jvm import QUICK_JVM
 from tests.helpers.reference import ROOT
+from tests.helpers.spark.commands import run, summary
+from tests.helpers.spark.jvm import QUICK_JVM
 
 SPARKS_DEFAULTS = {"SPARK_SUBMIT_OPTS": QUICK_JVM}
 

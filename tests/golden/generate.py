@@ -28,9 +28,9 @@ from tests.golden import scenarios
 from tests.golden.fingerprint_cases import fingerprint_cases
 from tests.helpers.entities import WORD_TAGS, tagged
 from tests.helpers.generating import writer
-from tests.helpers.jvm import QUICK_JVM, QUICK_SPARK
 from tests.helpers.rank_work import fit_until
-from tests.helpers.tables import read, save
+from tests.helpers.spark.jvm import QUICK_JVM, QUICK_SPARK
+from tests.helpers.spark.tables import read, save
 from tests.helpers.text_tasks import NLI, TAGS
 from tests.helpers.tiny import TEXTS, VOCABULARY, TinyModels, make_tokenizer
 from tests.helpers.training import MOODS, examples, lone_gang

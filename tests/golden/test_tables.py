@@ -6,7 +6,7 @@ import sparkhf
 from sparkhf.spark.io.label_metadata import names_in_metadata
 from tests.golden import scenarios
 from tests.helpers.reference import assert_same_scores, plain_scores, singles
-from tests.helpers.tables import edit, history, read
+from tests.helpers.spark.tables import edit, history, read
 from tests.helpers.training import MOODS
 
 ROWS = 13

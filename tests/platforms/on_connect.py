@@ -6,7 +6,7 @@ import sparkhf
 from sparkhf import UsageError
 from sparkhf.spark.cluster.connect import is_remote
 from tests.helpers.reference import assert_same_scores, plain_scores, singles
-from tests.helpers.tables import edit, read, save
+from tests.helpers.spark.tables import edit, read, save
 from tests.helpers.tiny import TEXTS
 from tests.helpers.training import MOODS, examples
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pyspark
 import pytest
 
-from tests.helpers.commands import run, summary
 from tests.helpers.reference import MINILM, ROOT
+from tests.helpers.spark.commands import run, summary
 from tests.helpers.tiny import numbered
 from tests.helpers.training import base_model, examples
 

@@ -8,8 +8,8 @@ import time
 import psutil
 
 from sparkhf.spark.cluster.session import DELTA_SETTINGS
-from tests.helpers.commands import python_without_sparkhf, run, users_environment
 from tests.helpers.reference import ROOT
+from tests.helpers.spark.commands import python_without_sparkhf, run, users_environment
 
 
 def test_udf_job_and_evaluate_on_spark_connect(tmp_path):

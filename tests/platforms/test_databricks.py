@@ -13,8 +13,8 @@ import yaml
 from sparkhf.settings.base import parse_settings
 from sparkhf.settings.model import ModelSettings
 from sparkhf.spark.cluster.file_systems import ConnectFileSystem
-from tests.helpers.commands import run
 from tests.helpers.reference import ROOT, assert_same_scores, plain_scores, singles
+from tests.helpers.spark.commands import run
 from tests.helpers.training import base_model, examples
 
 BUNDLE = (ROOT / "databricks.yml").read_text()

@@ -3,8 +3,8 @@
 import json
 import sys
 
-from tests.helpers.commands import run
 from tests.helpers.reference import ROOT
+from tests.helpers.spark.commands import run
 
 FIND_GPUS = ROOT / "conf/spark/find-gpus.sh"
 ON_SCHEDULED_GPUS = """

@@ -6,9 +6,9 @@ import sys
 from urllib.parse import urlparse
 
 from sparkhf.spark.io.label_metadata import names_in_metadata
-from tests.helpers.commands import run, summary
 from tests.helpers.servers import serve
-from tests.helpers.tables import read
+from tests.helpers.spark.commands import run, summary
+from tests.helpers.spark.tables import read
 from tests.helpers.training import labelled_dataset
 
 

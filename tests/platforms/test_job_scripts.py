@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from tests.helpers.commands import SUBMIT, as_flags, run, summary
 from tests.helpers.reference import ROOT
-from tests.helpers.tables import read
+from tests.helpers.spark.commands import SUBMIT, as_flags, run, summary
+from tests.helpers.spark.tables import read
 from tests.helpers.training import MOODS, base_model, examples
 
 

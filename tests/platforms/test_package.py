@@ -5,8 +5,8 @@ import shutil
 
 from sparkhf import cli
 from sparkhf.spark.jobs.doctor import find_problems
-from tests.helpers.commands import BIN, python_without_sparkhf, run, summary
 from tests.helpers.reference import ROOT
+from tests.helpers.spark.commands import BIN, python_without_sparkhf, run, summary
 from tests.helpers.tiny import numbered
 
 

@@ -9,7 +9,7 @@ from pyspark.ml.feature import SQLTransformer
 import sparkhf
 from sparkhf import UsageError
 from tests.helpers.reference import assert_same_scores, plain_scores, singles
-from tests.helpers.tables import read, save
+from tests.helpers.spark.tables import read, save
 from tests.helpers.tiny import TEXTS
 from tests.helpers.training import base_model, examples
 

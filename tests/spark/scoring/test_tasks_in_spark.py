@@ -13,7 +13,7 @@ from sparkhf.errors import UsageError
 from tests.helpers.images import CLASSIFIER, plain_labels
 from tests.helpers.media import picture, recorded, saved
 from tests.helpers.reference import assert_same_scores, open_scorer
-from tests.helpers.tables import read, save
+from tests.helpers.spark.tables import read, save
 from tests.helpers.text_tasks import NLI, reader, tagger
 
 FILES = [saved(picture(seed, size)) for seed, size in enumerate([(60, 40), (31, 50)])]

@@ -8,8 +8,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Pipe
 
 import sparkhf
 from sparkhf.errors import UsageError
-from tests.helpers.commands import run
 from tests.helpers.reference import open_scorer, singles
+from tests.helpers.spark.commands import run
 
 
 class Spread(Pipeline):

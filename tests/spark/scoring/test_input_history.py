@@ -4,7 +4,7 @@ import json
 import shutil
 
 from sparkhf import score_table
-from tests.helpers.tables import edit, history, read, save_with_column_mapping
+from tests.helpers.spark.tables import edit, history, read, save_with_column_mapping
 
 
 def input_version_of_last_run(spark, job):

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from sparkhf import score_table
-from tests.helpers.table_changes import CHANGES, TableChanges
-from tests.helpers.tables import assert_in_step, read, reviews, save_with_column_mapping
+from tests.helpers.spark.table_changes import CHANGES, TableChanges
+from tests.helpers.spark.tables import assert_in_step, read, reviews, save_with_column_mapping
 
 KINDS = {"plain": (False, False), "feed": (False, True), "key": (True, False), "key and feed": (True, True)}
 

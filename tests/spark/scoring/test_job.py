@@ -5,7 +5,7 @@ import pytest
 import sparkhf
 from sparkhf import UsageError, cli
 from tests.helpers.reference import assert_same_scores, plain_scores, singles
-from tests.helpers.tables import history, read, save
+from tests.helpers.spark.tables import history, read, save
 from tests.helpers.tiny import TEXTS, edit_json, numbered
 
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from sparkhf import UsageError, score_table
-from tests.helpers.tables import edit, history, read, save
+from tests.helpers.spark.tables import edit, history, read, save
 
 COLUMNS = ["id", "text", "title", "meta", "mood", "mood_key"]
 

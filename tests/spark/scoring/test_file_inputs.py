@@ -9,7 +9,7 @@ from sparkhf import UsageError, score_table
 from sparkhf.settings.scoring import InferSettings
 from sparkhf.spark.io.readers.for_scoring import open_input
 from tests.helpers.reference import assert_same_scores, plain_scores, singles
-from tests.helpers.tables import read
+from tests.helpers.spark.tables import read
 
 ROWS = [("007", "très bien, “good” – film"), ("010", 'a "great"\nplot; dull'), ("1e3", "café")]
 CLEAN = 'id,text\n007,"très bien, “good” – film"\n010,"a ""great""\nplot; dull"\n1e3,café\n'

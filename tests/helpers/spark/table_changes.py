@@ -7,7 +7,7 @@ from pyspark.errors import PySparkException
 
 from sparkhf.spark.cluster.overrides import override_conf
 from sparkhf.spark.io.output import LISTING_PARALLELISM, RETENTION_CHECK
-from tests.helpers.tables import edit, history, read, save_with_column_mapping
+from tests.helpers.spark.tables import edit, history, read, save_with_column_mapping
 from tests.helpers.tiny import WORDS
 
 

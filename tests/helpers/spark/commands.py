@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from tests.helpers.jvm import QUICK_JVM, QUICK_SPARK
 from tests.helpers.reference import ROOT
+from tests.helpers.spark.jvm import QUICK_JVM, QUICK_SPARK
 
 BIN = Path(sys.executable).parent
 SUBMIT = [ROOT / "spark-submit.sh", "--properties-file", "conf/spark/local.conf", "--master", "local[2]"]

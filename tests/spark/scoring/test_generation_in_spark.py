@@ -21,7 +21,7 @@ from tests.helpers.generating import (
     writer,
 )
 from tests.helpers.reference import open_scorer
-from tests.helpers.tables import edit, read, save
+from tests.helpers.spark.tables import edit, read, save
 from tests.helpers.tiny import WORDS
 
 QUICK = {"learning_rate": 1e-2, "dropout": 0, "precision": "fp32", "epochs": 4}

@@ -13,7 +13,7 @@ from sparkhf.spark.io.tables import Input
 from sparkhf.spark.labels.labelled import open_labelled, select_labelled, with_task_defaults
 from sparkhf.tasks import task_named
 from tests.helpers.entities import PLAIN, SPANS, WORD_TAGS, encoder, tagged
-from tests.helpers.tables import save
+from tests.helpers.spark.tables import save
 from tests.helpers.text_tasks import tagger
 
 QUICK = {"learning_rate": 5e-3, "dropout": 0, "precision": "fp32"}

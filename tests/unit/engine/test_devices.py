@@ -13,8 +13,8 @@ from sparkhf.engine.runner import MAX_GPU_TOKENS, is_out_of_memory, tokens_that_
 from sparkhf.engine.runtime import devices
 from sparkhf.engine.runtime.devices import CPU, Gpu, choose_device, torch_index_of_gpu
 from sparkhf.spark.cluster.resources import slots_per_executor
-from tests.helpers.commands import run
 from tests.helpers.reference import ROOT
+from tests.helpers.spark.commands import run
 
 FIND_GPUS = ROOT / "conf/spark/find-gpus.sh"
 
