@@ -12,7 +12,7 @@ test: setup
 	$(RUN) $(PYTEST) -m "not long and not examples" tests/e2e tests/spark tests/golden tests/gpu tests/unit
 
 test-examples: setup
-	$(RUN) $(PYTEST) -m examples tests/e2e
+	$(RUN) $(PYTEST) -m examples tests/e2e tests/unit/test_api.py
 
 test-distributed: horovod
 	$(RUN) $(PYTEST) tests/distributed
@@ -37,7 +37,7 @@ test-oldest:
 	env -u SPARK_HOME -u PYTHONDONTWRITEBYTECODE PATH="$(CURDIR)/.venv-oldest/bin:$$PATH" $(PYTEST) $(CORE)
 
 quick: setup
-	$(RUN) $(PYTEST) tests/unit
+	$(RUN) $(PYTEST) -m "not examples" tests/unit
 
 lint: setup
 	$(BIN)/ruff check .

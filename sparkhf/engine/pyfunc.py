@@ -16,7 +16,7 @@ from sparkhf.tasks import task_of
 from sparkhf.tasks.parts import ModelParts
 
 
-class PyfuncModel:
+class Pyfunc:
     """Serves the model in a folder on the CPU and without Spark, with the default options of its task."""
 
     def __init__(self, folder: Path) -> None:
@@ -47,6 +47,6 @@ def _to_scalar(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, list | dict) else value
 
 
-def _load_pyfunc(path: str) -> PyfuncModel:
+def _load_pyfunc(path: str) -> Pyfunc:
     """Returns the model at `path`. `mlflow.pyfunc.load_model` calls this function by its name."""
-    return PyfuncModel(Path(path))
+    return Pyfunc(Path(path))

@@ -26,8 +26,8 @@ class TextOptions:
     """
 
     long_text: Literal["truncate", "window"] | None = option(
-        "for tasks that encode text: cut it at max_length, or read all of it in windows; by default window for entities "
-        "and answers"
+        "for tasks that encode text: cut it at max_length, or read all of it in windows; by default window for "
+        "entities and answers"
     )
 
 

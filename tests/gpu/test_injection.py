@@ -43,7 +43,7 @@ def test_two_injected_models_take_turns_in_one_process(tiny, python_kernels):
 
 
 def test_injection_that_ignores_the_mask_is_caught_at_load(tiny, python_kernels, monkeypatch):
-    monkeypatch.setattr(injection, "MASKED", 0.0)
+    monkeypatch.setattr(injection, "MASK_VALUE", 0.0)
     folder = tiny.make("bert", **SHAPES["bert"])
     with pytest.raises(UsageError, match="injection cannot be used: it differs from the plain model"):
         open_engine(folder, CardOnCpu(), backend="deepspeed", kernel_inject=True)

@@ -129,6 +129,7 @@ def test_misspelt_or_missing_setting_is_a_usage_error():
         sparkhf.score_table(model="bert", input="mail")
 
 
+@pytest.mark.examples
 def test_mypy_checks_a_users_calls(tmp_path):
     lines = [
         "import sparkhf",

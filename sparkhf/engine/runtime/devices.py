@@ -75,9 +75,9 @@ class Device:
 
     def activate(self) -> None:
         """Makes this GPU the current CUDA device. For the CPU, it does nothing."""
-        import torch
-
         if self.index is not None:
+            import torch
+
             torch.cuda.set_device(self.index)
 
 

@@ -75,7 +75,7 @@ class RegisteredModel:
             version: The version that gets the alias.
             current: The version that the caller saw with the alias, or None if no version had it. If the alias has
                 moved since, UsageError is raised.
-            remember: Whether to record that version in a tag on `version`, where `previous_version_with_alias` finds it.
+            remember: Whether to record that version in a tag on `version`, for a later rollback.
         """
         actual = self.version_with_alias(alias)
         if actual != current:

@@ -97,8 +97,8 @@ class Windows:
 def window_spans(count: int, window_length: int, overlap: int) -> list[tuple[int, int]]:
     """Returns the start and stop of each window over `count` tokens or audio samples.
 
-    A window has at most `window_length` of them, and shares `overlap` with the next. Without overlap, the windows are equally
-    long, give or take one.
+    A window has at most `window_length` of them, and shares `overlap` with the next. Without overlap, they are
+    equally long, give or take one.
     """
     if count <= window_length:
         return [(0, count)]

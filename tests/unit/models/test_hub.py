@@ -34,7 +34,7 @@ def hub(tiny, tmp_path):
     def answer(path, headers):
         if headers["Authorization"] != "Bearer hf_secret":
             return 401, {}, b""
-        revision, _, name = path.removeprefix("/team/private/resolve_model/").partition("/")
+        revision, _, name = path.removeprefix("/team/private/resolve/").partition("/")
         commit = COMMITS.get(revision, revision)
         if name in broken:
             return 400, {}, b""
@@ -45,14 +45,14 @@ def hub(tiny, tmp_path):
 
     with serve(answer) as url:
 
-        def resolve_model(offline="0", breaking=(), **settings):
+        def resolve(offline="0", breaking=(), **settings):
             broken.update(breaking)
             environment = {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": offline, "HF_TOKEN": ""}
             environment["HF_HUB_CACHE"] = str(tmp_path / "hub")
             command = [sys.executable, "-c", RESOLVE, json.dumps(settings)]
             return json.loads(subprocess.check_output(command, env={**os.environ, **environment}).splitlines()[-1])
 
-        yield resolve_model
+        yield resolve
 
 
 def test_revision_is_pinned_to_its_commit_and_then_works_offline(hub, tiny):

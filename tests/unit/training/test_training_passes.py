@@ -81,7 +81,7 @@ def rounding_learner(tmp_path, folder, task, pieces_of):
     learner = learner_of(folder, task)
     learner.enable_quantization_aware_training(pieces_of(learner.task), at_once=8)
     learner.save(tmp_path, learner.model.state_dict())
-    learner.start.copy_supporting_files(tmp_path)
+    learner.starting_model.copy_supporting_files(tmp_path)
     return learner
 
 
