@@ -1,10 +1,9 @@
-"""Speed and agreement, measured against other ways to run a model on Spark."""
+"""Benchmarks of sparkhf's speed and quality beside other libraries. docs/benchmark.md has the results."""
 
 import os
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-DATA = ROOT.parent / "shared" / "data"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 

@@ -1,6 +1,5 @@
-"""Holds a scored table's labels against the true ones and against plain transformers'."""
+"""Compares the labels in a scored table of reviews with the true labels, and with those of transformers' pipeline."""
 
-import argparse
 import hashlib
 from pathlib import Path
 
@@ -9,43 +8,54 @@ from transformers import pipeline
 
 import sparkhf
 from benchmarks import CLASSIFIER
+from benchmarks.common import make_parser
 
-TRUE_LABELS = ["NEGATIVE", "POSITIVE"]
+LABEL_NAMES = ["NEGATIVE", "POSITIVE"]
 
 
-def plain_labels(texts, notes):
-    """The pipeline's label for each text on its own. It is slow, so labels are kept in the file `notes`."""
-    known = dict(line.split() for line in notes.read_text().splitlines()) if notes.exists() else {}
+def classify_with_pipeline(texts, cache_file):
+    """Returns the pipeline's label for each text at batch size 1. That is slow, so `cache_file` keeps the labels."""
+    label_by_digest = {}
+    if cache_file.exists():
+        label_by_digest = dict(line.split() for line in cache_file.read_text().splitlines())
     digests = [hashlib.sha256(text.encode()).hexdigest() for text in texts]
     classify = pipeline("text-classification", CLASSIFIER, device="cpu")
-    with notes.open("a", buffering=1) as file:
+    with cache_file.open("a", buffering=1) as file:
         for digest, text in zip(tqdm(digests, disable=None), texts, strict=True):
-            if digest not in known:
-                known[digest] = classify(text, truncation=True)[0]["label"]
-                print(digest, known[digest], file=file)
-    return [known[digest] for digest in digests]
+            if digest not in label_by_digest:
+                label_by_digest[digest] = classify(text, truncation=True)[0]["label"]
+                print(digest, label_by_digest[digest], file=file)
+    return [label_by_digest[digest] for digest in digests]
+
+
+def print_agreement(title, labels, expected_labels):
+    equal = sum(label == expected for label, expected in zip(labels, expected_labels, strict=True))
+    print(f"{title}: {equal} of {len(labels)} ({equal / len(labels):.2%})")
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.agreement", description=__doc__)
-    parser.add_argument("table", type=Path, help="the job's output, with the columns id, label and prediction")
-    parser.add_argument("--column", default="text")
-    parser.add_argument("--rows", type=int, help="hold only the first rows, by id, against plain transformers")
-    parser.add_argument("--notes", type=Path, default=Path.home() / ".cache" / "sparkhf-plain-labels.txt")
-    arguments = parser.parse_args()
+    parser = make_parser("benchmarks.agreement", __doc__)
+    parser.add_argument("table", type=Path, help="the scoring job's output, with the columns id, label and prediction")
+    parser.add_argument("--column", default="text", help="the column that was scored")
+    parser.add_argument("--rows", type=int, help="run the pipeline on only this many rows, those with the lowest ids")
+    parser.add_argument(
+        "--notes",
+        dest="cache_file",
+        type=Path,
+        default=Path.home() / ".cache" / "sparkhf-plain-labels.txt",
+        help="the file that caches the pipeline's labels between runs",
+    )
+    options = parser.parse_args()
 
-    table = sparkhf.spark_session().read.format("delta").load(str(arguments.table.absolute()))
-    rows = table.orderBy("id").select(arguments.column, "label", "prediction.label").collect()
-    texts, truths, labels = zip(*rows, strict=True)
-    plain = plain_labels(texts[: arguments.rows], arguments.notes)
-    truths = [TRUE_LABELS[truth] for truth in truths]
-    for title, these, those in (
-        ("accuracy", labels, truths),
-        ("accuracy of plain transformers", plain, truths[: len(plain)]),
-        ("labels kept", labels[: len(plain)], plain),
-    ):
-        equal = sum(this == that for this, that in zip(these, those, strict=True))
-        print(f"{title}: {equal} of {len(these)} ({equal / len(these):.2%})")
+    table = sparkhf.spark_session().read.format("delta").load(str(options.table.absolute()))
+    rows = table.orderBy("id").select(options.column, "label", "prediction.label").collect()
+    texts, true_ids, sparkhf_labels = zip(*rows, strict=True)
+    pipeline_labels = classify_with_pipeline(texts[: options.rows], options.cache_file)
+    true_labels = [LABEL_NAMES[label_id] for label_id in true_ids]
+    compared_rows = len(pipeline_labels)
+    print_agreement("accuracy", sparkhf_labels, true_labels)
+    print_agreement("accuracy of plain transformers", pipeline_labels, true_labels[:compared_rows])
+    print_agreement("labels equal to plain transformers'", sparkhf_labels[:compared_rows], pipeline_labels)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,11 @@
-"""Generation in sparkhf's engine, beside `generate` at batch 32 and bare CTranslate2, on one thread."""
+"""Times generation in sparkhf's engine, beside transformers' `generate` at batch 32 and bare CTranslate2.
 
-import argparse
+Everything runs on one thread, without Spark, and decoding is greedy.
+"""
+
 import os
 import tempfile
+import time
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -13,12 +16,14 @@ import sacrebleu
 import torch
 import transformers
 
-from benchmarks.measure import machine, note
-from benchmarks.task_cases import sample
-from benchmarks.tasks import seconds
+from benchmarks import common
+from benchmarks.data import add_data_argument, read_sample, require_files
 from sparkhf.engine.runtime.process import set_up_process
 from tests.helpers.reference import open_scorer, singles
 
+GENERATE_BATCH_SIZE = 32
+CTRANSLATE2_BATCH_SIZES = (16, 32, 64)
+BASELINE = f"`generate`, batch {GENERATE_BATCH_SIZE}"
 INSTRUCTION = (
     "You help a film magazine sort the remarks that its critics have made. Each message is one remark, taken from a "
     "longer review, so it may start or end abruptly. Read it and say whether the critic liked the film. Start your "
@@ -33,129 +38,201 @@ INSTRUCTION = (
 
 @dataclass(frozen=True)
 class Case:
+    """A model, and the rows that it generates from.
+
+    Attributes:
+        file: The dataset's file under the data folder.
+        reference_column: The column that BLEU is measured against, if there is one.
+        rows: How many rows are read by default. `generate` takes about a minute for them.
+        options: The options of sparkhf's task: "prefix" for T5, or "system" for a chat model.
+    """
+
     model: str
     file: str
-    columns: tuple  # the prompt's and the reference's
+    input_column: str
+    reference_column: str | None
     rows: int
-    most: int
+    max_new_tokens: int
     options: dict
 
-    def data(self, rows):
-        table = sample(self.file, rows or self.rows)
+    def read(self, data_folder, rows):
+        """Returns the input texts, and their reference texts or None."""
+        table = read_sample(data_folder / self.file, rows or self.rows)
         records = table["translation"] if "translation" in table else table.to_dict("records")
-        return [[record[name] for record in records] for name in self.columns]
+        texts = [record[self.input_column] for record in records]
+        if self.reference_column is None:
+            return texts, None
+        return texts, [record[self.reference_column] for record in records]
 
 
-T5 = "google-t5/t5-small"
 CASES = {
-    "wmt22_en_de": Case(T5, "wmt22_en_de/test", ("en", "de"), 256, 128, {"prefix": "translate English to German: "}),
-    "dialogsum": Case(T5, "dialogsum/test", ("dialogue", "summary"), 64, 96, {"prefix": "summarize: "}),
+    "wmt22_en_de": Case(
+        model="google-t5/t5-small",
+        file="wmt22_en_de/test.parquet",
+        input_column="en",
+        reference_column="de",
+        rows=256,
+        max_new_tokens=128,
+        options={"prefix": "translate English to German: "},
+    ),
+    "dialogsum": Case(
+        model="google-t5/t5-small",
+        file="dialogsum/test.parquet",
+        input_column="dialogue",
+        reference_column="summary",
+        rows=64,
+        max_new_tokens=96,
+        options={"prefix": "summarize: "},
+    ),
     "chat": Case(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", "sst2/validation", ("sentence",), 32, 32, {"system": INSTRUCTION}
+        model="HuggingFaceTB/SmolLM2-135M-Instruct",
+        file="sst2/validation.parquet",
+        input_column="sentence",
+        reference_column=None,
+        rows=32,
+        max_new_tokens=32,
+        options={"system": INSTRUCTION},
     ),
 }
 
 
 class Peers:
+    """A case's model in fp32, loaded in transformers and in CTranslate2. The converted model goes into `folder`."""
+
     def __init__(self, case, folder):
         self.case = case
-        self.chats = "system" in case.options
+        self.is_chat = "system" in case.options
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(
-            case.model, padding_side="left" if self.chats else "right"
+            case.model, padding_side="left" if self.is_chat else "right"
         )
-        kind = transformers.AutoModelForCausalLM if self.chats else transformers.AutoModelForSeq2SeqLM
-        self.model = kind.from_pretrained(case.model, dtype=torch.float32)
-        for part in (self.model, self.tokenizer):
-            part.save_pretrained(f"{folder}/saved")
+        auto_class = transformers.AutoModelForCausalLM if self.is_chat else transformers.AutoModelForSeq2SeqLM
+        self.model = auto_class.from_pretrained(case.model, dtype=torch.float32)
+        self.model.save_pretrained(f"{folder}/saved")
+        self.tokenizer.save_pretrained(f"{folder}/saved")
         ctranslate2.converters.TransformersConverter(f"{folder}/saved").convert(f"{folder}/converted")
-        self.engine = (ctranslate2.Generator if self.chats else ctranslate2.Translator)(
-            f"{folder}/converted", intra_threads=1
-        )
+        ctranslate2_class = ctranslate2.Generator if self.is_chat else ctranslate2.Translator
+        self.ctranslate2_model = ctranslate2_class(f"{folder}/converted", intra_threads=1)
 
-    def prompts(self, texts):
-        if not self.chats:
+    def build_prompts(self, texts):
+        if not self.is_chat:
             return [self.case.options["prefix"] + text for text in texts]
-        turns = [[{"role": "system", "content": INSTRUCTION}, {"role": "user", "content": text}] for text in texts]
-        return self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+        chats = [[{"role": "system", "content": INSTRUCTION}, {"role": "user", "content": text}] for text in texts]
+        return self.tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
 
-    def generate(self, texts):
-        prompts = self.prompts(texts)
-        written = []
-        for start in range(0, len(prompts), 32):
-            batch = self.tokenizer(prompts[start : start + 32], padding=True, truncation=True, return_tensors="pt")
-            ids = self.model.generate(**batch, max_new_tokens=self.case.most)
-            new = ids[:, batch["input_ids"].shape[1] :] if self.chats else ids
-            written += self.tokenizer.batch_decode(new, skip_special_tokens=True)
-        return written
+    def generate_with_transformers(self, texts):
+        prompts = self.build_prompts(texts)
+        generated = []
+        for start in range(0, len(prompts), GENERATE_BATCH_SIZE):
+            batch_prompts = prompts[start : start + GENERATE_BATCH_SIZE]
+            batch = self.tokenizer(batch_prompts, padding=True, truncation=True, return_tensors="pt")
+            token_ids = self.model.generate(**batch, max_new_tokens=self.case.max_new_tokens)
+            new_ids = token_ids[:, batch["input_ids"].shape[1] :] if self.is_chat else token_ids
+            generated += self.tokenizer.batch_decode(new_ids, skip_special_tokens=True)
+        return generated
 
-    def bare(self, rows, texts):
-        """It sorts the rows itself, and keeps the instruction's keys and values."""
-        tokenizer = self.tokenizer
-        most = self.case.most
-        tokens = list(
-            map(tokenizer.convert_ids_to_tokens, tokenizer(self.prompts(texts), truncation=True)["input_ids"])
-        )
-        if self.chats:
-            shared = next(place for place, own in enumerate(zip(*tokens, strict=False)) if len(set(own)) > 1)
-            how = {"static_prompt": tokens[0][:shared], "include_prompt_in_result": False, "max_length": most}
-            ids = [
-                one.sequences_ids[0]
-                for one in self.engine.generate_batch([t[shared:] for t in tokens], max_batch_size=rows, **how)
-            ]
+    def generate_with_ctranslate2(self, batch_size, texts):
+        """Returns the generated texts. CTranslate2 sorts the rows itself, and keeps a shared prefix's KV cache."""
+        prompt_ids = self.tokenizer(self.build_prompts(texts), truncation=True)["input_ids"]
+        prompts = [self.tokenizer.convert_ids_to_tokens(ids) for ids in prompt_ids]
+        if self.is_chat:
+            prefix_length = shared_prefix_length(prompts)
+            results = self.ctranslate2_model.generate_batch(
+                [prompt[prefix_length:] for prompt in prompts],
+                max_batch_size=batch_size,
+                static_prompt=prompts[0][:prefix_length],
+                include_prompt_in_result=False,
+                max_length=self.case.max_new_tokens,
+            )
+            new_ids = [result.sequences_ids[0] for result in results]
         else:
-            results = self.engine.translate_batch(tokens, max_batch_size=rows, beam_size=1, max_decoding_length=most)
-            ids = [tokenizer.convert_tokens_to_ids(one.hypotheses[0]) for one in results]
-        return tokenizer.batch_decode(ids, skip_special_tokens=True)
+            results = self.ctranslate2_model.translate_batch(
+                prompts, max_batch_size=batch_size, beam_size=1, max_decoding_length=self.case.max_new_tokens
+            )
+            new_ids = [self.tokenizer.convert_tokens_to_ids(result.hypotheses[0]) for result in results]
+        return self.tokenizer.batch_decode(new_ids, skip_special_tokens=True)
 
 
-def in_engine(scorer, texts):
+def shared_prefix_length(prompts):
+    """Returns the first position at which the tokenized prompts differ."""
+    tokens_by_position = zip(*prompts, strict=False)
+    return next(position for position, tokens in enumerate(tokens_by_position) if len(set(tokens)) > 1)
+
+
+def generate_with_engine(scorer, texts):
     return [result["text"] for result in scorer.score(singles(texts))]
 
 
-def measure(name, folder, options):
-    case = CASES[name]
-    (texts, *references) = case.data(options.rows)
+def open_implementations(case_name, texts, folder):
+    """Returns each implementation by its name, as a function from input texts to generated texts."""
+    case = CASES[case_name]
     peers = Peers(case, folder)
-    ways = {"`generate`, batch 32": peers.generate}
-    sweep = {rows: seconds(partial(peers.bare, rows, texts)) for rows in (16, 32, 64) if rows <= len(texts)}
-    note(name, "CTranslate2's seconds by batch size", sweep)
-    best = min(sweep, key=sweep.get)
-    ways[f"bare CTranslate2, batch {best}"] = partial(peers.bare, best)
+    seconds_by_batch_size = {
+        batch_size: common.time_call(peers.generate_with_ctranslate2, batch_size, texts)
+        for batch_size in CTRANSLATE2_BATCH_SIZES
+        if batch_size <= len(texts)
+    }
+    common.log_progress(case_name, "CTranslate2's seconds by batch size", seconds_by_batch_size)
+    best_batch_size = min(seconds_by_batch_size, key=seconds_by_batch_size.get)
+    implementations = {
+        BASELINE: peers.generate_with_transformers,
+        f"bare CTranslate2, batch {best_batch_size}": partial(peers.generate_with_ctranslate2, best_batch_size),
+    }
     for precision, backend in product(("exact", "fast"), ("packed", "ctranslate2")):
-        scorer = open_scorer(
-            case.model, precision=precision, backend=backend, generation={"max_new_tokens": case.most}, **case.options
-        )
+        generation = {"max_new_tokens": case.max_new_tokens}
+        scorer = open_scorer(case.model, precision=precision, backend=backend, generation=generation, **case.options)
+        # Where "fast" stays in fp32, it would only repeat "exact".
         if precision == "exact" or scorer.plan.precision != "fp32":
-            ways[f"`{backend}`, `{precision}` ({scorer.plan.precision})"] = partial(in_engine, scorer)
-    times = {way: [] for way in ways}
-    written = {}
+            name = f"`{backend}`, `{precision}` ({scorer.plan.precision})"
+            implementations[name] = partial(generate_with_engine, scorer)
+    return implementations
+
+
+def measure_case(case_name, folder, options):
+    """Prints a row of the results table for each implementation."""
+    texts, references = CASES[case_name].read(options.data, options.rows)
+    implementations = open_implementations(case_name, texts, folder)
+    seconds = {name: [] for name in implementations}
+    generated = {}
     for repeat in range(options.repeats):
-        for way in list(ways)[:: -1 if repeat % 2 else 1]:
-            times[way].append(seconds(lambda way=way: written.update({way: ways[way](texts)})))
-    plain = next(iter(ways))
-    for way in ways:
-        ratios = np.divide(times[plain], times[way])
-        same = np.mean(np.array(written[way]) == np.array(written[plain]))
-        bleu = f"{sacrebleu.corpus_bleu(written[way], references).score:.2f}" if references else ""
-        speed = f"{len(texts) / np.median(times[way]):.3g} | {np.median(ratios):.2f}x"
-        speed += f" ({ratios.min():.2f}-{ratios.max():.2f})"
-        print(f"| {name} | {way} | {speed} | {same:.0%} | {bleu} |", flush=True)
+        for name in common.order_for_repeat(implementations, repeat):
+            start = time.perf_counter()
+            generated[name] = implementations[name](texts)
+            seconds[name].append(time.perf_counter() - start)
+
+    for name in implementations:
+        speedups = np.divide(seconds[BASELINE], seconds[name])
+        same_text_share = np.mean(np.array(generated[name]) == np.array(generated[BASELINE]))
+        cells = [
+            case_name,
+            name,
+            f"{len(texts) / np.median(seconds[name]):.3g}",
+            f"{np.median(speedups):.2f}x ({speedups.min():.2f}-{speedups.max():.2f})",
+            f"{same_text_share:.0%}",
+            f"{sacrebleu.corpus_bleu(generated[name], [references]).score:.2f}" if references else "",
+        ]
+        print(common.markdown_row(cells), flush=True)
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.generation", description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(CASES), help=f"by default all: {', '.join(CASES)}")
-    parser.add_argument("--repeats", type=int, default=2)
-    parser.add_argument("--rows", type=int, help="by default, enough for about a minute of generate")
+    parser = common.make_parser("benchmarks.generation", __doc__)
+    common.add_cases_argument(parser, CASES)
+    parser.add_argument("--repeats", type=int, default=2, help="how often each implementation is timed")
+    parser.add_argument(
+        "--rows", type=int, help="how many rows to read, 16 or more (default: what takes `generate` about a minute)"
+    )
+    add_data_argument(parser, [case.file for case in CASES.values()])
     options = parser.parse_args()
+    case_names = common.selected_cases(parser, options, CASES)
+    require_files(parser, options.data, [CASES[name].file for name in case_names])
+
     set_up_process(threads=1)
     transformers.logging.set_verbosity_error()
-    print(machine(), f"ctranslate2 {ctranslate2.__version__}")
-    print("| Data | Way | Rows/s | Over `generate` | Same text | BLEU |", "| --- " * 6 + "|", sep="\n")
-    for name in options.cases:
+    print(common.describe_machine(), f"ctranslate2 {ctranslate2.__version__}")
+    print(common.markdown_table(["Data", "Implementation", "Rows/s", "Over `generate`", "Same text", "BLEU"]))
+    for name in case_names:
         with tempfile.TemporaryDirectory(prefix="sparkhf-benchmark-") as folder:
             os.environ["SPARKHF_CACHE_DIR"] = folder
-            measure(name, folder, options)
+            measure_case(name, folder, options)
 
 
 if __name__ == "__main__":

@@ -1,119 +1,178 @@
-"""What gcq, qat and a search that stops trials do to the trained model.
+"""Measures what three training features save, and what they do to the trained model's quality.
 
-python -m benchmarks.quality [gcq] [qat] [search] [--model MODEL]
+gcq:     gradient compression, on two Horovod ranks
+qat:     quantization-aware training, beside int8 quantization after training
+search:  a hyperparameter search with successive halving, beside the full grid
 """
 
-import argparse
 import tempfile
 import time
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 
 import sparkhf
-from benchmarks import DATA
-from benchmarks.runs import sample, session, sharded, show, side_by_side, table
+from benchmarks import common
+from benchmarks.data import add_data_argument, read_sample, require_files
+from benchmarks.training_runs import map_concurrently, prepare_runs, to_spark, training_session
 from sparkhf.distributed import codec
 from sparkhf.settings.model import ModelSettings
 from sparkhf.spark.labels.measure import measure
 from sparkhf.spark.udf.predict import deploy_model
 
-RATES = [2e-5, 2e-4, 2e-3, 2e-2]
+BATCH_SIZE = 32
+GCQ_RANKS = 2
+SEARCH_EPOCHS = 4
+SEARCH_LEARNING_RATES = [2e-5, 2e-4, 2e-3, 2e-2]
+COLA_TRAINING = "cola/train.parquet"
+COLA_VALIDATION = "cola/validation.parquet"
+COLA_FILES = (COLA_TRAINING, COLA_VALIDATION)
+WNUT_FILES = ("wnut_17/train.parquet", "wnut_17/validation.parquet")
 
 
-def cola(spark, options, rows, held=None):
-    files = {"input": ("cola/train.parquet", rows), "validation": ("cola/validation.parquet", held)}
-    tables = {role: table(spark, sample(*file)) for role, file in files.items()}
-    return {"model": options.model, "column": "sentence", **tables}
+def cola_settings(spark, options, training_rows, validation_rows=None):
+    """Returns the settings that train the model on a sample of CoLA."""
+    return {
+        "model": options.model,
+        "column": "sentence",
+        "input": to_spark(spark, read_sample(options.data / COLA_TRAINING, training_rows)),
+        "validation": to_spark(spark, read_sample(options.data / COLA_VALIDATION, validation_rows)),
+    }
 
 
-def codec_seconds(values):
-    """On one thread, for one of two ranks."""
-    rows = torch.randn(8192, codec.ROW_LENGTH)
-    best = float("inf")
+def time_compression(gradient_values):
+    """Returns the seconds that one thread of a rank takes to encode, average and decode that many gradient values."""
+    gradients = torch.randn(8192, codec.ROW_LENGTH)
+    best_seconds = float("inf")
     for _ in range(3):
         start = time.perf_counter()
-        coded = codec.encode(rows.add_(1), 0.99)
-        codec.average(coded, 2)
-        codec.decode(coded, rows)
-        best = min(best, time.perf_counter() - start)
-    return best * values / rows.numel()
+        encoded = codec.encode(gradients.add_(1), 0.99)
+        codec.average(encoded, GCQ_RANKS)
+        codec.decode(encoded, gradients)
+        best_seconds = min(best_seconds, time.perf_counter() - start)
+    return best_seconds * gradient_values / gradients.numel()
 
 
-def gcq(spark, options):
-    """The other seeds are on one worker: two reach the same weights, but for the dropout that is drawn."""
-    with sharded(**cola(spark, options, options.rows), epochs=1, batch_size=32, learning_rate=1e-4) as runs:
-        states = [runs.state(launcher="horovod", workers=2, seed=0, gcq=compresses) for compresses in (False, True)]
-        others = side_by_side(lambda seed: runs.state(seed=seed), (1, 2), 2)
-    named = zip(("fp32, seed 0", "gcq, seed 0", "fp32, seed 1", "fp32, seed 2"), (*states, *others), strict=True)
-    lines = [(name, *(f"{one.epochs[0][metric]:.3f}" for metric in ("matthews", "loss"))) for name, one in named]
-    show(("CoLA", "Matthews", "Loss"), *lines)
-    sent = [one.bytes_sent / one.step / 2 for one in states]
-    seconds = [32 / one.rows_per_second for one in states]
-    show(
-        ("Exchange", "MB a rank and step", "Seconds a step", "At 10 Gbit/s", "At 1 Gbit/s"),
-        *(
-            (name, f"{size / 1e6:.1f}", *(f"{step + size * 8 / speed:.2f}" for speed in (float("inf"), 1e10, 1e9)))
-            for name, size, step in zip(("fp32", "gcq"), sent, seconds, strict=True)
-        ),
+def measure_gcq(spark, options):
+    """Prints the quality and the network traffic with and without gradient compression.
+
+    Two more seeds show the noise in quality. They run on one worker, which reaches the same weights as two would,
+    but for the dropout that is drawn.
+    """
+    settings = cola_settings(spark, options, options.rows)
+    with prepare_runs(**settings, epochs=1, batch_size=BATCH_SIZE, learning_rate=1e-4) as runs:
+        fp32 = runs.train(launcher="horovod", workers=GCQ_RANKS, seed=0, gcq=False)
+        compressed = runs.train(launcher="horovod", workers=GCQ_RANKS, seed=0, gcq=True)
+        seed_1, seed_2 = map_concurrently(lambda seed: runs.train(seed=seed), (1, 2))
+    states = {"fp32, seed 0": fp32, "gcq, seed 0": compressed, "fp32, seed 1": seed_1, "fp32, seed 2": seed_2}
+    table_rows = []
+    for name, state in states.items():
+        metrics = state.epochs[0]
+        table_rows.append((name, f"{metrics['matthews']:.3f}", f"{metrics['loss']:.3f}"))
+    common.print_table(("CoLA", "Matthews", "Loss"), table_rows)
+    print_traffic({"fp32": fp32, "gcq": compressed})
+
+
+def print_traffic(states):
+    """Prints the bytes and the time of a step, and the link speed below which compression pays."""
+    step_bytes = {name: state.bytes_sent / state.step / GCQ_RANKS for name, state in states.items()}
+    table_rows = []
+    for name, state in states.items():
+        step_seconds = BATCH_SIZE / state.rows_per_second
+        step_bits = step_bytes[name] * 8
+        seconds_by_link = (step_seconds, step_seconds + step_bits / 1e10, step_seconds + step_bits / 1e9)
+        table_rows.append((name, f"{step_bytes[name] / 1e6:.1f}", *(f"{seconds:.2f}" for seconds in seconds_by_link)))
+    common.print_table(("Gradients", "MB a rank and step", "Seconds a step", "At 10 Gbit/s", "At 1 Gbit/s"), table_rows)
+
+    compression_seconds = time_compression(gradient_values=step_bytes["fp32"] / 4)
+    saved_bits = (step_bytes["fp32"] - step_bytes["gcq"]) * 8
+    print(
+        f"gcq sends {step_bytes['fp32'] / step_bytes['gcq']:.2f}x fewer bytes. Compression takes "
+        f"{compression_seconds:.3f} s a step, so it pays below {saved_bits / compression_seconds / 1e9:.1f} Gbit/s."
     )
-    coding = codec_seconds(sent[0] / 4)
-    print(f"{sent[0] / sent[1]:.2f}x fewer bytes. Coding takes {coding:.3f} s, which the link takes for the bytes")
-    print(f"spared at {(sent[0] - sent[1]) * 8 / coding / 1e9:.1f} Gbit/s.")
 
 
-def qat(spark, options):
-    lines = []
+@dataclass(frozen=True)
+class QuantizedRun:
+    """A run's metric in the training loop's own validation, the same metric scored in int8, and the run's speed."""
+
+    validation_score: float
+    int8_score: float
+    rows_per_second: float
+
+
+def train_and_score_in_int8(spark, runs, metric, qat):
+    with runs.finished_run(qat=qat) as run:
+        state = run.state()
+        model_folder = run.path / state.best
+        runs.spec.model.copy_supporting_files(model_folder)
+        settings = ModelSettings(model=model_folder, task=runs.setup.task.name, precision="int8")
+        measurement = measure(runs.data.validation, deploy_model(spark, settings, {}))
+        return QuantizedRun(
+            validation_score=state.epochs[state.best_epoch - 1][metric],
+            int8_score=measurement.metrics[metric],
+            rows_per_second=state.rows_per_second,
+        )
+
+
+def measure_qat(spark, options):
+    """Prints the quality in int8 with and without quantization-aware training, on CoLA and on WNUT 17."""
+    table_rows = []
     with tempfile.TemporaryDirectory() as scratch:
-        tables = sparkhf.prepare(input=DATA / "wnut_17", output=Path(scratch), label="ner_tags").tables
-        entities = {"model": options.model, "task": "token-classification", "column": "tokens", "label": "ner_tags"}
-        entities.update(input=tables["train"], validation=tables["validation"], learning_rate=1e-4, epochs=1)
-        cases = {"CoLA": ({**cola(spark, options, options.rows), "learning_rate": 1e-4, "epochs": 1}, "matthews")}
-        for name, (settings, metric) in {**cases, "wnut_17": (entities, "f1")}.items():
-            with sharded(**settings, batch_size=32) as runs:
-
-                def scores(rounds, runs=runs, metric=metric):
-                    with runs.trained(qat=rounds) as run:
-                        state = run.state()
-                        runs.spec.model.copy_supporting_files(folder := run.path / state.best)
-                        model = deploy_model(
-                            spark, ModelSettings(model=folder, task=runs.setup.task.name, precision="int8"), {}
-                        )
-                        in_int8 = measure(runs.data.validation, model).metrics[metric]
-                        return state.epochs[state.best_epoch - 1][metric], in_int8, state.rows_per_second
-
-                (exact, after, speed), (validated, aware, own_speed) = side_by_side(scores, (False, True), 2)
-            figures = (f"{100 * score:.1f}" for score in (exact, after, validated, aware))
-            lines.append((name, metric, *figures, f"{speed / own_speed:.1f}x"))
-    show(("Data", "Metric", "fp32", "int8 after", "qat, in validation", "qat, scored in int8", "Time of qat"), *lines)
+        wnut_tables = sparkhf.prepare(input=options.data / "wnut_17", output=Path(scratch), label="ner_tags").tables
+        wnut_settings = {
+            "model": options.model,
+            "task": "token-classification",
+            "column": "tokens",
+            "label": "ner_tags",
+            "input": wnut_tables["train"],
+            "validation": wnut_tables["validation"],
+        }
+        datasets = [("CoLA", cola_settings(spark, options, options.rows), "matthews"), ("wnut_17", wnut_settings, "f1")]
+        for name, settings, metric in datasets:
+            with prepare_runs(**settings, epochs=1, batch_size=BATCH_SIZE, learning_rate=1e-4) as runs:
+                plain, qat = map_concurrently(partial(train_and_score_in_int8, spark, runs, metric), (False, True))
+            scores = (plain.validation_score, plain.int8_score, qat.validation_score, qat.int8_score)
+            points = [f"{100 * score:.1f}" for score in scores]
+            table_rows.append((name, metric, *points, f"{plain.rows_per_second / qat.rows_per_second:.1f}x"))
+    header = ("Data", "Metric", "fp32", "int8 after", "qat, in validation", "qat, scored in int8", "Time of qat")
+    common.print_table(header, table_rows)
 
 
-def search(spark, options):
-    job = {
-        **cola(spark, options, options.rows // 5, held=400),
-        "epochs": 4,
-        "batch_size": 32,
-        "search": {"learning_rate": RATES},
-    }
-    lines = []
+def measure_search(spark, options):
+    """Prints the best learning rate and the epochs spent, for the full grid and for successive halving."""
+    settings = cola_settings(spark, options, options.rows // 5, validation_rows=400)
+    settings.update(epochs=SEARCH_EPOCHS, batch_size=BATCH_SIZE, search={"learning_rate": SEARCH_LEARNING_RATES})
+    grid_epochs = SEARCH_EPOCHS * len(SEARCH_LEARNING_RATES)
+    table_rows = []
     for name, halving in (("Full grid", 1), ("Successive halving", 3)):
-        found = sparkhf.tune(**job, halving=halving)
-        epochs, scores = zip(*((one.epochs, one.score and round(one.score, 3)) for one in found.trials), strict=True)
-        lines.append((name, found.best["learning_rate"], scores, epochs, f"{sum(epochs) / 16:.0%}", found.seconds))
-    show(("Search", "Winner", "Best validation loss", "Epochs", "Of the grid's", "Seconds"), *lines)
+        summary = sparkhf.tune(**settings, halving=halving)
+        epochs = tuple(trial.epochs for trial in summary.trials)
+        losses = tuple(None if trial.score is None else round(trial.score, 3) for trial in summary.trials)
+        share_of_grid = f"{sum(epochs) / grid_epochs:.0%}"
+        table_rows.append((name, summary.best["learning_rate"], losses, epochs, share_of_grid, summary.seconds))
+    common.print_table(("Search", "Winner", "Best validation loss", "Epochs", "Of the grid's", "Seconds"), table_rows)
+
+
+CASES = {"gcq": measure_gcq, "qat": measure_qat, "search": measure_search}
 
 
 def main():
-    parts = {"gcq": gcq, "qat": qat, "search": search}
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.quality", description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; by default all")
-    parser.add_argument("--model", default="distilbert/distilbert-base-uncased")
-    parser.add_argument("--rows", type=int, default=4000, help="of CoLA; the search takes a fifth of them")
+    parser = common.make_parser("benchmarks.quality", __doc__)
+    common.add_cases_argument(parser, CASES)
+    parser.add_argument("--model", default="distilbert/distilbert-base-uncased", help="the model to fine-tune")
+    parser.add_argument("--rows", type=int, default=4000, help="CoLA rows to train on; the search takes a fifth")
+    add_data_argument(parser, COLA_FILES + WNUT_FILES)
     options = parser.parse_args()
+    case_names = common.selected_cases(parser, options, CASES)
+    require_files(parser, options.data, COLA_FILES + WNUT_FILES if "qat" in case_names else COLA_FILES)
+
     torch.set_num_threads(1)
-    with session() as spark:
-        for part in options.parts or parts:
-            parts[part](spark, options)
+    with training_session() as spark:
+        for name in case_names:
+            CASES[name](spark, options)
 
 
 if __name__ == "__main__":

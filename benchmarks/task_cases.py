@@ -1,4 +1,4 @@
-"""For each task: a model, public rows, its peer, and the task's own metric."""
+"""The cases of `benchmarks.tasks`. Each has a model, rows of a public dataset, a peer, and the task's own metric."""
 
 import io
 import random
@@ -8,174 +8,244 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 import numpy as np
-import pandas as pd
 
-from benchmarks import DATA
+from benchmarks.data import read_sample
 from sparkhf.tasks.inputs.tags import entity_spans
 from sparkhf.tasks.objectives.answers import Answers
 from sparkhf.tasks.objectives.entities import Entities
 from sparkhf.tasks.objectives.metrics import entity_metrics
 
-MOODS = ["negative", "positive"]
-CANDIDATES = 4
+SENTIMENTS = ["negative", "positive"]
+PASSAGES_PER_QUESTION = 4
 
 
 @dataclass(frozen=True)
 class Case:
+    """A task to measure.
+
+    Attributes:
+        files: The case's files under the data folder.
+        read: Takes the path of each of the `files`. Returns the rows, as tuples of cells, and their labels or None.
+        timed_rows: How many of the rows are timed. Quality is measured on all of them.
+        load_peer: Takes the model's name, and returns a function that scores rows at a batch size.
+        metric: Takes sparkhf's results and the labels. Without one, "fast" is compared with "exact".
+        options: The case's settings for sparkhf.
+        batch_sizes: The batch sizes to try for the peer, which is then timed at its fastest.
+    """
+
     model: str
-    data: Callable  # gives the rows, and what is right for each
+    files: tuple
+    read: Callable
     timed_rows: int
-    peer: Callable  # from the model's name, gives a function of rows and a batch size
-    metric: Callable | None = None  # of results and what is right; without it, labels or vectors are compared
+    load_peer: Callable
+    metric: Callable | None = None
     options: dict = field(default_factory=dict)
     batch_sizes: tuple = (1, 4, 8, 32)
 
 
-def sample(file, rows):
-    return pd.read_parquet(DATA / f"{file}.parquet").sample(frac=1, random_state=0)[:rows]
+def pipeline_loader(task, to_input=lambda row: row[0], **arguments):
+    """Returns a `load_peer` for transformers' pipeline. `to_input` turns a row into what that pipeline takes."""
 
-
-def piped(task, read=lambda row: row[0], **arguments):
-    def build(model):
+    def load(model):
         from transformers import pipeline
 
         run = pipeline(task, model, device="cpu")
-        return lambda rows, batch_size: run([read(row) for row in rows], batch_size=batch_size, **arguments)
+        return lambda rows, batch_size: run([to_input(row) for row in rows], batch_size=batch_size, **arguments)
 
-    return build
+    return load
 
 
-def cross_encoder(model):
+def load_cross_encoder(model):
     from sentence_transformers import CrossEncoder
 
     encoder = CrossEncoder(model, device="cpu")
     return lambda rows, batch_size: encoder.predict(rows, batch_size=batch_size)
 
 
-def as_picture(row):
+def open_image(row):
     from PIL import Image
 
     return Image.open(io.BytesIO(row[0]))
 
 
-def as_samples(row):
+def decode_audio(row):
+    """Returns the samples of the row's audio file, at the 16 kHz that Whisper takes."""
     import soundfile
     import soxr
 
-    samples, rate = soundfile.read(io.BytesIO(row[0]), dtype="float32")
-    return soxr.resample(samples, rate, 16_000)
+    samples, sampling_rate = soundfile.read(io.BytesIO(row[0]), dtype="float32")
+    return soxr.resample(samples, sampling_rate, 16_000)
 
 
-def tagged():
-    table = sample("conll2003/validation", 1500)
+def read_tagged_sentences(path):
+    """Returns sentences, and for each the character offsets of its entities and of its words."""
+    table = read_sample(path, 1500)
     labels = []
     for words, tags in zip(table["tokens"], table["ner_tags"], strict=True):
-        starts = [0, *accumulate(len(word) + 1 for word in words)]
-        spans = [{"start": starts[a], "end": starts[b + 1] - 1, "label": name} for a, b, name in entity_spans(tags)]
-        labels.append({"spans": spans, "words": starts})
+        word_starts = [0, *accumulate(len(word) + 1 for word in words)]
+        spans = [
+            {"start": word_starts[first_word], "end": word_starts[last_word + 1] - 1, "label": name}
+            for first_word, last_word, name in entity_spans(tags)
+        ]
+        labels.append({"spans": spans, "words": word_starts})
     return [(" ".join(words),) for words in table["tokens"]], labels
 
 
 def entity_f1(results, labels):
-    return entity_metrics(sum(map(Entities([]).row_outcomes, results, labels), Counter()), [])["f1"]
+    outcomes = sum(map(Entities([]).row_outcomes, results, labels), Counter())
+    return entity_metrics(outcomes, [])["f1"]
 
 
-def questions():
-    table = sample("squad/validation", 1000)
-    right = [[{"text": text} for text in answers["text"]] for answers in table["answers"]]
-    return list(zip(table["question"], table["context"], strict=True)), right
+def read_questions(path):
+    """Returns pairs of a question and its context, and the right answers to each."""
+    table = read_sample(path, 1000)
+    labels = [[{"text": text} for text in answers["text"]] for answers in table["answers"]]
+    return list(zip(table["question"], table["context"], strict=True)), labels
 
 
 def answer_f1(results, labels):
-    return sum(map(Answers().row_outcomes, results, labels), Counter())["f1"] / len(results)
+    outcomes = sum(map(Answers().row_outcomes, results, labels), Counter())
+    return outcomes["f1"] / len(results)
 
 
-def reviews():
-    table = sample("sst2/validation", 250)
-    return [(text,) for text in table["sentence"]], [MOODS[label] for label in table["label"]]
+def read_reviews(path):
+    table = read_sample(path, 250)
+    return [(text,) for text in table["sentence"]], [SENTIMENTS[label] for label in table["label"]]
 
 
 def accuracy(results, labels):
     return np.mean([result["label"] == label for result, label in zip(results, labels, strict=True)])
 
 
-def passages():
-    """Each question with its own passage, and then others of the same article."""
-    table = sample("squad/validation", 1000)
-    chance = random.Random(0)
+def read_passages(path):
+    """Returns pairs of a question and a passage: first the question's own, then others from the same article."""
+    table = read_sample(path, 1000)
+    rng = random.Random(0)
     rows = []
     for row in table[:300].itertuples():
-        others = sorted(set(table["context"][table["title"] == row.title]) - {row.context})
-        rows += [(row.question, text) for text in (row.context, *chance.choices(others, k=CANDIDATES - 1))]
+        other_passages = sorted(set(table["context"][table["title"] == row.title]) - {row.context})
+        passages = [row.context, *rng.choices(other_passages, k=PASSAGES_PER_QUESTION - 1)]
+        rows += [(row.question, passage) for passage in passages]
     return rows, None
 
 
-def reciprocal_rank(results, _):
-    scores = np.reshape([result["score"] for result in results], (-1, CANDIDATES))
-    return np.mean(1 / (scores >= scores[:, :1]).sum(axis=1))
+def mean_reciprocal_rank(results, _labels):
+    """Returns the MRR of each question's own passage, which is the first of its passages."""
+    scores = np.reshape([result["score"] for result in results], (-1, PASSAGES_PER_QUESTION))
+    ranks = (scores >= scores[:, :1]).sum(axis=1)
+    return np.mean(1 / ranks)
 
 
-def masked():
-    chance = random.Random(0)
+def read_masked_sentences(path):
+    """Returns sentences in which one random word is masked, and those words."""
+    rng = random.Random(0)
     rows = []
-    right = []
-    for words in sample("sst2/validation", 872)["sentence"].str.split():
-        right.append(words[place := chance.randrange(len(words))])
-        rows.append((" ".join([*words[:place], "[MASK]", *words[place + 1 :]]),))
-    return rows, right
+    masked_words = []
+    for words in read_sample(path, 872)["sentence"].str.split():
+        position = rng.randrange(len(words))
+        masked_words.append(words[position])
+        rows.append((" ".join([*words[:position], "[MASK]", *words[position + 1 :]]),))
+    return rows, masked_words
 
 
-def words_restored(results, words):
+def restored_word_share(results, words):
     return np.mean([result["candidates"][0]["token"] == word for result, word in zip(results, words, strict=True)])
 
 
-def flowers():
-    return [(file,) for file in sample("flowers/validation", 100)["image"]], None
+def read_images(path):
+    return [(image,) for image in read_sample(path, 100)["image"]], None
 
 
-def speech():
-    return [(file,) for name in ("librivox", "spoken_digits") for file in sample(f"{name}/test", 7)["audio"]], None
+def read_recordings(*paths):
+    return [(audio,) for path in paths for audio in read_sample(path, 7)["audio"]], None
 
 
 VIT = "google/vit-base-patch16-224"
-RESNET = "microsoft/resnet-50"
+FLOWERS = ("flowers/validation.parquet",)
+SQUAD = ("squad/validation.parquet",)
+SST2 = ("sst2/validation.parquet",)
 CASES = {
-    "entities": Case("dslim/bert-base-NER", tagged, 128, piped("ner", aggregation_strategy="first"), entity_f1),
+    "entities": Case(
+        model="dslim/bert-base-NER",
+        files=("conll2003/validation.parquet",),
+        read=read_tagged_sentences,
+        timed_rows=128,
+        load_peer=pipeline_loader("ner", aggregation_strategy="first"),
+        metric=entity_f1,
+    ),
     "answers": Case(
-        "distilbert/distilbert-base-cased-distilled-squad",
-        questions,
-        48,
-        piped("question-answering", lambda row: {"question": row[0], "context": row[1]}),
-        answer_f1,
+        model="distilbert/distilbert-base-cased-distilled-squad",
+        files=SQUAD,
+        read=read_questions,
+        timed_rows=48,
+        load_peer=pipeline_loader("question-answering", lambda row: {"question": row[0], "context": row[1]}),
+        metric=answer_f1,
     ),
     "zero-shot": Case(
-        "facebook/bart-large-mnli",
-        reviews,
-        16,
-        piped("zero-shot-classification", candidate_labels=MOODS),
-        accuracy,
-        {"labels": MOODS},
-        (2, 4, 8, 32),
+        model="facebook/bart-large-mnli",
+        files=SST2,
+        read=read_reviews,
+        timed_rows=16,
+        load_peer=pipeline_loader("zero-shot-classification", candidate_labels=SENTIMENTS),
+        metric=accuracy,
+        options={"labels": SENTIMENTS},
+        batch_sizes=(2, 4, 8, 32),
     ),
-    "ranking": Case("cross-encoder/ms-marco-MiniLM-L6-v2", passages, 128, cross_encoder, reciprocal_rank),
-    "fill-mask": Case("distilbert/distilbert-base-uncased", masked, 192, piped("fill-mask"), words_restored),
-    "vit": Case(VIT, flowers, 16, piped("image-classification", as_picture), batch_sizes=(1, 4, 16)),
+    "ranking": Case(
+        model="cross-encoder/ms-marco-MiniLM-L6-v2",
+        files=SQUAD,
+        read=read_passages,
+        timed_rows=128,
+        load_peer=load_cross_encoder,
+        metric=mean_reciprocal_rank,
+    ),
+    "fill-mask": Case(
+        model="distilbert/distilbert-base-uncased",
+        files=SST2,
+        read=read_masked_sentences,
+        timed_rows=192,
+        load_peer=pipeline_loader("fill-mask"),
+        metric=restored_word_share,
+    ),
+    "vit": Case(
+        model=VIT,
+        files=FLOWERS,
+        read=read_images,
+        timed_rows=16,
+        load_peer=pipeline_loader("image-classification", open_image),
+        batch_sizes=(1, 4, 16),
+    ),
     "vit-embeddings": Case(
-        VIT,
-        flowers,
-        16,
-        piped("image-feature-extraction", as_picture, return_tensors=True),
+        model=VIT,
+        files=FLOWERS,
+        read=read_images,
+        timed_rows=16,
+        load_peer=pipeline_loader("image-feature-extraction", open_image, return_tensors=True),
         options={"task": "image-feature-extraction"},
         batch_sizes=(1, 4, 16),
     ),
-    "resnet": Case(RESNET, flowers, 48, piped("image-classification", as_picture)),
-    # The pipeline cannot batch pictures of different shapes.
-    "detr": Case("facebook/detr-resnet-50", flowers, 3, piped("object-detection", as_picture), batch_sizes=(1,)),
+    "resnet": Case(
+        model="microsoft/resnet-50",
+        files=FLOWERS,
+        read=read_images,
+        timed_rows=48,
+        load_peer=pipeline_loader("image-classification", open_image),
+    ),
+    "detr": Case(
+        model="facebook/detr-resnet-50",
+        files=FLOWERS,
+        read=read_images,
+        timed_rows=3,
+        load_peer=pipeline_loader("object-detection", open_image),
+        # The pipeline cannot batch images of different shapes.
+        batch_sizes=(1,),
+    ),
     "whisper": Case(
-        "openai/whisper-tiny",
-        speech,
-        12,
-        piped("automatic-speech-recognition", as_samples, generate_kwargs={"num_beams": 1}),
+        model="openai/whisper-tiny",
+        files=("librivox/test.parquet", "spoken_digits/test.parquet"),
+        read=read_recordings,
+        timed_rows=12,
+        load_peer=pipeline_loader("automatic-speech-recognition", decode_audio, generate_kwargs={"num_beams": 1}),
         batch_sizes=(1, 4, 12),
     ),
 }

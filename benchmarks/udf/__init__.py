@@ -1,0 +1,1 @@
+"""The parts of `python -m benchmarks`, which compares sparkhf's UDF with other UDFs around the same model."""
