@@ -11,11 +11,11 @@ artifacts:
 
 variables:
   catalog: {description: The Unity Catalog that holds the tables and the model, default: main}
-  schema: {description: Its schema, default: sparkhf}
+  schema: {description: The schema in that catalog, default: sparkhf}
   volume:
     description: A Volume with labelled files in labelled/. Work files go there too.
     default: /Volumes/${var.catalog}/${var.schema}/sparkhf
-  base_model: {description: What training starts from, default: distilbert/distilbert-base-uncased}
+  base_model: {description: The model to fine-tune, default: distilbert/distilbert-base-uncased}
   experiment: {description: The MLflow experiment, default: "/Users/${workspace.current_user.userName}/sparkhf"}
   runtime: {description: An ML runtime for CPUs, default: 17.3.x-cpu-ml-scala2.13}
   gpu_runtime: {description: An ML runtime for GPUs, default: 17.3.x-gpu-ml-scala2.13}
@@ -36,7 +36,7 @@ resources:
             spark_version: ${var.runtime}
             node_type_id: ${var.cpu_node}
             num_workers: ${var.nodes}
-            # "Dedicated": training, and scoring on ranks, need a sparkContext.
+            # This is the Dedicated access mode. Training, and scoring with a launcher, need its sparkContext.
             data_security_mode: SINGLE_USER
             spark_env_vars: {MLFLOW_REGISTRY_URI: databricks-uc}
       tasks:
@@ -44,7 +44,7 @@ resources:
           task_key: score
           job_cluster_key: cpu
           libraries: &libraries [{whl: ./dist/*.whl}]
-          # A retry goes on from the staging table or the last checkpoint.
+          # A retry resumes from the staging table or the last checkpoint.
           max_retries: 2
           min_retry_interval_millis: 60000
           python_wheel_task:
@@ -116,7 +116,7 @@ resources:
 targets:
   dev:
     default: true
-    mode: development  # which pauses the schedule
+    mode: development  # This mode pauses the schedule.
     variables: {schema: sparkhf_dev, nodes: 1}
   prod:
     mode: production

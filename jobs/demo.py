@@ -1,4 +1,4 @@
-"""Makes a small Delta table, scores it with the real job, and shows the results."""
+"""Makes a small Delta table, scores it with the scoring job, and shows the results."""
 
 import json
 import tempfile

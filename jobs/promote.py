@@ -1,4 +1,4 @@
-"""Moves a registered model's alias: spark-submit jobs/promote.py --model NAME [--version N]"""
+"""Gives a model version an alias: spark-submit jobs/promote.py --model NAME [--version N]"""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Searches for the best settings: spark-submit jobs/tune.py --model MODEL --input TABLE --search MAPPING"""
+"""Runs a hyperparameter search: spark-submit jobs/tune.py --model MODEL --input TABLE --search MAPPING"""
 
 import sys
 

@@ -1,7 +1,7 @@
 # Databricks notebook source
 # MAGIC %md
 # MAGIC # Prepare data
-# MAGIC Turns files with `text` and `label` into Delta tables to train and to validate on.
+# MAGIC This notebook turns files with the columns `text` and `label` into Delta tables for training and validation.
 # MAGIC
 # MAGIC The cluster needs sparkhf's wheel as a library. See docs/databricks.md.
 

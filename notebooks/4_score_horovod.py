@@ -1,7 +1,8 @@
 # Databricks notebook source
 # MAGIC %md
 # MAGIC # Score across Horovod ranks
-# MAGIC Brings a table of predictions up to date, on a Dedicated cluster. Run again, it scores only what is new.
+# MAGIC This notebook brings a table of predictions up to date, on a Dedicated cluster.
+# MAGIC When you run it again, it scores only the rows that are new.
 # MAGIC
 # MAGIC The cluster needs sparkhf's wheel as a library, and Horovod from the init script. See docs/databricks.md.
 
@@ -11,7 +12,7 @@ import sparkhf
 
 dbutils.widgets.text("schema", "main.sparkhf", "Catalog and schema")
 dbutils.widgets.text("model", "models:/main.sparkhf.classifier@champion", "The model")
-dbutils.widgets.text("workers", "2", "Ranks")
+dbutils.widgets.text("workers", "2", "The number of workers (ranks)")
 dbutils.widgets.text("work_dir", "/Volumes/main/sparkhf/sparkhf/work", "A folder that all nodes share")
 schema = dbutils.widgets.get("schema")
 model = dbutils.widgets.get("model")

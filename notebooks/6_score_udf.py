@@ -1,7 +1,7 @@
 # Databricks notebook source
 # MAGIC %md
 # MAGIC # Score with the UDF
-# MAGIC A model as a column expression.
+# MAGIC This notebook applies a model to a column of a DataFrame, like any other Spark function.
 # MAGIC
 # MAGIC The cluster needs sparkhf's wheel as a library. See docs/databricks.md.
 

@@ -1,7 +1,8 @@
 # Databricks notebook source
 # MAGIC %md
 # MAGIC # Score with the UDF and DeepSpeed
-# MAGIC On a GPU, DeepSpeed's kernels are injected where they give the plain model's answers.
+# MAGIC This notebook scores a column with the DeepSpeed backend.
+# MAGIC On a GPU, DeepSpeed's kernels are injected if they give the same results as the plain model.
 # MAGIC
 # MAGIC The cluster needs sparkhf's wheel as a library. See docs/databricks.md.
 

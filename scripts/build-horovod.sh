@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# Builds Horovod against the torch of a Python, keeps the wheel, and installs it there. Quick when that is done.
+# Builds Horovod against the torch in a Python environment, caches the wheel, and installs it there.
+# It does nothing if that build is already installed.
 # Usage: scripts/build-horovod.sh [PYTHON]     (by default .venv's, which is set up first)
-# Wheels are kept under $SPARKHF_WHEELS, by default ~/.cache/sparkhf/wheels. HOROVOD_* variables reach the build.
+# Wheels are cached under $SPARKHF_WHEELS, by default ~/.cache/sparkhf/wheels. HOROVOD_* variables reach the build.
 set -euo pipefail
 exec >&2
 version=0.28.1
@@ -10,7 +11,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 (($#)) || "$root/scripts/setup.sh"
 python=${1:-$root/.venv/bin/python}
 
-# Horovod's library fits only the very torch and Python that it was built with.
+# Horovod's library works only with the exact torch and Python that it was built with.
 build=$("$python" -c '
 import hashlib, importlib.metadata as m, os, sys, sysconfig
 options = sorted(item for item in os.environ.items() if item[0].startswith(("HOROVOD_GPU", "HOROVOD_NCCL")))
@@ -50,7 +51,7 @@ fi
 
 install=("$python" -m pip install --quiet --disable-pip-version-check)
 "${install[@]}" --force-reinstall --no-deps "$wheels"/*.whl
-"${install[@]}" "$wheels"/*.whl # now its dependencies, without replacing those that are there
+"${install[@]}" "$wheels"/*.whl # This adds its dependencies, and replaces none that are installed.
 "$python" -c 'import horovod.torch as hvd; assert hvd.gloo_built()'
 echo "$build" >"$stamp"
 echo "Horovod is installed. For other nodes with the same torch, its wheel is in $wheels"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# A cluster's init script: installs what DeepSpeed and Horovod need, on every node, beside the runtime's own torch.
+# This cluster init script installs what DeepSpeed and Horovod need on every node. It keeps the runtime's torch.
 # Set SPARKHF_HOROVOD_WHEELS to a folder in a Volume with the wheel that scripts/build-horovod.sh made on this runtime.
 set -euo pipefail
 python=${SPARKHF_PYTHON:-/databricks/python/bin/python}
@@ -9,7 +9,7 @@ if ! command -v g++ >/dev/null || ! command -v make >/dev/null; then
   apt-get update -qq
   apt-get install -qq --yes g++ make
 fi
-# What the runtime has already is left as it is.
+# Packages that the runtime already has are not upgraded.
 "${install[@]}" 'deepspeed>=0.14' ninja cloudpickle psutil pyyaml
 if [[ -n ${SPARKHF_HOROVOD_WHEELS:-} ]]; then
   "${install[@]}" "$SPARKHF_HOROVOD_WHEELS"/horovod-*.whl

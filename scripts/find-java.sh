@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Finds Java 17 or 21, or installs it in JDK_FOLDER, and names it in SPARK_ENV_FILE, which every Spark launch reads.
+# Finds Java 17 or 21, or installs it in JDK_FOLDER, and sets JAVA_HOME in SPARK_ENV_FILE, which Spark reads.
 # Usage: scripts/find-java.sh JDK_FOLDER SPARK_ENV_FILE
 set -euo pipefail
 jdk=$1
@@ -60,5 +60,5 @@ if ! home=$(find_home); then
   fi
 fi
 printf 'export JAVA_HOME=%q\n' "$home" >"$spark_env.$$"
-# Renamed, since another Spark may be starting.
+# The file is replaced atomically, since another Spark may be reading it as it starts.
 mv "$spark_env.$$" "$spark_env"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes .venv-oldest: the oldest stack that sparkhf supports, which is that of Databricks' ML runtime 15.4.
+# Sets up .venv-oldest with the oldest versions that sparkhf supports, which are those of Databricks' ML runtime 15.4.
 set -euo pipefail
 exec >&2
 cd "$(dirname "${BASH_SOURCE[0]}")/.."

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# Makes .venv ready: pinned packages, a Java that Spark accepts, and the Delta JARs. Quick when it already is.
+# Sets up .venv with the pinned packages, a Java that Spark accepts, and the Delta JARs. It skips what is done.
 # Usage: scripts/setup.sh [extra ...]     (extras of setup.cfg, besides those that the jobs use)
 set -euo pipefail
-exec >&2 # stdout belongs to the job that follows
+exec >&2 # stdout is kept for the job that runs after this script.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv

@@ -1,4 +1,5 @@
-# ./spark-submit.sh jobs/prepare.py --config conf/glue/mnli-mm.yaml; then the same with train.py and evaluate.py
+# ./spark-submit.sh jobs/prepare.py --config conf/glue/mnli-mm.yaml
+# Then run jobs/train.py and jobs/evaluate.py with the same --config.
 column: [premise, hypothesis]
 label: label
 label_names: [entailment, neutral, contradiction]

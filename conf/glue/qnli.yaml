@@ -1,4 +1,5 @@
-# ./spark-submit.sh jobs/prepare.py --config conf/glue/qnli.yaml; then the same with train.py and evaluate.py
+# ./spark-submit.sh jobs/prepare.py --config conf/glue/qnli.yaml
+# Then run jobs/train.py and jobs/evaluate.py with the same --config.
 column: [question, sentence]
 label: label
 label_names: [entailment, not_entailment]

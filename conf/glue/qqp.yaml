@@ -1,4 +1,5 @@
-# ./spark-submit.sh jobs/prepare.py --config conf/glue/qqp.yaml; then the same with train.py and evaluate.py
+# ./spark-submit.sh jobs/prepare.py --config conf/glue/qqp.yaml
+# Then run jobs/train.py and jobs/evaluate.py with the same --config.
 column: [question1, question2]
 label: label
 label_names: [not_duplicate, duplicate]

@@ -1,4 +1,5 @@
-# ./spark-submit.sh jobs/prepare.py --config conf/glue/rte.yaml; then the same with train.py and evaluate.py
+# ./spark-submit.sh jobs/prepare.py --config conf/glue/rte.yaml
+# Then run jobs/train.py and jobs/evaluate.py with the same --config.
 column: [sentence1, sentence2]
 label: label
 label_names: [entailment, not_entailment]

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Spark's discovery script for GPUs. It lists those that CUDA_VISIBLE_DEVICES leaves visible, else all of the node's.
+# This is Spark's GPU discovery script. It lists the GPUs in CUDA_VISIBLE_DEVICES or, if that is unset, all of them.
 set -euo pipefail
 if [[ -v CUDA_VISIBLE_DEVICES ]]; then
   gpus=$CUDA_VISIBLE_DEVICES
@@ -8,7 +8,7 @@ else
 fi
 addresses=
 for gpu in ${gpus//,/ }; do
-  # CUDA hides a negative number, and all that follow it.
+  # CUDA ignores a negative index, and every index after it.
   [[ $gpu != -* ]] || break
   addresses+="${addresses:+, }\"$gpu\""
 done

@@ -1,4 +1,5 @@
-# ./spark-submit.sh jobs/prepare.py --config conf/tasks/dialogsum.yaml; then the same with train.py and evaluate.py
+# ./spark-submit.sh jobs/prepare.py --config conf/tasks/dialogsum.yaml
+# Then run jobs/train.py and jobs/evaluate.py with the same --config.
 task: summarization
 column: dialogue
 label: summary

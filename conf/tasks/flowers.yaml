@@ -1,5 +1,6 @@
-# ./spark-submit.sh jobs/prepare.py --config conf/tasks/flowers.yaml --input FOLDER; then train.py and evaluate.py
-# FOLDER has train and validation files: each photograph's bytes in `image`, and its kind in `label`.
+# ./spark-submit.sh jobs/prepare.py --config conf/tasks/flowers.yaml --input FOLDER
+# Then run jobs/train.py and jobs/evaluate.py with the same --config.
+# FOLDER has train and validation files: each photograph's bytes in `image`, and its class in `label`.
 task: image-classification
 column: image
 metric: accuracy

@@ -1,4 +1,5 @@
-# ./spark-submit.sh jobs/prepare.py --config conf/tasks/iwslt15_en_vi.yaml --input FOLDER; then train.py and evaluate.py
+# ./spark-submit.sh jobs/prepare.py --config conf/tasks/iwslt15_en_vi.yaml --input FOLDER
+# Then run jobs/train.py and jobs/evaluate.py with the same --config.
 # FOLDER has train, validation and test files, with a struct `translation` of `en` and `vi`.
 # T5's vocabulary lacks most of Vietnamese's letters. For a useful model, start from google/mt5-small.
 task: translation

@@ -1,4 +1,5 @@
-# ./spark-submit.sh jobs/prepare.py --config conf/tasks/wikitext2.yaml; then the same with train.py and evaluate.py
+# ./spark-submit.sh jobs/prepare.py --config conf/tasks/wikitext2.yaml
+# Then run jobs/train.py and jobs/evaluate.py with the same --config.
 task: text-generation
 metric: perplexity
 

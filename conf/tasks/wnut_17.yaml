@@ -1,4 +1,5 @@
-# ./spark-submit.sh jobs/prepare.py --config conf/tasks/wnut_17.yaml --input FOLDER; then train.py and evaluate.py
+# ./spark-submit.sh jobs/prepare.py --config conf/tasks/wnut_17.yaml --input FOLDER
+# Then run jobs/train.py and jobs/evaluate.py with the same --config.
 # FOLDER has train, validation and test files: the words in `tokens`, and a tag for each in `ner_tags`.
 task: token-classification
 label: ner_tags
