@@ -62,7 +62,7 @@ def main():
     options = parser.parse_args()
     set_up_process(options.threads)
     try:
-        device = choose_device("cpu" if options.rehearse else "cuda", turn=(0, 1))
+        device = choose_device("cpu" if options.rehearse else "cuda", local_rank_and_size=(0, 1))
     except UsageError as error:
         parser.error(f"{error} To try the benchmark without one, add --rehearse.")
     device_name = device.gpu.name if device.gpu else "CPU"
