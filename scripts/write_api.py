@@ -43,7 +43,7 @@ TYPES_BY_NAME = {
 
 
 class Declaration(NamedTuple):
-    """A public function or constructor. `leading` is its parameters before the generated ones, with their names."""
+    """A public function or constructor. `leading` is the text of a constructor's own parameters."""
 
     file: str
     name: str
@@ -92,10 +92,10 @@ def type_text(annotation: Any) -> str:
 
 
 def parameter_text(name: str, field: FieldInfo) -> str:
-    annotation = TYPES_BY_NAME[name] if name in TYPES_BY_NAME and field.annotation in (Any, str) else None
-    annotation = annotation or (TYPES_BY_NAME[name] if name == "schema" else type_text(field.annotation))
-    if name == "model" and field.annotation is str:  # `promote` takes only a registered model's name.
-        annotation = "str"
+    is_registered_name = name == "model" and field.annotation is str  # `promote` takes no other kind of model.
+    annotation = (
+        TYPES_BY_NAME[name] if name in TYPES_BY_NAME and not is_registered_name else type_text(field.annotation)
+    )
     if field.is_required():
         return f"{name}: {annotation},"
     if field.default is None:

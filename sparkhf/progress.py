@@ -41,9 +41,10 @@ def progress(
     Args:
         title: The word that starts the line, such as "Scoring".
         total: The number of rows to do. If it is 0, nothing is shown.
-        done: A function that returns the number of rows done so far.
-        note: A function that returns a text to show after the rate, such as the loss.
-        starts_late: Whether the clock starts with the first rows done, so that start-up does not skew the time left.
+        rows_done: A function that returns the number of rows done so far.
+        postfix: A function that returns a text to show after the rate, such as the loss.
+        excludes_startup: Whether the clock starts with the first rows done, so that start-up does not skew the time
+            left.
     """
     interactive = is_interactive()
     poll_seconds = SECONDS_BETWEEN_REDRAWS if interactive else SECONDS_BETWEEN_LOG_LINES

@@ -90,7 +90,7 @@ class RankScoringSpec:
         model: The folder with the model's files.
         inputs: The input files. Their first column is a row's key, and the others are the task's input columns.
         results: The folder for the result files. Their columns are "key" and "result", which is a struct.
-        notes: The folder for the messages that hold the worker metrics.
+        message_folder: The folder for the messages that hold the worker metrics.
         schema: The schema of the result files.
         tensor_parallel_size: The number of ranks in a tensor-parallel group.
         fail_on_error: Whether a row that cannot be scored fails the job.
@@ -121,7 +121,7 @@ class RankScoringSpec:
         pending_keys: deque[str] = deque()
 
         def report_metrics() -> None:
-            write_message(self.message_folder / f"team-{group_index}.tally", scorer.report(counts).as_json())
+            write_message(self.message_folder / f"group-{group_index}.metrics", scorer.report(counts).as_json())
 
         input_batches = self._read_inputs(self.inputs[group_index::group_count], pending_keys)
         for results in scorer.stream(input_batches, counts):
@@ -136,7 +136,7 @@ class RankScoringSpec:
 
     def worker_metrics(self) -> WorkerMetrics:
         """Returns the sum of the worker metrics that the tensor-parallel groups have reported so far."""
-        reports = (WorkerMetrics.from_json(read_message(path)) for path in self.message_folder.glob("team-*.tally"))
+        reports = (WorkerMetrics.from_json(read_message(path)) for path in self.message_folder.glob("group-*.metrics"))
         return sum(reports, WorkerMetrics())
 
     def _read_inputs(self, paths: list[Path], pending_keys: deque[str]) -> Iterator[list[Any]]:

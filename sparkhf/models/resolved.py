@@ -54,7 +54,7 @@ class ResolvedModel:
 def resolve_model(settings: ModelChoice) -> Iterator[ResolvedModel]:
     """Yields the model that the settings name. Its folder lasts as long as the `with` block."""
     with tempfile.TemporaryDirectory(prefix="sparkhf-model-") as temporary_folder:
-        folder = Path(temporary_folder, "bundle")
+        folder = Path(temporary_folder, "model")
         if _needs_pickling(settings):
             name, defaults = _pickle_model(settings, folder)
         else:

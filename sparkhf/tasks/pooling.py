@@ -8,11 +8,11 @@ def pool(hidden_states: Tensor, lengths: Tensor, mode: str, skipped_tokens: int)
     """Returns one vector for each sequence of a batch, in a tensor of shape (sequences, hidden size).
 
     Args:
-        tokens: The hidden states of all sequences, concatenated without padding, of shape (tokens, hidden size).
+        hidden_states: The hidden states of all sequences, concatenated without padding, of shape (tokens, hidden size).
         lengths: The number of tokens in each sequence, of shape (sequences,).
         mode: A pooling mode of sentence-transformers, such as "mean", "cls" or "lasttoken".
-        unpooled: How many tokens at the start of each sequence, such as a prompt, are left out. A sequence's last token
-            is never left out.
+        skipped_tokens: How many tokens at the start of each sequence, such as a prompt, are left out. A sequence's last
+            token is never left out.
     """
     ends = lengths.cumsum(0)
     starts = ends - lengths

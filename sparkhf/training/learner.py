@@ -41,7 +41,7 @@ class Learner(nn.Module):
     """The model that is being trained, together with its task and the forward pass that suits it.
 
     Args:
-        start: The model to load.
+        starting_model: The model to load.
         settings: The settings of the run, for the seed, the dropout and LoRA.
         device: The device to train on.
         may_split: Whether a call may split its batch into several forward passes. If not, each call is exactly one
@@ -52,7 +52,7 @@ class Learner(nn.Module):
         backend: Runs a batch of model inputs through `model`.
         lora_rank: The rank of the LoRA adapters, or 0 for full fine-tuning.
         autocast_dtype: The half precision that training passes run in, if any. The stepper sets it.
-        pass_tokens: A batch is split wherever that saves more tokens of padding than this.
+        pass_overhead_tokens: A batch is split wherever that saves more tokens of padding than this.
         activation_statistics: What calibration measured, for quantization-aware training. Otherwise it is empty.
     """
 

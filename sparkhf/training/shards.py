@@ -65,7 +65,7 @@ class ShardWriter:
     Attributes:
         task: Prepares the rows' model inputs.
         objective: Turns the rows' labels into targets.
-        to_validate: Whether the rows are for validation, and not for training.
+        for_validation: Whether the rows are for validation, and not for training.
     """
 
     task: Task

@@ -141,7 +141,7 @@ def _make_onednn_linear(weight: Tensor, bias: Tensor, prepacks: bool) -> Linear:
 
 @cache
 def onednn_is_faster() -> bool:
-    """Returns whether oneDNN's fp32 matrix product is enough quicker than torch's default on this CPU to be used.
+    """Returns whether oneDNN's fp32 matrix product is enough faster than torch's default on this CPU to be used.
 
     torch defaults to MKL, which leaves AVX-512 unused on AMD's CPUs, and so runs at half their speed.
     """
@@ -162,7 +162,7 @@ def onednn_is_faster() -> bool:
 
 
 def linear_factory(precision: str, statistics: ActivationStatistics, prepacks: bool = False) -> LinearFactory:
-    """Returns a function that builds linear layers at `precision`, each on the quickest kernel for its device.
+    """Returns a function that builds linear layers at `precision`, each on the fastest kernel for its device.
 
     Args:
         precision: "fp32", "bf16", "fp16" or "int8".
@@ -224,13 +224,14 @@ class ActivationObserver:
 
 @cache
 def measure_speedups(against_torch_fp32: bool = False) -> dict[str, float]:
-    """Returns how many times quicker than fp32 each lower precision is on this CPU, the quickest first.
+    """Returns how many times faster than fp32 each lower precision is on this CPU, the fastest first.
 
     They are timed because a CPU's flags do not tell: bf16 runs everywhere, at a tenth of fp32's speed or at five times
     it. A precision that this CPU or this torch cannot run is left out. Timing takes up to a second, so it is cached.
 
     Args:
-        over_plain: Whether to compare with torch's default fp32, which training uses, even where oneDNN's is quicker.
+        against_torch_fp32: Whether to compare with torch's default fp32, which training uses, even where oneDNN's is
+            faster.
     """
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(128, 768, generator=generator)

@@ -58,7 +58,7 @@ class ContinuousBatchingGenerator(Generator):
     """The generation backend "packed". It schedules prefills and decode steps over a `KVCache`, and picks the tokens.
 
     Attributes:
-        most_rows: The greatest number of slots in a KV cache, and so of sequences in a decode step.
+        max_slots: The greatest number of slots in a KV cache, and so of sequences in a decode step.
         max_prefill_tokens: The budget of prompt tokens for a single prefill.
         max_cache_tokens: How many tokens fit in the memory for the KV cache, over all of its slots.
         cached_prefix: The shared prefix that was prefilled last. It is kept for later calls of `generate`.

@@ -43,7 +43,7 @@ class KVCache:
             [layers, 2, kv_heads, prefix_length, head_dim]. They are held once, and not in each slot.
 
     Attributes:
-        offset: The length of the shared prefix, and so the position of the first token in a slot.
+        prefix_length: The length of the shared prefix, and so the position of the first token in a slot.
         self_attention_kv: The decoder's keys and values, [layers, 2, slots, kv_heads, decoder_tokens, head_dim].
         cross_attention_kv: Those of the encoder's output, [layers, 2, slots, kv_heads, encoder_tokens, head_dim].
         decoder_lengths: How many tokens each slot has in `self_attention_kv`.

@@ -95,11 +95,11 @@ def choose_device(
     If Spark assigned no GPU, the processes of a node take its GPUs round-robin, and divide their memory equally.
 
     Args:
-        asked: The setting "device", which is "auto", "cpu" or "cuda".
+        device_setting: The setting "device", which is "auto", "cpu" or "cuda".
         address: The address of the GPU that Spark assigned to the task, if any.
         share: The fraction of that GPU that Spark assigned.
-        turn: This process's local rank and the number of ranks on its node. Spark's Python workers have no rank, so
-            they pass None and claim a number by a lock.
+        local_rank_and_size: This process's local rank and the number of ranks on its node. Spark's Python workers have
+            no rank, so they pass None and claim a number by a lock.
     """
     if device_setting == "cpu":
         return CPU

@@ -90,7 +90,7 @@ def task_count(rows: int, slots: int, max_waves: int = DEFAULT_MAX_WAVES) -> int
     """Returns how many tasks to split `rows` into, whatever the layout of the input's files.
 
     It is a whole number of waves, each of a task for every slot, unless there are fewer rows than slots. There are
-    more than `max_waves` only if a task would otherwise have over MOST_TASK_ROWS rows.
+    more than `max_waves` only if a task would otherwise have over MAX_TASK_ROWS rows.
     """
     preferred_waves = min(rows // (slots * MIN_TASK_ROWS), max_waves)
     required_waves = math.ceil(rows / (slots * MAX_TASK_ROWS))

@@ -88,7 +88,7 @@ class Output(Table):
         """What sparkhf and others had written to the table when this was first asked for."""
         return Ownership(self)
 
-    def is_written_by(self, job: str = "infer") -> bool:
+    def is_written_by(self, job: str) -> bool:
         """Returns whether the job of that name wrote the table, and nobody has replaced its rows with theirs since."""
         record = self.ownership.record
         if not record:

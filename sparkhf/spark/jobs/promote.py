@@ -146,7 +146,7 @@ def promote_if_better(
         promotion: The promotion so far, with the metric and the challenger's score.
         rows: The rows that the challenger's score is of.
         challenger: The version to promote.
-        job: The job's settings.
+        settings: The job's settings.
     """
     metric = str(promotion.metric)
     if promotion.holder is None:

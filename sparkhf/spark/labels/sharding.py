@@ -49,7 +49,7 @@ def write_shards(
         model: The model whose task prepares them.
         objective: Turns their labels into targets.
         folder: A folder that the driver and all executors share.
-        to_validate: Whether they are validation rows. Of those, only about EPOCH_VALIDATION_ROWS are written.
+        for_validation: Whether they are validation rows. Of those, only about EPOCH_VALIDATION_ROWS are written.
 
     Returns:
         The shards, and the sums of the counts that `ShardWriter.write` returns.

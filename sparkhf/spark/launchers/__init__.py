@@ -86,7 +86,7 @@ def plan_launch(
         spark: The session whose executors will run the ranks.
         launcher: The name of a launcher, or "auto".
         workers: The number of ranks, or None for the default.
-        most_useful: The largest number of ranks that the job gains from. It limits only the default.
+        max_useful_workers: The largest number of ranks that the job gains from. It limits only the default.
         packages: The packages that the executors must have, besides the launcher's.
         interfaces: The network interfaces that the ranks must use.
 

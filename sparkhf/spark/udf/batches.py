@@ -94,7 +94,7 @@ def _spark_images_to_cells(struct: pd.DataFrame) -> list[Cell]:
 
 
 def _file_structs_to_cells(struct: pd.DataFrame, content_field: str) -> list[Cell]:
-    """Returns the content of each file, or ONLY_A_PATH for a struct that has a path and no content."""
+    """Returns the content of each file, or PATH_ONLY_CELL for a struct that has a path and no content."""
     has_paths = struct["path"].notna() if "path" in struct.columns else [False] * len(struct)
     contents = _binary_field_to_cells(struct[content_field])
     return [

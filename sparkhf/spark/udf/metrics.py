@@ -19,7 +19,7 @@ from sparkhf.spark.cluster.caching import cached
 from sparkhf.spark.cluster.connect import is_remote
 
 # On Spark Connect, this field of a task's last result has the task's metrics as JSON. In other results it is null.
-METRICS_FIELD = "tally"
+METRICS_FIELD = "worker_metrics"
 
 
 class _MetricsAccumulatorParam(AccumulatorParam[WorkerMetrics]):

@@ -149,7 +149,7 @@ def _unload_model(spec: ModelSpec) -> None:
 
 
 def _load_model(spec: ModelSpec, broadcast: BroadcastModel, device: Device) -> None:
-    """Loads a model into `_loaded`, after unloading as many others as KEPT_MODEL_BYTES requires."""
+    """Loads a model into `_loaded`, after unloading as many others as MAX_LOADED_MODEL_BYTES requires."""
     from sparkhf.engine.scorer import Scorer
 
     while _loaded and sum(model.file_bytes for model in _loaded.values()) + broadcast.size > MAX_LOADED_MODEL_BYTES:

@@ -9,7 +9,8 @@ from sparkhf.tasks.parts import ModelParts
 
 BEAM_ARGUMENTS = ("length_penalty", "early_stopping")
 SPECIAL_TOKEN_ARGUMENTS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
-# `Decoding.rules` applies these. An argument that sparkhf does not apply itself is left to transformers' `generate`.
+# `Decoding.build_logits_processors` applies these. An argument that sparkhf does not apply itself is left to
+# transformers' `generate`.
 LOGITS_PROCESSOR_ARGUMENTS = (
     "repetition_penalty",
     "no_repeat_ngram_size",

@@ -54,12 +54,12 @@ class Decoding:
 
     Attributes:
         count: How many sequences are generated for each prompt.
-        beams: The number of beams.
+        num_beams: The number of beams.
         samples: Whether tokens are sampled.
-        stops: The stop strings.
+        stop_strings: The stop strings.
         max_new_tokens: The limit on the new tokens, if there is one.
         max_total_tokens: The limit that `generate` calls "max_length", which counts a decoder-only model's prompt too.
-        warps: The value of each sampling argument, such as "temperature", or None where it has none.
+        sampling_arguments: The value of each sampling argument, such as "temperature", or None where it has none.
         arguments: The remaining arguments for `generate`, including the ids of the special tokens.
         start: The token with which an encoder-decoder's decoder starts.
         constraint: What restricts the generated text, if anything does. The task sets it.

@@ -60,7 +60,7 @@ def to_spark(schema: Any, root: Any, path: str = "value") -> Any:
     Args:
         schema: The JSON Schema, or a part of it.
         root: The whole JSON Schema, in which each "$ref" is looked up.
-        where: The path of this part for error messages, such as "value.items[]".
+        path: The path of this part for error messages, such as "value.items[]".
     """
     depth = path.count(".") + path.count("[")
     if not isinstance(schema, dict) or depth > MAX_DEPTH:

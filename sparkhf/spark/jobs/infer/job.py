@@ -107,7 +107,7 @@ def messages_after_run(outcome: Outcome, settings: InferSettings) -> Iterator[st
     if settings.stream:
         yield f"At input version {outcome.input_version}: {outcome.written:,} written, {outcome.deleted:,} deleted."
     elif settings.precision == "exact" and faster_precision and took_long:
-        yield f"Tip: --precision fast would be quicker here, with {_join_names(faster_precision)}."
+        yield f"Tip: --precision fast would be faster here, with {_join_names(faster_precision)}."
 
 
 def _summarize(

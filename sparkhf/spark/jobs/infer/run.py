@@ -61,7 +61,7 @@ class ScoringRun:
         self.change_detector = ChangeDetector(source, self.layout, self.cleanup)
         self.outcome = Outcome(input_version=source.version, version=self.output.version)
         self.can_merge = False
-        if self.stored is not None and self.output.is_written_by():
+        if self.stored is not None and self.output.is_written_by("infer"):
             dropped_column_warnings = guards.check_columns(self.output, self.stored, self.layout, source.rows.columns)
             self.outcome.warnings += dropped_column_warnings
             self.can_merge = not dropped_column_warnings and self.layout.can_merge_into(self.stored.schema)
@@ -143,7 +143,7 @@ class ScoringRun:
 
     def _stored_results(self) -> DataFrame | None:
         """Returns `key` and `result` of the output's rows, if the job wrote them and the result has this run's type."""
-        if self.stored is None or not self.output.is_written_by():
+        if self.stored is None or not self.output.is_written_by("infer"):
             return None
         columns = self.layout.find_result_columns(self.stored.schema)
         if columns is None:
@@ -168,7 +168,7 @@ class ScoringRun:
 
     def _check_stored_rows(self) -> None:
         """Raises UsageError if the settings forbid this model, or these columns, in a table that the job wrote."""
-        if self.stored is not None and self.output.is_written_by():
+        if self.stored is not None and self.output.is_written_by("infer"):
             guards.check_model_change(self.output.name, self.stored, self.layout)
             guards.check_rewrite_covers_all_rows(self.output.name, self.settings, self.can_merge)
 
