@@ -23,7 +23,7 @@ def compare_training(device, options):
     config_values = REHEARSAL_MODELS["tiny"] if options.rehearse else MODELS["DistilBERT"]
     config = transformers.AutoConfig.for_model(**config_values)
     model = transformers.AutoModelForSequenceClassification.from_config(config).to(device.torch_device).train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=has_fused_adamw(device.kind))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=has_fused_adamw(device.device_type))
     precision = device.half_precisions[0] if device.gpu else "bf16"
     tokenizer, words = make_tokenizer()
     texts, _ = make_texts(words, "short", total_tokens=1_000_000)
@@ -32,7 +32,7 @@ def compare_training(device, options):
     def train(forward_pass, batch_size, sequences):
         for start in range(0, len(sequences), batch_size):
             batch = sorted(sequences[start : start + batch_size], key=lambda sequence: -sequence.size)
-            with torch.autocast(device.kind, HALF_DTYPES[precision]):
+            with torch.autocast(device.device_type, HALF_DTYPES[precision]):
                 loss = forward_pass.run(batch).float().logsumexp(dim=1).mean()
             loss.backward()
             optimizer.step()
