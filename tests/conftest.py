@@ -11,7 +11,16 @@ import pytest
 from tests.helpers.spark.jvm import LONG_LIVED_JVM, QUICK_SPARK, UNOPTIMIZED_SPARK
 from tests.helpers.tiny import TinyModels
 
-HELPERS_THAT_ASSERT = ["commands", "generating", "images", "rank_work", "reference", "tables", "text_tasks", "training"]
+HELPERS_THAT_ASSERT = [
+    "generating",
+    "images",
+    "rank_work",
+    "reference",
+    "spark.commands",
+    "spark.tables",
+    "text_tasks",
+    "training",
+]
 pytest.register_assert_rewrite(*(f"tests.helpers.{name}" for name in HELPERS_THAT_ASSERT))
 
 gc.set_threshold(50_000)

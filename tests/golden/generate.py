@@ -162,7 +162,7 @@ def write_training(spark):
 
 
 def _die_at_step_8(spark, assignment):
-    spec = assignment.work.__self__
+    spec = assignment.work.args[0]
     fit_until(spec, lone_gang(), step=8)
     raise KeyboardInterrupt
 

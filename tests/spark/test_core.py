@@ -25,9 +25,7 @@ def test_udf_gives_the_pipelines_answers_and_entities_may_be_none(spark, tiny):
 
 
 def test_job_merges_what_changed(spark, tiny, tmp_path):
-    source = save(
-        spark.createDataFrame(enumerate(TEXTS[:4]), "id int, text string"), tmp_path / "in", read_change_feed=True
-    )
+    source = save(spark.createDataFrame(enumerate(TEXTS[:4]), "id int, text string"), tmp_path / "in", feed=True)
     job = {"model": tiny.make(), "input": source, "output": tmp_path / "out", "key": "id"}
     assert sparkhf.score_table(**job).scored == 4
     spark.sql(f"UPDATE delta.`{source}` SET text = 'great' WHERE id = 1")

@@ -24,7 +24,7 @@ class Spread(Pipeline):
         return self.tokenizer(*([texts] if isinstance(texts, str) else texts), return_tensors="pt")
 
     def _forward(self, inputs):
-        if inputs["input_ids"].to_comparable_rows[1] == 2:
+        if inputs["input_ids"].shape[1] == 2:
             raise RuntimeError("the machine is on fire")
         return self.model(**inputs)
 

@@ -58,7 +58,7 @@ def test_messages_come_as_an_array_of_structs_in_sql_and_the_job(spark, tiny, tm
 def test_job_draws_by_seed_prompt_and_key_and_never_draws_twice(spark, tiny, tmp_path):
     rows = spark.range(12).withColumn("text", sql.lit("a film"))
     job = {"model": writer(tiny), "key": "id", "generation": SAMPLED, "seed": 7, "num_generations": 2}
-    table = save(rows, tmp_path / "in", read_change_feed=True)
+    table = save(rows, tmp_path / "in", feed=True)
     assert sparkhf.score_table(**job, input=table, output=tmp_path / "one").scored == 12
     edit(spark, table, "INSERT INTO {t} VALUES (12, 'a film')")
     assert sparkhf.score_table(**job, input=table, output=tmp_path / "one").scored == 1

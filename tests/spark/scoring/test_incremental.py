@@ -41,7 +41,7 @@ def test_runs_after_random_edits_score_only_new_texts_and_match_the_input(spark,
 
 
 def test_ten_edits_make_ten_changes_and_the_table_keeps_its_identity(spark, tiny, tmp_path):
-    source = save(reviews(spark), tmp_path / "in", read_change_feed=True)
+    source = save(reviews(spark), tmp_path / "in", feed=True)
     job = {"model": tiny.make("bert", "AutoModel"), "input": source, "output": "vectors", "key": "id", "flatten": True}
     score_table(**job)
     spark.sql("ALTER TABLE vectors SET TBLPROPERTIES ('owner.team' = 'search')")
@@ -77,7 +77,7 @@ def test_ten_edits_make_ten_changes_and_the_table_keeps_its_identity(spark, tiny
 
 
 def test_feed_is_all_that_is_read_and_is_left_when_it_cannot_be_trusted(spark, tiny, tmp_path):
-    source = save(reviews(spark), tmp_path / "in", read_change_feed=True)
+    source = save(reviews(spark), tmp_path / "in", feed=True)
     output = tmp_path / "out"
     job = {"model": tiny.make(), "input": source, "output": output, "key": "id"}
     score_table(**job)
@@ -147,7 +147,7 @@ def test_where_and_limit_leave_other_rows_untouched(spark, tiny, tmp_path, key):
 
 @pytest.mark.parametrize("select", [[], ["stars"]])
 def test_errors_are_counted_tried_again_and_block_a_run_only_when_new(spark, tiny, tmp_path, capsys, select):
-    source = save(reviews(spark), tmp_path / "in", read_change_feed=True)
+    source = save(reviews(spark), tmp_path / "in", feed=True)
     output = tmp_path / "out"
     edit(spark, source, f"INSERT INTO {{t}} VALUES (40, {BAD.format(1)}, 1), (41, {BAD.format(2)}, 1)")
     job = {"model": tiny.make(), "input": source, "output": output, "key": "id", "select": select}

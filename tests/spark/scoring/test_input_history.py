@@ -18,7 +18,7 @@ def assert_has_inputs_rows(spark, job):
 
 def test_column_that_is_dropped_and_added_again_and_then_an_input_from_a_backup(spark, tiny, tmp_path):
     rows = spark.range(4).selectExpr("id", "concat('film ', id) AS text", "'old' AS tag")
-    source = save_with_column_mapping(rows, tmp_path / "in", read_change_feed=True)
+    source = save_with_column_mapping(rows, tmp_path / "in", feed=True)
     backup = shutil.copytree(source, tmp_path / "backup")
     job = {"model": tiny.make(), "input": source, "output": tmp_path / "out", "key": "id"}
     score_table(**job)

@@ -94,7 +94,7 @@ def test_pictures_come_as_bytes_paths_and_sparks_own_structs(spark, tiny, photos
 def test_file_that_changes_is_scored_again_though_the_table_is_the_same(spark, tiny, photos, tmp_path):
     model = tiny.make("vit", CLASSIFIER)
     paths = [(n, str(photos / f"photo {n}.png")) for n in (0, 1, 9)]
-    table = save(spark.createDataFrame(paths, "id int, path string"), tmp_path / "in", read_change_feed=True)
+    table = save(spark.createDataFrame(paths, "id int, path string"), tmp_path / "in", feed=True)
     job = {"model": model, "input": table, "output": tmp_path / "out", "key": "id"}
     first = sparkhf.score_table(**job)
     assert (first.scored, first.errors) == (2, 1)

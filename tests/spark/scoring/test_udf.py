@@ -118,7 +118,7 @@ def test_wrong_number_of_columns_is_refused_at_the_call(classify):
 def test_model_of_many_pieces_arrives_whole_and_stays_out_of_the_udf(spark, tiny, monkeypatch):
     # As many pieces as a model of 6 GB has.
     folder = tiny.make(initializer_range=0.25)
-    monkeypatch.setattr(broadcast, "PIECE_BYTES", (folder / "model.safetensors").stat().st_size // 96)
+    monkeypatch.setattr(broadcast, "BLOCK_BYTES", (folder / "model.safetensors").stat().st_size // 96)
     classify = sparkhf.predict_udf(folder, token="hf_secret")
     assert_same_scores(results(table(spark, TEXTS), classify("text")), plain_scores(folder, singles(TEXTS)))
     pickled = dumps(classify.func, pickle.HIGHEST_PROTOCOL)
@@ -181,7 +181,7 @@ def test_worker_lets_go_of_the_model_that_it_used_longest_ago(spark, tiny, monke
     first, second, third = (
         deploy_model(spark, ModelSettings(model=tiny.make()), {"top_k": k}).predictor for k in (1, 2, 3)
     )
-    monkeypatch.setattr(worker, "KEPT_MODEL_BYTES", 2 * first.broadcast.size)
+    monkeypatch.setattr(worker, "MAX_LOADED_MODEL_BYTES", 2 * first.broadcast.size)
     monkeypatch.setattr(worker, "_loaded", type(worker._loaded)())
     for predictor in (first, second, first, third):
         list(predictor.predict([pd.Series(["good"])]))
