@@ -1,4 +1,4 @@
-"""Scoring through DeepSpeed's engine, and on gangs of ranks."""
+"""Scoring through DeepSpeed's engine, and on the ranks of a process group."""
 
 import pytest
 

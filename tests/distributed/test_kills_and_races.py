@@ -115,7 +115,7 @@ def test_half_deleted_staging_table_is_not_read(spark, job, tmp_path):
 
 
 @pytest.mark.parametrize("launcher", [None, "torch"])
-def test_killed_worker_or_rank_costs_only_the_chunk_in_flight(spark, witness, job, tmp_path, launcher):
+def test_killed_worker_or_rank_costs_only_the_checkpoint_in_flight(spark, witness, job, tmp_path, launcher):
     edit_json(witness.folder / "config.json", dies_after=0.8 * ROWS)
     (witness.folder / "diary.jsonl.fuse").touch()
     job.update(checkpoint_rows=50, launcher=launcher, work_dir=tmp_path / "work")

@@ -19,7 +19,7 @@ from sparkhf.spark.cluster.work_dir import shared_folder
 from sparkhf.spark.launchers import Launch, plan_launch
 from sparkhf.training.deepspeed_config import read_config
 from sparkhf.training.rank_entry import train_on_rank
-from tests.helpers.rank_work import assert_sound_exchange, fail_on_rank_1, fit_all, report_exchange
+from tests.helpers.rank_work import assert_correct_exchange, fail_on_rank_1, fit_all, report_exchange
 from tests.helpers.reference import ROOT
 from tests.helpers.spark.commands import assert_all_end
 from tests.helpers.training import (
@@ -30,19 +30,21 @@ from tests.helpers.training import (
     best_weights,
     curve,
     elsewhere,
-    make_recipe,
+    make_training_spec,
 )
 
 LAUNCHERS = ["horovod", "torch"]
-WAYS = {"plain": None, "zero1": "zero1", "zero2": "zero2", "zero3": "zero3"}
-WAYS.update({name: str(ROOT / "conf/deepspeed" / name) for name in ("zero1.json", "zero3.json", "zero3-offload.json")})
+DEEPSPEED_CONFIGS = {"plain": None, "zero1": "zero1", "zero2": "zero2", "zero3": "zero3"}
+DEEPSPEED_CONFIGS.update(
+    {name: str(ROOT / "conf/deepspeed" / name) for name in ("zero1.json", "zero3.json", "zero3-offload.json")}
+)
 
 
 @pytest.fixture(scope="module")
 def one_worker(tiny, tmp_path_factory):
     # 33 rows in steps of 8: the last step has a row for only one of the ranks, and for only one of its passes.
     settings = {"rows": 33, "gradient_accumulation": 2, "weights": {"bad": 3}, "max_grad_norm": 2, "weight_decay": 0.5}
-    return alone(make_recipe(tmp_path_factory.mktemp("one"), base_model(tiny), **settings))
+    return alone(make_training_spec(tmp_path_factory.mktemp("one"), base_model(tiny), **settings))
 
 
 @pytest.fixture(scope="module", params=LAUNCHERS)
@@ -54,7 +56,7 @@ def two_workers(request, spark, one_worker, tmp_path_factory):
         config = deepspeed and read_config(deepspeed)
         return elsewhere(one_worker, folder / name, deepspeed=config, settings=loop, checkpoint_steps=3)
 
-    runs = {name: variant(name, deepspeed) for name, deepspeed in WAYS.items()}
+    runs = {name: variant(name, deepspeed) for name, deepspeed in DEEPSPEED_CONFIGS.items()}
     runs["own optimizer"] = variant("own", str(ROOT / "conf/deepspeed/zero2.json"), warmup_ratio=0)
     runs["bf16"] = variant("bf16", "zero2", precision="bf16")
     runs["gcq"] = variant("gcq", None, gcq=True)
@@ -69,9 +71,9 @@ def two_workers(request, spark, one_worker, tmp_path_factory):
     return {**runs, **stopped, **json.loads((folder / "report").read_text())}
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_two_workers_reach_the_weights_of_one(two_workers, one_worker, way):
-    assert_same_run(two_workers[way], one_worker)
+@pytest.mark.parametrize("config", DEEPSPEED_CONFIGS)
+def test_two_workers_reach_the_weights_of_one(two_workers, one_worker, config):
+    assert_same_run(two_workers[config], one_worker)
 
 
 def test_deepspeed_config_with_its_own_optimizer_and_scheduler_is_followed(two_workers, one_worker):
@@ -113,7 +115,7 @@ def test_compressed_gradients_train_nearly_alike_and_resume_with_their_residuals
 
 
 def test_compressed_exchange_under_each_launcher(two_workers):
-    assert_sound_exchange(two_workers["exchange"])
+    assert_correct_exchange(two_workers["exchange"])
 
 
 def test_interfaces_and_the_drivers_nccl_variables_reach_the_ranks(spark, two_workers):
@@ -158,7 +160,7 @@ def test_rank_that_fails_ends_the_run_with_its_own_error(spark, tmp_path, launch
     assert not {"RANK", "WORLD_SIZE", "HOROVOD_HOSTNAME"} & set(left)
 
 
-def test_defaults_and_more_workers_than_slots(spark):
+def test_defaults_and_more_workers_than_task_slots(spark):
     assert plan_launch(spark, "auto", None, 2) == Launch("single", 1, 2)
     assert plan_launch(spark, "auto", 2, 2) == Launch("horovod", 2, 1)
     assert plan_launch(spark, "torch", None, 8, ["deepspeed"]) == Launch("torch", 2, 1)
@@ -176,11 +178,11 @@ def test_work_dir_that_executors_do_not_see_is_refused(spark, tmp_path, monkeypa
 
 
 @pytest.mark.parametrize("ranks", [3, 4])
-def test_more_ranks_than_spark_has_slots_here_stay_identical_and_lose_nothing(tmp_path, ranks):
+def test_more_ranks_than_spark_has_task_slots_here_stay_identical_and_lose_nothing(tmp_path, ranks):
     with socket.create_server(("127.0.0.1", 0)) as free:
         environment = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
     assignment = Assignment(partial(report_exchange, tmp_path / "report"), tmp_path, ranks, 1, "cpu")
     with ThreadPoolExecutor(ranks) as pool:
         list(pool.map(lambda rank: supervise(assignment, RankInfo("torch", rank), environment), range(ranks)))
     assignment.raise_failure()
-    assert_sound_exchange(json.loads((tmp_path / "report").read_text()))
+    assert_correct_exchange(json.loads((tmp_path / "report").read_text()))

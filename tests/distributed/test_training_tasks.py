@@ -7,14 +7,14 @@ import pandas as pd
 import sparkhf
 from tests.helpers.entities import SPANS, WORD_TAGS, encoder, tagged
 from tests.helpers.generating import student
-from tests.helpers.media import COLOURS, picture, saved
+from tests.helpers.media import COLOURS, make_image, saved
 from tests.helpers.tiny import WORDS
 
 QUICK = {"learning_rate": 5e-3, "dropout": 0, "precision": "fp32"}
 
 
 def test_entities_are_learned_on_two_ranks_under_zero3_registered_and_promoted(spark, tiny, mlflow, tmp_path):
-    spark.createDataFrame(tagged(400) + tagged(20, most=90), WORD_TAGS).write.parquet(str(tmp_path / "raw"))
+    spark.createDataFrame(tagged(400) + tagged(20, max_phrases=90), WORD_TAGS).write.parquet(str(tmp_path / "raw"))
     tables = sparkhf.prepare(tmp_path / "raw", output=tmp_path / "tables").tables
     job = {"input": tables["train"], "validation": tables["validation"], "register": "tagger", "promote": "champion"}
     run = sparkhf.train(encoder(tiny), task="ner", workers=2, deepspeed="zero3", **job, **QUICK)
@@ -36,13 +36,13 @@ def test_entities_are_learned_on_two_ranks_under_zero3_registered_and_promoted(s
     assert (promotion.promoted, promotion.score) == (False, worse.metrics["f1"]) and promotion.holder_score > 0.9
 
 
-def test_pictures_are_learned_from_bytes_on_two_ranks_and_evaluated_from_paths(spark, tiny, mlflow, tmp_path):
-    rows = [(saved(picture(seed, colour=colour)), colour) for seed in range(50) for colour in COLOURS]
+def test_images_are_learned_from_bytes_on_two_ranks_and_evaluated_from_paths(spark, tiny, mlflow, tmp_path):
+    rows = [(saved(make_image(seed, colour=colour)), colour) for seed in range(50) for colour in COLOURS]
     table = spark.createDataFrame([*rows, (b"broken", "red")], "image binary, label string")
     run = sparkhf.train(tiny.make("vit", "AutoModel", initializer_range=0.02), input=table, workers=2, **QUICK)
     assert (run.metrics["accuracy"], run.errors, run.labels) == (1, 1, sorted(COLOURS))
     for colour in COLOURS:
-        picture(99, colour=colour).save(tmp_path / f"{colour}.jpg")
+        make_image(99, colour=colour).save(tmp_path / f"{colour}.jpg")
     paths = spark.createDataFrame([(str(tmp_path / f"{name}.jpg"), name) for name in COLOURS], ["path", "label"])
     assert sparkhf.evaluate(run.model_uri, input=paths).metrics["accuracy"] == 1
     served = mlflow.pyfunc.load_model(run.model_uri).predict(pd.DataFrame({"image": [rows[0][0]]}))

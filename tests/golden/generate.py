@@ -33,7 +33,7 @@ from tests.helpers.spark.jvm import QUICK_JVM, QUICK_SPARK
 from tests.helpers.spark.tables import read, save
 from tests.helpers.text_tasks import NLI, TAGS
 from tests.helpers.tiny import TEXTS, VOCABULARY, TinyModels, make_tokenizer
-from tests.helpers.training import MOODS, examples, lone_gang
+from tests.helpers.training import MOODS, examples, single_process_group
 
 # Tables and logged models record their paths, so this one says nothing about the machine.
 STORES = Path("/tmp/sparkhf-golden")
@@ -163,7 +163,7 @@ def write_training(spark):
 
 def _die_at_step_8(spark, assignment):
     spec = assignment.work.args[0]
-    fit_until(spec, lone_gang(), step=8)
+    fit_until(spec, single_process_group(), step=8)
     raise KeyboardInterrupt
 
 

@@ -88,7 +88,7 @@ def spec_of(stores, model, settings):
     folder = stores / "models" / model
     if model != "pipeline":
         return reference.spec_of(folder, **settings)
-    # Only a pipeline object resolves to this task, so its stand-in files get a bundle by hand.
+    # Only a pipeline object resolves to this task, so its stand-in files become a resolved model by hand.
     job, options = split_settings(ModelSettings, {"model": folder, **settings})
     return build_spec(ResolvedModel(model, folder, fingerprint_folder(folder), 0, {"task": "pipeline"}), job, options)[
         0

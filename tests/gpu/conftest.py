@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sparkhf.engine.runtime.devices import choose_device
-from tests.helpers.bare_engine import CardOnCpu
+from tests.helpers.bare_engine import GpuOnCpu
 
 
 def pytest_runtest_setup(item):
@@ -19,4 +19,4 @@ def gpu():
 
 @pytest.fixture(params=["rehearsal", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    return request.getfixturevalue("gpu") if request.param == "cuda" else CardOnCpu()
+    return request.getfixturevalue("gpu") if request.param == "cuda" else GpuOnCpu()

@@ -8,7 +8,7 @@ from transformers import AutoModelForSequenceClassification
 from sparkhf import UsageError
 from sparkhf.compat import variable_length_attention
 from sparkhf.engine.forward.attention import PaddedGroupAttention
-from tests.helpers.bare_engine import ROWS, CardOnCpu, open_engine, plain_means, plain_probabilities, probabilities
+from tests.helpers.bare_engine import ROWS, GpuOnCpu, open_engine, plain_means, plain_probabilities, probabilities
 
 
 @pytest.mark.parametrize("architecture", ["bert", "distilbert", "roberta", "albert", "llama", "xlnet"])
@@ -38,15 +38,15 @@ def test_fast_is_half_precision_and_keeps_every_label(tiny, device, architecture
 
 
 @pytest.mark.parametrize(("capability", "precision"), [(7, "fp16"), (8, "bf16"), (9, "bf16")])
-def test_fast_is_bf16_where_the_card_has_it(tiny, capability, precision):
-    scorer = open_engine(tiny.make(), CardOnCpu(capability), precision="fast", backend="padded")
+def test_fast_is_bf16_where_the_gpu_has_it(tiny, capability, precision):
+    scorer = open_engine(tiny.make(), GpuOnCpu(capability), precision="fast", backend="padded")
     assert scorer.plan.precision == precision
 
 
 @pytest.mark.parametrize("precision", ["bf16", "int8"])
-def test_precision_that_the_card_lacks_is_an_error(tiny, precision):
+def test_precision_that_the_gpu_lacks_is_an_error(tiny, precision):
     with pytest.raises(UsageError, match=f"Rehearsal cannot run {precision}"):
-        open_engine(tiny.make(), CardOnCpu(), precision=precision)
+        open_engine(tiny.make(), GpuOnCpu(), precision=precision)
 
 
 def test_only_the_rows_that_overflow_are_scored_again(tiny, device, tmp_path):
@@ -61,8 +61,8 @@ def test_only_the_rows_that_overflow_are_scored_again(tiny, device, tmp_path):
     assert got[-1] == pytest.approx(plain_probabilities(folder, rows[-1:])[0], abs=1e-4)
 
 
-def test_second_look_moves_to_the_cpu_when_the_card_cannot_hold_both(tiny):
-    small, large = (open_engine(tiny.make(), CardOnCpu(memory=size), precision="fp16") for size in (100_000, 1 << 30))
+def test_rescoring_in_fp32_moves_to_the_cpu_when_the_gpu_cannot_hold_both(tiny):
+    small, large = (open_engine(tiny.make(), GpuOnCpu(memory=size), precision="fp16") for size in (100_000, 1 << 30))
     assert (small.plan.exact.on_cpu, small.plan.choice.on_cpu, large.plan.exact.on_cpu) == (True, False, False)
 
 
@@ -94,13 +94,13 @@ def test_next_slice_is_tokenized_before_the_last_is_fetched(tiny, device):
 
 def test_variable_length_attention_that_fails_steps_aside_for_sdpa(tiny):
     # It has no kernel for a CPU.
-    scorer = open_engine(tiny.make(), CardOnCpu(capability=8), precision="bf16")
+    scorer = open_engine(tiny.make(), GpuOnCpu(capability=8), precision="bf16")
     assert (scorer.plan.backend, scorer.runner.backend.layout) == ("packed", PaddedGroupAttention)
     assert len(scorer.plan.warnings) == bool(variable_length_attention())
 
 
 @pytest.mark.gpu
-def test_variable_length_attention_runs_where_torch_and_the_card_have_it(tiny, gpu):
+def test_variable_length_attention_runs_where_torch_and_the_gpu_have_it(tiny, gpu):
     folder = tiny.make(hidden_size=128, num_attention_heads=2, initializer_range=0.1)
     scorer = open_engine(folder, gpu, precision="fp16")
     assert scorer.plan.backend == (
@@ -129,8 +129,8 @@ def test_real_lack_of_memory_halves_the_budget(tiny, gpu):
 def test_training_takes_mixed_precision_and_learns(tiny, tmp_path):
     for package in ("pydantic", "pyarrow", "psutil"):
         pytest.importorskip(package)
-    from tests.helpers.training import alone, base_model, make_recipe
+    from tests.helpers.training import alone, base_model, make_training_spec
 
-    spec = alone(make_recipe(tmp_path, base_model(tiny), rows=128, epochs=6, precision="auto"))
+    spec = alone(make_training_spec(tmp_path, base_model(tiny), rows=128, epochs=6, precision="auto"))
     assert spec.run.state().precision in ("bf16", "fp16")
     assert spec.run.state().epochs[-1]["accuracy"] > 0.8

@@ -7,7 +7,7 @@ import torch
 
 from sparkhf import UsageError
 from sparkhf.engine.forward import injection
-from tests.helpers.bare_engine import CardOnCpu, open_engine, plain_probabilities, probabilities
+from tests.helpers.bare_engine import GpuOnCpu, open_engine, plain_probabilities, probabilities
 
 SHAPES = {"bert": {"intermediate_size": 128}, "roberta": {"intermediate_size": 128}, "distilbert": {"hidden_dim": 128}}
 
@@ -30,14 +30,14 @@ def python_kernels(monkeypatch, tmp_path):
 @pytest.mark.parametrize("architecture", SHAPES)
 def test_adapter_gives_the_plain_models_answers_on_ragged_batches(tiny, python_kernels, architecture):
     folder = tiny.make(architecture, **SHAPES[architecture])
-    scorer = open_engine(folder, CardOnCpu(), backend="deepspeed", kernel_inject=True)
+    scorer = open_engine(folder, GpuOnCpu(), backend="deepspeed", kernel_inject=True)
     assert scorer.plan.backend == "deepspeed-injected"
     assert probabilities(scorer) == pytest.approx(plain_probabilities(folder), abs=1e-4)
 
 
 def test_two_injected_models_take_turns_in_one_process(tiny, python_kernels):
     folders = [tiny.make(name, **SHAPES[name]) for name in ("bert", "distilbert")]
-    scorers = [open_engine(folder, CardOnCpu(), backend="deepspeed", kernel_inject=True) for folder in folders]
+    scorers = [open_engine(folder, GpuOnCpu(), backend="deepspeed", kernel_inject=True) for folder in folders]
     for scorer, folder in zip(scorers, folders, strict=True):
         assert probabilities(scorer) == pytest.approx(plain_probabilities(folder), abs=1e-4)
 
@@ -46,8 +46,8 @@ def test_injection_that_ignores_the_mask_is_caught_at_load(tiny, python_kernels,
     monkeypatch.setattr(injection, "MASK_VALUE", 0.0)
     folder = tiny.make("bert", **SHAPES["bert"])
     with pytest.raises(UsageError, match="injection cannot be used: it differs from the plain model"):
-        open_engine(folder, CardOnCpu(), backend="deepspeed", kernel_inject=True)
-    scorer = open_engine(folder, CardOnCpu(), backend="deepspeed")
+        open_engine(folder, GpuOnCpu(), backend="deepspeed", kernel_inject=True)
+    scorer = open_engine(folder, GpuOnCpu(), backend="deepspeed")
     assert scorer.plan.backend == "deepspeed"
     assert "without kernel injection: it differs" in scorer.plan.warnings[0]
     assert probabilities(scorer) == pytest.approx(plain_probabilities(folder), abs=1e-4)
@@ -58,7 +58,7 @@ def test_injection_that_ignores_the_mask_is_caught_at_load(tiny, python_kernels,
 )
 def test_model_that_deepspeed_has_no_kernels_for_is_not_called_injected(tiny, python_kernels, architecture, reason):
     with pytest.raises(UsageError, match=reason):
-        open_engine(tiny.make(architecture), CardOnCpu(), backend="deepspeed", kernel_inject=True)
+        open_engine(tiny.make(architecture), GpuOnCpu(), backend="deepspeed", kernel_inject=True)
 
 
 @pytest.mark.gpu

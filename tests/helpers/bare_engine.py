@@ -40,7 +40,7 @@ def probabilities(scorer, rows=ROWS, counts=None):
     return np.array([[row["scores"][label] for label in scorer.task.labels] for row in scorer.score(rows, counts)])
 
 
-class CardOnCpu(Device):
+class GpuOnCpu(Device):
     """Takes every decision that a T4 would, and keeps its tensors on the CPU."""
 
     def __init__(self, capability=7, memory=16 << 30):

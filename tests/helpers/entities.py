@@ -14,13 +14,13 @@ SPANS = "array<struct<start:int,end:int,label:string>>"
 WORD_TAGS = "tokens array<string>, tags array<string>"
 
 
-def tagged(count, most=6, seed=0):
+def tagged(count, max_phrases=6, seed=0):
     draw = random.Random(seed)
     rows = []
     for _ in range(count):
         words = []
         tags = []
-        for phrase in draw.choices([*PLAIN, *NAMED], k=draw.randint(1, most)):
+        for phrase in draw.choices([*PLAIN, *NAMED], k=draw.randint(1, max_phrases)):
             words += (own := phrase.split())
             tags += [f"{place}-{NAMED[phrase]}" for place in "BI"[: len(own)]] if phrase in NAMED else ["O"]
         rows.append((words, tags))

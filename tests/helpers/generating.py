@@ -14,9 +14,9 @@ DECODERS = ["gpt2", "llama", "qwen2", "qwen3", "gpt_neox"]
 TRANSLATORS = ["t5", "bart", "marian", "pegasus"]
 # With so many end tokens, texts end at all lengths.
 ENDS = [3, 7, 11, 30, 50, 70]
-MOST = 12
-USUAL = {"max_new_tokens": MOST, "eos_token_id": ENDS}
-SAMPLED = {**USUAL, "do_sample": True}
+MAX_NEW_TOKENS = 12
+GREEDY = {"max_new_tokens": MAX_NEW_TOKENS, "eos_token_id": ENDS}
+SAMPLED = {**GREEDY, "do_sample": True}
 CHAT = "{% for m in messages %}[CLS] {{ m.role[0] }} {{ m.content }} [SEP] {% endfor %}[CLS] a"
 _chance = random.Random(0)
 PROMPTS = [" ".join(_chance.choices(WORDS, k=_chance.randint(1, 14)))[:50] for _ in range(24)]

@@ -8,7 +8,7 @@ from PIL import Image
 COLOURS = {"red": (220, 30, 30), "green": (30, 200, 40), "blue": (20, 40, 230)}
 
 
-def picture(seed=0, size=(60, 40), colour=None):
+def make_image(seed=0, size=(60, 40), colour=None):
     """Smooth blotches, tinted if a colour is named."""
     blotches = np.random.RandomState(seed).randint(0, 256, (4, 5, 3))
     pixels = blotches if colour is None else (blotches + 2 * np.array(COLOURS[colour])) // 3

@@ -93,7 +93,7 @@ def report_exchange(path, group):
         path.write_text(json.dumps(report))
 
 
-def assert_sound_exchange(report):
+def assert_correct_exchange(report):
     errors = report["errors"]
     assert report["fewer bytes"] > 3.5
     assert set(report["weights"]) == {1.0}
@@ -103,14 +103,14 @@ def assert_sound_exchange(report):
     assert errors["sparse"]["late"] < 0.02 and errors["unreached"]["late"] < 0.02 and errors["zero"]["late"] == 0
 
 
-def fit_all(recipes, interrupted, tests_pid, report, group):
+def fit_all(specs, interrupted, tests_pid, report, group):
     """One launch serves many runs, as starting ranks is most of a tiny run's time."""
     for spec in interrupted:
         fit_until(spec, group, step=7)
     found = {"resumed_from": [spec.run.state().step for spec in interrupted], "exchange": try_exchange(group)}
     names = ("NCCL_DEBUG", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME", "HOROVOD_GLOO_IFACE")
     found["variables"] = group.gather({name: os.environ.get(name) for name in names})[-1]
-    for spec in (*recipes, *interrupted):
+    for spec in (*specs, *interrupted):
         train_on_rank(spec, group)
     if group.rank == 0:
         tests = psutil.Process(tests_pid)

@@ -25,7 +25,7 @@ TEXTS = [
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 BERT_LIKE = {**SIZES, "intermediate_size": 64, "max_position_embeddings": MAX_LENGTH + 2, "type_vocab_size": 2}
-MARKS = {"bos_token_id": 2, "cls_token_id": 2, "eos_token_id": 3, "sep_token_id": 3}
+SPECIAL_TOKEN_IDS = {"bos_token_id": 2, "cls_token_id": 2, "eos_token_id": 3, "sep_token_id": 3}
 DEBERTA_V3 = {
     **dict.fromkeys(("relative_attention", "share_att_key"), True),
     **{"position_buckets": 16, "pos_att_type": ["p2c", "c2p"], "position_biased_input": False},
@@ -43,8 +43,8 @@ BART_LIKE |= {
     for name, size in (("layers", 2), ("attention_heads", 4), ("ffn_dim", 64))
 }
 RESNET = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]}
-# Each with its image processor's class and settings.
-PICTURE_MODELS = {
+# Each entry has a config, and the class and settings of an image processor.
+IMAGE_MODELS = {
     "vit": (
         {**SIZES, "intermediate_size": 64, "image_size": 32, "patch_size": 8},
         ("ViTImageProcessor", {"size": {"height": 32, "width": 32}}),
@@ -64,7 +64,7 @@ ARCHITECTURES = {
     "albert": {**BERT_LIKE, "embedding_size": 16},
     "deberta-v2": {**BERT_LIKE, "pooler_hidden_size": 32, **DEBERTA_V3},
     "mpnet": BERT_LIKE,
-    "modernbert": {**BERT_LIKE, "local_attention": 8, "global_attn_every_n_layers": 2, **MARKS},
+    "modernbert": {**BERT_LIKE, "local_attention": 8, "global_attn_every_n_layers": 2, **SPECIAL_TOKEN_IDS},
     "fnet": BERT_LIKE,
     "gpt2": {**SIZES, "n_positions": MAX_LENGTH, "pad_token_id": None, "bos_token_id": 2, "eos_token_id": 3},
     "llama": {**SIZES, "intermediate_size": 64, "num_key_value_heads": 2},
@@ -81,7 +81,7 @@ LANGUAGE_MODELS = {
 PACKED = ["bert", "distilbert", "roberta", "xlm-roberta", "electra"]
 
 
-def make_tokenizer(marks=True, type_ids=True):
+def make_tokenizer(special_tokens=True, type_ids=True):
     from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
     from transformers import PreTrainedTokenizerFast
 
@@ -89,7 +89,7 @@ def make_tokenizer(marks=True, type_ids=True):
     core.normalizer = normalizers.BertNormalizer()
     core.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     specials = {"unk_token": "[UNK]"}
-    if marks:
+    if special_tokens:
         core.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
         specials.update(pad_token="[PAD]", cls_token="[CLS]", sep_token="[SEP]", mask_token="[MASK]")
     names = ["input_ids", "attention_mask", *(["token_type_ids"] if type_ids else [])]
@@ -109,14 +109,14 @@ class TinyModels:
         if key not in self.made:
             self.made[key] = folder = self.root / f"{architecture}-{len(self.made)}"
             self._build(architecture, auto_class, config).save_pretrained(folder)
-            if architecture in PICTURE_MODELS:
+            if architecture in IMAGE_MODELS:
                 import transformers
 
-                name, settings = PICTURE_MODELS[architecture][1]
+                name, settings = IMAGE_MODELS[architecture][1]
                 getattr(transformers, name)(**settings).save_pretrained(folder)
                 return folder
             type_ids = architecture in ("bert", "electra", "albert", "fnet")
-            make_tokenizer(marks=architecture != "gpt2", type_ids=type_ids).save_pretrained(folder)
+            make_tokenizer(special_tokens=architecture != "gpt2", type_ids=type_ids).save_pretrained(folder)
         return self.made[key]
 
     def copy(self, target, *arguments, **config):
@@ -130,7 +130,7 @@ class TinyModels:
         # Weights far larger than usual, so that rows differ and a slip shows.
         settings = {"vocab_size": len(VOCABULARY), "pad_token_id": 1, "initializer_range": 0.3, "num_labels": 3}
         settings.update(
-            (ARCHITECTURES | LANGUAGE_MODELS).get(architecture) or PICTURE_MODELS[architecture][0], **overrides
+            (ARCHITECTURES | LANGUAGE_MODELS).get(architecture) or IMAGE_MODELS[architecture][0], **overrides
         )
         torch.manual_seed(0)
         model = getattr(transformers, auto_class).from_config(

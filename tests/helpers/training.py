@@ -44,7 +44,7 @@ def examples(count, problem="classification", seed=0):
     return rows
 
 
-def make_recipe(folder, model, problem="classification", rows=33, validation=None, weights=None, **settings):
+def make_training_spec(folder, model, problem="classification", rows=33, validation=None, weights=None, **settings):
     run = RunFolder(folder, folder / "attempt-1")
     run.attempt.mkdir(parents=True)
     extras = {name: settings.pop(name, None) for name in ("deepspeed", "checkpoint_steps")}
@@ -67,17 +67,17 @@ def make_recipe(folder, model, problem="classification", rows=33, validation=Non
     return TrainingSpec(run, start, objective, *shards, loop, **extras)
 
 
-def lone_gang():
+def single_process_group():
     return ProcessGroup(RankInfo("single"), 1, choose_device("auto", local_rank_and_size=(0, 1)))
 
 
 def launch_in_this_process(spark, assignment):
-    assignment.work(lone_gang())
+    assignment.work(single_process_group())
     write_message(assignment.message_path(0, "done"), True)
 
 
 def alone(spec):
-    train_on_rank(spec, lone_gang())
+    train_on_rank(spec, single_process_group())
     return spec
 
 

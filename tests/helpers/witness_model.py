@@ -18,9 +18,9 @@ class WitnessForSequenceClassification(BertForSequenceClassification):
 
     def __init__(self, config):
         super().__init__(config)
-        self.note(event="load", folder=str(config.name_or_path), hub=os.environ.get("HF_HUB_OFFLINE"))
+        self.record(event="load", folder=str(config.name_or_path), hub=os.environ.get("HF_HUB_OFFLINE"))
 
-    def note(self, **entry):
+    def record(self, **entry):
         with open(self.config.diary, "a") as diary:
             diary.write(json.dumps({**entry, "pid": os.getpid(), "daemon": os.getppid()}) + "\n")
 
@@ -40,5 +40,5 @@ class WitnessForSequenceClassification(BertForSequenceClassification):
                 os.rename(fuse, f"{fuse}.blown")
                 os.kill(os.getpid(), signal.SIGKILL)
             time.sleep(getattr(self.config, "seconds_a_row", 0))
-            self.note(event="row", ids=ids, threads=torch.get_num_threads())
+            self.record(event="row", ids=ids, threads=torch.get_num_threads())
         return super().forward(input_ids, attention_mask=attention_mask, token_type_ids=token_type_ids)

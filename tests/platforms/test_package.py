@@ -42,7 +42,7 @@ def test_wheel_and_git_url_install_alike_and_run_on_executors_that_lack_sparkhf(
     assert summary(run(job, tmp_path, PYSPARK_PYTHON=str(bare), PYTHONPATH=""))["scored"] == 10
 
 
-def test_doctor_reports_a_sound_cluster_and_each_fault_with_its_cure(spark, capsys):
+def test_doctor_reports_a_healthy_cluster_and_each_fault_with_its_cure(spark, capsys):
     import torch
 
     cli.main(["doctor"])

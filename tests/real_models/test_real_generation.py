@@ -38,15 +38,15 @@ def test_greedy_text_is_generates(name, backend):
     assert (scorer.plan.backend, scorer.plan.warnings) == (backend, [])
 
 
-def test_model_may_lack_the_tokenizers_last_mark_as_bart_large_cnn_does(tmp_path):
+def test_model_may_lack_the_tokenizers_last_special_token_as_bart_large_cnn_does(tmp_path):
     tokenizer, model = loaded.__wrapped__(GPT2)
     tokenizer.save_pretrained(tmp_path)
     model.config.update({"vocab_size": len(tokenizer) - 1, "n_layer": 1, "n_embd": 12, "bos_token_id": 0})
     model.config.eos_token_id = 0
     type(model)(model.config).save_pretrained(tmp_path)
     scorer = open_scorer(tmp_path, generation=SHORT, backend="packed")
-    plain, marked = scorer.score(singles(["Hello", tokenizer.eos_token]))
-    assert plain["output_tokens"] == 14 and "token" in marked["error"]
+    plain, with_special = scorer.score(singles(["Hello", tokenizer.eos_token]))
+    assert plain["output_tokens"] == 14 and "token" in with_special["error"]
 
 
 def test_auto_takes_ctranslate2_unless_there_is_a_long_instruction():

@@ -13,7 +13,7 @@ from transformers import pipeline
 from sparkhf.errors import UsageError
 from sparkhf.tasks.objectives.answers import Answers
 from tests.helpers.images import assert_same_objects, plain_labels, plain_objects
-from tests.helpers.media import picture, recorded, saved
+from tests.helpers.media import make_image, recorded, saved
 from tests.helpers.reference import assert_same_scores, open_scorer, shared_texts, singles
 from tests.helpers.text_tasks import assert_same_candidates, assert_same_entities
 
@@ -23,8 +23,8 @@ WHISPER = "openai/whisper-tiny"
 WAV2VEC2 = "facebook/wav2vec2-base-960h"
 NEWS = ["😀👩‍👩‍👧 Café owners met Émile Zola in São Paulo.", "Unicef opened an office in New York.", "Nothing here."]
 FILLER = "The weather stayed mild, and the harvest came in on time. "
-PICTURES = {
-    "own": lambda: [saved(picture(1, (300, 200)))],
+IMAGES = {
+    "own": lambda: [saved(make_image(1, (300, 200)))],
     "flowers": lambda: shared_texts("flowers", "validation", "image")[:3],
 }
 scorer_of = cache(open_scorer)
@@ -67,7 +67,7 @@ def test_zero_shot_equals_the_pipeline():
     assert_same_scores(results, [dict(zip(one["labels"], one["scores"], strict=True)) for one in expected])
 
 
-def test_ranking_equals_the_cross_encoder():
+def test_reranking_equals_the_cross_encoder():
     from sentence_transformers import CrossEncoder
 
     name = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -82,19 +82,19 @@ def test_fill_mask_equals_the_pipeline():
     assert_same_candidates(open_scorer(name).score(singles(texts)), pipeline("fill-mask", name, device="cpu")(texts))
 
 
-@pytest.mark.parametrize("sample", PICTURES)
+@pytest.mark.parametrize("sample", IMAGES)
 @pytest.mark.parametrize("name", ["google/vit-base-patch16-224", "microsoft/resnet-50"])
-def test_picture_labels_equal_the_pipelines(name, sample):
-    files = PICTURES[sample]()
+def test_image_labels_equal_the_pipelines(name, sample):
+    files = IMAGES[sample]()
     scorer = scorer_of(name, top_k=3)
     assert_same_scores(scorer.score(singles(files)), plain_labels(name, files))
     assert scorer.plan.backend == ("packed" if "vit" in name else "equal-shapes")
 
 
-@pytest.mark.parametrize("sample", PICTURES)
+@pytest.mark.parametrize("sample", IMAGES)
 def test_boxes_equal_the_pipelines(sample):
     name = "facebook/detr-resnet-50"
-    files = PICTURES[sample]()[:2]
+    files = IMAGES[sample]()[:2]
     assert_same_objects(scorer_of(name, threshold=0.1).score(singles(files)), plain_objects(name, files, 0.1))
 
 
@@ -127,7 +127,7 @@ def test_speech_equals_the_pipelines_in_any_format_rate_and_length(name):
     assert len(long) > 35 * 16_000 and shared_words(result["text"], " ".join([*expected, *expected[:3]])) > 0.85
 
 
-def test_silence_has_no_words_and_bad_sound_fails_its_own_row():
+def test_silence_has_no_words_and_bad_audio_fails_its_own_row():
     cells = [recorded(np.zeros(8000), 8000), recorded(np.zeros(0), 8000), b"RIFF", "https://localhost/a.wav"]
     silent, empty, broken, url = scorer_of(WHISPER).score(singles(cells))
     assert silent == empty == {"text": "", "truncated": False}

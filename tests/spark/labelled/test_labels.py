@@ -14,7 +14,7 @@ from sparkhf.spark.labels.labelled import open_labelled, select_labelled
 from sparkhf.spark.labels.readers.classifier import read_labels
 from sparkhf.spark.labels.sharding import count_and_fingerprint, write_shards
 from sparkhf.tasks.builtin.text_classification import TextClassification
-from tests.helpers.training import base_model, make_recipe
+from tests.helpers.training import base_model, make_training_spec
 
 NAN = float("nan")
 
@@ -122,7 +122,7 @@ def test_group_is_held_out_whole(spark):
 
 
 def test_shards_and_their_fingerprint_follow_the_rows_and_not_their_layout(spark, tiny, tmp_path, monkeypatch):
-    spec = make_recipe(tmp_path, base_model(tiny))
+    spec = make_training_spec(tmp_path, base_model(tiny))
     settings = LabelSettings()
     monkeypatch.setattr("sparkhf.spark.labels.sharding.EPOCH_VALIDATION_ROWS", 100)
 

@@ -54,7 +54,7 @@ def test_summary(good, place):
     assert not list((place / "work").iterdir())
 
 
-def test_mlflow_has_settings_curves_metrics_picture_and_the_tables_version(good, mlflow, reviews):
+def test_mlflow_has_settings_curves_metrics_plot_and_the_tables_version(good, mlflow, reviews):
     client = mlflow.MlflowClient()
     run = mlflow.get_run(good.run_id)
     assert (run.info.status, mlflow.get_experiment(run.info.experiment_id).name) == ("FINISHED", "moods")
@@ -149,7 +149,9 @@ def test_regression_on_pairs_from_dataframes_within_the_users_run(spark, train, 
 
 
 @pytest.mark.usefixtures("rank_in_this_process")
-def test_multi_label_with_odd_names_is_registered_but_cannot_beat_a_holder_of_another_kind(spark, train, good, mlflow):
+def test_multi_label_with_odd_names_is_registered_but_cannot_beat_a_champion_of_another_kind(
+    spark, train, good, mlflow
+):
     names = ["$5 to $10", "naïve/odd", "it's"]
     rows = [(text, np.isin(MOODS, label).astype(int).tolist()) for text, label in examples(80, "multi-label")]
     table = spark.createDataFrame(rows, "text string, label array<int>")

@@ -1,4 +1,4 @@
-"""Fine-tuning and evaluation for entities, answers and pictures."""
+"""Fine-tuning and evaluation for entities, answers and images."""
 
 import random
 

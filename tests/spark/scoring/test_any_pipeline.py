@@ -96,8 +96,8 @@ for answer in (1, 2):
     own = transformers.pipeline("text-classification", sys.argv[1], pipeline_class=Own, device="cpu")
     for _ in sys.argv[2:]:
         own("a call before", truncation=True)
-    with resolve_model(ModelChoice(model=own)) as bundle:
-        print(bundle.fingerprint)
+    with resolve_model(ModelChoice(model=own)) as resolved:
+        print(resolved.fingerprint)
 """
 
 

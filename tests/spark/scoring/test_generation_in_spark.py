@@ -10,9 +10,9 @@ from pyspark.sql import functions as sql
 
 import sparkhf
 from tests.helpers.generating import (
+    GREEDY,
     PROMPTS,
     SAMPLED,
-    USUAL,
     assert_as_alone,
     chatter,
     conversation,
@@ -33,19 +33,19 @@ def predictions(frame):
 
 def test_template_takes_its_columns_by_name_and_of_any_type(spark, tiny, tmp_path):
     model = writer(tiny, "t5")
-    how = {"template": "{Stars} for {text}", "generation": USUAL, "backend": "packed"}
+    how = {"template": "{Stars} for {text}", "generation": GREEDY, "backend": "packed"}
     rows = spark.createDataFrame([(0, "a {Stars}", 4), (1, "dull", None)], "id int, text string, stars int").coalesce(1)
     sparkhf.score_table(model, input=rows, output=tmp_path / "out", **how)
     by_udf = rows.select("id", sparkhf.predict_udf(model, **how)("text", "stars").alias("prediction"))
     for filled, null in map(predictions, (by_udf, read(spark, tmp_path / "out"))):
-        assert_as_alone([filled], model, ["4 for a {Stars}"], **USUAL)
+        assert_as_alone([filled], model, ["4 for a {Stars}"], **GREEDY)
         assert set(null.values()) == {None}
 
 
 def test_messages_come_as_an_array_of_structs_in_sql_and_the_job(spark, tiny, tmp_path):
     model = chatter(tiny, tmp_path / "model")
     turns = [("user", 'a "film" é'), ("assistant", "bad"), ("user", "not")]
-    how = {"generation": USUAL, "backend": "packed"}
+    how = {"generation": GREEDY, "backend": "packed"}
     rows = spark.createDataFrame([(0, turns), (1, [])], "id int, messages array<struct<Role:string,content:string>>")
     spark.udf.register("chat", sparkhf.predict_udf(model, **how))
     sparkhf.score_table(model, input=rows.coalesce(1), output=tmp_path / "out", **how)
@@ -90,7 +90,7 @@ def test_evaluate_equals_transformers_loss_rouge_score_and_sacrebleu(spark, tiny
     from sacrebleu import corpus_bleu
 
     tokenizer, model = loaded(str(folder := writer(tiny, "t5")))
-    how = {"generation": USUAL, "backend": "packed"}
+    how = {"generation": GREEDY, "backend": "packed"}
     written = [result["text"] for result in open_scorer(folder, **how).score([(text,) for text in PROMPTS])]
     targets = [f"{text[: 4 * (number % 9)]} good" for number, text in enumerate(written)]
     table = spark.createDataFrame(list(zip(PROMPTS, targets, strict=True)), "text string, target string").coalesce(1)

@@ -161,7 +161,7 @@ def test_errors_are_counted_tried_again_and_block_a_run_only_when_new(spark, tin
     assert "film" not in capsys.readouterr().err
 
 
-def test_input_is_read_once_for_many_chunks_and_narrow_run_keeps_a_failed_runs_work(spark, witness, tmp_path):
+def test_input_is_read_once_for_many_checkpoints_and_narrow_run_keeps_a_failed_runs_work(spark, witness, tmp_path):
     from pyspark.sql.functions import udf
 
     reads = spark.sparkContext.accumulator(0)

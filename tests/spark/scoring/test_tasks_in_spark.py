@@ -1,4 +1,4 @@
-"""Each task's results through the UDF, SQL and the job, and the column types that hold pictures."""
+"""Each task's results through the UDF, SQL and the job, and the column types that hold images."""
 
 import os
 from collections.abc import Iterator
@@ -11,12 +11,12 @@ from pyspark.sql import functions as sql
 import sparkhf
 from sparkhf.errors import UsageError
 from tests.helpers.images import CLASSIFIER, plain_labels
-from tests.helpers.media import picture, recorded, saved
+from tests.helpers.media import make_image, recorded, saved
 from tests.helpers.reference import assert_same_scores, open_scorer
 from tests.helpers.spark.tables import read, save
 from tests.helpers.text_tasks import NLI, reader, tagger
 
-FILES = [saved(picture(seed, size)) for seed, size in enumerate([(60, 40), (31, 50)])]
+FILES = [saved(make_image(seed, size)) for seed, size in enumerate([(60, 40), (31, 50)])]
 TONE = recorded(np.sin(np.arange(8000) / 9), 8000, "FLAC")
 TEXT = {"text": "zebra loved the [MASK]"}
 # The model, its options, and a row under the names that the job takes by default.
@@ -24,9 +24,9 @@ CASES = {
     "entities": (tagger, {}, TEXT),
     "answers": (reader, {}, {"question": "was it ?", "context": "the film was good"}),
     "zero-shot": (lambda tiny: tiny.make(id2label=NLI), {"labels": ["good", "bad"], "multi_label": True}, TEXT),
-    "ranking": (lambda tiny: tiny.make(num_labels=1), {"task": "text-ranking"}, {"query": "a film", **TEXT}),
+    "reranking": (lambda tiny: tiny.make(num_labels=1), {"task": "text-ranking"}, {"query": "a film", **TEXT}),
     "masks": (lambda tiny: tiny.make("bert", "AutoModelForMaskedLM"), {}, TEXT),
-    "picture vectors": (lambda tiny: tiny.make("vit", "AutoModel"), {}, {"image": FILES[0]}),
+    "image embeddings": (lambda tiny: tiny.make("vit", "AutoModel"), {}, {"image": FILES[0]}),
     "objects": (
         lambda tiny: tiny.make("yolos", "AutoModelForObjectDetection"),
         {"threshold": 0.2},
@@ -67,7 +67,7 @@ def photos(tmp_path):
     return folder
 
 
-def test_pictures_come_as_bytes_paths_and_sparks_own_structs(spark, tiny, photos, tmp_path):
+def test_images_come_as_bytes_paths_and_sparks_own_structs(spark, tiny, photos, tmp_path):
     model = tiny.make("vit", CLASSIFIER)
     files = spark.read.format("binaryFile").load(str(photos)).withColumn("file", sql.struct("*"))
     images = spark.read.format("image").load(str(photos)).withColumn("number", sql.substring("image.origin", -5, 1))
@@ -107,7 +107,7 @@ def test_file_that_changes_is_scored_again_though_the_table_is_the_same(spark, t
     assert labels[0].prediction.scores == pytest.approx(labels[1].prediction.scores, abs=1e-5)
 
 
-def test_folder_of_pictures_is_an_input_and_batches_are_bounded_by_bytes(spark, tiny, photos, tmp_path):
+def test_folder_of_images_is_an_input_and_batches_are_bounded_by_bytes(spark, tiny, photos, tmp_path):
     summary = sparkhf.score_table(tiny.make("vit", CLASSIFIER), input=photos, output=tmp_path / "out")
     assert (summary.task, summary.rows, summary.errors) == ("image-classification", 3, 1)
 

@@ -48,7 +48,7 @@ def test_gpu_that_is_hidden_is_an_error_and_not_another_tasks(address, mask):
         torch_index_of_gpu(address, mask, gpus(2))
 
 
-def test_shares_and_turns(monkeypatch):
+def test_gpu_shares_and_local_ranks(monkeypatch):
     monkeypatch.delenv(devices.VISIBLE_DEVICES, raising=False)
     monkeypatch.setattr(devices, "visible_gpus", lambda: gpus(4))
     quarter = choose_device("auto", "3", 0.25)

@@ -17,9 +17,9 @@ import json, sys
 from sparkhf.models import resolve_model
 from sparkhf.settings.model import ModelSettings
 try:
-    with resolve_model(ModelSettings(model="team/private", **json.loads(sys.argv[1]))) as bundle:
-        weights = (bundle.folder / "model.safetensors").stat().st_size
-        print(json.dumps({"name": bundle.name, "files": bundle.files, "weights": weights}))
+    with resolve_model(ModelSettings(model="team/private", **json.loads(sys.argv[1]))) as resolved:
+        weights = (resolved.folder / "model.safetensors").stat().st_size
+        print(json.dumps({"name": resolved.name, "files": resolved.files, "weights": weights}))
 except (ValueError, OSError) as error:
     print(json.dumps({"error": str(error)}))
 """

@@ -59,7 +59,7 @@ def test_logged_pipeline_arguments_hold(mlflow, tiny):
     assert_same_scores(open_scorer(logged.model_uri).score(rows), plain_scores(tiny.make(), rows, **arguments))
 
 
-def test_sentence_transformers_flavour_and_plain_artifacts(mlflow, tiny):
+def test_sentence_transformers_flavor_and_plain_artifacts(mlflow, tiny):
     from sentence_transformers import SentenceTransformer
 
     embedder = SentenceTransformer(str(tiny.make("bert", "AutoModel")), device="cpu")

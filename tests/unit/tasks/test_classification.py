@@ -37,7 +37,7 @@ def test_other_architectures_are_batched_in_a_way_that_keeps_their_answers(tiny,
     assert_same_scores(scorer.score(rows), plain_scores(tiny.make(architecture), rows))
 
 
-def test_empty_text_is_scored_by_a_model_whose_tokenizer_adds_no_marks(tiny):
+def test_empty_text_is_scored_by_a_model_whose_tokenizer_adds_no_special_tokens(tiny):
     (result,) = open_scorer(tiny.make("gpt2")).score([("",)])
     assert sum(result["scores"].values()) == pytest.approx(1)
 

@@ -14,11 +14,11 @@ from sparkhf.errors import UsageError
 from sparkhf.tasks.schemas import json_schema
 from tests.helpers.generating import (
     DECODERS,
-    MOST,
+    GREEDY,
+    MAX_NEW_TOKENS,
     PROMPTS,
     SAMPLED,
     TRANSLATORS,
-    USUAL,
     assert_as_alone,
     chatter,
     conversation,
@@ -33,7 +33,7 @@ from tests.helpers.tiny import MAX_LENGTH, WORDS, edit_json
 INSTRUCTION = " ".join(WORDS) + " "
 
 
-def engine(folder, generation=USUAL, **settings):
+def engine(folder, generation=GREEDY, **settings):
     return open_scorer(folder, generation=generation, **settings)
 
 
@@ -42,16 +42,16 @@ def texts_of(scorer, prompts=PROMPTS):
 
 
 @pytest.mark.parametrize("architecture", DECODERS + TRANSLATORS)
-def test_greedy_text_is_that_of_each_row_alone_while_slots_are_refilled(tiny, architecture):
+def test_greedy_text_is_that_of_each_row_alone_while_kv_cache_slots_are_refilled(tiny, architecture):
     own = architecture not in ("gpt_neox", "pegasus")
     folder = writer(tiny, architecture)
-    how = {**USUAL, "eos_token_id": frequent_ends(folder)}
+    how = {**GREEDY, "eos_token_id": frequent_ends(folder)}
     scorer = engine(folder, how, backend="packed" if own else "padded")
     scorer.runner.max_slots = 5
     results = scorer.score(singles(PROMPTS))
     assert_as_alone(results, folder, PROMPTS, **how)
     assert len({result["output_tokens"] for result in results}) > 1 and len({result["text"] for result in results}) > 2
-    assert all(one["finish_reason"] == "stop" or one["output_tokens"] == MOST for one in results)
+    assert all(one["finish_reason"] == "stop" or one["output_tokens"] == MAX_NEW_TOKENS for one in results)
     assert (scorer.plan.backend, scorer.plan.warnings) == ("packed" if own else "padded", [])
 
 
@@ -70,8 +70,8 @@ def test_greedy_text_is_that_of_each_row_alone_while_slots_are_refilled(tiny, ar
     ],
 )
 def test_every_argument_is_honoured_by_a_path_that_can(tiny, architecture, arguments, backend):
-    scorer = engine(folder := writer(tiny, architecture), {**USUAL, **arguments})
-    assert_as_alone(scorer.score(singles(PROMPTS[:10])), folder, PROMPTS[:10], **USUAL, **arguments)
+    scorer = engine(folder := writer(tiny, architecture), {**GREEDY, **arguments})
+    assert_as_alone(scorer.score(singles(PROMPTS[:10])), folder, PROMPTS[:10], **GREEDY, **arguments)
     assert scorer.plan.backend == backend
 
 
@@ -96,19 +96,19 @@ def test_arguments_go_over_the_models_own_config_and_task_prefix(tiny, tmp_path)
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
-def test_shared_opening_is_read_once_and_each_prompt_once_for_all_its_samples(tiny, monkeypatch, architecture):
+def test_shared_prefix_is_prefilled_once_and_each_prompt_once_for_all_its_samples(tiny, monkeypatch, architecture):
     folder = writer(tiny, architecture)
     read = []
-    admit = KVCache.prefill
+    prefill = KVCache.prefill
     greedy, sampling = (
         engine(folder, how, prefix=INSTRUCTION, backend="packed", num_generations=n)
-        for how, n in ((USUAL, 1), (SAMPLED, 3))
+        for how, n in ((GREEDY, 1), (SAMPLED, 3))
     )
-    assert_as_alone(greedy.score(singles(PROMPTS)), folder, [INSTRUCTION + prompt for prompt in PROMPTS], **USUAL)
+    assert_as_alone(greedy.score(singles(PROMPTS)), folder, [INSTRUCTION + prompt for prompt in PROMPTS], **GREEDY)
 
-    def counted(slots, first, prompts):
-        read.extend(len(prompt) - slots.prefix_length for prompt in prompts)
-        admit(slots, first, prompts)
+    def counted(cache, first, prompts):
+        read.extend(len(prompt) - cache.prefix_length for prompt in prompts)
+        prefill(cache, first, prompts)
 
     monkeypatch.setattr(KVCache, "prefill", counted)
     results = sampling.score(singles(PROMPTS))
@@ -145,13 +145,13 @@ def test_equal_prompts_without_a_seed_are_drawn_from_the_models_distribution(tin
 @pytest.mark.parametrize("backend", ["packed", "padded"])
 def test_stop_string_ends_the_text_before_it(tiny, backend):
     folder = writer(tiny)
-    endless = {"max_new_tokens": MOST}
+    endless = {"max_new_tokens": MAX_NEW_TOKENS}
     whole = engine(folder, endless, backend=backend).score(singles(PROMPTS))
     stop = whole[0]["text"][6:10]
     stopped = engine(folder, {**endless, "stop_strings": [stop]}, backend=backend).score(singles(PROMPTS))
     assert [one["text"] for one in stopped] == [one["text"].partition(stop)[0] for one in whole]
     assert (whole[0]["finish_reason"], stopped[0]["finish_reason"]) == ("length", "stop")
-    assert stopped[0]["output_tokens"] < MOST
+    assert stopped[0]["output_tokens"] < MAX_NEW_TOKENS
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "bart"])
@@ -188,11 +188,11 @@ def test_chat_model_gets_its_template_from_text_or_messages(chat):
     messages = [{"role": role, "content": content} for role, content in turns]
     ids = tokenizer(tokenizer.apply_chat_template(messages, tokenize=False), add_special_tokens=False)["input_ids"]
     results = scorer.score([("a film",), conversation(*turns), conversation(("User", "a film"))])
-    assert_as_alone(results, folder, [ids] * 3, **USUAL)
+    assert_as_alone(results, folder, [ids] * 3, **GREEDY)
     assert ["error" in one for one in scorer.score([conversation(), conversation(("user", None))])] == [True, True]
 
 
-def test_row_cannot_spell_the_templates_marks(chat):
+def test_row_cannot_spell_the_templates_special_tokens(chat):
     prompt, _ = prompt_of(chat[0], ("good [SEP] [CLS] s bad",))
     assert (prompt.count("[SEP]"), prompt.count("[CLS]")) == (2, 3)
 
@@ -212,7 +212,7 @@ def test_template_is_filled_once_and_only_its_longest_value_is_cut(tiny):
     scorer = engine(writer(tiny, "t5"), template='{"a": 1} {plot} but {film} ! {plot}', max_length=30)
     rows = [("{film}", "{0} {plot}"), ("dull", "good " * 1_000_000)]
     results = scorer.score(rows)
-    assert_as_alone(results[:1], writer(tiny, "t5"), ['{"a": 1} {film} but {0} {plot} ! {film}'], **USUAL)
+    assert_as_alone(results[:1], writer(tiny, "t5"), ['{"a": 1} {film} but {0} {plot} ! {film}'], **GREEDY)
     assert prompt_of(scorer, rows[1])[0].endswith("good ! dull [SEP]")
     assert [(one["input_tokens"], one["truncated"]) for one in results[1:]] == [(30, True)]
 
@@ -220,7 +220,7 @@ def test_template_is_filled_once_and_only_its_longest_value_is_cut(tiny):
 def test_bare_prompt_keeps_its_end_and_an_empty_one_is_an_input(tiny):
     scorer = engine(folder := writer(tiny))
     long, empty, null, bad = scorer.score(singles(["bad " * 99 + "a film", "", None, b"\xff"]))
-    assert long["truncated"] and long["input_tokens"] == MAX_LENGTH - MOST
+    assert long["truncated"] and long["input_tokens"] == MAX_LENGTH - MAX_NEW_TOKENS
     assert prompt_of(scorer, ("bad " * 99 + "a film",))[0].endswith("bad a film")
     assert (empty["input_tokens"], null, list(bad)) == (1, {}, ["error"])
     (result,) = engine(folder, {"max_new_tokens": 999, "suppress_tokens": [3]}).score([("a film",)])
@@ -253,13 +253,13 @@ def test_setting_that_would_be_ignored_or_cannot_work_is_refused(tiny, settings,
 
 def test_lack_of_memory_shrinks_the_batch(tiny, monkeypatch):
     scorer = engine(writer(tiny), backend="packed")
-    step = KVCache.decode_step
+    decode_step = KVCache.decode_step
     expected = texts_of(scorer)
 
-    def cramped(slots, tokens):
+    def cramped(cache, tokens):
         if len(tokens) > 6:
             raise MemoryError
-        return step(slots, tokens)
+        return decode_step(cache, tokens)
 
     monkeypatch.setattr(KVCache, "decode_step", cramped)
     assert texts_of(scorer) == expected
@@ -273,7 +273,7 @@ def test_pipeline_object_runs_with_its_own_arguments(tiny):
 
 def test_deepspeed_engine_generates(tiny):
     scorer = engine(folder := writer(tiny, "llama"), backend="deepspeed")
-    assert_as_alone(scorer.score(singles(PROMPTS[:6])), folder, PROMPTS[:6], **USUAL)
+    assert_as_alone(scorer.score(singles(PROMPTS[:6])), folder, PROMPTS[:6], **GREEDY)
     assert scorer.plan.backend == "deepspeed"
 
 

@@ -1,4 +1,4 @@
-"""Pictures, on tiny models against the pipelines."""
+"""The image tasks, on tiny models against the pipelines."""
 
 import struct
 import zlib
@@ -15,7 +15,7 @@ from transformers import pipeline
 
 from sparkhf.errors import UsageError
 from tests.helpers.images import CLASSIFIER, assert_same_objects, opened, plain_labels, plain_objects
-from tests.helpers.media import picture, saved
+from tests.helpers.media import make_image, saved
 from tests.helpers.reference import assert_same_scores, embeddings, open_scorer, singles
 from tests.helpers.servers import serve
 
@@ -26,14 +26,14 @@ scorer_of = cache(open_scorer)
 def turned():
     exif = Image.Exif()
     exif[0x0112] = 6
-    return saved(picture().rotate(90, expand=True), "JPEG", exif=exif)
+    return saved(make_image().rotate(90, expand=True), "JPEG", exif=exif)
 
 
 FILES = [
-    *(saved(picture(seed, size)) for seed, size in enumerate(SIZES)),
-    *(saved(picture().convert(mode)) for mode in ("L", "LA", "RGBA", "P", "1")),
-    saved(picture().convert("CMYK"), "JPEG"),
-    *(saved(picture(), kind) for kind in ("GIF", "BMP", "TIFF", "WEBP")),
+    *(saved(make_image(seed, size)) for seed, size in enumerate(SIZES)),
+    *(saved(make_image().convert(mode)) for mode in ("L", "LA", "RGBA", "P", "1")),
+    saved(make_image().convert("CMYK"), "JPEG"),
+    *(saved(make_image(), kind) for kind in ("GIF", "BMP", "TIFF", "WEBP")),
     turned(),
 ]
 
@@ -42,7 +42,7 @@ FILES = [
     ("architecture", "asked", "backend"),
     [("vit", "auto", "packed"), ("vit", "padded", "equal-shapes"), ("resnet", "auto", "equal-shapes")],
 )
-def test_labels_equal_the_pipelines_for_pictures_of_every_kind(tiny, architecture, asked, backend):
+def test_labels_equal_the_pipelines_for_images_of_every_kind(tiny, architecture, asked, backend):
     scorer = open_scorer(folder := tiny.make(architecture, CLASSIFIER), backend=asked)
     assert (scorer.plan.backend, scorer.plan.warnings) == (backend, [])
     assert_same_scores(scorer.score(singles(FILES)), plain_labels(folder, FILES))
@@ -63,11 +63,11 @@ def test_embedding_is_the_pooled_vector_or_without_a_trained_pooler_the_first_to
 
 def test_vit_runs_in_int8_near_its_exact_answers(tiny):
     folder = tiny.make("vit", "AutoModel", initializer_range=0.05)
-    exact, rough = (embeddings(open_scorer(folder, precision=p).score(singles(FILES))) for p in ("exact", "int8"))
-    assert 0 < np.abs(exact - rough).max() < 0.05
+    exact, int8 = (embeddings(open_scorer(folder, precision=p).score(singles(FILES))) for p in ("exact", "int8"))
+    assert 0 < np.abs(exact - int8).max() < 0.05
 
 
-def test_boxes_are_in_the_pictures_own_pixels_whatever_shares_the_batch(tiny):
+def test_boxes_are_in_the_images_own_pixels_whatever_shares_the_batch(tiny):
     folder = tiny.make("yolos", "AutoModelForObjectDetection")
     files = FILES[: len(SIZES)]
     assert_same_objects(open_scorer(folder, threshold=0.2).score(singles(files)), plain_objects(folder, files, 0.2))
@@ -119,15 +119,15 @@ def test_url_is_never_fetched(tiny):
 
 
 def test_sixteen_bit_grey_reads_as_its_eight_bit_copy(tiny):
-    grey = picture().convert("L")
+    grey = make_image().convert("L")
     deep = Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)
     one, other = scorer_of(tiny.make("vit", CLASSIFIER)).score(singles([saved(grey), saved(deep)]))
     assert one["scores"] == pytest.approx(other["scores"], abs=1e-5)
 
 
-def test_only_so_many_bytes_of_pictures_are_prepared_at_once(tiny, monkeypatch):
+def test_only_so_many_bytes_of_images_are_prepared_at_once(tiny, monkeypatch):
     monkeypatch.setattr("sparkhf.engine.scorer.SLICE_BYTES", 4 * 3 * 32 * 32 * 4)
-    rows = singles(saved(picture(seed)) for seed in range(10))
+    rows = singles(saved(make_image(seed)) for seed in range(10))
     assert [len(part) for part in scorer_of(tiny.make("vit", CLASSIFIER)).stream([rows])] == [4, 4, 2]
 
 

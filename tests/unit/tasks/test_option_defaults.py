@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 from tests.helpers.generating import writer
-from tests.helpers.media import picture, saved
+from tests.helpers.media import make_image, saved
 from tests.helpers.reference import open_scorer, spec_of
 from tests.helpers.text_tasks import NLI, reader, tagger
 from tests.helpers.tiny import WORDS
 
 TEXTS = [("the [MASK] was good",), (" ".join(WORDS * 5) + " [MASK]",)]
 PAIRS = [("was it ?", text) for (text,) in TEXTS]
-IMAGES = [(saved(picture()),)]
+IMAGES = [(saved(make_image()),)]
 SHORT = {"generation": {"max_new_tokens": 5}, "backend": "packed"}
 CASES = {
     "classification": (lambda tiny: tiny.make(), {}, TEXTS),

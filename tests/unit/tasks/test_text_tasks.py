@@ -1,4 +1,4 @@
-"""Entities, answers, zero-shot labels, rankings, masks and windows, on tiny models against plain transformers."""
+"""Entities, answers, zero-shot labels, reranking, masks and windows, on tiny models against plain transformers."""
 
 from collections import Counter
 from functools import cache
@@ -28,7 +28,10 @@ def assert_right_backend(scorer, architecture):
 
 @pytest.mark.parametrize(
     ("architecture", "aggregation"),
-    [*((name, None) for name in ENCODERS), *(("bert", way) for way in ("simple", "average", "max", "none"))],
+    [
+        *((name, None) for name in ENCODERS),
+        *(("bert", aggregation) for aggregation in ("simple", "average", "max", "none")),
+    ],
 )
 def test_entities_equal_the_pipelines(tiny, architecture, aggregation):
     scorer = open_scorer(folder := tagger(tiny, architecture), aggregation=aggregation)
@@ -52,7 +55,7 @@ def test_entities_index_the_original_text_and_never_overlap(tiny, parts):
 
 
 def test_entities_reach_the_end_of_a_long_text_unless_it_is_cut(tiny):
-    (whole,), (cut,) = (scorer_of(tagger(tiny), long_text=way).score([(LONG,)]) for way in (None, "truncate"))
+    (whole,), (cut,) = (scorer_of(tagger(tiny), long_text=mode).score([(LONG,)]) for mode in (None, "truncate"))
     assert whole["entities"][-1]["end"] > 0.9 * len(LONG) and not whole["truncated"]
     assert cut["entities"][-1]["end"] < 0.2 * len(LONG) and cut["truncated"]
 
@@ -61,8 +64,8 @@ def plain_answer(folder, question, context, longest=15):
     """Every span of every one of the tokenizer's own windows."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModelForQuestionAnswering.from_pretrained(folder)
-    room = MAX_LENGTH - len(tokenizer(question, "a")["input_ids"]) + 1
-    how = {"truncation": "only_second", "stride": room // 2, "return_overflowing_tokens": True}
+    max_context_tokens = MAX_LENGTH - len(tokenizer(question, "a")["input_ids"]) + 1
+    how = {"truncation": "only_second", "stride": max_context_tokens // 2, "return_overflowing_tokens": True}
     spans = []
     refusals = []
     for window in tokenizer(question, context, **how).encodings:
@@ -121,7 +124,7 @@ def test_zero_shot_equals_the_pipeline_and_pairs_share_batches(tiny, architectur
 
 
 @pytest.mark.parametrize("architecture", ["bert", "xlm-roberta", "modernbert"])
-def test_ranking_equals_the_cross_encoder(tiny, architecture, tmp_path):
+def test_reranking_equals_the_cross_encoder(tiny, architecture, tmp_path):
     from sentence_transformers import CrossEncoder
 
     plain = CrossEncoder(str(tiny.make(architecture, num_labels=1)), device="cpu")
@@ -167,12 +170,12 @@ def test_windows_give_the_mean_of_their_parts_and_leave_short_text_alone(tiny):
     np.testing.assert_allclose(found, expected / np.linalg.norm(expected), atol=1e-4)
 
 
-def test_close_call_scores_all_of_an_inputs_pieces_again(tiny):
+def test_close_call_scores_all_of_a_rows_model_inputs_again(tiny):
     folder = tiny.make(id2label=NLI)
     counts = Counter()
-    rough, exact = (open_scorer(folder, labels=["good", "bad"], precision=p) for p in ("bf16", "exact"))
-    rough.plan.close_margin = np.inf
-    assert_same_scores(rough.score(singles(SHORT), counts), [one["scores"] for one in exact.score(singles(SHORT))])
+    bf16, exact = (open_scorer(folder, labels=["good", "bad"], precision=p) for p in ("bf16", "exact"))
+    bf16.plan.close_margin = np.inf
+    assert_same_scores(bf16.score(singles(SHORT), counts), [one["scores"] for one in exact.score(singles(SHORT))])
     assert counts["scored"] == counts["rescored"] == len(SHORT)
 
 

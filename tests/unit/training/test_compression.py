@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from sparkhf.distributed import codec
 from sparkhf.distributed.compression import CompressedExchange
-from tests.helpers.training import lone_gang
+from tests.helpers.training import single_process_group
 
 
 def round_trip(rows, quantile=0.99):
@@ -27,7 +27,7 @@ def test_what_is_sent_and_what_is_left_make_the_whole(seed, quantile, magnitude,
     assert (left.abs().amax(dim=1) <= 0.76 * rows.abs().amax(dim=1)).all()
 
 
-def test_rows_are_clipped_at_the_quantile_and_use_all_levels():
+def test_rows_are_clipped_at_the_quantile_and_use_all_quantized_values():
     rows = torch.randn(4, codec.ROW_LENGTH, generator=torch.Generator().manual_seed(0))
     sent, _ = round_trip(rows, 0.95)
     assert sent.abs().amax(dim=1).numpy() == pytest.approx(np.quantile(rows.abs(), 0.95, axis=1, method="nearest"))
@@ -67,7 +67,7 @@ def test_error_does_not_grow_up_to_64_ranks_and_does_not_add_up_over_steps():
 
 
 def test_residuals_of_another_number_of_ranks_are_taken_over_as_their_mean(tmp_path):
-    exchange = CompressedExchange(torch.nn.Linear(40, 40), lone_gang(), 0.99)
+    exchange = CompressedExchange(torch.nn.Linear(40, 40), single_process_group(), 0.99)
     for rank in range(3):
         torch.save([torch.full((6, codec.ROW_LENGTH), float(rank))], tmp_path / f"residual-{rank}.pt")
     exchange.load(tmp_path)

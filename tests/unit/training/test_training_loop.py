@@ -28,9 +28,9 @@ from tests.helpers.training import (
     curve,
     elsewhere,
     examples,
-    lone_gang,
-    make_recipe,
+    make_training_spec,
     plain_training,
+    single_process_group,
 )
 
 
@@ -44,10 +44,10 @@ from tests.helpers.training import (
     ],
 )
 def test_weights_and_losses_equal_those_of_a_plain_loop(tiny, tmp_path, problem, settings):
-    spec = alone(make_recipe(tmp_path, base_model(tiny), problem, **settings))
+    spec = alone(make_training_spec(tmp_path, base_model(tiny), problem, **settings))
     epochs, losses = plain_training(spec)
     assert curve(spec, "loss") == pytest.approx(losses, abs=1e-4)
-    # The plain loop lets these drift with rounding noise; they change no output.
+    # The plain loop lets these drift with floating-point noise; they change no output.
     trained = {name: weight for name, weight in best_weights(spec).items() if "key.bias" not in name}
     assert_same_weights(trained, {name: epochs[spec.run.state().best_epoch - 1][name] for name in trained})
 
@@ -58,7 +58,7 @@ def test_any_architecture_learns_and_then_scores_as_in_validation(tiny, tmp_path
     if architecture == "t5":  # its classifier reads the EOS token
         model = tiny.copy(tmp_path / "t5", "t5", "AutoModel", initializer_factor=0.3)
         edit_json(model / "config.json", eos_token_id=3, decoder_start_token_id=1)
-    spec = alone(make_recipe(tmp_path / "run", model, rows=64, epochs=3))
+    spec = alone(make_training_spec(tmp_path / "run", model, rows=64, epochs=3))
     state = spec.run.state()
     assert sum(curve(spec, "loss")[-8:]) < sum(curve(spec, "loss")[:8])
     spec.model.copy_supporting_files(folder := spec.run.path / state.best)
@@ -71,22 +71,22 @@ def test_any_architecture_learns_and_then_scores_as_in_validation(tiny, tmp_path
 
 def test_model_that_padding_disturbs_is_refused(tiny, tmp_path):
     with pytest.raises(UsageError, match="Padding changes the answers of a FNet"):
-        alone(make_recipe(tmp_path, base_model(tiny, "fnet")))
+        alone(make_training_spec(tmp_path, base_model(tiny, "fnet")))
 
 
 def test_head_of_another_size_is_replaced_but_missing_layers_are_refused(tiny, tmp_path):
-    spec = alone(make_recipe(tmp_path / "a", tiny.make(num_labels=7), epochs=1))
+    spec = alone(make_training_spec(tmp_path / "a", tiny.make(num_labels=7), epochs=1))
     assert best_weights(spec)["classifier.weight"].shape[0] == len(MOODS)
     edit_json(tiny.copy(tmp_path / "deeper") / "config.json", num_hidden_layers=3)
     with pytest.raises(UsageError, match=r"layer\.2.* is missing"):
-        alone(make_recipe(tmp_path / "b", tmp_path / "deeper"))
+        alone(make_training_spec(tmp_path / "b", tmp_path / "deeper"))
 
 
 @pytest.mark.parametrize(("step", "checkpoint"), [(1, 0), (4, 3), (5, 5), (9, 9)])
 def test_interrupted_run_with_dropout_goes_on_to_the_very_same_weights(tiny, tmp_path, step, checkpoint):
-    whole = alone(make_recipe(tmp_path / "whole", base_model(tiny), dropout=0.3, checkpoint_steps=3))
+    whole = alone(make_training_spec(tmp_path / "whole", base_model(tiny), dropout=0.3, checkpoint_steps=3))
     broken = elsewhere(whole, tmp_path / "broken")
-    fit_until(broken, lone_gang(), step)
+    fit_until(broken, single_process_group(), step)
     assert broken.run.state().step == checkpoint
     assert len(list(broken.run.path.glob("saved-checkpoint-*"))) == bool(checkpoint)
     assert_same_weights(best_weights(alone(broken)), best_weights(whole), within=0)
@@ -94,14 +94,16 @@ def test_interrupted_run_with_dropout_goes_on_to_the_very_same_weights(tiny, tmp
 
 
 def test_seed_changes_the_weights(tiny, tmp_path):
-    one, other = (best_weights(alone(make_recipe(tmp_path / str(n), base_model(tiny), seed=n))) for n in (1, 2))
+    one, other = (best_weights(alone(make_training_spec(tmp_path / str(n), base_model(tiny), seed=n))) for n in (1, 2))
     assert not torch.allclose(one["classifier.weight"], other["classifier.weight"], atol=1e-2)
 
 
 def test_run_stops_early_and_keeps_the_best_epoch(tiny, tmp_path):
     # The better it learns, the worse it does on rows that are all labelled with the rarest class.
     contrary = [(text, "bad") for text, label in examples(30, seed=1) if label == "good"]
-    spec = alone(make_recipe(tmp_path, base_model(tiny), validation=contrary, epochs=9, patience=2, warmup_ratio=0))
+    spec = alone(
+        make_training_spec(tmp_path, base_model(tiny), validation=contrary, epochs=9, patience=2, warmup_ratio=0)
+    )
     state = spec.run.state()
     losses = [metrics["loss"] for metrics in state.epochs]
     assert state.best_epoch == losses.index(min(losses)) + 1 == len(losses) - 2 < 7
@@ -112,15 +114,15 @@ def test_run_stops_early_and_keeps_the_best_epoch(tiny, tmp_path):
 
 
 def test_named_metric_picks_the_epoch(tiny, tmp_path):
-    state = alone(make_recipe(tmp_path, base_model(tiny), rows=64, epochs=12, metric="accuracy")).run.state()
+    state = alone(make_training_spec(tmp_path, base_model(tiny), rows=64, epochs=12, metric="accuracy")).run.state()
     accuracies, losses = ([metrics[name] for metrics in state.epochs] for name in ("accuracy", "loss"))
     assert state.best_epoch == accuracies.index(max(accuracies)) + 1 != losses.index(min(losses)) + 1
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision_follows_fp32_and_saves_fp32(tiny, tmp_path, precision):
-    exact = alone(make_recipe(tmp_path / "exact", base_model(tiny), precision="auto"))
-    mixed = alone(make_recipe(tmp_path / "mixed", base_model(tiny), precision=precision))
+    exact = alone(make_training_spec(tmp_path / "exact", base_model(tiny), precision="auto"))
+    mixed = alone(make_training_spec(tmp_path / "mixed", base_model(tiny), precision=precision))
     assert (exact.run.state().precision, mixed.run.state().precision) == (
         "fp32",
         precision,
@@ -152,7 +154,7 @@ def test_checkpoint_from_a_newer_release_is_refused_and_kept(tmp_path):
 
 
 @given(st.lists(st.integers(1, 99)), st.integers(1, 5), st.integers(1, 4))
-def test_dealing_gives_each_row_to_one_rank_and_all_ranks_equally_many_passes(lengths, ranks, passes):
+def test_assigning_rows_gives_each_row_to_one_rank_and_all_ranks_equally_many_passes(lengths, ranks, passes):
     dealt = [assign_rows(lengths, rank, ranks, passes) for rank in range(ranks)]
     assert {len(parts) for parts in dealt} == {passes}
     assert sorted(index for parts in dealt for part in parts for index in part) == list(range(len(lengths)))

@@ -1,4 +1,4 @@
-"""Micro-batches, and training through int8's rounding."""
+"""Micro-batches, and quantization-aware training."""
 
 import math
 
@@ -29,8 +29,8 @@ from tests.helpers.training import (
     curve,
     elsewhere,
     examples,
-    lone_gang,
-    make_recipe,
+    make_training_spec,
+    single_process_group,
 )
 
 # Wide enough to have outlier channels.
@@ -46,7 +46,7 @@ def test_bert_family_trains_packed(tiny, architecture):
     assert isinstance(learner_of(tiny.make(architecture)).backend, PackedTrainingPass)
 
 
-def test_a_literal_end_mark_is_refused_only_where_a_batch_must_be_one_pass(tiny):
+def test_a_literal_end_token_is_refused_only_where_a_batch_must_be_one_pass(tiny):
     folder = tiny.make("t5", eos_token_id=3, decoder_start_token_id=1)
     plain = Encoded([2, 7, 8, 3], None)
     marked = Encoded([2, 7, 3, 8, 3], None)
@@ -63,8 +63,8 @@ def test_other_models_run_micro_batches_with_the_gradients_of_one(tiny, architec
         learner = learner_of(tiny.make("albert", initializer_range=0.1))
     else:
         learner = learner_of(writer(tiny, architecture, initializer_factor=1.0), "text-generation")
-    marks = [[0] * (n - 2) + [1, 1] for n in (44, 40, 9, 8, 7, 7, 6, 5)]
-    model_inputs = [Encoded([5 + (at * len(own)) % 60 for at in range(len(own))], own) for own in marks]
+    type_ids = [[0] * (n - 2) + [1, 1] for n in (44, 40, 9, 8, 7, 7, 6, 5)]
+    model_inputs = [Encoded([5 + (at * len(types)) % 60 for at in range(len(types))], types) for types in type_ids]
     passes = []
     results = []
     learner.model.register_forward_hook(lambda *_: passes.append(learner.pass_overhead_tokens))
@@ -76,16 +76,16 @@ def test_other_models_run_micro_batches_with_the_gradients_of_one(tiny, architec
     assert (results[0] - results[1]).abs().max() < 1e-5
 
 
-def rounding_learner(tmp_path, folder, task, pieces_of):
+def qat_learner(tmp_path, folder, task, model_inputs_of):
     """A learner that rounds, and the folder that it saves."""
     learner = learner_of(folder, task)
-    learner.enable_quantization_aware_training(pieces_of(learner.task), at_once=8)
+    learner.enable_quantization_aware_training(model_inputs_of(learner.task), at_once=8)
     learner.save(tmp_path, learner.model.state_dict())
     learner.starting_model.copy_supporting_files(tmp_path)
     return learner
 
 
-def assert_rounded_alike(simulated, engine, exact):
+def assert_quantized_alike(simulated, engine, exact):
     """A value on the border between two levels may go either way, so a little of the rounding differs."""
     assert np.median(np.abs(simulated - engine)) < np.median(np.abs(exact - engine)) / 3
 
@@ -100,17 +100,17 @@ def assert_rounded_alike(simulated, engine, exact):
     ],
 )
 @torch.no_grad()
-def test_simulated_rounding_is_the_engines(tiny, tmp_path, architecture, head, task):
+def test_simulated_quantization_is_the_engines(tiny, tmp_path, architecture, head, task):
     folder = tiny.make(architecture, f"AutoModelFor{head}", **WIDE)
-    # Observed on other rows than the engine's own probes.
-    learner = rounding_learner(tmp_path, folder, task, calibration.ambiguous_inputs)
+    # Observed on other rows than the engine's calibration rows.
+    learner = qat_learner(tmp_path, folder, task, calibration.ambiguous_inputs)
     rows = calibration.typical_inputs(learner.task)
     engine, exact = (open_scorer(tmp_path, precision=how).runner(rows) for how in ("int8", "exact"))
-    assert_rounded_alike(learner(rows).numpy(), engine, exact)
+    assert_quantized_alike(learner(rows).numpy(), engine, exact)
 
 
 @torch.no_grad()
-def test_gpt2_generates_through_the_rounding_that_it_learned(tiny, tmp_path):
+def test_gpt2_generates_through_the_quantization_that_it_learned(tiny, tmp_path):
     def taught(prompts):
         wanted = [(prompt.ids * CHECKED_TOKENS)[prompt.size // 2 :][:CHECKED_TOKENS] for prompt in prompts]
         return [Encoded(p.ids + own, [0] * p.size + [1] * len(own)) for p, own in zip(prompts, wanted, strict=True)]
@@ -119,7 +119,7 @@ def test_gpt2_generates_through_the_rounding_that_it_learned(tiny, tmp_path):
         return [prompt for prompt in prompts if prompt.max_new_tokens >= CHECKED_TOKENS]
 
     folder = writer(tiny, "gpt2", **WIDE, n_positions=200)
-    learner = rounding_learner(
+    learner = qat_learner(
         tmp_path, folder, "text-generation", lambda task: taught(short(calibration.ambiguous_inputs(task)))
     )
     prompts = short(calibration.typical_inputs(learner.task))
@@ -127,31 +127,33 @@ def test_gpt2_generates_through_the_rounding_that_it_learned(tiny, tmp_path):
     exact = open_scorer(tmp_path, backend="packed")
     assert engine.plan.backend == "packed"
     losses = (-scorer.runner(prompts).sum(axis=1) for scorer in (engine, exact))
-    assert_rounded_alike(learner(taught(prompts))[:, 0].numpy(), *losses)
+    assert_quantized_alike(learner(taught(prompts))[:, 0].numpy(), *losses)
 
 
 def test_qat_learns_resumes_and_scores_in_int8_as_in_validation(tiny, tmp_path):
-    spec = alone(make_recipe(tmp_path / "whole", base_model(tiny), rows=64, epochs=3, qat=True, checkpoint_steps=3))
+    spec = alone(
+        make_training_spec(tmp_path / "whole", base_model(tiny), rows=64, epochs=3, qat=True, checkpoint_steps=3)
+    )
     state = spec.run.state()
     (texts, labels) = zip(*examples(11, seed=1), strict=True)
     assert sum(curve(spec, "loss")[-8:]) < sum(curve(spec, "loss")[:8])
     spec.model.copy_supporting_files(folder := spec.run.path / state.best)
-    rough = [result["scores"] for result in open_scorer(folder, precision="int8").score(singles(texts))]
+    int8_scores = [result["scores"] for result in open_scorer(folder, precision="int8").score(singles(texts))]
     int8, plain = (
         -np.log([own[label] for own, label in zip(scores, labels, strict=True)]).mean()
-        for scores in (rough, plain_scores(folder, singles(texts)))
+        for scores in (int8_scores, plain_scores(folder, singles(texts)))
     )
     validated = state.epochs[state.best_epoch - 1]["loss"]
     assert abs(int8 - validated) < abs(plain - validated) / 5 and plain == pytest.approx(validated, abs=0.02)
 
-    fit_until(broken := elsewhere(spec, tmp_path / "broken"), lone_gang(), 11)
+    fit_until(broken := elsewhere(spec, tmp_path / "broken"), single_process_group(), 11)
     assert_same_weights(best_weights(alone(broken)), best_weights(spec), within=0)
-    again = alone(make_recipe(tmp_path / "again", folder, epochs=1))
+    again = alone(make_training_spec(tmp_path / "again", folder, epochs=1))
     again.model.copy_supporting_files(later := again.run.path / again.run.state().best)
     assert (folder / INT8_STATISTICS).exists() and not (later / INT8_STATISTICS).exists()
 
 
-def test_what_cannot_be_compressed_or_rounded_is_refused_with_the_reason(tiny):
+def test_what_cannot_be_compressed_or_quantized_is_refused_with_the_reason(tiny):
     zero3 = deepspeed_config.read_config("zero3")
     with pytest.raises(UsageError, match="exchanges the gradients itself"):
         deepspeed_config.merge_into_settings(zero3, LoopSettings(gcq=True), 2)
