@@ -1,3 +1,5 @@
+"""The environment that all tests run in, and their shared fixtures."""
+
 import gc
 import os
 import shutil
@@ -51,7 +53,7 @@ if find_spec("hypothesis"):
 
 
 def pytest_ignore_collect(collection_path, config):
-    """The other tests import Spark and more, which a GPU machine need not have."""
+    """Collects only tests/gpu for `-m gpu`, since the others import packages that a GPU machine may lack."""
     is_other_folder = collection_path.parent == Path(__file__).parent and collection_path.name != "gpu"
     return (config.option.markexpr == "gpu" and is_other_folder) or None
 
@@ -62,6 +64,7 @@ def pytest_unconfigure():
 
 @pytest.fixture(scope="session")
 def tiny():
+    """Returns the maker of tiny random models, which builds each once for all tests."""
     return TinyModels(SCRATCH / "models")
 
 
@@ -85,7 +88,7 @@ def spark():
 
 @pytest.fixture(scope="session")
 def mlflow():
-    """The module, on one SQLite store for all tests, since making one takes seconds."""
+    """Returns the mlflow module, set to one SQLite store for all tests, since making one takes seconds."""
     import mlflow
 
     mlflow.set_tracking_uri(f"sqlite:///{SCRATCH}/mlflow.db")
@@ -95,6 +98,7 @@ def mlflow():
 
 @pytest.fixture
 def witness(tiny, tmp_path):
+    """Returns a tiny model that records each load and each row that it scores."""
     return tiny.witness(tmp_path / "witness")
 
 

@@ -28,11 +28,12 @@ def wait_until(condition, alive=lambda: True, seconds=300):
 
 
 def commits(table):
+    """Returns the number of commits of the Delta table in a folder, without Spark."""
     return len(list(table.glob("_delta_log/*.json")))
 
 
 class Driver:
-    """The job under spark-submit."""
+    """A scoring job that runs under spark-submit, and that a test can watch and kill."""
 
     def __init__(self, folder, witness, *flags, master="local[2]"):
         command = ["spark-submit", "--master", master, ROOT / "jobs/infer.py"]
@@ -55,6 +56,7 @@ class Driver:
             pytest.fail(self.log.read_text())
 
     def family(self):
+        """Returns all the processes that the job has started."""
         return psutil.Process(self.process.pid).children(recursive=True) if self.process.poll() is None else []
 
     def kill(self):
@@ -70,10 +72,12 @@ class Driver:
 
 @pytest.fixture
 def job(spark, witness, tmp_path):
+    """Returns the settings of a job that scores numbered rows with the witness model."""
     return {**witness.settings, "input": save(numbered(spark, ROWS), tmp_path / "in"), "output": tmp_path / "out"}
 
 
 def assert_whole(spark, output, rows=ROWS):
+    """Asserts that the output has each row once, with a prediction."""
     assert sorted(row.id for row in read(spark, output).where("prediction.label IS NOT NULL").collect()) == list(
         range(rows)
     )

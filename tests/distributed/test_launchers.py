@@ -42,6 +42,7 @@ DEEPSPEED_CONFIGS.update(
 
 @pytest.fixture(scope="module")
 def one_worker(tiny, tmp_path_factory):
+    """Returns the spec of a finished run on one worker, against which the others are held."""
     # 33 rows in steps of 8: the last step has a row for only one of the ranks, and for only one of its passes.
     settings = {"rows": 33, "gradient_accumulation": 2, "weights": {"bad": 3}, "max_grad_norm": 2, "weight_decay": 0.5}
     return alone(make_training_spec(tmp_path_factory.mktemp("one"), base_model(tiny), **settings))
@@ -49,6 +50,7 @@ def one_worker(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="module", params=LAUNCHERS)
 def two_workers(request, spark, one_worker, tmp_path_factory):
+    """Trains every variant on two ranks in one launch, and returns their specs and the ranks' report by name."""
     folder = tmp_path_factory.mktemp(request.param)
 
     def variant(name, deepspeed, **settings):

@@ -1,3 +1,5 @@
+"""Fixtures that give the tests what release 0.1.0 stored, and the results that it had."""
+
 import json
 import os
 import tarfile
@@ -12,7 +14,7 @@ A_YEAR = 365 * 24 * 3600
 
 @pytest.fixture(scope="session")
 def stores(tmp_path_factory):
-    """The folder of all that the release stored. Each test changes only the store that it is about."""
+    """Returns the folder of all that the release stored. Each test changes only the store that it is about."""
     folder = tmp_path_factory.mktemp("golden")
     with tarfile.open(RELEASE / "stores.tar.xz") as archive:
         archive.extractall(folder, filter="data")
@@ -25,4 +27,5 @@ def stores(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def expected():
+    """Returns the hashes, metrics and predictions that the release computed."""
     return json.loads((RELEASE / "expected.json").read_text())

@@ -128,6 +128,7 @@ def write_outputs(spark):
 
 
 def input_hashes(spark):
+    """Returns the input hashes that the scoring job stores for each kind of input."""
     hashes = {}
     for name, (query, settings) in scenarios.input_cases(STORES).items():
         output = SCRATCH / f"hash-{len(hashes)}"
@@ -162,6 +163,7 @@ def write_training(spark):
 
 
 def _die_at_step_8(spark, assignment):
+    """Stands in for a launcher, and interrupts the job in the middle of its training."""
     spec = assignment.work.args[0]
     fit_until(spec, single_process_group(), step=8)
     raise KeyboardInterrupt

@@ -19,6 +19,7 @@ SPELLED_OUT = [case for case in CASES if case["defaults"]]
 
 
 def name_of(case):
+    """Returns the pytest id of a fingerprint case."""
     return "-".join([case["model"], *case["settings"], *case["defaults"]])
 
 

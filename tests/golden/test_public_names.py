@@ -31,7 +31,7 @@ def test_every_released_name_is_there_with_its_parameters():
 
 
 class FirstWindow(TextTask):
-    """A task in the words of release 0.1.0."""
+    """A task that is written with the names of release 0.1.0."""
 
     name = "first-window"
     Options = TextOptions

@@ -19,4 +19,5 @@ def gpu():
 
 @pytest.fixture(params=["rehearsal", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
+    """Returns a real GPU or, in a rehearsal, a CPU that takes a GPU's code paths."""
     return request.getfixturevalue("gpu") if request.param == "cuda" else GpuOnCpu()

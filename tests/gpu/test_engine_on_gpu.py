@@ -1,3 +1,5 @@
+"""The engine on a GPU: half precisions, rescoring in fp32, overlapped tokenizing, attention and lack of memory."""
+
 from collections import Counter
 
 import numpy as np

@@ -1,3 +1,5 @@
+"""Text generation on a GPU, against transformers' `generate` on each row alone."""
+
 from collections import Counter
 
 import numpy as np
@@ -12,6 +14,7 @@ PREFIX = " ".join(WORDS) + " "
 
 
 def generator(folder, device, generation=GREEDY, options=(), **settings):
+    """Returns a scorer that generates text on the device."""
     return open_engine(folder, device, "text-generation", {"generation": generation, **dict(options)}, 36, **settings)
 
 

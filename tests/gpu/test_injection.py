@@ -14,6 +14,7 @@ SHAPES = {"bert": {"intermediate_size": 128}, "roberta": {"intermediate_size": 1
 
 @pytest.fixture
 def python_kernels(monkeypatch, tmp_path):
+    """Makes DeepSpeed's injected layers run on a CPU."""
     if torch.cuda.is_available():
         pytest.skip("DeepSpeed takes one kind of device in a process, and here that is the GPU")
     injection.import_deepspeed("cpu")

@@ -13,6 +13,7 @@ HEADS = {"SequenceClassification": "logits", "TokenClassification": "token_logit
 
 
 def opened(tiny, device, architecture, head, **config):
+    """Returns a tiny model, a padded batch of text pairs, and the same pairs as model inputs."""
     folder = tiny.make(architecture, f"AutoModelFor{head}", num_labels=2, initializer_range=0.1, **config)
     model = getattr(transformers, f"AutoModelFor{head}").from_pretrained(folder).to(device.torch_device)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)

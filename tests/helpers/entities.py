@@ -15,6 +15,7 @@ WORD_TAGS = "tokens array<string>, tags array<string>"
 
 
 def tagged(count, max_phrases=6, seed=0):
+    """Returns random sentences, each as its words and their BIO tags."""
     draw = random.Random(seed)
     rows = []
     for _ in range(count):
@@ -28,4 +29,5 @@ def tagged(count, max_phrases=6, seed=0):
 
 
 def encoder(tiny):
+    """Returns the folder of a tiny BERT with no head, and with weights small enough to learn from."""
     return tiny.make("bert", "AutoModel", initializer_range=0.02)

@@ -27,6 +27,7 @@ def auto_class(architecture):
 
 
 def writer(tiny, architecture="gpt2", **config):
+    """Returns the folder of a tiny language model."""
     own = {"bos_token_id": 2, "eos_token_id": 3, "tie_word_embeddings": architecture in ("t5", "bart")}
     own |= {"decoder_start_token_id": 1, "forced_eos_token_id": None} if architecture in TRANSLATORS else {}
     own |= {"initializer_factor": 3.0, "relative_attention_max_distance": 20} if architecture == "t5" else {}
@@ -35,6 +36,7 @@ def writer(tiny, architecture="gpt2", **config):
 
 
 def chatter(tiny, folder):
+    """Saves a tiny Llama with a chat template in the folder, and returns the folder."""
     transformers.AutoModelForCausalLM.from_pretrained(writer(tiny, "llama")).save_pretrained(folder)
     tokenizer = make_tokenizer(type_ids=False)
     tokenizer.chat_template = CHAT
@@ -44,20 +46,21 @@ def chatter(tiny, folder):
 
 @cache
 def loaded(folder):
+    """Returns a language model's tokenizer, and the plain transformers model in fp32."""
     kind = "Seq2SeqLM" if transformers.AutoConfig.from_pretrained(folder).is_encoder_decoder else "CausalLM"
     model = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(folder).float()
     return transformers.AutoTokenizer.from_pretrained(folder), model
 
 
 def frequent_ends(folder):
-    """Tokens that the model does write, so that its texts end at different lengths."""
+    """Returns tokens that the model does generate. As end tokens, they make its texts end at different lengths."""
     tokenizer, model = loaded(str(folder))
     rows = (model.generate(torch.tensor([tokenizer(prompt)["input_ids"]]), max_new_tokens=5) for prompt in PROMPTS[:3])
     return sorted({int(row[0, -1]) for row in rows})
 
 
 def plain_texts(folder, prompt, **arguments):
-    """The prompt is text or ids. Each text comes with its number of tokens."""
+    """Returns each text that `generate` gives for a prompt of text or ids, with its number of tokens."""
     tokenizer, model = loaded(str(folder))
     ids = torch.tensor([tokenizer(prompt, truncation=True)["input_ids"] if isinstance(prompt, str) else prompt])
     output = model.generate(ids, attention_mask=torch.ones_like(ids), **arguments)
@@ -70,6 +73,7 @@ def plain_texts(folder, prompt, **arguments):
 
 
 def assert_as_alone(results, folder, prompts, **arguments):
+    """Asserts that the texts and token counts are those that `generate` gives for each prompt alone."""
     expected = [plain_texts(folder, prompt, **arguments) for prompt in prompts]
     texts = [[text for text, _ in own] for own in expected]
     assert [result["texts"] for result in results] == texts
@@ -77,10 +81,12 @@ def assert_as_alone(results, folder, prompts, **arguments):
 
 
 def conversation(*turns):
+    """Returns the engine's input row for chat turns, each of which is a role and its content."""
     return (MESSAGES + json.dumps([{"role": role, "content": content} for role, content in turns]).encode(),)
 
 
 def student(tiny, architecture):
+    """Returns the folder of a tiny language model whose weights are small enough to learn from."""
     small = {"t5": {"initializer_factor": 1.0}, "bart": {"init_std": 0.05}}.get(
         architecture, {"initializer_range": 0.05}
     )

@@ -10,16 +10,18 @@ CLASSIFIER = "AutoModelForImageClassification"
 
 
 def opened(files):
+    """Returns a PIL image for the bytes of each file."""
     return [Image.open(io.BytesIO(file)) for file in files]
 
 
 def plain_labels(model, files, top_k=3):
+    """Returns the pipeline's scores of the best labels for each image."""
     results = pipeline("image-classification", str(model), device="cpu")(opened(files), top_k=top_k)
     return [{one["label"]: one["score"] for one in result} for result in results]
 
 
 def plain_objects(model, files, threshold):
-    """The pipeline's, a picture at a time, kept within the picture."""
+    """Returns the objects that the pipeline finds in each image alone, with their boxes clipped to the image."""
     detect = pipeline("object-detection", str(model), device="cpu")
     results = []
     for image in opened(files):

@@ -1,4 +1,4 @@
-"""Pictures and sounds made up for tests."""
+"""Images and audio made up for tests."""
 
 import io
 
@@ -9,18 +9,20 @@ COLOURS = {"red": (220, 30, 30), "green": (30, 200, 40), "blue": (20, 40, 230)}
 
 
 def make_image(seed=0, size=(60, 40), colour=None):
-    """Smooth blotches, tinted if a colour is named."""
+    """Returns an image of smooth blotches, tinted if a colour is named."""
     blotches = np.random.RandomState(seed).randint(0, 256, (4, 5, 3))
     pixels = blotches if colour is None else (blotches + 2 * np.array(COLOURS[colour])) // 3
     return Image.fromarray(pixels.astype(np.uint8)).resize(size, Image.BICUBIC)
 
 
 def saved(image, kind="PNG", **how):
+    """Returns the bytes of an image file."""
     image.save(file := io.BytesIO(), kind, **how)
     return file.getvalue()
 
 
 def recorded(samples, rate, kind="WAV"):
+    """Returns the bytes of an audio file."""
     import soundfile
 
     soundfile.write(file := io.BytesIO(), samples, rate, format=kind)

@@ -8,6 +8,7 @@ from tests.helpers.training import MOODS
 
 
 def class_reference(true, predicted, names):
+    """Returns the expected metrics of single-label classification."""
     each = theirs.f1_score(true, predicted, labels=names, average=None, zero_division=0)
     return {
         "accuracy": theirs.accuracy_score(true, predicted),
@@ -19,6 +20,7 @@ def class_reference(true, predicted, names):
 
 
 def label_set_reference(true, predicted):
+    """Returns the expected metrics of multi-label classification."""
     each = theirs.f1_score(true, predicted, average=None, zero_division=0)
     return {
         "accuracy": theirs.accuracy_score(true, predicted),
@@ -28,6 +30,7 @@ def label_set_reference(true, predicted):
 
 
 def number_reference(true, predicted):
+    """Returns the expected metrics of regression."""
     correlations = {"pearson": stats.pearsonr(true, predicted)[0], "spearman": stats.spearmanr(true, predicted)[0]}
     return {
         **{name: None if np.isnan(value) else value for name, value in correlations.items()},

@@ -11,11 +11,13 @@ from sparkhf.training.rank_entry import train_on_rank
 
 
 class Interrupted(Exception):
+    """The exception with which `fit_until` stops a training loop."""
+
     pass
 
 
 def fit_until(spec, group, step):
-    """Stops as a kill would, when that step is to begin."""
+    """Trains until the given step is to begin, and then stops as a kill would."""
     from sparkhf.training import loop
 
     rate_factor = loop.learning_rate_factor
@@ -88,12 +90,14 @@ def try_exchange(group):
 
 
 def report_exchange(path, group):
+    """Runs `try_exchange`, and has rank 0 write its report to the path."""
     report = try_exchange(group)
     if group.rank == 0:
         path.write_text(json.dumps(report))
 
 
 def assert_correct_exchange(report):
+    """Asserts that the ranks sent fewer bytes, got identical gradients, and lost no part of any."""
     errors = report["errors"]
     assert report["fewer bytes"] > 3.5
     assert set(report["weights"]) == {1.0}
@@ -104,7 +108,10 @@ def assert_correct_exchange(report):
 
 
 def fit_all(specs, interrupted, tests_pid, report, group):
-    """One launch serves many runs, as starting ranks is most of a tiny run's time."""
+    """Trains all the specs, and has rank 0 write a report. The `interrupted` ones are first stopped at step 7.
+
+    One launch serves many runs, as starting ranks is most of a tiny run's time.
+    """
     for spec in interrupted:
         fit_until(spec, group, step=7)
     found = {"resumed_from": [spec.run.state().step for spec in interrupted], "exchange": try_exchange(group)}
@@ -129,6 +136,7 @@ def _sockets(process):
 
 
 def fail_on_rank_1(how, pids, group):
+    """Writes the ranks' process ids to `pids`, and makes rank 1 raise, die or lose its supervisor."""
     everyone = group.gather(os.getpid())
     if group.rank == 1:
         pids.write_text(json.dumps(everyone))

@@ -20,6 +20,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def open_scorer(model, **values):
+    """Returns the engine's scorer for a model and a user's settings, without Spark."""
     settings, options = split_settings(ModelSettings, {"model": model, **values})
     with resolve_model(settings) as resolved:
         spec, _ = build_spec(resolved, settings, options)
@@ -28,11 +29,12 @@ def open_scorer(model, **values):
 
 
 def singles(texts):
+    """Returns a row of one column for each text."""
     return [(text,) for text in texts]
 
 
 def plain_scores(model, rows, **arguments):
-    """For each row on its own, the pipeline's score of each label, the best first."""
+    """Returns the pipeline's score of each label, the best first, for each row on its own."""
     from transformers import pipeline
 
     classify = model if callable(model) else pipeline("text-classification", str(model), device="cpu")
@@ -50,10 +52,12 @@ def assert_same_scores(results, expected):
 
 
 def embeddings(results):
+    """Returns the results' embeddings as one array."""
     return np.stack([result["embedding"] for result in results])
 
 
 def shared_texts(dataset, split, column):
+    """Returns a column of a public dataset, or skips the test if the dataset is absent."""
     import pandas as pd
 
     path = ROOT.parent / "shared" / "data" / dataset / f"{split}.parquet"
@@ -63,6 +67,7 @@ def shared_texts(dataset, split, column):
 
 
 def spec_of(model, **values):
+    """Returns the ModelSpec of a model and a user's settings."""
     settings, options = split_settings(ModelSettings, {"model": model, **values})
     with resolve_model(settings) as resolved:
         return build_spec(resolved, settings, options)[0]

@@ -9,10 +9,12 @@ NLI = dict(enumerate(["contradiction", "neutral", "entailment"]))
 
 
 def tagger(tiny, architecture="bert"):
+    """Returns the folder of a tiny token classification model."""
     return tiny.make(architecture, "AutoModelForTokenClassification", num_labels=5, id2label=TAGS)
 
 
 def reader(tiny, architecture="bert"):
+    """Returns the folder of a tiny question answering model."""
     return tiny.make(architecture, "AutoModelForQuestionAnswering", num_labels=2)
 
 

@@ -99,12 +99,14 @@ def make_tokenizer(special_tokens=True, type_ids=True):
 
 
 class TinyModels:
+    """Builds tiny random models under a folder, each of them once."""
+
     def __init__(self, root):
         self.root = root
         self.made = {}
 
     def make(self, architecture="bert", auto_class="AutoModelForSequenceClassification", **config):
-        """The folder of such a model. It is shared: copy it before changing it."""
+        """Returns the folder of a tiny model. The folder is shared, so copy it before changing it."""
         key = json.dumps([architecture, auto_class, config], sort_keys=True)
         if key not in self.made:
             self.made[key] = folder = self.root / f"{architecture}-{len(self.made)}"
@@ -120,6 +122,7 @@ class TinyModels:
         return self.made[key]
 
     def copy(self, target, *arguments, **config):
+        """Copies the model that `make` gives for the other arguments to `target`, and returns that path."""
         return Path(shutil.copytree(self.make(*arguments, **config), target))
 
     @staticmethod
@@ -143,7 +146,7 @@ class TinyModels:
         return model
 
     def witness(self, folder):
-        """A model with code of its own, which writes down each load and each row that it sees."""
+        """Returns a model with remote code that records each load and each row that it sees."""
         self.copy(folder)
         shutil.copy(Path(__file__).with_name("witness_model.py"), folder)
         edit_json(
@@ -160,23 +163,26 @@ class TinyModels:
 
 
 class Witness:
+    """A model that records its loads and its rows in a diary file, and the means to read that file."""
+
     def __init__(self, folder):
         self.folder = folder
         self.settings = {"model": folder, "trust_remote_code": True}
 
     def entries(self, event):
+        """Returns the diary's entries for an event, which is "load" or "row"."""
         diary = self.folder / "diary.jsonl"
         lines = diary.read_text().splitlines() if diary.exists() else []
         return [entry for entry in map(json.loads, lines) if entry["event"] == event]
 
     def numbers_seen(self):
-        """The numbers of the rows from `numbered` that went through the model, in order of size, with repeats."""
+        """Returns the numbers of the rows from `numbered` that went through the model, sorted, with repeats."""
         texts = ("".join(VOCABULARY[token] for token in entry["ids"]) for entry in self.entries("row"))
         return sorted(int("".join(filter(str.isdigit, text))) for text in texts if text.startswith("[CLS][MASK]"))
 
 
 def numbered(spark, rows, partitions=2):
-    """Rows whose text tells them from each other, and from the rows that sparkhf checks a model on."""
+    """Returns a DataFrame whose texts differ from each other, and from sparkhf's calibration rows."""
     return spark.range(0, rows, 1, partitions).selectExpr("id", "concat('[MASK] ', id) AS text")
 
 

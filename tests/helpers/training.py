@@ -27,12 +27,12 @@ NAMES = {"classification": MOODS, "multi-label": MOODS, "regression": ["label"]}
 
 
 def base_model(tiny, architecture="bert"):
-    """With no head, and weights small enough to learn from."""
+    """Returns the folder of a tiny model with no head, and with weights small enough to learn from."""
     return tiny.make(architecture, "AutoModel", **({} if architecture == "t5" else {"initializer_range": 0.1}))
 
 
 def examples(count, problem="classification", seed=0):
-    """Texts of uneven length, labelled by the moods that they name."""
+    """Returns texts of uneven length, each labelled by the moods that it names."""
     draw = random.Random(seed)
     rows = []
     for _ in range(count):
@@ -45,6 +45,7 @@ def examples(count, problem="classification", seed=0):
 
 
 def make_training_spec(folder, model, problem="classification", rows=33, validation=None, weights=None, **settings):
+    """Writes a starting model and shards of examples under the folder, and returns the spec to train on them."""
     run = RunFolder(folder, folder / "attempt-1")
     run.attempt.mkdir(parents=True)
     extras = {name: settings.pop(name, None) for name in ("deepspeed", "checkpoint_steps")}
@@ -72,17 +73,19 @@ def single_process_group():
 
 
 def launch_in_this_process(spark, assignment):
+    """Stands in for a launcher, and does the work of one rank without starting a process."""
     assignment.work(single_process_group())
     write_message(assignment.message_path(0, "done"), True)
 
 
 def alone(spec):
+    """Trains on a single rank in this process, and returns the spec."""
     train_on_rank(spec, single_process_group())
     return spec
 
 
 def elsewhere(spec, folder, **changes):
-    """The same rows and starting model, for a run in another folder."""
+    """Returns a spec with the same rows and starting model, for a run in another folder."""
     (folder / "attempt-1").mkdir(parents=True)
     return replace(spec, run=RunFolder(folder, folder / "attempt-1"), **changes)
 
@@ -92,6 +95,7 @@ def best_weights(spec):
 
 
 def curve(spec, name):
+    """Returns the values that a run logged under a name, such as "loss", in the order of the steps."""
     return [point[name] for point in spec.run.state().curve]
 
 
@@ -101,7 +105,10 @@ def assert_same_weights(weights, expected, within=1e-4):
 
 
 def assert_same_run(spec, expected):
-    """Adam and clipping hide a gradient that is too large by some factor, so its norm is compared too."""
+    """Asserts that two runs have the same weights, curves and metrics.
+
+    Adam and clipping hide a gradient that is too large by some factor, so its norm is compared too.
+    """
     assert_same_weights(best_weights(spec), best_weights(expected))
     for name in ("loss", "grad_norm", "learning_rate"):
         assert curve(spec, name) == pytest.approx(curve(expected, name), rel=1e-3)
@@ -110,7 +117,7 @@ def assert_same_run(spec, expected):
 
 
 def plain_training(spec):
-    """The weights after each epoch and the loss of each step, from whole batches of the recipe's rows."""
+    """Trains in plain torch on whole batches. Returns the weights after each epoch and the loss of each step."""
     from transformers import AutoModelForSequenceClassification, AutoTokenizer, get_scheduler
 
     settings = spec.settings
@@ -151,6 +158,7 @@ def plain_training(spec):
 
 
 def labelled_dataset():
+    """Returns a Hugging Face dataset with named classes, whose test split is unlabelled."""
     import datasets
 
     features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["no", "yes", "maybe"]))

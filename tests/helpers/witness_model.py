@@ -21,10 +21,12 @@ class WitnessForSequenceClassification(BertForSequenceClassification):
         self.record(event="load", folder=str(config.name_or_path), hub=os.environ.get("HF_HUB_OFFLINE"))
 
     def record(self, **entry):
+        """Appends an entry to the diary, with the ids of this process and its parent."""
         with open(self.config.diary, "a") as diary:
             diary.write(json.dumps({**entry, "pid": os.getpid(), "daemon": os.getppid()}) + "\n")
 
     def rows_so_far(self):
+        """Returns how many numbered rows the diary holds."""
         with open(self.config.diary) as diary:
             return sum('"ids": [2, 4' in line for line in diary)
 

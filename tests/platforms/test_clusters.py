@@ -15,13 +15,14 @@ from tests.helpers.training import base_model, examples
 
 @pytest.fixture
 def folder(spark, tmp_path):
-    """A working directory with the Delta table ./in."""
+    """Returns a working directory with the Delta table ./in."""
     numbered(spark, 1000, 1).write.format("delta").save(str(tmp_path / "in"))
     return tmp_path
 
 
 @pytest.fixture
 def spark_without_delta(tmp_path):
+    """Returns a SPARK_HOME that lacks the JARs of Delta."""
     home = tmp_path / "spark"
     real = Path(pyspark.__file__).parent
     (home / "jars").mkdir(parents=True)

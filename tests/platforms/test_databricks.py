@@ -1,4 +1,4 @@
-"""The bundle and the notebooks, as far as they go without Databricks: on the tests' own Spark and MLflow."""
+"""The Databricks asset bundle and the notebooks, as far as they run on the tests' own Spark and MLflow."""
 
 import json
 import re
@@ -21,7 +21,7 @@ BUNDLE = (ROOT / "databricks.yml").read_text()
 
 
 def jobs_of(target, **given):
-    """With the variables filled in, as `databricks bundle deploy` does."""
+    """Returns the jobs of a target, with the variables filled in as `databricks bundle deploy` does it."""
     resolved = yaml.safe_load(BUNDLE)
     values = {name: variable["default"] for name, variable in resolved["variables"].items()}
     values |= {**resolved["targets"][target].get("variables", {}), **given}
@@ -47,6 +47,7 @@ def test_jobs_fit_databricks_own_classes(target):
 
 @pytest.fixture(scope="module")
 def volume(spark, mlflow, tmp_path_factory):
+    """Returns a folder of labelled files that stands in for a Unity Catalog volume."""
     (labelled := tmp_path_factory.mktemp("volume") / "labelled").mkdir()
     (labelled / "moods.csv").write_text("\n".join(["text,label", *map(",".join, examples(80))]))
     spark.sql("CREATE SCHEMA bundled")
@@ -54,7 +55,7 @@ def volume(spark, mlflow, tmp_path_factory):
 
 
 def task_summary(task, monkeypatch, capsys):
-    """Databricks puts the parameters in sys.argv, calls the entry point, and fails the task if that raises."""
+    """Runs a wheel task as Databricks does, with its parameters in sys.argv, and returns the job's summary."""
     wheel = task["python_wheel_task"]
     (entry,) = (one for one in entry_points(name=wheel["entry_point"]) if one.dist.name == wheel["package_name"])
     monkeypatch.setattr(sys, "argv", [wheel["package_name"], *wheel["parameters"]])

@@ -27,6 +27,7 @@ SAMPLES = {
 
 
 def fast_scorer(model):
+    """Returns the scorer with precision "fast", after checking that it did get a lower precision."""
     scorer = scorer_of(model, precision="fast")
     assert (scorer.plan.backend, scorer.plan.warnings) == ("packed", [])
     assert scorer.plan.precision in ("int8", "bf16", "fp16")

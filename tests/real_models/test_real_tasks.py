@@ -99,14 +99,17 @@ def test_boxes_equal_the_pipelines(sample):
 
 
 def spoken():
+    """Returns the samples of some recordings of speech."""
     return [soundfile.read(io.BytesIO(file), dtype="float32")[0] for file in shared_texts("librivox", "test", "audio")]
 
 
 def words(text):
+    """Returns how often each word is in a text, ignoring case and punctuation."""
     return Counter("".join(filter(lambda c: c.isalpha() or c == " ", text.lower())).split())
 
 
 def shared_words(text, other):
+    """Returns the share of the longer text's words that both texts have."""
     return (words(text) & words(other)).total() / max(words(text).total(), words(other).total())
 
 

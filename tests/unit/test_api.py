@@ -35,6 +35,7 @@ NOT_AS_IN_THE_FIELDS = {
 
 
 def choices_of(annotation):
+    """Returns the values of all the Literal types in an annotation."""
     if typing.get_origin(annotation) is typing.Literal:
         return set(typing.get_args(annotation))
     return {choice for argument in typing.get_args(annotation) for choice in choices_of(argument)}

@@ -1,3 +1,5 @@
+"""The command line: its flags, config files, messages and imports."""
+
 import shlex
 import subprocess
 import sys
@@ -16,6 +18,7 @@ REQUIRED = ["--model", "m", "--input", "i", "--output", "o"]
 
 
 def parse(*arguments):
+    """Returns the settings and the task options of `sparkhf infer` with these arguments."""
     return split_settings(InferSettings, cli._parse(["infer", *map(str, arguments)])[1])
 
 

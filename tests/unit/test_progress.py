@@ -1,3 +1,5 @@
+"""The display of progress, in a notebook and in a log."""
+
 import sys
 import time
 from types import ModuleType

@@ -25,13 +25,14 @@ SETTINGS = """<settings xmlns="http://maven.apache.org/SETTINGS/1.0.0">
 
 
 def dependency(group, name, scope="compile"):
+    """Returns the XML of a dependency in a Maven POM."""
     tags = {"groupId": group, "artifactId": name, "version": "1", "scope": scope}
     return "<dependency>" + "".join(f"<{tag}>{text}</{tag}>" for tag, text in tags.items()) + "</dependency>"
 
 
 @pytest.fixture
 def mirror(tmp_path, monkeypatch):
-    """The mirror's files, by path: at first, every version of Delta for Spark 4.1."""
+    """Gives the files of a Maven mirror by path. At first it has every version of Delta for Spark 4.1."""
     files = {}
 
     def publish(artifact, dependencies=""):

@@ -21,7 +21,7 @@ QUICK_OPTIONS = " ".join([QUICK_JVM, *(f'"-D{name}={value}"' for name, value in 
 
 
 def python_without_sparkhf(folder):
-    """It sees this one's packages, but not the hook by which an editable sparkhf is found."""
+    """Returns a new Python that sees this one's packages, but not the hook that finds an editable sparkhf."""
     venv.create(folder, symlinks=True)
     (packages,) = folder.glob("lib/*/site-packages")
     (packages / "others.pth").write_text(sysconfig.get_path("purelib"))
@@ -33,12 +33,14 @@ def as_flags(settings):
 
 
 def users_environment(**changes):
+    """Returns the environment for a command, without the tests' MLflow store and PYSPARK_PYTHON."""
     ours = {name: value for name, value in os.environ.items() if name.startswith("MLFLOW_") and "TELEMETRY" not in name}
     environment = {name: value for name, value in os.environ.items() if name not in (*ours, "PYSPARK_PYTHON")}
     return {**environment, "PATH": f"{BIN}:{os.environ['PATH']}", "SPARK_SUBMIT_OPTS": QUICK_OPTIONS, **changes}
 
 
 def run(command, folder, expect=0, **environment):
+    """Runs a command in a folder, asserts that its exit code is `expect`, and returns the finished process."""
     environment = users_environment(**environment)
     finished = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900)
     assert finished.returncode == expect, finished.stdout + finished.stderr
@@ -46,17 +48,20 @@ def run(command, folder, expect=0, **environment):
 
 
 def summary(finished):
+    """Returns the JSON summary that a job printed as its last line."""
     return json.loads(finished.stdout.splitlines()[-1])
 
 
 def command_of(process):
-    """Empty for one that has ended, such as the shell in which spark-class built the JVM's command."""
+    """Returns a process's command line, or "" if it has ended, as the shell of spark-class soon does."""
     with suppress(psutil.NoSuchProcess):
         return " ".join(process.cmdline())
     return ""
 
 
 def assert_all_end(pids):
+    """Asserts that all the processes end within a minute."""
+
     def is_running(pid):
         try:
             return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE

@@ -6,13 +6,17 @@ from tests.helpers.reference import assert_same_scores, plain_scores, singles
 
 
 def save(frame, path, feed=False, mode="error"):
+    """Writes a Delta table of one file, with a change data feed if `feed` is true, and returns its path."""
     writer = frame.coalesce(1).write.format("delta").mode(mode)
     (writer.option("delta.enableChangeDataFeed", "true") if feed else writer).save(str(path))
     return path
 
 
 def save_with_column_mapping(frame, path, feed):
-    """This takes two commits, since Delta refuses one that writes rows and turns on both mapping and the feed."""
+    """Writes a Delta table with column mapping, and returns its path.
+
+    This takes two commits, since Delta refuses one that writes rows and turns on both mapping and the feed.
+    """
     save(frame, path, feed)
     edit(frame.sparkSession, path, "ALTER TABLE {t} SET TBLPROPERTIES (delta.columnMapping.mode = 'name')")
     return path
@@ -23,20 +27,23 @@ def read(spark, path, **options):
 
 
 def history(spark, path):
+    """Returns a Delta table's commits, the oldest first."""
     return DeltaTable.forPath(spark, str(path)).history().orderBy("version").collect()
 
 
 def edit(spark, path, *statements):
+    """Runs SQL statements in which `{t}` stands for the Delta table at the path."""
     for statement in statements:
         spark.sql(statement.format(t=f"delta.`{path}`"))
 
 
 def reviews(spark, rows=30):
+    """Returns a DataFrame of ids, texts and stars. The texts repeat after 20 rows."""
     return spark.range(rows).selectExpr("id", "concat('film ', id % 20) AS text", "cast(id % 3 AS int) AS stars")
 
 
 def assert_in_step(spark, model, source, output):
-    """The output has the input's rows, each with the plain model's answer."""
+    """Asserts that the output has the input's rows, each with the plain model's answer."""
     expected = source.collect()
     got = read(spark, output).select(*source.columns, "prediction").collect()
     assert sorted(map(repr, map(tuple, expected))) == sorted(repr(row[:-1]) for row in got)

@@ -23,6 +23,7 @@ def test_ranks_in_spark_with_many_ties(spark):
 
 
 def plain(model, rows):
+    """Returns the plain pipeline's scores, as an array of rows by sorted labels."""
     return np.array([[scores[name] for name in sorted(scores)] for scores in plain_scores(model, singles(rows))])
 
 

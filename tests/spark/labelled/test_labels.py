@@ -20,6 +20,7 @@ NAN = float("nan")
 
 
 def read(spark, kind, cells, metadata=None, **settings):
+    """Returns the labels that are found in a column of the Spark type `kind`, and its cells as they are read."""
     rows = spark.range(1).select(sql_array(cells, kind)).selectExpr("explode(cells) AS label")
     rows = rows.withMetadata("label", metadata) if metadata else rows
     labels = read_labels(rows, LabelSettings(**settings), 'Column "label" of reviews')
@@ -100,6 +101,7 @@ def table(spark, rows, partitions=2):
 
 
 def held_out(source, group=()):
+    """Returns the texts in each part of the held-out split."""
     settings = LabelSettings()
     with open_labelled(
         select_labelled(source, settings, TextClassification, group), settings, TextClassification, source.name

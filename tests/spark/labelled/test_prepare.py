@@ -26,6 +26,7 @@ def load(spark, path):
 
 
 def read(spark, folder, name, content, **settings):
+    """Writes a file, and returns the rows that `prepare` reads from it."""
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     (folder / "scratch").mkdir()
     job = PrepareSettings(input=folder / name, output="o", **settings)

@@ -19,11 +19,14 @@ QUICK = {"epochs": 1, "learning_rate": 5e-3}
 
 @pytest.fixture(scope="module")
 def place(tmp_path_factory):
+    """Returns the folder that the tests of this module share."""
     return tmp_path_factory.mktemp("train")
 
 
 @pytest.fixture(scope="module")
 def train(spark, tiny, mlflow, place):
+    """Returns `sparkhf.train` with a tiny model and quick settings as its defaults."""
+
     def call(**settings):
         return sparkhf.train(**{"model": base_model(tiny), "work_dir": place / "work", **QUICK, **settings})
 
@@ -41,6 +44,7 @@ def reviews(spark, place):
 
 @pytest.fixture(scope="module")
 def good(train, reviews, mlflow, place):
+    """Returns the summary of a run that learned well, and was registered and promoted."""
     mlflow.create_experiment("moods", str(place / "artifacts"))
     settings = {"max_length": 20, "class_weights": "balanced", "token": "hf_secret", "experiment": "moods"}
     return train(input=reviews, epochs=6, register="moods", promote="champion", **settings)

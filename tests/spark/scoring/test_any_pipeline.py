@@ -13,7 +13,7 @@ from tests.helpers.spark.commands import run
 
 
 class Spread(Pipeline):
-    """Of the logits of a text or pair."""
+    """A custom pipeline that gives the logits of a text or a pair, and their standard deviation."""
 
     def _sanitize_parameters(self, scale=1):
         return {}, {}, {"scale": scale}

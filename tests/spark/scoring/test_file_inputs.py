@@ -20,6 +20,7 @@ SAVED = (
 
 
 def opened(spark, path, **settings):
+    """Returns the rows that the scoring job reads from the path."""
     (scratch := path.parent / ".scratch").mkdir(exist_ok=True)
     return open_input(spark, InferSettings(model="m", input=path, output="o", **settings), lambda: scratch).rows
 

@@ -78,7 +78,7 @@ def test_equal_prompts_get_their_own_samples_without_a_seed_or_a_key(spark, tiny
 
 
 def pairs(spark, count=400):
-    """A word's target is the two that follow it in the vocabulary."""
+    """Returns training rows in which a word's target is the four words that follow it in the vocabulary."""
     draw = random.Random(0)
     picks = [(draw.choice(PROMPTS)[:9], draw.randrange(6)) for _ in range(count)]
     rows = [(f"{noise} , {WORDS[at]}", " ".join(WORDS[at + 1 : at + 5])) for noise, at in picks]

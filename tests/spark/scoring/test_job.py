@@ -1,3 +1,5 @@
+"""The scoring job: its inputs, outputs, commits, row errors and refusals."""
+
 import json
 
 import pytest

@@ -12,6 +12,7 @@ COLUMNS = ["id", "text", "title", "meta", "mood", "mood_key"]
 
 @pytest.fixture(scope="module")
 def scored(spark, tiny, tmp_path_factory):
+    """Runs a job once, for the tests of this module to copy its output."""
     folder = tmp_path_factory.mktemp("scored")
     rows = spark.range(6).selectExpr("id", "concat('film ', id) AS text", "'a plot' AS title", "struct(id) AS meta")
     job = {"model": tiny.make(), "input": save(rows, folder / "in"), "key": "id", "output_column": "mood"}
@@ -21,11 +22,12 @@ def scored(spark, tiny, tmp_path_factory):
 
 @pytest.fixture
 def job(scored, tmp_path):
-    """The settings of a job that has run once, on a copy of its output."""
+    """Returns the settings of a job that has run once, on a copy of its output."""
     return {**scored, "output": shutil.copytree(scored["output"], tmp_path / "out")}
 
 
 def assert_refused(job, message, **changes):
+    """Asserts that the job is refused with the message, and leaves the output's files as they were."""
     files = set(job["output"].rglob("*.parquet")) | set(job["output"].rglob("*.json"))
     with pytest.raises(UsageError, match=message):
         score_table(**{**job, **changes})

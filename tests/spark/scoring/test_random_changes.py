@@ -12,7 +12,10 @@ KINDS = {"plain": (False, False), "feed": (False, True), "key": (True, False), "
 
 
 def contents(spark, table):
-    """A score's last digits depend on its batch, so predictions are held against the plain model instead."""
+    """Returns what is compared between two outputs.
+
+    A score's last digits depend on its batch, so predictions are held against the plain model instead.
+    """
     rows = read(spark, table)
     columns = sorted(set(rows.columns) - {"prediction"})
     return sorted(rows.dtypes), sorted(map(repr, rows.select(columns).collect()))
@@ -23,7 +26,7 @@ def texts_with_results(spark, output):
 
 
 def check_rounds(spark, model, folder, kind, chance, rounds):
-    """Each of the `rounds` is a list of changes, after which the job runs."""
+    """Makes each round's list of changes, and then runs the job and checks its output."""
     keyed, feed = KINDS[kind]
     source = save_with_column_mapping(reviews(spark), folder / "in", feed)
     job = {"model": model, "input": source, "output": folder / "out", "key": ["id"] if keyed else []}

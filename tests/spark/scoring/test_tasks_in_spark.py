@@ -37,6 +37,7 @@ CASES = {
 
 
 def rounded(value):
+    """Returns a nested result without its null fields, and with `pytest.approx` around each float."""
     if isinstance(value, dict):
         return {name: rounded(each) for name, each in value.items() if each is not None}
     if isinstance(value, list | np.ndarray):
@@ -61,6 +62,7 @@ def test_sql_and_the_job_give_the_engines_result_and_nulls_stay_null(spark, tiny
 
 @pytest.fixture
 def photos(tmp_path):
+    """Returns a folder of image files, of which the last is broken."""
     (folder := tmp_path / "photos").mkdir()
     for number, file in enumerate([*FILES, b"no picture"]):
         (folder / f"photo {number}.png").write_bytes(file)

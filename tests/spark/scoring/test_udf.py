@@ -1,3 +1,5 @@
+"""The prediction UDF: its results and errors, and how its model is broadcast and kept by the workers."""
+
 import os
 import pickle
 
@@ -20,15 +22,18 @@ NULLS = {"label": None, "score": None, "scores": None, "truncated": None, "error
 
 
 def table(spark, texts, kind="string"):
+    """Returns a DataFrame of the texts, with their positions as ids."""
     return spark.createDataFrame(list(enumerate(texts)), f"id int, text {kind}")
 
 
 def results(frame, prediction):
+    """Returns the values of the `prediction` column as dicts, in the order of the ids."""
     return [row.p.asDict() for row in frame.select("id", prediction.alias("p")).orderBy("id").collect()]
 
 
 @pytest.fixture(scope="module")
 def classify(spark, tiny):
+    """Returns the UDF of a tiny classifier."""
     return sparkhf.predict_udf(tiny.make())
 
 

@@ -24,6 +24,7 @@ MANY = singles(" ".join(_chance.choices(WORDS, k=_chance.randint(1, 30))) for _ 
 
 @pytest.fixture
 def new_node(tmp_path, monkeypatch):
+    """Gives a test an empty node cache."""
     monkeypatch.setenv("SPARKHF_CACHE_DIR", str(tmp_path / "node"))
 
 

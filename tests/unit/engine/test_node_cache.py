@@ -1,3 +1,5 @@
+"""The cache of model files that the workers of a node share."""
+
 import os
 import signal
 import subprocess
@@ -25,11 +27,13 @@ print((folder / "first").read_text() + (folder / "second").read_text())
 
 @pytest.fixture(autouse=True)
 def root(tmp_path, monkeypatch):
+    """Returns the folder of an empty node cache."""
     monkeypatch.setenv("SPARKHF_CACHE_DIR", str(tmp_path))
     return tmp_path
 
 
 def write_one(folder):
+    """Fills a cache folder with one file."""
     (folder / "file").write_text("content")
 
 

@@ -27,6 +27,7 @@ except (ValueError, OSError) as error:
 
 @pytest.fixture
 def hub(tiny, tmp_path):
+    """Serves tiny models as a private hub would."""
     folders = {COMMITS["main"]: tiny.make(), COMMITS["v1"]: tiny.make("distilbert")}
     folders[COMMITS["adapter"]] = tmp_path / "adapter"
     broken = set()

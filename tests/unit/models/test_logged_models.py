@@ -13,13 +13,14 @@ PLAIN = {"name": "model", "pip_requirements": []}
 
 
 def name_of(uri):
+    """Returns the name of the model that a URI resolves to."""
     with resolve_model(ModelChoice(model=uri)) as resolved:
         return resolved.name
 
 
 @pytest.fixture(scope="module")
 def foreign(mlflow, tiny):
-    """Two versions of the registered model "foreign": their runs and folders."""
+    """Returns the run id, URI and folder of each of two versions of the registered model "foreign"."""
     from transformers import pipeline
 
     versions = []

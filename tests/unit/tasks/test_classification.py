@@ -1,3 +1,5 @@
+"""Text classification and regression, on tiny models against transformers' pipeline."""
+
 from collections import Counter
 
 import pytest

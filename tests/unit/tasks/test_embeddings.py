@@ -1,3 +1,5 @@
+"""Text embeddings, on tiny models against sentence-transformers."""
+
 import json
 
 import numpy as np
@@ -13,6 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
 def sentence_model(tiny, folder, pooling="mean", after=(), architecture="bert", include_prompt=True, **arguments):
+    """Saves a tiny sentence-transformers model, with the modules in `after` following its pooling."""
     encoder = models.Transformer(str(tiny.make(architecture, "AutoModel")), max_seq_length=20)
     pool = models.Pooling(32, pooling_mode=pooling, include_prompt=include_prompt)
     SentenceTransformer(modules=[encoder, pool, *after], **arguments).save(str(folder), create_model_card=False)

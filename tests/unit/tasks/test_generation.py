@@ -34,6 +34,7 @@ INSTRUCTION = " ".join(WORDS) + " "
 
 
 def engine(folder, generation=GREEDY, **settings):
+    """Returns a scorer with the given generation settings."""
     return open_scorer(folder, generation=generation, **settings)
 
 
@@ -172,12 +173,14 @@ def test_choice_of_one_token_is_the_models_likeliest(tiny):
 
 
 def prompt_of(scorer, row):
+    """Returns the tokens of a row's prompt as one text, and whether the prompt was truncated."""
     (prepared,) = scorer.task.prepare([row])
     return " ".join(scorer.task.tokenizer.convert_ids_to_tokens(prepared.model_inputs[0].ids)), prepared.truncated
 
 
 @pytest.fixture(scope="module")
 def chat(tiny, tmp_path_factory):
+    """Returns the scorer of a tiny chat model with a system prompt, and the model's folder."""
     return engine(folder := chatter(tiny, tmp_path_factory.mktemp("chat")), system="not dull", max_length=32), folder
 
 

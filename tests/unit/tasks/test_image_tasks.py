@@ -24,6 +24,7 @@ scorer_of = cache(open_scorer)
 
 
 def turned():
+    """Returns a JPEG whose pixels are rotated, and whose EXIF orientation turns them back."""
     exif = Image.Exif()
     exif[0x0112] = 6
     return saved(make_image().rotate(90, expand=True), "JPEG", exif=exif)
@@ -74,7 +75,7 @@ def test_boxes_are_in_the_images_own_pixels_whatever_shares_the_batch(tiny):
 
 
 def claiming(width, height):
-    """A small PNG whose header states another size."""
+    """Returns a small PNG whose header states another size."""
     file = bytearray(FILES[0])
     file[16:24] = struct.pack(">II", width, height)
     file[29:33] = struct.pack(">I", zlib.crc32(file[12:29]))

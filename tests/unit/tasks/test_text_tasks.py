@@ -61,7 +61,7 @@ def test_entities_reach_the_end_of_a_long_text_unless_it_is_cut(tiny):
 
 
 def plain_answer(folder, question, context, longest=15):
-    """Every span of every one of the tokenizer's own windows."""
+    """Finds the answer with the plain model, by trying every span of each of the tokenizer's own windows."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModelForQuestionAnswering.from_pretrained(folder)
     max_context_tokens = MAX_LENGTH - len(tokenizer(question, "a")["input_ids"]) + 1

@@ -12,6 +12,7 @@ from tests.helpers.training import single_process_group
 
 
 def round_trip(rows, quantile=0.99):
+    """Returns the rows after encoding and decoding, and the residual that encoding left."""
     left = rows.clone()
     return codec.decode(codec.encode(left, quantile), torch.empty_like(rows)), left
 
@@ -44,7 +45,7 @@ def test_overflow_shows_on_every_rank_and_spoils_no_later_step(bad):
 
 
 def simulated_errors(ranks, steps=30):
-    """Of the first step's mean, and of the sum of all steps' means, each relative to the true one."""
+    """Returns the relative errors of the first step's mean, and of the sum of all steps' means."""
     chance = torch.Generator().manual_seed(0)
     signal = torch.randn(ranks, codec.ROW_LENGTH, generator=chance)
     owed = torch.zeros(ranks, ranks, codec.ROW_LENGTH)

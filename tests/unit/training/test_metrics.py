@@ -23,6 +23,7 @@ TAGS = st.sampled_from(["O", "O", "B-a", "I-a", "B-b", "I-b", "E-b", "S-b"])
 
 
 def measured_by_ranks(problem, names, logits, labels):
+    """Returns the metrics as the ranks compute them in training, from logits."""
     objective = OBJECTIVES[problem](names)
     return objective.compute_metrics(Counter(objective.outcomes(np.array(logits), labels)), len(labels))
 
@@ -65,7 +66,7 @@ def test_labels_are_matched_by_name_before_number(table, model, expected):
 
 
 def as_label(tags):
-    """For words of one letter."""
+    """Returns the label of a sentence with these tags, whose words have one letter each."""
     spans = [{"start": 2 * first, "end": 2 * last + 1, "label": name} for first, last, name in entity_spans(tags)]
     return {"spans": spans, "words": list(range(0, 2 * len(tags) + 1, 2))}
 

@@ -1,4 +1,4 @@
-"""One rank, without Spark."""
+"""The training loop, its checkpoints and its shards, on one rank and without Spark."""
 
 import json
 import tempfile
@@ -177,6 +177,7 @@ def test_micro_batches_keep_the_order_and_each_pays_for_itself(lengths, overhead
 
 
 def numbered_shards(folder, sizes):
+    """Writes shards of the given sizes, whose rows are numbered in order."""
     files = []
     start = 0
     for size in sizes:

@@ -77,7 +77,7 @@ def test_other_models_run_micro_batches_with_the_gradients_of_one(tiny, architec
 
 
 def qat_learner(tmp_path, folder, task, model_inputs_of):
-    """A learner that rounds, and the folder that it saves."""
+    """Returns a learner with quantization-aware training turned on, after saving its model to `tmp_path`."""
     learner = learner_of(folder, task)
     learner.enable_quantization_aware_training(model_inputs_of(learner.task), at_once=8)
     learner.save(tmp_path, learner.model.state_dict())
@@ -86,7 +86,10 @@ def qat_learner(tmp_path, folder, task, model_inputs_of):
 
 
 def assert_quantized_alike(simulated, engine, exact):
-    """A value on the border between two levels may go either way, so a little of the rounding differs."""
+    """Asserts that the simulated int8 outputs are far nearer to the engine's than the exact outputs are.
+
+    An activation on the border between two quantized values may get either, so they are not equal.
+    """
     assert np.median(np.abs(simulated - engine)) < np.median(np.abs(exact - engine)) / 3
 
 
