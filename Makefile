@@ -29,7 +29,7 @@ test-long: setup
 	$(RUN) pytest -n 2 -m long tests/spark
 
 # The engine, the UDF, the scoring job and training, on Spark 3.5 and transformers 4.41.
-CORE := tests/spark/test_core.py tests/unit/test_engine.py tests/unit/test_training_loop.py
+CORE := tests/spark/test_core.py tests/unit/engine/test_engine.py tests/unit/training/test_training_loop.py
 CORE += tests/gpu/test_training_on_gpu.py
 
 test-oldest:
