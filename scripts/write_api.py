@@ -106,7 +106,7 @@ def parameter_text(name: str, field: FieldInfo) -> str:
 
 def sentence(field: FieldInfo) -> str:
     """Returns a field's description, which is written for `--help`, as a sentence."""
-    text = field.description or ""
+    text = (field.description or "").removesuffix(".")
     is_a_name = re.match(r"\S*[A-Z\d_\"]", text)
     return f"{text if is_a_name else text[0].upper() + text[1:]}."
 

@@ -27,7 +27,7 @@ TRAINING_ONLY_WEIGHTS = ("masked_spec_embed", "num_batches_tracked")
 
 @dataclass(frozen=True)
 class TensorParallelGroup:
-    """The ranks that each hold a slice of one model. They must run the same batches, in the same order.
+    """The ranks that each hold a shard of one model. They must run the same batches, in the same order.
 
     Attributes:
         size: How many ranks share the model.

@@ -63,7 +63,7 @@ class Scorer:
         folder: The model's files on this node.
         spec: The model's settings, as the driver checked them.
         device: Where the model runs.
-        tensor_parallel: The ranks that share the model, if it is sliced.
+        tensor_parallel: The ranks that share the model, if it is sharded.
     """
 
     def __init__(

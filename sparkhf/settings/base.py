@@ -69,7 +69,7 @@ _HINTS = {
     "handle_impossible_answer": ' Here it is "allow_no_answer".',
     "padding": " Padding needs no setting.",
     "device": " Training runs on a GPU where there is one.",
-    "device_map": ' A task takes its GPU from Spark. "tensor_parallel" slices a model over several.',
+    "device_map": ' A task takes its GPU from Spark. "tensor_parallel" shards a model over several.',
     **dict.fromkeys(("launcher", "tensor_parallel"), " Scoring on ranks is for the job: see score_table."),
     **{
         name: f' It goes in "generation", as in "{{{name}: ...}}".'

@@ -23,7 +23,7 @@ class ModelChoice(Settings):
     revision: str | None = Field(None, description="the branch, tag or commit of a hub model")
     token: SecretStr | None = Field(None, description=TOKEN_HELP)
     tokenizer: Reference = Field(
-        None, description="a hub id, a folder or a tokenizer object to use in place of the model's own tokenizer"
+        None, description="a hub id, a folder or, in Python, a tokenizer, to use in place of the model's own"
     )
     trust_remote_code: bool = Field(False, description="run the Python code that comes with the model")
     max_length: int | None = Field(
@@ -61,7 +61,7 @@ class ModelSettings(ModelChoice):
 
     @property
     def ranks_per_model(self) -> int:
-        """How many ranks the model is sliced over. Only the scoring job can have more than one."""
+        """How many ranks the model is sharded over. Only the scoring job can have more than one."""
         return 1
 
 

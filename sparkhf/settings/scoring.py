@@ -14,7 +14,7 @@ class InferSettings(CsvSettings, ModelSettings):
     """Scores what is new in a table with a Hugging Face model, and keeps its rows and predictions in a Delta table."""
 
     input: Location = Field(
-        description="a catalog name, the path (with a / in it) of a Delta table or of files, or a DataFrame"
+        description="a catalog name, the path (with a / in it) of a Delta table or of files or, in Python, a DataFrame"
     )
     output: OutputLocation = Field(min_length=1, description="the Delta table to write: a catalog name, or a path")
     column: Names = Field(["text"], min_length=1, description=COLUMN_HELP)
@@ -54,7 +54,7 @@ class InferSettings(CsvSettings, ModelSettings):
         None, gt=0, description="how many ranks the launcher starts; by default one for each task slot"
     )
     interfaces: Names = Field([], description=INTERFACES_HELP)
-    tensor_parallel: int = Field(1, gt=0, description="slice the model over this many ranks, with DeepSpeed")
+    tensor_parallel: int = Field(1, gt=0, description="shard the model over this many ranks, with DeepSpeed")
 
     @property
     def ranks_per_model(self) -> int:

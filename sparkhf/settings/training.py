@@ -25,7 +25,7 @@ DEFAULT_VALIDATION_FRACTION = 0.1
 
 def _check_distinct(names: list[str]) -> list[str]:
     if len(set(names)) < len(names):
-        raise ValueError("A name stands twice")
+        raise ValueError("A name appears twice")
     return names
 
 
@@ -128,8 +128,8 @@ class LoopSettings(Settings):
     seed: int = Field(42, ge=0, lt=2**32, description="the seed for the new head, the order of rows and dropout")
     metric: str = Field(
         "loss",
-        description="the metric that picks the best epoch and decides a promotion; if it is left out, entities and "
-        "answers take f1",
+        description="the metric that picks the best epoch and decides a promotion; if it is left out, a task may "
+        "take its own, as entities and answers take f1",
     )
     patience: int | None = Field(None, gt=0, description="stop after this many epochs without a better metric")
 
@@ -137,7 +137,9 @@ class LoopSettings(Settings):
 class TrainSettings(LoopSettings, PromptSettings, LabelSettings, ModelChoice):
     """Fine-tunes a model on labelled rows across the cluster, and logs and registers it in MLflow."""
 
-    input: Location = Field(description="the training table: a catalog name, a path (with a / in it) or a DataFrame")
+    input: Location = Field(
+        description="the training table: a catalog name, a path (with a / in it) or, in Python, a DataFrame"
+    )
     validation: Location = Field(None, description="the validation table; by default a part of the input is held out")
     validation_fraction: float = Field(
         DEFAULT_VALIDATION_FRACTION, gt=0, lt=1, description='the share that is held out if there is no "validation"'
@@ -212,7 +214,9 @@ class TuneSettings(TrainSettings):
 class EvaluateSettings(PromptSettings, LabelSettings, ModelSettings):
     """Scores a labelled table with a model, and reports the metrics."""
 
-    input: Location = Field(description="the labelled table: a catalog name, a path (with a / in it) or a DataFrame")
+    input: Location = Field(
+        description="the labelled table: a catalog name, a path (with a / in it) or, in Python, a DataFrame"
+    )
     metric: str | None = Field(None, description='a metric to repeat in the summary, as its "score"')
     threshold: float | None = Field(
         None, gt=0, lt=1, description="the score from which a multi-label model gives a label; by default 0.5"
@@ -252,7 +256,7 @@ class PrepareSettings(CsvSettings):
     """Turns a Hugging Face dataset or files into Delta tables, one for each split."""
 
     input: Reference = Field(
-        description="a hub dataset's id; a Parquet, JSON, CSV or TSV file, folder or pattern; or a DataFrame"
+        description="a hub dataset's id; a Parquet, JSON, CSV or TSV file, folder or pattern; in Python, a DataFrame"
     )
     output: OutputLocation = Field(
         min_length=1, description="a folder, for OUTPUT/train and so on; or a catalog name, for OUTPUT_train and so on"

@@ -137,7 +137,7 @@ class Transformer(_Stage, ml.Model):
             outputCol: The name of the result's column.
             task: The task, such as text-classification or translation; by default it is read from the model.
             revision: The branch, tag or commit of a hub model.
-            tokenizer: A hub id, a folder or a tokenizer object to use in place of the model's own tokenizer.
+            tokenizer: A hub id, a folder or, in Python, a tokenizer, to use in place of the model's own.
             trust_remote_code: Run the Python code that comes with the model.
             max_length: How many tokens of each row are read; by default the model's limit.
             precision: "exact" gives the answers of transformers in fp32; "fast" takes a lower precision that keeps
@@ -277,7 +277,7 @@ class Estimator(_Stage, HasLabelCol, ml.Estimator):
             outputCol: The name of the result's column, in the Transformer that `fit` returns.
             task: The task, such as text-classification or translation; by default it is read from the model.
             revision: The branch, tag or commit of a hub model.
-            tokenizer: A hub id, a folder or a tokenizer object to use in place of the model's own tokenizer.
+            tokenizer: A hub id, a folder or, in Python, a tokenizer, to use in place of the model's own.
             trust_remote_code: Run the Python code that comes with the model.
             max_length: How many tokens of each row are read; by default the model's limit.
             label_names: Names for the labels 0, 1, 2 and so on.
@@ -305,8 +305,8 @@ class Estimator(_Stage, HasLabelCol, ml.Estimator):
             qat: Use quantization-aware training, for a model that will score in int8.
             precision: The precision of training; "auto" takes mixed precision where the hardware gains by it.
             seed: The seed for the new head, the order of rows and dropout.
-            metric: The metric that picks the best epoch and decides a promotion; if it is left out, entities and
-                answers take f1.
+            metric: The metric that picks the best epoch and decides a promotion; if it is left out, a task may take its
+                own, as entities and answers take f1.
             patience: Stop after this many epochs without a better metric.
             validation: The validation table; by default a part of the input is held out.
             validation_fraction: The share that is held out if there is no "validation".

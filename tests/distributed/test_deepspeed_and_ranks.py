@@ -75,7 +75,7 @@ def test_two_ranks_share_one_model(spark, tiny, texts, tmp_path):
 
 
 def test_model_that_deepspeed_cannot_slice_is_refused_and_nothing_is_written(tiny, texts, tmp_path):
-    with pytest.raises(UsageError, match=r"^DeepSpeed cannot slice this model over 2 ranks"):
+    with pytest.raises(UsageError, match=r"^DeepSpeed cannot shard this model over 2 ranks"):
         score_table(
             tiny.make("gpt2"),
             input=texts,

@@ -49,6 +49,6 @@ def test_trainable_task_from_the_page(tiny, tmp_path):
         expected = [float(model(**tokenizer(text, return_tensors="pt")).logits.exp()) for text, _, _ in results]
     assert [predicted for _, predicted, _ in results] == pytest.approx(expected, rel=1e-3)
     errors = [abs(predicted - count) for _, predicted, count in results]
-    assert metrics == {"mae": pytest.approx(sum(errors) / len(errors), abs=1e-4)}
+    assert metrics == {"count_error": pytest.approx(sum(errors) / len(errors), abs=1e-4)}
     # No constant answer has an error below 2.5.
-    assert metrics["mae"] < 1.5
+    assert metrics["count_error"] < 1.5

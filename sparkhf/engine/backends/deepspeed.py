@@ -1,4 +1,4 @@
-"""DeepSpeed's inference engine, which can slice a model over several ranks or replace its layers by fused kernels."""
+"""DeepSpeed's inference engine, which can shard a model over several ranks or replace its layers by fused kernels."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class DeepSpeedBackend(PlannedBackend):
         ranks = model.tensor_parallel.size
         if ranks > 1:
             raise UsageError(
-                f'DeepSpeed cannot slice this model over {ranks} ranks, so leave out "tensor_parallel". In '
+                f'DeepSpeed cannot shard this model over {ranks} ranks, so leave out "tensor_parallel". In '
                 f"{choice.precision}, {problem}."
             )
         raise UsageError(f"DeepSpeed cannot run this model in {choice.precision}: {problem}.")
@@ -69,12 +69,12 @@ class DeepSpeedBackend(PlannedBackend):
 
         engine = DeepSpeedModel(model, choice.side, opening.dtype_of(choice))
         # Ranks that share a model must run the same batches, so none may shrink its own when memory runs out.
-        is_sliced = model.tensor_parallel.size > 1
+        is_sharded = model.tensor_parallel.size > 1
         if isinstance(model.task, GenerationTask):
             pads = choice.side is not None
-            return TransformersGenerator(model.task, engine.model, pads, None, may_shrink=not is_sliced)
+            return TransformersGenerator(model.task, engine.model, pads, None, may_shrink=not is_sharded)
         runner = opening.batch_runner(model, choice, engine)
-        if is_sliced:
+        if is_sharded:
             runner.token_budget = min(model.tensor_parallel.gather(runner.token_budget))
             runner.may_shrink = False
         return runner

@@ -40,11 +40,11 @@ def evaluate(
 
     Args:
         model: A hub id, a model folder, an MLflow URI (models:/name@alias, runs:/...) or, in Python, a pipeline.
-        input: The labelled table: a catalog name, a path (with a / in it) or a DataFrame.
+        input: The labelled table: a catalog name, a path (with a / in it) or, in Python, a DataFrame.
         task: The task, such as text-classification or translation; by default it is read from the model.
         revision: The branch, tag or commit of a hub model.
         token: A Hugging Face hub token; by default HF_TOKEN or the saved login.
-        tokenizer: A hub id, a folder or a tokenizer object to use in place of the model's own tokenizer.
+        tokenizer: A hub id, a folder or, in Python, a tokenizer, to use in place of the model's own.
         trust_remote_code: Run the Python code that comes with the model.
         max_length: How many tokens of each row are read; by default the model's limit.
         precision: "exact" gives the answers of transformers in fp32; "fast" takes a lower precision that keeps them.

@@ -59,7 +59,7 @@ def predict_udf(
         task: The task, such as text-classification or translation; by default it is read from the model.
         revision: The branch, tag or commit of a hub model.
         token: A Hugging Face hub token; by default HF_TOKEN or the saved login.
-        tokenizer: A hub id, a folder or a tokenizer object to use in place of the model's own tokenizer.
+        tokenizer: A hub id, a folder or, in Python, a tokenizer, to use in place of the model's own.
         trust_remote_code: Run the Python code that comes with the model.
         max_length: How many tokens of each row are read; by default the model's limit.
         precision: "exact" gives the answers of transformers in fp32; "fast" takes a lower precision that keeps them.

@@ -31,7 +31,7 @@ def prepare(
     """Turns a Hugging Face dataset, files or a DataFrame into Delta tables, one for each split.
 
     Args:
-        input: A hub dataset's id; a Parquet, JSON, CSV or TSV file, folder or pattern; or a DataFrame.
+        input: A hub dataset's id; a Parquet, JSON, CSV or TSV file, folder or pattern; in Python, a DataFrame.
         output: A folder, for OUTPUT/train and so on; or a catalog name, for OUTPUT_train and so on.
         header: The column names, for CSV files that have no header line.
         delimiter: The delimiter of CSV files; by default it is found among comma, semicolon, pipe and tab.

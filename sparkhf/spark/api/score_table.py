@@ -76,12 +76,12 @@ def score_table(
 
     Args:
         model: A hub id, a model folder, an MLflow URI (models:/name@alias, runs:/...) or, in Python, a pipeline.
-        input: A catalog name, the path (with a / in it) of a Delta table or of files, or a DataFrame.
+        input: A catalog name, the path (with a / in it) of a Delta table or of files or, in Python, a DataFrame.
         output: The Delta table to write: a catalog name, or a path.
         task: The task, such as text-classification or translation; by default it is read from the model.
         revision: The branch, tag or commit of a hub model.
         token: A Hugging Face hub token; by default HF_TOKEN or the saved login.
-        tokenizer: A hub id, a folder or a tokenizer object to use in place of the model's own tokenizer.
+        tokenizer: A hub id, a folder or, in Python, a tokenizer, to use in place of the model's own.
         trust_remote_code: Run the Python code that comes with the model.
         max_length: How many tokens of each row are read; by default the model's limit.
         precision: "exact" gives the answers of transformers in fp32; "fast" takes a lower precision that keeps them.
@@ -113,7 +113,7 @@ def score_table(
         launcher: Score on ranks that this launcher starts; by default the UDF scores.
         workers: How many ranks the launcher starts; by default one for each task slot.
         interfaces: The network interfaces that ranks talk over, such as eth1; by default the one that Spark uses.
-        tensor_parallel: Slice the model over this many ranks, with DeepSpeed.
+        tensor_parallel: Shard the model over this many ranks, with DeepSpeed.
         schema: For text-generation, summarization and translation: the structure that the model must write, as a JSON
             Schema or a Spark type; for a pipeline object: the Spark type of its result, as in "label string, score
             float".

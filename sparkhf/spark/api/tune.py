@@ -72,13 +72,13 @@ def tune(
 
     Args:
         model: A hub id, a model folder, an MLflow URI (models:/name@alias, runs:/...) or, in Python, a pipeline.
-        input: The training table: a catalog name, a path (with a / in it) or a DataFrame.
+        input: The training table: a catalog name, a path (with a / in it) or, in Python, a DataFrame.
         search: A list or a range for each setting to vary, as in "{seed: [1, 2], learning_rate: {low: 1e-5, high:
             1e-4}}".
         task: The task, such as text-classification or translation; by default it is read from the model.
         revision: The branch, tag or commit of a hub model.
         token: A Hugging Face hub token; by default HF_TOKEN or the saved login.
-        tokenizer: A hub id, a folder or a tokenizer object to use in place of the model's own tokenizer.
+        tokenizer: A hub id, a folder or, in Python, a tokenizer, to use in place of the model's own.
         trust_remote_code: Run the Python code that comes with the model.
         max_length: How many tokens of each row are read; by default the model's limit.
         column: The column to read, or two for a pair of texts; if it is left out, the task's usual name is taken.
@@ -108,8 +108,8 @@ def tune(
         qat: Use quantization-aware training, for a model that will score in int8.
         precision: The precision of training; "auto" takes mixed precision where the hardware gains by it.
         seed: The seed for the new head, the order of rows and dropout.
-        metric: The metric that picks the best epoch and decides a promotion; if it is left out, entities and answers
-            take f1.
+        metric: The metric that picks the best epoch and decides a promotion; if it is left out, a task may take its
+            own, as entities and answers take f1.
         patience: Stop after this many epochs without a better metric.
         validation: The validation table; by default a part of the input is held out.
         validation_fraction: The share that is held out if there is no "validation".

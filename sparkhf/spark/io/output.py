@@ -69,7 +69,7 @@ class Output(Table):
             raise UsageError(f"The output {self.name} is the input, or one lies in the other. Choose another output.")
 
     def check_added_columns(self, added: list[str], overwrite: bool) -> list[str]:
-        """Refuses to drop the columns that a user has added, unless `overwrite` is set. Then it returns a warning."""
+        """Refuses to drop the columns that a user has added, or with `overwrite` returns a warning of that loss."""
         if not added:
             return []
         if not overwrite:
@@ -80,12 +80,12 @@ class Output(Table):
         return [f'"overwrite" drops the values of {quote_names(added)}, which someone added to {self.name}.']
 
     def is_unfinished(self) -> bool:
-        """Returns whether a folder that is no Delta table is what a failed first run leaves: a log with no commit."""
+        """Returns whether the folder has a _delta_log. If it is not a Delta table even so, a first run failed there."""
         return bool(self.path) and self.has_file(f"{self.path}/_delta_log")
 
     @cached_property
     def ownership(self) -> Ownership:
-        """What sparkhf and others had written to the table when this was first asked for."""
+        """Who wrote what in the table. It is read from the history once, and does not show later commits."""
         return Ownership(self)
 
     def is_written_by(self, job: str) -> bool:
@@ -146,7 +146,7 @@ class Output(Table):
 
     def append(self, rows: DataFrame, record: dict[str, Any]) -> None:
         """Adds rows, and any new columns, in one commit that carries `record`. Creates the table if there is none."""
-        # An append that creates a catalog table would drop the record.
+        # A catalog table that does not exist yet is created by "overwrite", since "append" would drop the record.
         mode = "append" if self.path or self.exists else "overwrite"
         self._write(rows.write.mode(mode).option("mergeSchema", True), record)
 
@@ -191,13 +191,13 @@ class Output(Table):
                 self.run_sql("VACUUM", "RETAIN 0 HOURS")
 
     def run_sql(self, before: str, after: str = "") -> DataFrame:
-        """Runs a statement on the table. On Spark Connect, a statement that may write waits for other writes."""
+        """Runs the SQL `before` + the table's name + `after`. On Spark Connect, a write waits for other writes."""
         only_reads = before.startswith("DESCRIBE")
         with nullcontext() if only_reads else one_write_at_a_time(self.spark):
             return super().run_sql(before, after)
 
     def set_needed_properties(self, needed: Mapping[str, str]) -> None:
-        """Sets the `needed` properties of an existing table, except the features and column mapping that it has.
+        """Sets the `needed` properties on an existing table. Features and column mapping that are on already stay.
 
         A write's options set properties and turn features on only for a new table.
         """
@@ -251,7 +251,7 @@ def check_storable(schema: StructType, table: str) -> None:
     for name, data_type in _walk_types(schema):
         field_names = [field.name.lower() for field in data_type] if isinstance(data_type, StructType) else []
         if repeated := [field_name for field_name in field_names if field_names.count(field_name) > 1]:
-            raise UsageError(f'Delta cannot write these rows to {table}: the column "{repeated[0]}" stands twice.')
+            raise UsageError(f'Delta cannot write these rows to {table}: the column "{repeated[0]}" appears twice.')
         if re.match(r"interval|void|time(\(|$)", data_type.simpleString()):
             raise UsageError(
                 f'Delta cannot write these rows to {table}: "{name}" is of the type {data_type.simpleString()}. '

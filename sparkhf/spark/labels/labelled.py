@@ -29,8 +29,10 @@ class LabelledRows:
     """The usable rows of a labelled table.
 
     Attributes:
-        rows: Has the `input_columns`, "label" as the task's reader gives it, and "split_hash", below HASH_RANGE.
-        input_columns: The columns that the model reads: "text0", "text1" and so on, also for images.
+        rows: Has the `input_columns`, "label" as the task's reader gives it, and "split_hash", below HASH_RANGE. If the
+            input was an array of words, it also has "word_lengths", by which word tags become character spans.
+        input_columns: The columns that the model reads: "text0", "text1" and so on. Images have the same names,
+            which are part of the fingerprint that finds a stored checkpoint.
         labels: What the reader made of the label column.
         unlabelled: How many rows were left out for having no label.
         rows_without_input: How many labelled rows were left out for having a null input.
@@ -58,19 +60,24 @@ class LabelledRows:
 def with_task_defaults(
     settings: JobSettings, source: Input, task: type[Task] | Task, trained_on: Mapping[str, Any]
 ) -> JobSettings:
-    """Fills in the settings that the user left out and that depend on the task: the columns, problem and metric.
+    """Fills in the settings that the user left out and that depend on the task.
+
+    Those are the input and label columns, the metric, and "problem", which is the kind of labels.
 
     `trained_on` has the "column" and "label" that the model was trained on, if they are known.
     """
     if task.problem and settings.problem not in (None, task.problem):
         raise UsageError(f'"problem" does not apply to {task.name}.')
-    defaults: dict[str, Any] = {
-        "column": default_columns(source, [trained_on.get("column"), *task.columns.usual]),
-        "label": label_reader_for(task).default_label(source, trained_on.get("label")),
-    }
-    if task.objective and getattr(settings, "metric", None) not in (None, task.objective.default_metric):
-        defaults["metric"] = task.objective.default_metric
-    update = {name: value for name, value in defaults.items() if name not in settings.model_fields_set}
+    update: dict[str, Any] = {}
+    given = settings.model_fields_set
+    if "column" not in given:
+        update["column"] = default_columns(source, [trained_on.get("column"), *task.columns.usual])
+    if "label" not in given:
+        update["label"] = label_reader_for(task).default_label(source, trained_on.get("label"))
+    # Training and promotion always have a metric. Evaluation has one only if the user names it.
+    needs_metric = getattr(settings, "metric", None) is not None
+    if needs_metric and "metric" not in given and task.objective:
+        update["metric"] = task.objective.default_metric
     if task.problem:
         update["problem"] = task.problem
     settings = settings.model_copy(update=update)
@@ -83,7 +90,7 @@ def select_labelled(
 ) -> DataFrame:
     """Returns the columns that `open_labelled` reads. It checks their names and types without running a Spark job.
 
-    Rows with equal values in the `group` columns are held out together.
+    Rows with equal values in the `group` columns are held out together. A row with only nulls there goes by its input.
     """
     cells = input_cells(source, settings.column, task.columns)
     columns = [cell.alias(f"text{index}") for index, cell in enumerate(cells)]
@@ -109,10 +116,14 @@ def _split_hash(cells: Sequence[Column], groups: Sequence[Column]) -> Column:
 
 
 def validation_label_names(selected: DataFrame, asked: list[str], trained_with: list[str]) -> list[str]:
-    """Returns "label_names" for validation rows. Numbers mean what they did in training, unless they have names."""
-    if asked or names_in_metadata(selected.schema["label"]):
+    """Returns the "label_names" to read validation rows with, so that their numbers mean the right classes.
+
+    The names that the user `asked` for come first, then the column's own, and last those of the training table.
+    """
+    if asked:
         return asked
-    return trained_with
+    has_own_names = bool(names_in_metadata(selected.schema["label"]))
+    return [] if has_own_names else trained_with  # With no names given, the reader takes the column's own.
 
 
 @contextmanager
@@ -132,7 +143,7 @@ def open_labelled(
         usable, unlabelled, without_input = counts.collect()[0]
         if not usable:
             raise UsageError(
-                f"No row of {table_name} has both text and a label: {unlabelled:,} are unlabelled (null or -1), and "
-                f"{without_input:,} more have no text."
+                f"No row of {table_name} has both an input and a label: {unlabelled:,} are unlabelled (null or -1), and "
+                f"{without_input:,} more have no input."
             )
         yield LabelledRows(rows.where(has_label & has_input), input_columns, labels, unlabelled, without_input)

@@ -72,6 +72,7 @@ def _label_in_model_terms(
     """Returns the label column with the model's name for each class, and warnings about how the two were matched."""
     label = sql.col("label")
     if labelled.labels.classes is None:
+        reader.check_model_labels(labelled.labels, model.name)
         return label, []
     warnings = []
     matches = match_labels(labelled.labels, list(labelled.class_counts()), model.task.labels)

@@ -1,4 +1,4 @@
-"""Shuffles and tokenizes labelled rows on the executors, and writes them as shards for the training ranks to read."""
+"""Shuffles labelled rows and has the executors tokenize them into shards. Also fingerprints those rows."""
 
 import json
 import math
@@ -25,7 +25,7 @@ EPOCH_VALIDATION_ROWS = 100_000
 
 
 def _with_digest(labelled: LabelledRows) -> DataFrame:
-    """Returns the input columns, "label", and a "digest" of both that ignores the order of a row's several labels."""
+    """Returns the input columns, "label", and a "digest" of both. Multi-label arrays are sorted first."""
     label = sql.array_sort("label") if labelled.labels.problem == "multi-label" else sql.col("label")
     content = sql.to_json(sql.struct(*labelled.input_columns, label.alias("label")))
     return labelled.rows.select(*labelled.input_columns, "label", sql.sha2(content, 256).alias("digest"))
@@ -33,26 +33,32 @@ def _with_digest(labelled: LabelledRows) -> DataFrame:
 
 def count_and_fingerprint(labelled: LabelledRows) -> tuple[int, str]:
     """Returns the number of rows, and a fingerprint of them that their order and file layout do not change."""
+    # A sum is the same in any order. Each term is the digest's first 60 bits, as a decimal so that it cannot overflow.
     digest_as_number = sql.conv(sql.substring("digest", 1, 15), 16, 10).cast("decimal(20,0)")
     row_count, digest_sum = _with_digest(labelled).agg(sql.count("*"), sql.sum(digest_as_number)).collect()[0]
     return row_count, f"{row_count}:{digest_sum}"
 
 
 def write_shards(
-    labelled: LabelledRows, rows: int, model: StartingModel, objective: Objective, folder: Path, for_validation: bool
+    labelled: LabelledRows,
+    row_count: int,
+    model: StartingModel,
+    objective: Objective,
+    folder: Path,
+    for_validation: bool,
 ) -> tuple[Shards, Counter[str]]:
     """Writes the rows as shards, in a random order that only their content decides.
 
     Args:
         labelled: The rows to write.
-        rows: How many there are.
+        row_count: How many there are.
         model: The model whose task prepares them.
         objective: Turns their labels into targets.
         folder: A folder that the driver and all executors share.
         for_validation: Whether they are validation rows. Of those, only about EPOCH_VALIDATION_ROWS are written.
 
     Returns:
-        The shards, and the sums of the counts that `ShardWriter.write` returns.
+        The shards, and the counts of "rows" that were written, of those that were "truncated", and of "errors".
     """
 
     def write_partition(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -61,7 +67,7 @@ def write_shards(
         partition_id = context.partitionId() if context else None
         yield pa.RecordBatch.from_pydict({"report": [json.dumps([partition_id, file_name, counts])]})
 
-    shuffled = _shuffle(labelled, rows, takes_sample=for_validation and rows > EPOCH_VALIDATION_ROWS)
+    shuffled = _shuffle(labelled, row_count, takes_sample=for_validation and row_count > EPOCH_VALIDATION_ROWS)
     with unwrap_worker_errors():
         results = shuffled.select(*labelled.input_columns, "label").mapInArrow(write_partition, "report string")
         reports = results.collect()
@@ -82,6 +88,7 @@ def _shuffle(labelled: LabelledRows, row_count: int, takes_sample: bool) -> Data
     copy_number = sql.row_number().over(Window.partitionBy("digest").orderBy("digest"))
     keyed = _with_digest(labelled).withColumn("shuffle_key", sql.xxhash64("digest", copy_number))
     if takes_sample:
+        # The hash is spread evenly, so its remainder is below the limit for about that many rows.
         keyed = keyed.where(sql.pmod("shuffle_key", sql.lit(row_count)) < EPOCH_VALIDATION_ROWS)
         row_count = EPOCH_VALIDATION_ROWS
     # Each task slot writes a shard, unless that would make the shards too small or too large.

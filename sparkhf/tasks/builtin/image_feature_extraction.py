@@ -31,7 +31,7 @@ class ImageFeatureExtraction(ImageTask):
     name = "image-feature-extraction"
     Options = ImageEmbeddingOptions
     auto_class = "AutoModel"
-    reads = "first_token"
+    reads = "first_token"  # This is what the packed ViT computes. Any other model goes through `forward`.
 
     def __init__(self, parts: ModelParts, options: ImageEmbeddingOptions, max_length: int | None) -> None:
         self.use_processor(parts, max_length)
@@ -41,7 +41,8 @@ class ImageFeatureExtraction(ImageTask):
     @classmethod
     def recognizes(cls, parts: ModelParts) -> bool:
         reads_images = any(hasattr(parts.config, name) for name in ("num_channels", "vision_config"))
-        return parts.architecture.endswith("Model") and parts.has_processor and reads_images
+        has_no_head = parts.architecture.endswith("Model")
+        return has_no_head and parts.has_processor and reads_images
 
     def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
         return {"normalize": False}
@@ -51,7 +52,7 @@ class ImageFeatureExtraction(ImageTask):
         embed = getattr(model, "get_image_features", model)
         output = embed(**inputs)
         if not hasattr(output, "last_hidden_state"):
-            return output
+            return output  # `get_image_features` has given the embeddings themselves.
         pooled = getattr(output, "pooler_output", None)
         if pooled is not None:
             return pooled.flatten(1)
@@ -65,7 +66,9 @@ class ImageFeatureExtraction(ImageTask):
         return normalize(outputs) if self.normalize else outputs
 
     def decode(self, inputs: Sequence[Prepared], values: Sequence[np.ndarray]) -> list[Result]:
+        # Each row is one image, and so has one vector.
         return [{"embedding": embeddings[0]} for embeddings in values]
 
     def tolerates(self, exact: np.ndarray, rough: np.ndarray) -> bool:
+        """Returns whether the embeddings at a lower precision (`rough`) point the same way as those in fp32."""
         return embeddings_agree(exact, rough)

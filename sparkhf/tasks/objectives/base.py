@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from sparkhf.errors import RowError, UsageError, did_you_mean, quote_names
 from sparkhf.tasks.base import PER_TOKEN, Prepared, Result, Row
-from sparkhf.tasks.objectives.metrics import Metrics
+from sparkhf.tasks.objectives.metrics import LOWER_IS_BETTER, Metrics
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -48,10 +48,15 @@ class Objective(ABC):
     problem_type: ClassVar[str | None] = None
     # The metric that picks the best epoch and decides a promotion, unless the user names another.
     default_metric: ClassVar[str] = "loss"
+    # Its metrics for which lower is better, if LOWER_IS_BETTER lacks them. A name has one direction in all objectives.
+    lower_is_better: ClassVar[tuple[str, ...]] = ()
     # Whether a row is trained on as several model inputs. Each target is then a list of integers.
     trains_on_windows: ClassVar[bool] = False
     # Whether `validate` gets whole rows and their labels, and not single model inputs and their targets.
     validates_whole_rows: ClassVar[bool] = True
+
+    def __init_subclass__(cls) -> None:
+        LOWER_IS_BETTER.update(cls.lower_is_better)
 
     def __init__(self, names: Sequence[str] = ()) -> None:
         self.names = list(names)
@@ -97,7 +102,7 @@ class Objective(ABC):
 
     def set_class_weights(self, asked: str | Mapping[str, float], counts: Mapping[str, int], rows: int) -> None:
         """Applies the setting "class_weights", given how many of the training `rows` have each label."""
-        raise UsageError('"class_weights" applies only to classification, with one label a row or several.')
+        raise UsageError('"class_weights" does not apply to this task. It is for text and image classification.')
 
     def examples(self, task: Any, rows: Sequence[Row], labels: Sequence[Any]) -> Iterator[Example | None]:
         """Yields each row's model inputs and their targets, or None for a row that cannot be trained on."""

@@ -13,8 +13,8 @@ Counts = Mapping[tuple[str, str], int]
 FOUND = "found"
 MISSED = "missed"
 WRONG = "wrongly given"
-# For every other metric, higher is better.
-LOWER_IS_BETTER = ("loss", "perplexity", "rmse", "mae")
+# For every other metric, higher is better. An objective with others adds them through its `lower_is_better`.
+LOWER_IS_BETTER = {"loss", "perplexity", "rmse", "mae"}
 
 
 def class_metrics(confusion: Counts, names: Sequence[str]) -> Metrics:

@@ -1,6 +1,7 @@
 """Metrics, held against scikit-learn, SciPy, seqeval and SQuAD's definition."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,13 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from seqeval import metrics as seqeval
 
+from sparkhf import UsageError
+from sparkhf.settings.training import LabelSettings
 from sparkhf.spark.labels.matching import match_labels
-from sparkhf.spark.labels.readers.base import Labels
+from sparkhf.spark.labels.readers.base import LabelReader, Labels
 from sparkhf.tasks.inputs.tags import entity_spans
 from sparkhf.tasks.objectives.answers import Answers
 from sparkhf.tasks.objectives.classification import OBJECTIVES
 from sparkhf.tasks.objectives.entities import Entities
-from sparkhf.tasks.objectives.metrics import entity_metrics
+from sparkhf.tasks.objectives.metrics import entity_metrics, improvement
 from tests.helpers.metrics import class_reference, label_set_reference, number_reference
 from tests.helpers.training import MOODS
 
@@ -95,3 +98,24 @@ def test_entity_metrics_equal_seqevals(sentences):
 def test_answer_metrics_follow_squads_definition(answer, right, exact_match, f1):
     outcomes = Answers().row_outcomes({"answer": answer}, [{"text": text} for text in right])
     assert (outcomes["exact_match"], outcomes["f1"]) == (exact_match, pytest.approx(f1))
+
+
+def test_objective_says_which_way_its_metric_improves():
+    class Distances(Answers):
+        lower_is_better = ("edit_distance",)
+
+    assert improvement("edit_distance", new=1, old=3) == 2
+    assert improvement("exact_match", new=1, old=3) == -2
+
+
+def test_labels_without_classes_must_name_the_models_outputs_in_order():
+    class Reader(LabelReader):
+        def read(self, rows, settings, description):
+            return Labels("shares", None, names=settings.label_names)
+
+    reader = Reader(SimpleNamespace(labels=["ham", "spam"]))
+    reader.check_model_labels(reader.read(None, LabelSettings(label_names=["ham", "spam"]), ""), "champion")
+    with pytest.raises(
+        UsageError, match='champion has the outputs "ham", "spam", and the labels are for "spam", "ham"'
+    ):
+        reader.check_model_labels(reader.read(None, LabelSettings(label_names=["spam", "ham"]), ""), "champion")

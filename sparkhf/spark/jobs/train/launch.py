@@ -127,8 +127,8 @@ def run_ranks(setup: TrainingSetup, sharded: ShardedRun, run_logger: RunLogger) 
     follower = _ProgressFollower(spec, run_logger)
     logger.info(
         f"Training on {data.rows:,} rows, validating on {data.validation_rows:,}; {data.unlabelled:,} are "
-        f"unlabelled. Each of {launch.workers} worker(s) ({launch.launcher}, {launch.threads} thread(s)) takes "
-        f"{batch_size / launch.workers:.3g} of a step's {batch_size} rows."
+        f"unlabelled. The launcher {launch.launcher} starts {launch.workers} worker(s) with {launch.threads} "
+        f"thread(s). A worker takes {batch_size / launch.workers:.3g} of a step's {batch_size} rows."
     )
     if follower.state.step:
         logger.info(f"Going on from the checkpoint at step {follower.state.step:,} of {spec.steps:,}.")

@@ -9,7 +9,8 @@ from pyspark.sql.types import ArrayType, DataType, StringType, StructType
 from sparkhf.errors import UsageError
 from sparkhf.settings.training import LabelSettings
 from sparkhf.spark.io.columns import trim_to_null
-from sparkhf.spark.labels.readers.base import LabelReader, Labels, find_field
+from sparkhf.spark.labels.readers.base import LabelReader, Labels
+from sparkhf.spark.labels.readers.helpers import find_field
 from sparkhf.tasks.objectives.answers import Answers
 
 TEXT_FIELDS = ("text", "answer")

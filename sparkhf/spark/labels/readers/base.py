@@ -9,8 +9,8 @@ from typing import Any
 
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame
-from pyspark.sql import functions as sql
 
+from sparkhf.errors import UsageError, quote_names
 from sparkhf.settings.training import LabelSettings
 from sparkhf.spark.io.cells import default_columns
 from sparkhf.spark.io.columns import find_column
@@ -29,12 +29,14 @@ class Labels:
     Attributes:
         problem: The kind of labels, such as "classification" or "entities".
         value: Each row's label in the form that the objective takes, or null for an unlabelled row.
-        minus_one: What the label -1 was taken for: "label" or "unlabelled", or "auto" if the question did not arise.
-        names: The classes, in the order of the model's outputs.
-        numbers: The number that stands for each class in the table, if it holds numbers.
+        minus_one: What the label -1 means: "label" or "unlabelled". It stays "auto" for labels that are not numbers.
+        names: A name for each output of the model's head, in order, such as ["ham", "spam"].
+        numbers: If the table holds its classes as numbers, the number of each name, such as {"ham": 0, "spam": 1}.
         warnings: What the user should know about the labels.
-        given_names: The names from the setting "label_names" or from the column's metadata.
-        classes: An array of the classes that a row has, once `value` is its column "label". None if there are none.
+        given_names: The names that the user supplied, in "label_names" or in the column's metadata. Training stores
+            them, so that other tables' numbers can be read in the same way.
+        classes: For labels that are made of classes, an expression for the array of class names in one row. It is
+            evaluated on rows whose column "label" holds `value`. Other labels, such as numbers, have None.
     """
 
     problem: str
@@ -53,7 +55,7 @@ class LabelReader(ABC):
     A subclass must define only `read`. The other methods have defaults that go through the task's `objective`.
 
     Args:
-        task: The task, or only its class where the model has no head for it yet.
+        task: The task. Before training it may be only the task's class, since the model has no head for it yet.
     """
 
     def __init__(self, task: Any) -> None:
@@ -91,17 +93,29 @@ class LabelReader(ABC):
         """Returns the kind of labels that the task's model predicts."""
         return self.task.problem
 
+    def check_model_labels(self, labels: Labels, model_name: str) -> None:
+        """Raises UsageError if the model's outputs do not mean what the labels' `names` say.
+
+        It is called for labels without `classes`. Classes are matched to the model's by name, in any order.
+        """
+        if labels.names and labels.names != list(self.task.labels):
+            raise UsageError(
+                f"{model_name} has the outputs {quote_names(self.task.labels) or '(no names)'}, and the labels are for "
+                f"{quote_names(labels.names)}. They must be the same, and in the same order."
+            )
+
     def rename_classes(self, label: Column, names: Mapping[str, str]) -> Column:
         """Returns the label with each class under the model's name for it. Only labels with `classes` need this."""
         raise NotImplementedError(f"{type(self).__name__} gives classes, so it must define rename_classes.")
 
     def predict(self, model: DeployedModel, cells: Sequence[Column], accumulator: Any) -> Column:
-        """Returns the struct of results that the labels are compared with."""
+        """Returns the column of the model's results. Workers report their progress to the `accumulator`."""
         return model.udf(deterministic=False, worker_metrics=accumulator)(*cells)
 
     def compute_metrics(self, scored: DataFrame) -> tuple[Metrics, Counts]:
         """Returns the metrics and any confusion matrix. `scored` has the results' fields and the `true` label."""
-        objective = self.objective_class(self.model_problem())()
+        objective_class = self.objective_class(self.model_problem())
+        objective = objective_class(self.task.labels) if self.task.labels else objective_class()
         return objective.compute_metrics(sum_outcomes(scored, objective), scored.count()), {}
 
 
@@ -120,30 +134,3 @@ def sum_outcomes(scored: DataFrame, objective: Objective) -> Counter[Any]:
         for key, count in json.loads(partition.outcomes):
             total[key if isinstance(key, str) else tuple(key)] += count
     return total
-
-
-def map_values(key: Column, mapping: Mapping[str, str]) -> Column:
-    """Returns `mapping[key]` as a column. The mapping must have every key that occurs."""
-    # Spark searches a map entry by entry, so the two usual mappings do without one.
-    if all(old == new for old, new in mapping.items()):
-        return key
-    indices = [str(index) for index in range(len(mapping))]
-    if mapping.keys() == set(indices):
-        values = sql.from_json(sql.lit(json.dumps([mapping[index] for index in indices])), "array<string>")
-        return values[key.cast("int")]
-    return sql.from_json(sql.lit(json.dumps(mapping)), "map<string,string>")[key]
-
-
-def in_model_order(names: Sequence[str], config: Any) -> list[str]:
-    """Returns the names in the order of the starting model's head, if that has just these labels, and else as given."""
-    by_folded_name = {name.casefold(): name for name in names}
-    model_labels = [str(name).casefold() for _, name in sorted(config.id2label.items())]
-    if len(by_folded_name) == len(names) and sorted(model_labels) == sorted(by_folded_name):
-        return [by_folded_name[name] for name in model_labels]
-    return list(names)
-
-
-def find_field(struct: Any, candidates: Sequence[str]) -> str | None:
-    """Returns the first of the lower-case `candidates` that a struct type has as a field, in any letter case."""
-    fields = {name.lower() for name in struct.names}
-    return next((name for name in candidates if name in fields), None)

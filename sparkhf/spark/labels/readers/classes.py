@@ -13,7 +13,8 @@ from pyspark.sql.types import BooleanType, DataType, FractionalType, IntegerType
 from sparkhf.errors import UsageError, quote_names
 from sparkhf.settings.training import LabelSettings
 from sparkhf.spark.io.columns import trim_to_null
-from sparkhf.spark.labels.readers.base import MAX_LABELS, Labels, map_values
+from sparkhf.spark.labels.readers.base import MAX_LABELS, Labels
+from sparkhf.spark.labels.readers.helpers import map_values
 
 # An integer in its one plain spelling, so that "007" stays a name.
 INTEGER = re.compile(r"0|-?[1-9][0-9]*")

@@ -11,8 +11,9 @@ from sparkhf.errors import UsageError
 from sparkhf.settings.training import LabelSettings
 from sparkhf.spark.io.label_metadata import names_in_metadata
 from sparkhf.spark.labels import classifier_metrics
-from sparkhf.spark.labels.readers.base import LabelReader, Labels, in_model_order, map_values
+from sparkhf.spark.labels.readers.base import LabelReader, Labels
 from sparkhf.spark.labels.readers.classes import read_classes
+from sparkhf.spark.labels.readers.helpers import in_model_order, map_values
 from sparkhf.spark.labels.readers.numbers import read_numbers
 from sparkhf.tasks.objectives.base import Objective
 from sparkhf.tasks.objectives.classification import OBJECTIVES
@@ -58,6 +59,9 @@ class ClassifierReader(LabelReader):
         if self.task.multi_label:
             return "multi-label"
         return "regression" if len(self.task.labels) == 1 else "classification"
+
+    def check_model_labels(self, labels: Labels, model_name: str) -> None:
+        """Accepts any name for the one output of a regression, which is only that of the column that it learned."""
 
     def rename_classes(self, label: Column, names: Mapping[str, str]) -> Column:
         if self.task.multi_label:

@@ -12,15 +12,8 @@ from sparkhf.errors import UsageError, quote_names
 from sparkhf.settings.training import LabelSettings
 from sparkhf.spark.io.columns import trim_to_null
 from sparkhf.spark.io.label_metadata import names_in_metadata
-from sparkhf.spark.labels.readers.base import (
-    MAX_LABELS,
-    LabelReader,
-    Labels,
-    find_field,
-    in_model_order,
-    map_values,
-    sum_outcomes,
-)
+from sparkhf.spark.labels.readers.base import MAX_LABELS, LabelReader, Labels, sum_outcomes
+from sparkhf.spark.labels.readers.helpers import find_field, in_model_order, map_values
 from sparkhf.tasks.inputs.tags import OUTSIDE, entity_spans
 from sparkhf.tasks.objectives.entities import Entities
 from sparkhf.tasks.objectives.metrics import Counts, Metrics, entity_metrics
