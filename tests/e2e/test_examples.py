@@ -1,7 +1,10 @@
 """The script of each guide runs, on a tiny model. tests/real_models runs them on their own models."""
 
+import shutil
+
 import pytest
 
+from sparkhf.models.files import edit_json
 from tests.helpers.examples import SCRIPTS, run_example
 from tests.helpers.generating import writer
 
@@ -28,6 +31,10 @@ EXPECTED = {
 def test_example_runs(name, spark, mlflow, tiny, rank_in_this_process, tmp_path, monkeypatch, capsys):
     if name == "search_hyperparameters":  # Trials run side by side, so each needs a process of its own.
         monkeypatch.undo()
-    run_example(name, tmp_path, monkeypatch, writer(tiny) if name == "generate_text" else tiny.make())
+    model = tiny.make()
+    if name == "generate_text":  # The tiny tokenizer spells the script's template letter by letter.
+        model = shutil.copytree(writer(tiny, "llama"), tmp_path / "writer")
+        edit_json(model / "tokenizer_config.json", model_max_length=512)
+    run_example(name, tmp_path, monkeypatch, model)
     printed = capsys.readouterr().out
     assert [text for text in EXPECTED[name] if text not in printed] == [], printed

@@ -143,7 +143,7 @@ def open_labelled(
         usable, unlabelled, without_input = counts.collect()[0]
         if not usable:
             raise UsageError(
-                f"No row of {table_name} has both an input and a label: {unlabelled:,} are unlabelled (null or -1), and "
-                f"{without_input:,} more have no input."
+                f"No row of {table_name} has both an input and a label: {unlabelled:,} are unlabelled (null or -1), "
+                f"and {without_input:,} more have no input."
             )
         yield LabelledRows(rows.where(has_label & has_input), input_columns, labels, unlabelled, without_input)

@@ -172,7 +172,7 @@ def test_show_on_a_million_rows_does_not_wait_for_an_arrow_batch(spark, witness,
     # A model as slow as a real one: the worker goes on scoring until Spark has stopped it.
     edit_json(witness.folder / "config.json", seconds_a_row=0.01)
     classify = sparkhf.predict_udf(**witness.settings, deterministic=False)
-    numbered(spark, 1_000_000).withColumn("p", classify("text")).where(condition).report_progress(5)
+    numbered(spark, 1_000_000).withColumn("p", classify("text")).where(condition).show(5)
     assert "only showing top 5 rows" in capsys.readouterr().out
     assert 5 < len(witness.numbers_seen()) < 500
 
