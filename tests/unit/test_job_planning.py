@@ -19,7 +19,7 @@ def test_user_hears_of_fast_only_where_it_would_pay():
         )
         return list(messages_after_run(outcome, InferSettings(model="m", input="a", output="b", precision=precision)))
 
-    assert said("exact", 600) == ["Tip: --precision fast would be quicker here, with int8."]
+    assert said("exact", 600) == ["Tip: --precision fast would be faster here, with int8."]
     assert said("exact", 5) == said("fp32", 600) == said("exact", 600, ()) == []
 
 
