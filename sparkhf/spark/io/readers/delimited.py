@@ -39,8 +39,9 @@ ROWS_PER_BATCH = 10_000
 CODECS = {"ascii": "utf-8-sig", "utf-8": "utf-8-sig", "utf-8-sig": "utf-8-sig", "utf-16": "utf-16", "cp1252": "cp1252"}
 # chardet reads no more than this much of a file.
 DETECTED_BYTES = 16 << 20
-# chardet calls a file binary if it has many control characters, as logs and files with the delimiter \x01 do.
-CONTROLS_TO_SPACES = bytes.maketrans(bytes(range(32)), b" " * 32)
+# ASCII bytes do not tell those encodings apart, and they can mislead chardet. It calls a file binary if it has many
+# control characters, as logs do, or if its first column's name is a file signature, such as "ARROW1".
+ASCII_TO_SPACES = bytes.maketrans(bytes(range(128)), b" " * 128)
 
 
 class _MalformedRowError(UsageError):
@@ -111,8 +112,11 @@ def _encoding_of(file: str) -> str:
     detector = chardet.UniversalDetector(max_bytes=DETECTED_BYTES, include_encodings=CODECS, compat_names=False)
     with _open(file, "latin-1") as text:
         while not detector.done and (block := text.read(1 << 20)):
-            detector.feed(block.encode("latin-1").translate(CONTROLS_TO_SPACES))
-    return CODECS[detector.close()["encoding"] or ""]
+            detector.feed(block.encode("latin-1").translate(ASCII_TO_SPACES))
+    encoding = detector.close()["encoding"]
+    if encoding is None:
+        raise UsageError(f'{file} is not a text file. If it is one, name its "encoding".')
+    return CODECS[encoding]
 
 
 @contextmanager
