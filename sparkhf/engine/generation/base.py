@@ -15,6 +15,8 @@ from sparkhf.tasks.generation.task import GenerationTask
 Generated = list[list[int]] | None
 # Backends are compared with each other on this many tokens after each prompt.
 CHECKED_TOKENS = 6
+# The number of prompts that `token_log_probabilities` runs together.
+SCORING_BATCH_SIZE = 8
 # Prompts that agree in this many leading tokens are taken to share an instruction, if there are enough of them.
 MIN_PREFIX_TOKENS = 16
 MIN_PROMPTS_PER_PREFIX = 4

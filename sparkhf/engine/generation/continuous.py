@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparkhf.engine.generation.base import MIN_PREFIX_TOKENS, Generated, Generator, group_by_prefix
+from sparkhf.engine.generation.base import MIN_PREFIX_TOKENS, SCORING_BATCH_SIZE, Generated, Generator, group_by_prefix
 from sparkhf.engine.generation.kv_cache import CacheSize, KVCache
 from sparkhf.engine.generation.transformer import Network
 from sparkhf.engine.runner import TOKENS_PER_THREAD, free_gpu_bytes
@@ -28,8 +28,6 @@ CPU_CACHE_BYTES = 1 << 30
 GPU_PREFILL_TOKENS = 8192
 # Slots are refilled only once this share of them is free, so that a prefill has many prompts too.
 REFILL_SHARE = 1 / 8
-# The number of prompts that `token_log_probabilities` runs together.
-SCORING_BATCH_SIZE = 8
 
 
 @dataclass

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from sparkhf.compat import quiet_transformers
-from sparkhf.engine.generation.base import MIN_PREFIX_TOKENS, Generated, Generator, group_by_prefix
+from sparkhf.engine.generation.base import MIN_PREFIX_TOKENS, SCORING_BATCH_SIZE, Generated, Generator, group_by_prefix
 from sparkhf.engine.model import CACHE_VERSION, LocalModel
 from sparkhf.engine.runtime import node_cache
 from sparkhf.tasks.generation.arguments import SPECIAL_TOKEN_ARGUMENTS
@@ -24,8 +24,6 @@ COMPUTE_TYPES = {"fp32": "float32", "int8": "int8", "bf16": "bfloat16", "fp16": 
 MAX_CPU_BATCH_SIZE = 64
 MAX_GPU_BATCH_SIZE = 256
 MAX_BATCH_PROMPT_TOKENS = 16_384
-# The number of prompts that `token_log_probabilities` runs together.
-SCORING_BATCH_SIZE = 8
 
 
 def why_ctranslate2_cannot_run(task: GenerationTask) -> str | None:

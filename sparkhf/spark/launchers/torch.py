@@ -12,11 +12,11 @@ from pyspark.sql import SparkSession
 
 from sparkhf.distributed.rank_info import RankInfo
 from sparkhf.distributed.supervisor import Assignment, supervise
+from sparkhf.engine.runtime.devices import VISIBLE_DEVICES
 from sparkhf.spark.cluster.resources import task_gpu
 from sparkhf.spark.cluster.session import is_single_machine
 from sparkhf.spark.launchers.patches import patched, restoring_environment
 
-VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 # TorchDistributor's task hides all GPUs. This variable keeps the executor's value for the rank.
 SAVED_VISIBLE_DEVICES = f"SPARKHF_{VISIBLE_DEVICES}"
 

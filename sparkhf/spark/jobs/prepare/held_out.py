@@ -7,12 +7,10 @@ from pyspark.sql import functions as sql
 from pyspark.sql.types import BinaryType, StringType
 
 from sparkhf.errors import UsageError
-from sparkhf.settings.training import PrepareSettings
+from sparkhf.settings.training import DEFAULT_VALIDATION_FRACTION, PrepareSettings
 from sparkhf.spark.io.columns import exact_column, find_column
 from sparkhf.spark.io.tables import Input
 from sparkhf.spark.labels.stratify import with_split
-
-DEFAULT_VALIDATION_FRACTION = 0.1
 
 
 def held_out_fractions(settings: PrepareSettings, input_splits: Collection[str], input_name: str) -> dict[str, float]:
