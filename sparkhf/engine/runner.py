@@ -1,4 +1,4 @@
-"""Runs model inputs through a backend in batches, and chooses how many tokens a batch may have.
+"""Runs model inputs through a forward pass in batches, and chooses how many tokens a batch may have.
 
 A *model input* is a tokenized sequence, an image or a stretch of audio. Its *outputs* are the logits or hidden states
 that the task reads: an array whose first dimension is 1, or for example the number of its tokens.
@@ -32,10 +32,10 @@ Fetch = Callable[[], list[np.ndarray]]
 
 
 class ForwardPass(Protocol):
-    """What BatchRunner needs of a backend.
+    """Runs one batch through a model. A backend that runs in torch gives one to `BatchRunner`.
 
     Attributes:
-        pads: Whether the backend pads each model input to the longest in its batch.
+        pads: Whether it pads each model input to the longest in its batch.
         ragged: Whether the model inputs of a batch may differ in length.
     """
 
@@ -75,18 +75,18 @@ def tokens_that_fit(free_bytes: float, hidden_size: int, precision: str) -> int:
 
 
 class BatchRunner:
-    """Sorts model inputs into batches for a backend, and returns their outputs in the original order.
+    """Sorts model inputs into batches for a forward pass, and returns their outputs in the original order.
 
     Attributes:
         task: The task, which says what outputs it reads and how they are reduced on the device.
-        backend: The forward pass that runs each batch.
+        forward_pass: What runs each batch.
         token_budget: The maximum number of tokens in a batch.
         may_shrink: Whether a batch that runs out of memory lowers the budget for good and is retried, or else fails.
     """
 
-    def __init__(self, task: Task, backend: ForwardPass, token_budget: int, may_shrink: bool = True) -> None:
+    def __init__(self, task: Task, forward_pass: ForwardPass, token_budget: int, may_shrink: bool = True) -> None:
         self.task = task
-        self.backend = backend
+        self.forward_pass = forward_pass
         self.token_budget = token_budget
         self.may_shrink = may_shrink
 
@@ -109,7 +109,8 @@ class BatchRunner:
         # The loop repeats only after running out of memory, to batch the remaining inputs under the lower budget.
         while pending := [index for index in range(len(model_inputs)) if index not in output_counts]:
             sizes = [model_inputs[index].size for index in pending]
-            for positions in batches_by_tokens(sizes, self.token_budget, self.backend.pads, self.backend.ragged):
+            batches = batches_by_tokens(sizes, self.token_budget, self.forward_pass.pads, self.forward_pass.ragged)
+            for positions in batches:
                 indices = [pending[position] for position in positions]
                 try:
                     outputs, counts = self._run_batch([model_inputs[index] for index in indices], reduce)
@@ -132,7 +133,7 @@ class BatchRunner:
 
     def _run_batch(self, batch: Sequence[Any], reduce: Reduce) -> tuple[Tensor, list[int]]:
         """Returns a batch's reduced outputs, concatenated, and how many of them belong to each model input."""
-        outputs = self.backend.run(batch)
+        outputs = self.forward_pass.run(batch)
         if isinstance(outputs, list):
             counts = [len(input_outputs) for input_outputs in outputs]
             outputs = torch.cat(outputs)

@@ -148,7 +148,7 @@ class RunLogger:
 def start_run(experiment_id: str | None, key: str) -> Iterator[RunLogger]:
     """Starts an MLflow run, nested in the user's active run if there is one, and yields its logger.
 
-    The run ends as failed if the block raises. Earlier runs with the same run key `key` that MLflow still shows as
+    The run ends as failed if the block raises. Earlier runs with the same `key` that MLflow still shows as
     running are ended as killed.
     """
     mlflow = import_mlflow()

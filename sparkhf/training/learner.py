@@ -49,7 +49,7 @@ class Learner(nn.Module):
 
     Attributes:
         model: The transformers model.
-        backend: Runs a batch of model inputs through `model`.
+        forward_pass: Runs a batch of model inputs through `model`.
         lora_rank: The rank of the LoRA adapters, or 0 for full fine-tuning.
         autocast_dtype: The half precision that training passes run in, if any. The stepper sets it.
         pass_overhead_tokens: A batch is split wherever that saves more tokens of padding than this.
@@ -68,10 +68,12 @@ class Learner(nn.Module):
         torch.manual_seed(settings.seed)
         self.model = self._load_checked_model()
         self.autocast_dtype: torch.dtype | None = None
-        self.backend = _choose_backend(self.model.eval(), self.task)
-        if isinstance(self.backend, PaddedModel):
-            self.backend.may_split = may_split
-        self.pass_overhead_tokens = PASS_OVERHEAD_TOKENS[device.type] if may_split and self.backend.pads else math.inf
+        self.forward_pass = _choose_forward_pass(self.model.eval(), self.task)
+        if isinstance(self.forward_pass, PaddedModel):
+            self.forward_pass.may_split = may_split
+        self.pass_overhead_tokens = (
+            PASS_OVERHEAD_TOKENS[device.type] if may_split and self.forward_pass.pads else math.inf
+        )
         self.activation_statistics: ActivationStatistics = {}
         if self.lora_rank:
             lora.add_adapters(self.model, self.lora_rank, trains_head=not self.task.generates)
@@ -118,8 +120,8 @@ class Learner(nn.Module):
         slices = micro_batches([model_input.size for model_input in model_inputs], overhead=self.pass_overhead_tokens)
         uses_autocast = self.training and self.autocast_dtype is not None
         with torch.autocast(self.model.device.type, self.autocast_dtype, enabled=uses_autocast):
-            outputs = [self.backend.run(model_inputs[micro_batch]) for micro_batch in slices]
-        # A backend returns either one tensor, or a list with a tensor for each model input.
+            outputs = [self.forward_pass.run(model_inputs[micro_batch]) for micro_batch in slices]
+        # A forward pass returns either one tensor, or a list with a tensor for each model input.
         tensors = [torch.cat(output) if isinstance(output, list) else output for output in outputs]
         return torch.cat(tensors).float()
 
@@ -159,7 +161,7 @@ class Learner(nn.Module):
         edit_json(folder / "config.json", without=("dtype", "torch_dtype", "_name_or_path"))
 
 
-def _choose_backend(model: Any, task: Task) -> ForwardPass:
+def _choose_forward_pass(model: Any, task: Task) -> ForwardPass:
     """Returns the forward pass to train this model with."""
     if isinstance(task, GenerationTask):
         from transformers import GenerationConfig
@@ -168,12 +170,12 @@ def _choose_backend(model: Any, task: Task) -> ForwardPass:
         model.generation_config = GenerationConfig()
         return TeacherForcingPass(model, task)
     if task.columns.medium == "text":
-        return _choose_text_backend(model, task)
+        return _choose_text_forward_pass(model, task)
     return ArrayModel(model, task)
 
 
-def _choose_text_backend(model: Any, task: Task) -> ForwardPass:
-    """Returns the first backend that gives a sequence the same logits in a batch as it gets alone, as in scoring.
+def _choose_text_forward_pass(model: Any, task: Task) -> ForwardPass:
+    """Returns the first forward pass that gives a sequence the same logits in a batch as it gets alone, as in scoring.
 
     The order of preference is packed, padded on the right, and padded on the left.
     """
@@ -189,7 +191,7 @@ def _choose_text_backend(model: Any, task: Task) -> ForwardPass:
             raise UsageError("The model gives NaN or infinity before any training. Some of its weights are broken.")
         if can_pack:
             candidates.insert(0, PackedTrainingPass(model, task.reads))
-        for backend in candidates:
-            if torch.allclose(backend.run(sequences), unbatched_logits, rtol=1e-3, atol=1e-4):
-                return backend
+        for forward_pass in candidates:
+            if torch.allclose(forward_pass.run(sequences), unbatched_logits, rtol=1e-3, atol=1e-4):
+                return forward_pass
     raise UsageError(f"Padding changes the answers of a {type(model).__name__}, so it cannot be trained in batches.")

@@ -61,7 +61,7 @@ def metrics_accumulator(spark: SparkSession, shows_warnings: bool = True) -> Any
 
 
 def collect_metrics(accumulator: Any, results: DataFrame) -> None:
-    """Adds the metrics that the results carry, if they carry any, to the accumulator `accumulator`.
+    """Adds the metrics that the results carry, if they carry any, to the accumulator.
 
     `results` has a column for each field of the UDF's result. It must be cached, or the model would run again.
     """
@@ -74,7 +74,7 @@ def collect_metrics(accumulator: Any, results: DataFrame) -> None:
 def collecting_metrics(accumulator: Any, rows: DataFrame) -> Iterator[DataFrame]:
     """Yields `rows`, whose column "result" is the UDF's result, without the field that carries the metrics.
 
-    Once the yielded rows have been read, the accumulator `accumulator` has their metrics.
+    Once the yielded rows have been read, the accumulator has their metrics.
     """
     if not isinstance(accumulator, ConnectAccumulator):
         yield rows

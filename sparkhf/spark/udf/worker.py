@@ -37,7 +37,7 @@ ROWS_IN_FIRST_RESULTS = 32
 class _LoadedModel(NamedTuple):
     """A model in this worker's memory, and the size of its files."""
 
-    load_scorer: Scorer
+    scorer: Scorer
     file_bytes: int
 
 
@@ -118,7 +118,7 @@ class Predictor:
             _load_model(self.spec, self.broadcast, device)
         _loaded.move_to_end(self.spec)
         device.activate()
-        return _loaded[self.spec].load_scorer
+        return _loaded[self.spec].scorer
 
     def _to_rows(self, batch: Any) -> list[Cells]:
         # Spark passes a tuple only if the UDF has several columns.
@@ -133,9 +133,7 @@ class Predictor:
 
 
 def _list_models_on_other_gpus(device: Device) -> list[ModelSpec]:
-    return [
-        spec for spec, model in _loaded.items() if model.load_scorer.device.gpu and model.load_scorer.device != device
-    ]
+    return [spec for spec, model in _loaded.items() if model.scorer.device.gpu and model.scorer.device != device]
 
 
 def _unload_model(spec: ModelSpec) -> None:

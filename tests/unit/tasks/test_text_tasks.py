@@ -115,8 +115,8 @@ def test_zero_shot_equals_the_pipeline_and_pairs_share_batches(tiny, architectur
     texts = [*SHORT, LONG]
     scorer = open_scorer(folder, labels=labels, **how)
     batches = []
-    run = scorer.runner.backend.run
-    monkeypatch.setattr(scorer.runner.backend, "run", lambda batch: batches.append(len(batch)) or run(batch))
+    run = scorer.runner.forward_pass.run
+    monkeypatch.setattr(scorer.runner.forward_pass, "run", lambda batch: batches.append(len(batch)) or run(batch))
     expected = pipeline("zero-shot-classification", str(folder), device="cpu")(texts, labels, **how)
     results = scorer.score(singles(texts))
     assert_same_scores(results, [dict(zip(one["labels"], one["scores"], strict=True)) for one in expected])

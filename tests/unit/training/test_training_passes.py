@@ -43,7 +43,7 @@ def learner_of(folder, task="text-classification", **how):
 
 @pytest.mark.parametrize("architecture", PACKED)
 def test_bert_family_trains_packed(tiny, architecture):
-    assert isinstance(learner_of(tiny.make(architecture)).backend, PackedTrainingPass)
+    assert isinstance(learner_of(tiny.make(architecture)).forward_pass, PackedTrainingPass)
 
 
 def test_a_literal_end_token_is_refused_only_where_a_batch_must_be_one_pass(tiny):

@@ -54,7 +54,7 @@ class ChangeDetector:
     cleanup: ExitStack
 
     def input_rows(self) -> DataFrame:
-        """Returns the input's rows that "where" and "limit" pick, with the columns of `OutputLayout.shape`."""
+        """Returns the input's rows that "where" and "limit" pick, as `OutputLayout.to_comparable_rows` gives them."""
         settings = self.layout.settings
         rows = self.layout.to_comparable_rows(filter_input(self.source, settings.where))
         return rows.orderBy(*self.layout.id_names).limit(settings.limit) if settings.limit else rows

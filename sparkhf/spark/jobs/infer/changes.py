@@ -4,7 +4,7 @@ A DataFrame of *changes* has a row for each row to write, and one for each id to
 
 - `action`: "insert", "update" or "delete".
 - `id0`, `id1`, ...: the row's id, which is its key or, without one, a digest of all that it holds.
-- `row`, `hash` and `text0`, `text1`, ...: as `OutputLayout.shape` gives them, and null for a delete.
+- `row`, `hash` and `text0`, `text1`, ...: as `OutputLayout.to_comparable_rows` gives them, and null for a delete.
 - `old_error`: the stored error of a row that failed with this model and is otherwise the same, else null. Its update
   is a retry, which is dropped if the row fails alike.
 
@@ -35,14 +35,18 @@ def filter_input(source: Input, where: str | None) -> DataFrame:
 
 
 def insert_all(rows: DataFrame) -> DataFrame:
-    """Returns changes that insert all of `rows`, which come from `OutputLayout.shape` and keep its `digest`."""
+    """Returns changes that insert all of `rows`, which come from `OutputLayout.to_comparable_rows`.
+
+    The changes keep the column `digest`.
+    """
     return rows.withColumns({"action": sql.lit("insert"), "old_error": sql.lit(None).cast("string")})
 
 
 def changes_by_comparison(layout: OutputLayout, rows: DataFrame, stored: DataFrame, source: Input) -> DataFrame:
     """Returns the changes that a full join of the input and the output finds.
 
-    `rows` come from `OutputLayout.shape`. They are those of the run, which may be fewer than the `source` has.
+    `rows` come from `OutputLayout.to_comparable_rows`. They are those of the run, which may be fewer than the
+    `source` has.
     """
     # `current` adds `copies`, the number of rows with the id, and `first`, which is true for one of them.
     if layout.keys:
@@ -67,8 +71,8 @@ def changes_by_comparison(layout: OutputLayout, rows: DataFrame, stored: DataFra
 def net_feed_changes(layout: OutputLayout, feed: DataFrame) -> DataFrame:
     """Returns a row for each key that the change data feed leaves changed.
 
-    It has the columns of `OutputLayout.shape` for the key's new row, `copies` for the number of rows that the key
-    gained, and `lost` for the number that it lost. So an update has 1 and 1, and a delete 0 and 1.
+    It has the columns of `OutputLayout.to_comparable_rows` for the key's new row, `copies` for the number of rows
+    that the key gained, and `lost` for the number that it lost. So an update has 1 and 1, and a delete 0 and 1.
     """
     sign = sql.when(sql.col("_change_type").isin("insert", "update_postimage"), 1).otherwise(-1)
     payload = sql.struct("row", "hash", "digest", *layout.text_names)
