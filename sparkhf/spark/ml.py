@@ -174,13 +174,14 @@ class Transformer(_Stage, ml.Model):
             long_text: For tasks that encode text: cut it at max_length, or read all of it in windows; by default window
                 for entities and answers.
             pooling: For feature-extraction: how the tokens' hidden states are pooled into one embedding; by default as
-                the model specifies, else mean.
+                the model specifies, else lasttoken for a causal language model and mean for any other.
             normalize: For feature-extraction and image-feature-extraction: scale embeddings to unit length; by default
                 only if the model does.
             language: For automatic-speech-recognition with Whisper: the spoken language, as in "fr"; by default it is
                 detected in each recording.
-            threshold: For multi-label text-classification, zero-shot-classification and image-classification, and for
-                object-detection: the minimum score of a label in `labels` or of a detected object; by default 0.5.
+            threshold: For text-classification, zero-shot-classification and image-classification, when they are
+                multi-label: the minimum score of a label in `labels`; for object-detection: the minimum score of an
+                object; by default 0.5.
             allow_no_answer: For question-answering: give an empty answer where the model finds none, as models trained
                 on SQuAD 2 can.
             max_answer_tokens: For question-answering: the maximum length of an answer, in tokens; by default 15.

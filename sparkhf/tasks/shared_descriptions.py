@@ -10,8 +10,8 @@ TOP_K_DESCRIPTION = (
     "in `scores`, by default all; for fill-mask: how many candidate tokens to give, by default 5"
 )
 THRESHOLD_DESCRIPTION = (
-    "for multi-label text-classification, zero-shot-classification and image-classification, and for "
-    "object-detection: the minimum score of a label in `labels` or of a detected object; by default 0.5"
+    "for text-classification, zero-shot-classification and image-classification, when they are multi-label: the "
+    "minimum score of a label in `labels`; for object-detection: the minimum score of an object; by default 0.5"
 )
 NORMALIZE_DESCRIPTION = (
     "for feature-extraction and image-feature-extraction: scale embeddings to unit length; by default only if the "

@@ -1,7 +1,7 @@
-"""The forward pass of a BERT-family model for training, on sequences that are packed end to end with no padding.
+"""The forward pass of a BERT-family model for training, on sequences that are packed end to end.
 
-Unlike the engine's packed encoder, it calls the model's own modules, so that LoRA adapters, simulated int8 and
-ZeRO-3's hooks all take part. It needs only torch and transformers.
+Only attention pads them, within groups of similar length. Unlike the engine's packed encoder, this pass calls the
+model's own modules, so that LoRA adapters, simulated int8 and ZeRO-3's hooks all take part.
 """
 
 from collections.abc import Iterator, Sequence
@@ -35,6 +35,7 @@ class PackedTrainingPass:
         reads: The output that the task reads, which tells whether it needs logits for each token or for each sequence.
     """
 
+    # These tell the batcher that padding takes none of the token budget, and that a batch may mix lengths.
     pads = False
     ragged = True
 

@@ -1,4 +1,4 @@
-"""Runs any image or audio model through transformers' forward pass, without padding."""
+"""Runs any image or audio model through transformers, without padding, in scoring and in training."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -21,10 +21,11 @@ class ArrayModel:
 
     Args:
         model: The transformers model, already on its device.
-        task: The task, whose `forward` calls the model and picks its outputs.
+        task: The task, whose `forward` calls the model and picks its outputs. For Whisper, that is a whole generation.
         autocast: The dtype to run in under `torch.autocast`, or None for no autocast.
     """
 
+    # These tell the batcher that nothing is padded, and that a batch may mix sizes. `run` splits it by shape.
     pads = False
     ragged = True
 
@@ -76,7 +77,10 @@ def use_channels_last(model: Any) -> Any:
 
 
 def is_mostly_linear(model: Any) -> bool:
-    """Returns whether linear layers hold over half of the parameters. On a CPU, only they run at a lower precision."""
+    """Returns whether linear layers hold over half of the parameters.
+
+    On a CPU, sparkhf lowers the precision of no other layers, so a model with few of them gains little.
+    """
     linear_parameters = sum(module.weight.numel() for module in model.modules() if type(module) is torch.nn.Linear)
     all_parameters = sum(parameter.numel() for parameter in model.parameters())
     return 2 * linear_parameters > all_parameters

@@ -90,6 +90,7 @@ class PackedEncoder:
         num_full_layers: How many layers are computed for every token: all of them, or all but the last.
     """
 
+    # These tell the batcher that padding takes none of the token budget, and that a batch may mix lengths.
     pads = False
     ragged = True
 

@@ -19,6 +19,7 @@ class TeacherForcingPass:
     A model input holds a prompt followed by its target. Its `type_ids` are 0 for the prompt and 1 for the target.
     """
 
+    # These tell the batcher that padding counts against the token budget, and that a batch may mix lengths.
     pads = True
     ragged = True
 

@@ -29,7 +29,7 @@ class EmbeddingOptions(TextOptions):
 
     pooling: Literal["mean", "cls", "max", "lasttoken", "weightedmean", "mean_sqrt_len_tokens"] | None = option(
         "for feature-extraction: how the tokens' hidden states are pooled into one embedding; by default as the model "
-        "specifies, else mean"
+        "specifies, else lasttoken for a causal language model and mean for any other"
     )
     normalize: bool | None = option(NORMALIZE_DESCRIPTION)
     prefix: str | None = option(PREFIX_DESCRIPTION)
@@ -39,8 +39,9 @@ class FeatureExtraction(TextTask):
     """Pools a text's last hidden states into an embedding, then applies the model's Dense and Normalize modules.
 
     Attributes:
-        config: The model's sentence-transformers modules, as changed by the options. In its `steps`, None stands for
-            a Normalize module.
+        config: The model's sentence-transformers modules, with the user's pooling and prefix. In its `steps`, None
+            stands for a Normalize module, which `normalize=False` removes.
+        normalizes_at_end: Whether the user asked for unit length. It is applied after all of the model's modules.
         prefix_tokens: How many tokens of the prefix are repeated at the start of every window.
         unpooled_tokens: How many tokens at the start of a sequence are left out of pooling.
     """
@@ -57,7 +58,7 @@ class FeatureExtraction(TextTask):
         if options.normalize is False:
             config.steps = [step for step in config.steps if step is not None]
         self.config = config
-        self.normalize = bool(options.normalize)
+        self.normalizes_at_end = bool(options.normalize)
         self.modules_by_device: dict[Any, list[Callable[[Tensor], Tensor]]] = {}
 
         if config.lower_case:
@@ -119,7 +120,7 @@ class FeatureExtraction(TextTask):
         for module in self.modules_by_device[device]:
             embeddings = module(embeddings)
         embeddings = embeddings[:, : self.config.dimensions]
-        return normalize(embeddings) if self.normalize else embeddings
+        return normalize(embeddings) if self.normalizes_at_end else embeddings
 
     def decode(self, inputs: Sequence[Prepared], values: Sequence[np.ndarray]) -> list[Result]:
         return [

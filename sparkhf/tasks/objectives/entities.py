@@ -28,8 +28,9 @@ Entity = tuple[int, int, str]  # Its start and end in characters, and its label.
 class Entities(Objective):
     """Cross-entropy over the tags of each window's tokens. `names` are the tags: "O", "B-PER", "I-PER" and so on.
 
-    A label has `spans`, each with start, end and label. If the user gave a tag for each word, it also has `words`: the
-    offset at which each word starts, and that at which one more would.
+    A row's label has `spans`, each with a start and an end in characters and an entity type, and `words`, which is None
+    unless the user tagged each word. The text is then those words joined by single spaces, and `words` holds the offset
+    of each, followed by len(text) + 1. So word i ends at `words[i + 1] - 1`.
     """
 
     default_metric = "f1"
@@ -43,6 +44,7 @@ class Entities(Objective):
                 tag_ids[tokens.start : tokens.stop] = self.label_ids[f"I-{span['label']}"]
                 tag_ids[tokens.start] = self.label_ids[f"B-{span['label']}"]
         targets = []
+        # A window's span is a range of tokens, and `lead` counts the tokens that come before it in the window.
         for window, (start, stop) in zip(windows.model_inputs, windows.spans, strict=True):
             trailing = window.size - windows.lead - (stop - start)
             targets.append([IGNORED] * windows.lead + tag_ids[start:stop].tolist() + [IGNORED] * trailing)
@@ -70,6 +72,7 @@ class Entities(Objective):
 
     @classmethod
     def metric_names(cls, labels: Sequence[str]) -> list[str]:
+        """Returns the names of the metrics. `labels` are entity types, such as "PER", and not tags."""
         return list(entity_metrics({}, labels))
 
 
@@ -78,7 +81,10 @@ def _as_set(entities: Sequence[Any]) -> set[Entity]:
 
 
 def _snap_to_words(entities: set[Entity], word_starts: list[int]) -> set[Entity]:
-    """Gives each entity the words that start in it, just as seqeval's users give a word its first token's tag."""
+    """Moves each entity's borders to those of the words that start inside it, and drops it if no word does.
+
+    That matches the usual way to measure with seqeval, in which a word takes its first token's tag.
+    """
     snapped = set()
     for start, end, name in entities:
         first = bisect_left(word_starts, start)
