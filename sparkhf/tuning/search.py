@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from sparkhf.distributed.messages import read_message, write_message
 from sparkhf.errors import UsageError
-from sparkhf.tasks.objectives.metrics import LOWER_IS_BETTER
+from sparkhf.tasks.objectives.metrics import is_lower_better
 from sparkhf.training.checkpoints import RunFolder, TrainingState
 from sparkhf.tuning.space import SearchSpace
 
@@ -44,7 +44,7 @@ class Trial:
     def best_score(self) -> float | None:
         """The score of the best epoch, or None if no epoch has a score."""
         scores = [score for score in self.scores if score is not None]
-        choose_best = min if self.metric in LOWER_IS_BETTER else max
+        choose_best = min if is_lower_better(self.metric) else max
         return choose_best(scores, default=None)
 
     def cost(self, epochs: int | None = None) -> float:
@@ -52,7 +52,7 @@ class Trial:
 
         The best epoch counts, and not the last, since its model is the one that would be kept.
         """
-        sign = 1 if self.metric in LOWER_IS_BETTER else -1
+        sign = 1 if is_lower_better(self.metric) else -1
         return min((sign * score for score in self.scores[:epochs] if score is not None), default=math.inf)
 
 

@@ -28,7 +28,7 @@ from sparkhf.spark.labels.readers import label_reader_for
 from sparkhf.spark.udf.predict import DeployedModel, deploy_model
 from sparkhf.tasks import trainable_task
 from sparkhf.tasks.base import Task
-from sparkhf.tasks.objectives.metrics import improvement
+from sparkhf.tasks.objectives.metrics import improvement, is_lower_better
 from sparkhf.tracking.run_logger import read_record
 
 # A smaller difference between two scores is rounding noise, such as two copies of one model show.
@@ -158,8 +158,10 @@ def promote_if_better(
     score_to_beat = measurement.metrics[_comparable_metric(metric, challenger.task, current_model.task)]
     warnings = [*promotion.warnings, *log_warnings(measurement.warnings)]
     promotion = replace(promotion, holder_score=score_to_beat, warnings=warnings)
+    direction = "Lower" if is_lower_better(metric) else "Higher"
     logger.info(
-        f"{metric}: {promotion.score} for version {promotion.version}, {score_to_beat} for version {promotion.holder}."
+        f"{metric}: {promotion.score} for version {promotion.version}, {score_to_beat} for version {promotion.holder}. "
+        f"{direction} is better."
     )
     gain = improvement(metric, promotion.score, score_to_beat)
     if gain > SCORE_TOLERANCE and gain >= settings.min_improvement - SCORE_TOLERANCE:

@@ -49,6 +49,7 @@ class Objective(ABC):
     # The metric that picks the best epoch and decides a promotion, unless the user names another.
     default_metric: ClassVar[str] = "loss"
     # Its metrics for which lower is better, if LOWER_IS_BETTER lacks them. A name has one direction in all objectives.
+    # A name such as "error" also covers that metric of each label, such as "error/spam".
     lower_is_better: ClassVar[tuple[str, ...]] = ()
     # Whether a row is trained on as several model inputs. Each target is then a list of integers.
     trains_on_windows: ClassVar[bool] = False

@@ -73,13 +73,19 @@ def number_metrics(
     return {**defined, "rmse": math.sqrt(squared_error), "mae": absolute_error}
 
 
+def is_lower_better(metric: str) -> bool:
+    """Returns whether a lower score is better. One label's metric, such as "f1/spam", goes by its first part."""
+    family, _, _ = metric.partition("/")
+    return family in LOWER_IS_BETTER
+
+
 def improvement(metric: str, new: float | None, old: float | None) -> float:
     """Returns by how much the score `new` is better than `old`. An undefined score is worse than any other."""
     if new is None:
         return -math.inf
     if old is None:
         return math.inf
-    return old - new if metric in LOWER_IS_BETTER else new - old
+    return old - new if is_lower_better(metric) else new - old
 
 
 def _matthews(true: Counter[str], predicted: Counter[str], right: int) -> float:

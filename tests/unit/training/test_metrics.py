@@ -18,6 +18,7 @@ from sparkhf.tasks.objectives.answers import Answers
 from sparkhf.tasks.objectives.classification import OBJECTIVES
 from sparkhf.tasks.objectives.entities import Entities
 from sparkhf.tasks.objectives.metrics import entity_metrics, improvement
+from sparkhf.tuning.search import Trial
 from tests.helpers.metrics import class_reference, label_set_reference, number_reference
 from tests.helpers.training import MOODS
 
@@ -108,6 +109,32 @@ def test_objective_says_which_way_its_metric_improves():
     assert improvement("exact_match", new=1, old=3) == -2
 
 
+@pytest.mark.parametrize("label", ["spam", "and/or", "loss"])
+def test_metric_of_one_label_improves_the_same_way_as_its_family(label):
+    assert improvement(f"mae/{label}", new=1, old=3) == 2
+    assert improvement(f"f1/{label}", new=1, old=3) == -2
+    assert Trial(0, {}, scores=[3, 1, 2], metric=f"mae/{label}").best_score == 1
+    assert Trial(0, {}, scores=[1, 3, 2], metric=f"mae/{label}").cost(epochs=2) == 1
+    assert Trial(0, {}, scores=[1, 3, 2], metric=f"f1/{label}").cost(epochs=2) == -3
+
+
+def test_no_task_has_turned_a_usual_score_into_an_error():
+    scores = [
+        "accuracy",
+        "f1",
+        "macro_f1",
+        "micro_f1",
+        "matthews",
+        "precision",
+        "recall",
+        "exact_match",
+        "pearson",
+        "spearman",
+        "bleu",
+    ]
+    assert [score for score in scores if improvement(score, new=3, old=1) < 0] == []
+
+
 def test_labels_without_classes_must_name_the_models_outputs_in_order():
     class Reader(LabelReader):
         def read(self, rows, settings, description):
@@ -116,6 +143,6 @@ def test_labels_without_classes_must_name_the_models_outputs_in_order():
     reader = Reader(SimpleNamespace(labels=["ham", "spam"]))
     reader.check_model_labels(reader.read(None, LabelSettings(label_names=["ham", "spam"]), ""), "champion")
     with pytest.raises(
-        UsageError, match='champion has the outputs "ham", "spam", and the labels are for "spam", "ham"'
+        UsageError, match=r'champion has the outputs "ham", "spam", and the labels are for "spam", "ham".*"label_names"'
     ):
         reader.check_model_labels(reader.read(None, LabelSettings(label_names=["spam", "ham"]), ""), "champion")

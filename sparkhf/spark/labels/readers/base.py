@@ -34,7 +34,7 @@ class Labels:
         numbers: If the table holds its classes as numbers, the number of each name, such as {"ham": 0, "spam": 1}.
         warnings: What the user should know about the labels.
         given_names: The names that the user supplied, in "label_names" or in the column's metadata. Training stores
-            them, so that other tables' numbers can be read in the same way.
+            them with the model, and `promote` passes them to the reader as "label_names". `evaluate` does not.
         classes: For labels that are made of classes, an expression for the array of class names in one row. It is
             evaluated on rows whose column "label" holds `value`. Other labels, such as numbers, have None.
     """
@@ -101,7 +101,8 @@ class LabelReader(ABC):
         if labels.names and labels.names != list(self.task.labels):
             raise UsageError(
                 f"{model_name} has the outputs {quote_names(self.task.labels) or '(no names)'}, and the labels are for "
-                f"{quote_names(labels.names)}. They must be the same, and in the same order."
+                f"{quote_names(labels.names)}. They must be the same, and in the same order. If the table does not "
+                'name its labels, give the names with "label_names".'
             )
 
     def rename_classes(self, label: Column, names: Mapping[str, str]) -> Column:
