@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from contextlib import suppress
 
 import torch
 from transformers import BertConfig, BertForSequenceClassification
@@ -39,8 +40,10 @@ class WitnessForSequenceClassification(BertForSequenceClassification):
             # Dies once, at the row that makes the diary this long.
             fuse = f"{self.config.diary}.fuse"
             if os.path.exists(fuse) and self.rows_so_far() >= self.config.dies_after:
-                os.rename(fuse, f"{fuse}.blown")
-                os.kill(os.getpid(), signal.SIGKILL)
+                # Two workers can get here at once. The one that renames the fuse dies, and the other goes on.
+                with suppress(FileNotFoundError):
+                    os.rename(fuse, f"{fuse}.blown")
+                    os.kill(os.getpid(), signal.SIGKILL)
             time.sleep(getattr(self.config, "seconds_a_row", 0))
             self.record(event="row", ids=ids, threads=torch.get_num_threads())
         return super().forward(input_ids, attention_mask=attention_mask, token_type_ids=token_type_ids)
