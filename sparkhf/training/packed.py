@@ -35,7 +35,7 @@ class PackedTrainingPass:
         reads: The output that the task reads, which tells whether it needs logits for each token or for each sequence.
     """
 
-    # These tell the batcher that padding takes none of the token budget, and that a batch may mix lengths.
+    # A batch may mix lengths, and is not padded as a whole, so training has no reason to split it into shorter ones.
     pads = False
     ragged = True
 

@@ -34,6 +34,7 @@ class PaddedModel:
 
     Attributes:
         forward: What is called on a batch. It is the model, unless a subclass wraps that in an inference engine.
+        pads: Whether every sequence is padded to the longest in its batch, which here it is.
         ragged: Whether a batch may hold sequences of different lengths.
         may_split: Whether a batch may be split into several passes through the model.
     """

@@ -34,7 +34,8 @@ class Labels:
         numbers: If the table holds its classes as numbers, the number of each name, such as {"ham": 0, "spam": 1}.
         warnings: What the user should know about the labels.
         given_names: The names that the user supplied, in "label_names" or in the column's metadata. Training stores
-            them with the model, and `promote` passes them to the reader as "label_names". `evaluate` does not.
+            them with the model. `train` and `promote` pass them to the reader as "label_names" for a validation table
+            that has no names of its own. `evaluate` does not.
         classes: For labels that are made of classes, an expression for the array of class names in one row. It is
             evaluated on rows whose column "label" holds `value`. Other labels, such as numbers, have None.
     """
