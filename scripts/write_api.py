@@ -39,6 +39,7 @@ TYPES_BY_NAME = {
     "deepspeed": "PathLike | Mapping[str, Any]",
     "class_weights": "Mapping[Any, float] | str",
     "schema": "SchemaLike",
+    "tools": "Tools",
 }
 
 

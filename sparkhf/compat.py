@@ -5,11 +5,9 @@ DeepSpeed's and cloudpickle's private names are here too. PySpark's are in `spar
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
-
-from sparkhf.errors import UsageError
+from typing import Any, NamedTuple
 
 # The method in which a transformers pipeline runs its model, as a traceback names it.
 PIPELINE_FORWARD_METHOD = "_forward"
@@ -18,6 +16,23 @@ PIPELINE_FILE = "pipeline.pickle"
 PIPELINE_INFO_FILE = "pipeline.json"
 # Quantization-aware training saves its activation statistics beside the weights, in this file of format 1.
 INT8_STATISTICS = "sparkhf-int8-1.safetensors"
+# Sentence models of these types ship without a decoder.
+T5_FAMILY = ("t5", "mt5", "umt5")
+
+
+class LoadedWeights(NamedTuple):
+    """A transformers model in fp32, with the names of the weights that did not load as they were saved.
+
+    Attributes:
+        missing: The weights that the files lack. transformers has initialized them anew.
+        mismatched: The weights that have another shape in the files. They too are initialized anew.
+        unexpected: The weights in the files that the model has no place for.
+    """
+
+    model: Any
+    missing: list[str]
+    mismatched: list[str]
+    unexpected: list[str]
 
 
 @contextmanager
@@ -37,31 +52,26 @@ def quiet_transformers() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def load_model(auto_class: str, folder: Path, trust_remote_code: bool) -> tuple[Any, list[str]]:
-    """Returns the transformers model in fp32, ready for inference, and the names of the weights that its files lack."""
-    model, missing, mismatched = load_weights(auto_class, folder, trust_remote_code)
-    if mismatched:
-        raise UsageError(f"The model's weights do not fit its config.json: {mismatched[0]} has another shape.")
-    return model.eval().requires_grad_(False), missing
-
-
-def load_weights(
-    auto_class: str, folder: Path, trust_remote_code: bool, **changes: Any
-) -> tuple[Any, list[str], list[str]]:
-    """Returns the model in fp32, the names of the weights that its files lack, and those that have another shape.
-
-    transformers initializes both kinds anew. `changes` are made to the config before the model is built.
-    """
+def load_weights(auto_class: str, folder: Path, trust_remote_code: bool, **changes: Any) -> LoadedWeights:
+    """Loads a model with the transformers class named `auto_class`. `changes` are first made to its config."""
     import torch
     import transformers
 
-    dtype_keyword = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
+    is_version_4 = transformers.__version__.startswith("4.")
+    arguments: dict[str, Any] = {"torch_dtype" if is_version_4 else "dtype": torch.float32}
     config = json.loads((folder / "config.json").read_bytes())
+    # FlashAttention runs neither on a CPU nor in fp32. ModernBERT in transformers 4 takes it wherever it is installed,
+    # and compiles parts of itself on a GPU, which keeps it from being copied.
+    is_modernbert_4 = is_version_4 and config.get("model_type") == "modernbert"
+    saved_attention = config.get("_attn_implementation") or config.get("attn_implementation") or ""
+    if is_modernbert_4 or "flash" in str(saved_attention):
+        arguments["attn_implementation"] = "sdpa"
+    if is_modernbert_4:
+        changes["reference_compile"] = False
     # Else a detector would download its backbone's pretrained weights, only to replace them.
     if config.get("use_pretrained_backbone", config.get("backbone")):
         changes["use_pretrained_backbone"] = False
     with quiet_transformers():
-        arguments: dict[str, Any] = {dtype_keyword: torch.float32}
         if changes:
             arguments["config"] = transformers.AutoConfig.from_pretrained(
                 folder, trust_remote_code=trust_remote_code, **changes
@@ -74,7 +84,29 @@ def load_weights(
             **arguments,
         )
     mismatched = sorted(entry if isinstance(entry, str) else entry[0] for entry in report["mismatched_keys"])
-    return model, sorted(report["missing_keys"]), mismatched
+    return LoadedWeights(model, sorted(report["missing_keys"]), mismatched, sorted(report["unexpected_keys"]))
+
+
+def cached_hub_listing(repository: str, commit: str) -> list[str] | None:
+    """Returns the names of a commit's files, if the hub client is new enough to have kept them in its cache."""
+    import huggingface_hub
+
+    with suppress(Exception):  # An older client has neither the function nor its error.
+        return [file.path for file in huggingface_hub.get_cached_repo_tree(repository, revision=commit)]
+    return None
+
+
+def pipeline_samples_by_default() -> bool:
+    """Returns whether the text-generation pipeline samples unless it is told not to, as it does from version 4.52."""
+    from transformers import TextGenerationPipeline
+
+    defaults = getattr(TextGenerationPipeline, "_default_generation_config", None)
+    return bool(defaults and defaults.do_sample)
+
+
+def takes_language_pair(tokenizer: Any) -> bool:
+    """Returns whether the tokenizer is that of a multilingual translator, and so has `src_lang` and `tgt_lang`."""
+    return hasattr(tokenizer, "_build_translation_inputs")
 
 
 def variable_length_attention() -> Any:

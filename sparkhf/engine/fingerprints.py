@@ -8,7 +8,7 @@ A changed fingerprint makes every user score every row again. The literal values
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 Options = Mapping[str, Any]
@@ -17,20 +17,27 @@ EXACT_PRECISIONS = ("exact", "fp32")
 
 
 def fingerprints(
-    files: str, task: str, options: Options, defaults: Options, max_length: int, precision: str
+    files: str,
+    task: str,
+    options: Options,
+    defaults: Options,
+    max_length: int,
+    precision: str,
+    corrections: Sequence[str] = (),
 ) -> list[str]:
     """Returns the fingerprint for new results, followed by every other that stored results may have.
 
     New results are stored under the shortest spelling of the settings: options at their `defaults` are left out, and
     "fp32" is "exact". Tables from sparkhf 0.1.0 have the settings hashed as the user spelled them.
 
-    `files` is the fingerprint of the model's files, and `task` is the name of the task.
+    `files` is the fingerprint of the model's files, and `task` is the name of the task. `corrections` name the fixes
+    since 0.1.0 that change this model's results. Most models have none, and so keep their fingerprints.
     """
     shortest = _drop_defaults(options, defaults)
     spellings = [*_list_spellings(shortest, defaults), options]
     precision_names = EXACT_PRECISIONS if precision in EXACT_PRECISIONS else (precision,)
     hashes = [
-        _hash_as_json([files, task, spelling, max_length, precision_name])
+        _hash_as_json([files, task, spelling, max_length, precision_name, *sorted(corrections)])
         for spelling in spellings
         for precision_name in precision_names
     ]

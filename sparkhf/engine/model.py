@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sparkhf.compat import INT8_STATISTICS, load_model
+from sparkhf.compat import INT8_STATISTICS, load_weights
 from sparkhf.engine.runtime import node_cache
 from sparkhf.engine.runtime.devices import Device
 from sparkhf.engine.spec import ModelSpec
@@ -20,9 +21,11 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 # This is part of the names in the node's cache. Raise it when what is stored there, or how it is chosen, changes.
-CACHE_VERSION = 6
+CACHE_VERSION = 7
 # Checkpoints may lack weights with these names, since only training reads them.
 TRAINING_ONLY_WEIGHTS = ("masked_spec_embed", "num_batches_tracked")
+# This matches a weight of a transformer's numbered layers, and not that of a head which the task does without.
+LAYER_WEIGHT = re.compile(r"(^|\.)(layers?|h)\.\d+\..*\.weight$")
 
 
 @dataclass(frozen=True)
@@ -45,18 +48,29 @@ NO_TENSOR_PARALLELISM = TensorParallelGroup()
 
 @dataclass
 class LocalModel:
-    """What a backend is given to open: the model's task, settings and device. No weight is read until it is used."""
+    """What a backend is given to open: the model's task, settings and device. No weight is read until it is used.
+
+    Attributes:
+        unused_weights: After `load`, the weights in the model's files that belong to its layers and were not loaded.
+    """
 
     parts: ModelParts
     task: Task
     spec: ModelSpec
     device: Device
     tensor_parallel: TensorParallelGroup = NO_TENSOR_PARALLELISM
+    unused_weights: list[str] = field(default_factory=list)
 
     def load(self) -> Any:
         """Returns a new copy of the transformers model, in fp32 on the CPU. Refuses one with missing weights."""
-        model, missing = load_model(self.task.auto_class, self.parts.folder, self.spec.trust_remote_code)
-        missing = [name for name in missing if not any(part in name for part in TRAINING_ONLY_WEIGHTS)]
+        loaded = load_weights(self.task.auto_class, self.parts.folder, self.spec.trust_remote_code)
+        if loaded.mismatched:
+            raise UsageError(
+                f"The model's weights do not fit its config.json: {loaded.mismatched[0]} has another shape."
+            )
+        model = loaded.model.eval().requires_grad_(False)
+        self.unused_weights = [name for name in loaded.unexpected if LAYER_WEIGHT.search(name)]
+        missing = [name for name in loaded.missing if not any(part in name for part in TRAINING_ONLY_WEIGHTS)]
         # Many checkpoints leave out the pooler, which only a classifier needs.
         if self.task.reads != "logits" and any("pooler" in name for name in missing):
             model.base_model.pooler = None

@@ -42,6 +42,16 @@ ROUNDING_FACTOR = 4.0
 CLOSE_CALL_FACTOR = 3.0
 # The share of a worker's GPU memory that the model's two copies, in half precision and in fp32, may take.
 MAX_WEIGHT_SHARE = 0.6
+# Code that does not fit a model fails with one of these errors, and does so every time. Any other may be the machine's.
+LASTING_ERRORS = (ValueError, TypeError, LookupError, AttributeError, AssertionError, NotImplementedError)
+
+
+class _ProvisionalPlan(Exception):
+    """A plan that does without a backend whose failure may pass. This worker follows it, and the next plans anew."""
+
+    def __init__(self, plan: Plan, statistics: ActivationStatistics) -> None:
+        self.plan = plan
+        self.statistics = statistics
 
 
 def plan_for(model: LocalModel) -> tuple[Plan, ActivationStatistics]:
@@ -53,10 +63,16 @@ def plan_for(model: LocalModel) -> tuple[Plan, ActivationStatistics]:
 
     def write(folder: Path) -> None:
         planner = Planner(model)
-        (folder / "plan.json").write_text(json.dumps(asdict(planner.plan())))
+        plan = planner.plan()
+        if planner.met_passing_failure:
+            raise _ProvisionalPlan(plan, planner.statistics)
+        (folder / "plan.json").write_text(json.dumps(asdict(plan)))
         save_file(planner.statistics, folder / "statistics.safetensors")
 
-    folder = node_cache.get_or_create(f"plan{CACHE_VERSION}-{_cache_key(model)}", write)
+    try:
+        folder = node_cache.get_or_create(f"plan{CACHE_VERSION}-{_cache_key(model)}", write)
+    except _ProvisionalPlan as provisional:
+        return provisional.plan, provisional.statistics
     stored = json.loads((folder / "plan.json").read_bytes())
     plan = Plan(BackendChoice(**stored.pop("choice")), BackendChoice(**stored.pop("exact")), **stored)
     return plan, load_file(folder / "statistics.safetensors")
@@ -84,7 +100,8 @@ def _cache_key(model: LocalModel) -> str:
 class Planner:
     """Makes one model's plan. It runs the backends on the calibration rows, and never on users' rows.
 
-    After `plan`, `statistics` has what int8 needs, if int8 was tried.
+    After `plan`, `statistics` has what int8 needs, if int8 was tried. `met_passing_failure` says whether a backend
+    failed in a way that may not last, such as for a lack of memory, disk space or threads.
     """
 
     def __init__(self, model: LocalModel) -> None:
@@ -92,6 +109,7 @@ class Planner:
         self.task = model.task
         self.warnings: list[str] = []
         self.statistics: ActivationStatistics = {}
+        self.met_passing_failure = False
 
     def plan(self) -> Plan:
         asked = self.model.spec.precision
@@ -100,6 +118,11 @@ class Planner:
             hardware = self.model.device.gpu.name if self.model.device.gpu else "This CPU"
             raise UsageError(f'{hardware} cannot run {asked} with this torch and backend. Try the precision "fast".')
         exact = self._first_correct_choice()
+        if unused_weights := self.model.unused_weights:
+            self.warnings.append(
+                f"transformers {version('transformers')} has no place for {len(unused_weights)} of the weights in the "
+                f"model's layers, such as {unused_weights[0]}. The model may need another version, or its own code."
+            )
         if asked in EXACT_PRECISIONS:
             fastest = self._fastest_choice(exact, "fp32")
             return Plan(fastest, exact, faster_precision=next(iter(worthwhile), None), warnings=self.warnings)
@@ -229,9 +252,10 @@ class Planner:
         except UsageError:
             raise
         except Exception as error:
-            # A lack of memory may pass, and must not be stored as the node's plan.
+            # No other backend needs less memory, so the Spark task fails and is tried again.
             if is_out_of_memory(error):
                 raise
+            self.met_passing_failure |= not isinstance(error, LASTING_ERRORS)
             return f"it fails on this model ({first_line(error)})"
         return None if difference <= tolerance else f"it differs from the plain model by {difference:.2g}"
 

@@ -1,4 +1,4 @@
-"""The loader module of MLflow's pyfunc flavor, for models that sparkhf trained for entities, answers or images.
+"""The loader module of MLflow's pyfunc flavor, for models that sparkhf trained for any task but text classification.
 
 Registered models name this module in their MLmodel file, so it must keep its path.
 """
@@ -19,9 +19,11 @@ from sparkhf.tasks.parts import ModelParts
 class Pyfunc:
     """Serves the model in a folder on the CPU and without Spark, with the default options of its task."""
 
-    def __init__(self, folder: Path) -> None:
-        task_class = task_of(ModelParts(folder, trust_remote_code=False))
-        spec = ModelSpec(files=fingerprint_folder(folder), task=task_class.name, options={}, max_length=0)
+    def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
+        task_class = task_of(ModelParts(folder, trust_remote_code))
+        spec = ModelSpec(
+            fingerprint_folder(folder), task_class.name, options={}, max_length=0, trust_remote_code=trust_remote_code
+        )
         self.scorer = Scorer(folder, spec)
 
     def predict(self, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
@@ -47,6 +49,9 @@ def _to_scalar(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, list | dict) else value
 
 
-def _load_pyfunc(path: str) -> Pyfunc:
-    """Returns the model at `path`. `mlflow.pyfunc.load_model` calls this function by its name."""
-    return Pyfunc(Path(path))
+def _load_pyfunc(path: str, model_config: dict[str, Any] | None = None) -> Pyfunc:
+    """Returns the model at `path`. `mlflow.pyfunc.load_model` calls this function by its name.
+
+    `model_config` has "trust_remote_code" as it was in training, unless the caller of `load_model` has changed it.
+    """
+    return Pyfunc(Path(path), trust_remote_code=(model_config or {}).get("trust_remote_code") is True)

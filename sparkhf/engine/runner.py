@@ -23,7 +23,13 @@ MAX_GPU_TOKENS = 65_536
 # A token's activations take this many vectors of the hidden size at once, with a margin for the allocator's waste.
 HIDDEN_VECTORS_PER_TOKEN = 32
 # When the CPU or one of CUDA's libraries runs out of memory, only the error's message says so, and not its type.
-OUT_OF_MEMORY_PHRASES = ("can't allocate memory", "out of memory", "_STATUS_ALLOC_FAILED")
+OUT_OF_MEMORY_PHRASES = (
+    "can't allocate memory",
+    "out of memory",
+    "_STATUS_ALLOC_FAILED",
+    "bad_alloc",
+    "Cannot allocate memory",
+)
 
 # A function like `Task.reduce`. It takes a batch's concatenated outputs, and how many belong to each model input.
 Reduce = Callable[[Tensor, Tensor], Tensor]

@@ -16,6 +16,7 @@ class ModelSpec:
         options: The task's own options, as far as they were given.
         backend: The name of the backend that must run the model, or "auto" to leave that to each node.
         option_defaults: For each option, the value that means the same as leaving it out.
+        corrections: The task's `corrections`.
     """
 
     files: str
@@ -28,6 +29,7 @@ class ModelSpec:
     device: str = "auto"
     kernel_inject: bool | None = None
     option_defaults: dict[str, Any] = field(default_factory=dict, hash=False, repr=False)
+    corrections: tuple[str, ...] = ()
 
     @property
     def fingerprint(self) -> str:
@@ -37,4 +39,6 @@ class ModelSpec:
     @property
     def accepted_fingerprints(self) -> list[str]:
         """The fingerprints of all stored results that this model would give too."""
-        return fingerprints(self.files, self.task, self.options, self.option_defaults, self.max_length, self.precision)
+        return fingerprints(
+            self.files, self.task, self.options, self.option_defaults, self.max_length, self.precision, self.corrections
+        )

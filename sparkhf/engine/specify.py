@@ -7,12 +7,20 @@ from typing import Any
 from sparkhf.engine.backends import BACKENDS
 from sparkhf.engine.backends.base import AUTO, Backend, refusal
 from sparkhf.engine.spec import ModelSpec
+from sparkhf.errors import UsageError
 from sparkhf.models import ResolvedModel
 from sparkhf.settings.model import ModelSettings
 from sparkhf.tasks import task_named, task_of
 from sparkhf.tasks.base import Task
 from sparkhf.tasks.options import check_options
 from sparkhf.tasks.parts import ModelParts
+
+# An option that came with a model gives way if the user sets one of these others.
+REPLACING_OPTIONS = {
+    "prefix": ("prompt_name",),
+    "prompt_name": ("prefix",),
+    "chat": ("system", "tools", "chat_template_kwargs"),
+}
 
 
 def requested_backend(settings: ModelSettings) -> Backend | None:
@@ -28,15 +36,13 @@ def build_spec(resolved: ResolvedModel, settings: ModelSettings, options: Mappin
     parts = ModelParts(resolved.folder, settings.trust_remote_code)
     task_name = settings.task or resolved.defaults.get("task")
     task_class = task_named(task_name) if task_name else task_of(parts, options)
-    option_names = {option.name for option in fields(task_class.Options)}
-    saved_options = {
-        name: value for name, value in resolved.defaults.get("options", {}).items() if name in option_names
-    }
+    _check_files_are_known(resolved, task_class)
     options_in_name = task_class.options_in(task_name or task_class.name, parts)
+    saved_options = _saved_options_in_force(resolved, task_class, options)
     checked_options = check_options(task_class, {**saved_options, **options_in_name, **options})
     max_length = settings.max_length or resolved.defaults.get("max_length")
 
-    backend = _backend_for(task_class, settings)
+    backend = _backend_for(task_class, parts, settings)
     if backend is None:
         task = task_class(parts, task_class.Options(**checked_options), max_length)
     else:
@@ -44,7 +50,7 @@ def build_spec(resolved: ResolvedModel, settings: ModelSettings, options: Mappin
         if reason := backend.why_unsupported(task, parts):
             raise refusal(backend, reason)
     spec = ModelSpec(
-        files=resolved.fingerprint,
+        files=resolved.fingerprint if task.uses_tools else resolved.fingerprint_without_tools or resolved.fingerprint,
         task=task_class.name,
         options=dict(sorted(checked_options.items())),
         max_length=task.max_length,
@@ -54,13 +60,35 @@ def build_spec(resolved: ResolvedModel, settings: ModelSettings, options: Mappin
         device=settings.device,
         kernel_inject=settings.kernel_inject,
         option_defaults=task.option_defaults(parts),
+        corrections=tuple(task.corrections),
     )
     return spec, task
 
 
-def _backend_for(task_class: type[Task], settings: ModelSettings) -> Backend | None:
+def _check_files_are_known(resolved: ResolvedModel, task_class: type[Task]) -> None:
+    if unknown_files := sorted(resolved.unknown_files.intersection(task_class.deciding_files)):
+        raise UsageError(
+            f"The hub does not answer, and its cache does not tell whether {resolved.name} has "
+            f"{' or '.join(unknown_files)}, on which {task_class.name} depends. Run once with the hub in reach, or "
+            "give the folder of a complete copy as the model."
+        )
+
+
+def _saved_options_in_force(
+    resolved: ResolvedModel, task_class: type[Task], given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Returns the options that came with the model, except those of other tasks and those that the user's replace."""
+    option_names = {option.name for option in fields(task_class.Options)}
+    return {
+        name: value
+        for name, value in resolved.defaults.get("options", {}).items()
+        if name in option_names and given.keys().isdisjoint(REPLACING_OPTIONS.get(name, ()))
+    }
+
+
+def _backend_for(task_class: type[Task], parts: ModelParts, settings: ModelSettings) -> Backend | None:
     for backend in BACKENDS.values():
-        if backend.is_only_backend_for(task_class):
+        if backend.is_only_backend_for(task_class, parts):
             backend.check_settings(settings)
             return backend
     return requested_backend(settings)

@@ -7,7 +7,7 @@ from typing import Any
 
 from sparkhf.compat import INT8_STATISTICS
 from sparkhf.errors import UsageError, first_line
-from sparkhf.models.sources import Source, open_source
+from sparkhf.models.sources import ADAPTER_CONFIG, MODULES_FILE, Source, SubfolderSource, open_source
 
 VOCABULARY_FILES = (
     "tokenizer.json",
@@ -25,6 +25,13 @@ VOCABULARY_FILES = (
     "source.spm",
     "target.spm",
     "target_vocab.json",
+    "vocab-src.json",
+    "vocab-tgt.json",
+    "spm_char.model",
+    "prophetnet.tokenizer",
+    "emoji.json",
+    "word_shape.json",
+    "word_pronunciation.json",
 )
 TOKENIZER_CONFIG_FILES = (
     "tokenizer_config.json",
@@ -34,7 +41,27 @@ TOKENIZER_CONFIG_FILES = (
     "chat_template.jinja",
 )
 PROCESSOR_CONFIG_FILES = ("preprocessor_config.json", "processor_config.json")
-SENTENCE_TRANSFORMERS_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
+SENTENCE_TRANSFORMERS_FILES = (MODULES_FILE, "sentence_bert_config.json", "config_sentence_transformers.json")
+# Early versions of sentence-transformers named sentence_bert_config.json after the model's family.
+EARLY_ENCODER_CONFIG_FILES = tuple(
+    f"sentence_{family}_config.json"
+    for family in ("roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+)
+# A tokenizer takes this template in place of its usual one when it is given tools.
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+# Older models with a vision half may keep their only chat template here.
+PROCESSOR_TEMPLATE_FILE = "chat_template.json"
+# Without one of these files, a model that has it would still load, and would give other results.
+SETTINGS_FILES = (
+    *SENTENCE_TRANSFORMERS_FILES,
+    ADAPTER_CONFIG,
+    "generation_config.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+)
+# These modules of sentence-transformers run a transformers model, and so can come first in a model's list.
+TRANSFORMER_MODULES = ("Transformer", "CLIPModel")
+STATIC_MODULE = "StaticEmbedding"
 
 
 def read_json(path: Path, model_name: str, expected_type: type = dict) -> Any:
@@ -51,17 +78,51 @@ def read_json(path: Path, model_name: str, expected_type: type = dict) -> Any:
 
 
 def edit_json(path: Path, without: Iterable[str] = (), **changes: Any) -> None:
-    """Removes the keys in `without` from a JSON file, and then sets `changes`. A missing file is created."""
+    """Removes the keys in `without` from a JSON file, and then sets `changes`. A missing file is created.
+
+    A symbolic link is replaced by a file, so that the user's original stays as it is.
+    """
     content = json.loads(path.read_bytes()) if path.exists() else {}
     remaining = {name: value for name, value in content.items() if name not in without}
+    path.unlink(missing_ok=True)
     path.write_text(json.dumps({**remaining, **changes}))
+
+
+def read_modules(source: Source) -> list[dict[str, str]]:
+    """Returns the "path" and the "type" of each of a model's sentence-transformers modules, if it has any."""
+    path = source.fetch(MODULES_FILE)
+    modules = read_json(path, source.name, expected_type=list) if path else []
+    if not all(isinstance(module, dict) and isinstance(module.get("path"), str) for module in modules):
+        raise UsageError(f'{MODULES_FILE} of {source.name} has a module without a "path".')
+    for module in modules:
+        _check_inside_folder(module["path"])
+    return modules
+
+
+def first_module_class(modules: list[dict[str, str]]) -> str | None:
+    """Returns the class name of the module that reads a model's input, or None if the model has no modules."""
+    return modules[0].get("type", "").rpartition(".")[2] if modules else None
+
+
+def transformer_source(source: Source) -> Source:
+    """Returns the source of the weights and the tokenizer, which sentence-transformers may keep in a subfolder."""
+    modules = read_modules(source)
+    subfolder = modules[0]["path"] if modules else ""
+    return source if subfolder in ("", ".") else SubfolderSource(source, subfolder)
+
+
+def _check_inside_folder(file: str) -> None:
+    # Names come from the model's weight index and module list, so they cannot be trusted.
+    if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
+        raise UsageError(f'The model names the file "{file}", which lies outside its folder.')
 
 
 class FileGatherer:
     """Fills a folder with a model's and a tokenizer's files, so that transformers can load them without the hub.
 
     The weights always end up as safetensors. Python code is taken along only if `trust_remote_code` is set, and
-    `token` is for the other hub repositories that such code may live in.
+    `token` is for the other hub repositories that such code may live in. The files of a sentence-transformers model's
+    first module end up at the top of the folder, wherever the model keeps them.
     """
 
     def __init__(self, folder: Path, token: str | None, trust_remote_code: bool) -> None:
@@ -71,51 +132,79 @@ class FileGatherer:
 
     def add_model(self, source: Source) -> None:
         """Adds the config, remote code, weights, processor configs and sentence-transformers modules."""
-        if not self._link(source, ["config.json"]):
-            raise UsageError(f"{source.name} has no config.json, so it is not a transformers model.")
-        self._add_remote_code(source, "config.json")
-        if not self._add_weights(source, prefix=""):
+        first_module = first_module_class(read_modules(source))
+        transformer = transformer_source(source)
+        if first_module != STATIC_MODULE:
+            self._add_config(transformer, first_module)
+        if not self._add_weights(transformer, prefix=""):
             raise UsageError(f"{source.name} has no weights: neither model.safetensors nor pytorch_model.bin.")
-        self._link(source, [*PROCESSOR_CONFIG_FILES, "generation_config.json", INT8_STATISTICS])
-        if "modules.json" in self._link(source, SENTENCE_TRANSFORMERS_FILES):
-            for module in read_json(self.folder / "modules.json", source.name, expected_type=list):
-                if module["path"]:
-                    self._link(source, [f"{module['path']}/config.json"])
-                    self._add_weights(source, prefix=f"{module['path']}/")
+        self._link(transformer, ["generation_config.json", INT8_STATISTICS])
+        self.add_processor(transformer)
+        self.add_modules(source)
+
+    def add_processor(self, source: Source) -> None:
+        """Adds the configs that say how images or audio are preprocessed, if the source has any."""
+        self._link(source, PROCESSOR_CONFIG_FILES)
+
+    def _add_config(self, source: Source, first_module: str | None) -> None:
+        if self._link(source, ["config.json"]) and first_module not in ("Router", "Asym"):
+            self._add_remote_code(source, "config.json")
+        elif first_module in (None, *TRANSFORMER_MODULES):
+            raise UsageError(f"{source.name} has no config.json, so it is not a transformers model.")
+        else:
+            raise UsageError(
+                f"{source.name} starts with the sentence-transformers module {first_module}, which sparkhf cannot run. "
+                f"It runs models that start with {', '.join(TRANSFORMER_MODULES)} or {STATIC_MODULE}."
+            )
+
+    def add_modules(self, source: Source) -> None:
+        """Adds a sentence-transformers model's settings, and the modules that follow its first one."""
+        if MODULES_FILE not in self._link(source, SENTENCE_TRANSFORMERS_FILES):
+            return
+        transformer = transformer_source(source)
+        encoder_configs = map(transformer.fetch, ("sentence_bert_config.json", *EARLY_ENCODER_CONFIG_FILES))
+        if encoder_config := next(filter(None, encoder_configs), None):
+            self._link_as(encoder_config, "sentence_bert_config.json")
+        for module in read_modules(source)[1:]:
+            if module["path"]:
+                self._link(source, [f"{module['path']}/config.json"])
+                self._add_weights(source, prefix=f"{module['path']}/")
 
     def add_tokenizer(self, source: Source) -> None:
         """Adds the tokenizer's files. Call `add_model` first, because a model with a processor may do without them."""
         linked_files = self._link(source, [*VOCABULARY_FILES, *TOKENIZER_CONFIG_FILES])
-        if not linked_files and not any((self.folder / file).exists() for file in PROCESSOR_CONFIG_FILES):
+        has_processor = any((self.folder / file).exists() for file in PROCESSOR_CONFIG_FILES)
+        if not linked_files and not has_processor:
             raise UsageError(f'{source.name} has no tokenizer files. Name a tokenizer with the setting "tokenizer".')
+        self._link(source, [TOOL_TEMPLATE_FILE])
+        if has_processor:
+            self._link(source, [PROCESSOR_TEMPLATE_FILE])
         if (self.folder / "tokenizer_config.json").exists():
             self._add_remote_code(source, "tokenizer_config.json")
 
     def _prepare_target(self, file: str) -> Path:
-        """Returns the path that a file gets in the folder, and creates the folders above it."""
-        # Names come from the model's weight index and module list, so they cannot be trusted.
-        if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
-            raise UsageError(f'The model names the file "{file}", which lies outside its folder.')
+        """Returns the path that a file gets in the folder, with the folders above it made and no earlier file there."""
+        _check_inside_folder(file)
         target = self.folder / file
         target.parent.mkdir(parents=True, exist_ok=True)
+        # Writing through a link would change the user's original file.
+        target.unlink(missing_ok=True)
         return target
 
     def _link(self, source: Source, files: Iterable[str]) -> list[str]:
         """Links those of `files` that the source has, and returns their names."""
         linked_files = []
         for file in files:
-            target = self._prepare_target(file)
             if path := source.fetch(file):
-                target.unlink(missing_ok=True)
-                target.symlink_to(path)
+                self._link_as(path, file)
                 linked_files.append(file)
         return linked_files
 
+    def _link_as(self, path: Path, file: str) -> None:
+        self._prepare_target(file).symlink_to(path)
+
     def _write_json(self, file: str, content: Any) -> None:
-        target = self._prepare_target(file)
-        # Writing through a link would change the user's original file.
-        target.unlink(missing_ok=True)
-        target.write_text(json.dumps(content))
+        self._prepare_target(file).write_text(json.dumps(content))
 
     def _add_weights(self, source: Source, prefix: str) -> bool:
         """Adds the weights whose file names start with `prefix`, a subfolder, and returns whether there are any."""
@@ -142,6 +231,7 @@ class FileGatherer:
         """Links a safetensors file, or converts a PyTorch pickle. Raises UsageError if it is missing or unreadable."""
         from safetensors import safe_open
 
+        _check_inside_folder(file)
         path = source.fetch(file)
         target = self._prepare_target(new_name)
         if path is None:
@@ -153,7 +243,7 @@ class FileGatherer:
                 with safe_open(target, "numpy"):
                     pass
             else:
-                _convert_to_safetensors(path, target)
+                convert_to_safetensors(path, target)
         except Exception as error:
             raise UsageError(f"{file} of {source.name} cannot be read: {first_line(error)}") from error
 
@@ -190,17 +280,18 @@ class FileGatherer:
         from transformers.dynamic_module_utils import get_relative_imports
 
         file = f"{module}.py"
-        target = self._prepare_target(file)
-        if target.exists():
+        _check_inside_folder(file)
+        if (self.folder / file).exists():
             return
         if path := source.fetch(file):
             # A link would not do: transformers looks for a module's imports beside the file that a link points to.
-            target.write_bytes(path.read_bytes())
+            self._prepare_target(file).write_bytes(path.read_bytes())
             for imported_module in get_relative_imports(path):
                 self._add_module(source, imported_module)
 
 
-def _convert_to_safetensors(pickle_path: Path, target: Path) -> None:
+def convert_to_safetensors(pickle_path: Path, target: Path) -> None:
+    """Writes the weights of a PyTorch pickle to `target`, without running any code that the pickle may hold."""
     import torch
     from safetensors.torch import save_file
 

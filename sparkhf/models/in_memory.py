@@ -3,7 +3,6 @@
 Once it is saved, a model from memory is broadcast and run like any other folder.
 """
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from sparkhf import compat
 from sparkhf.compat import quiet_transformers
 from sparkhf.errors import UsageError
 from sparkhf.models.files import edit_json
+from sparkhf.models.pipeline_arguments import SPEECH_TASK, SavedSettings, generates_text, translate_arguments
 from sparkhf.models.sources import FolderSource
 
 # The task that runs a pipeline object as it is.
@@ -32,26 +32,6 @@ TASK_BY_PIPELINE_CLASS = {
     "SummarizationPipeline": "summarization",
     "TranslationPipeline": "translation",
 }
-GENERATION_TASKS = ("text-generation", "summarization", "translation")
-# The task option of sparkhf that each argument of a pipeline becomes.
-OPTION_BY_ARGUMENT = {
-    "aggregation_strategy": "aggregation",
-    "candidate_labels": "labels",
-    "handle_impossible_answer": "allow_no_answer",
-    "max_answer_len": "max_answer_tokens",
-    "generate_kwargs": "generation",
-    "hypothesis_template": "hypothesis_template",
-    "multi_label": "multi_label",
-    "threshold": "threshold",
-}
-# Pipeline arguments that no task has an option for: the name that the pipeline stores, and the one that a user writes.
-UNSUPPORTED_ARGUMENTS = {
-    "target_ids": "targets",
-    "ignore_labels": "ignore_labels",
-    "return_timestamps": "return_timestamps",
-}
-# The values, as text, at which those arguments change nothing.
-NEUTRAL_VALUES = ("None", "False", "['O']")
 
 
 def builtin_task_for(pipeline: Any) -> str | None:
@@ -77,7 +57,7 @@ def builtin_task_for(pipeline: Any) -> str | None:
 
 
 def save_pipeline(pipeline: Any, folder: Path) -> FolderSource:
-    """Saves a pipeline's model, processors and tokenizer. Its `function_to_apply` goes into config.json."""
+    """Saves a pipeline's model, processors and tokenizer."""
     with quiet_transformers():
         pipeline.model.save_pretrained(folder)
         for processor in (getattr(pipeline, "image_processor", None), pipeline.feature_extractor):
@@ -85,8 +65,6 @@ def save_pipeline(pipeline: Any, folder: Path) -> FolderSource:
                 processor.save_pretrained(folder)
     if pipeline.tokenizer is not None:
         save_tokenizer(pipeline.tokenizer, folder)
-    if function := compat.pipeline_postprocess_arguments(pipeline).get("function_to_apply"):
-        edit_json(folder / "config.json", sparkhf_function_to_apply=_unwrap_enum(function))
     return FolderSource(folder)
 
 
@@ -105,67 +83,47 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> FolderSource:
     return FolderSource(folder)
 
 
-def read_pipeline_settings(pipeline: Any) -> dict[str, Any]:
+def read_pipeline_settings(pipeline: Any) -> SavedSettings:
     """Returns the settings that a pipeline was built with, under sparkhf's names.
 
-    Raises UsageError if the pipeline has an argument that changes its results, and that the task has no option for.
+    Raises UsageError if the pipeline has an argument that changes its results, and that sparkhf cannot follow.
     """
     task = builtin_task_for(pipeline)
     arguments = {**compat.pipeline_preprocess_arguments(pipeline), **compat.pipeline_postprocess_arguments(pipeline)}
-    if task == "automatic-speech-recognition":
-        arguments["generate_kwargs"] = compat.pipeline_generate_arguments(pipeline) or None
-    if task in GENERATION_TASKS:
-        # A name such as translation_en_to_de also holds the languages.
-        if str(pipeline.task).startswith("translation_"):
-            task = pipeline.task
-        return {"task": task, "options": _read_generation_options(pipeline)}
-    for stored_name, public_name in UNSUPPORTED_ARGUMENTS.items():
-        if str(arguments.get(stored_name)) not in NEUTRAL_VALUES:
-            raise UsageError(
-                f'The pipeline has "{public_name}", which {task} lacks. To run it as it is, set task="{PIPELINE_TASK}".'
-            )
-    return settings_from_arguments(task, {**arguments, **arguments.get("tokenize_kwargs", {})})
+    cure = f'To run it as it is, set task="{PIPELINE_TASK}".'
+    if getattr(pipeline, "type", None) == "ctc_with_lm":
+        raise UsageError(f"The pipeline decodes with a language model, which {task} lacks. {cure}")
+    # A name such as translation_en_to_de also holds the languages.
+    if str(pipeline.task).startswith("translation_") and task == "translation":
+        task = pipeline.task
+    # A pipeline that generates keeps copies of `generate`'s arguments among those for preprocessing.
+    generate_arguments = compat.pipeline_generate_arguments(pipeline)
+    for name in generate_arguments.keys() - {"return_timestamps", "return_language"}:
+        arguments.pop(name, None)
+
+    settings = translate_arguments(task, arguments, "The pipeline", cure)
+    if generates_text(task):
+        settings.options["generation"] = _complete_generate_arguments(pipeline, generate_arguments)
+        if prefix := settings.options.pop("prefix", None) or getattr(pipeline, "prefix", None):
+            settings.options["prefix"] = prefix
+    elif task == SPEECH_TASK and generate_arguments:
+        settings.options["generation"] = generate_arguments
+    return settings
 
 
-def _read_generation_options(pipeline: Any) -> dict[str, Any]:
-    """Returns the task options with which sparkhf generates the same text as the pipeline.
+def _complete_generate_arguments(pipeline: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Returns the arguments of `generate` with which sparkhf writes the same text as the pipeline.
 
     The model's generation config is not enough, because a pipeline adds defaults, such as sampling.
     """
     config = getattr(pipeline, "generation_config", None) or pipeline.model.generation_config
     defaults = {**compat.pipeline_generation_defaults(pipeline), **config.to_diff_dict()}
-    arguments = compat.pipeline_generate_arguments(pipeline)
-    arguments.pop("prefix_length", None)
-
     generation: dict[str, Any] = {"do_sample": False, "num_beams": 1}
     for name, value in {**defaults, **arguments}.items():
-        if not name.startswith(("_", "transformers")):
+        is_bookkeeping = name.startswith(("_", "transformers")) or name in ("prefix_length", "tokenizer")
+        if not is_bookkeeping:
             generation[name] = value
     if "max_length" in arguments and "max_new_tokens" not in arguments:
         # A default for max_new_tokens would override the max_length that the user gave.
         generation.pop("max_new_tokens", None)
-
-    options: dict[str, Any] = {"generation": generation}
-    prefix = compat.pipeline_preprocess_arguments(pipeline).get("prefix") or getattr(pipeline, "prefix", None)
-    if prefix:
-        options["prefix"] = prefix
-    return options
-
-
-def settings_from_arguments(task: str | None, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the settings "task", "max_length" and "options" that correspond to a pipeline's arguments."""
-    option_by_argument = dict(OPTION_BY_ARGUMENT)
-    # A classifier's `top_k` only shapes the pipeline's output, so it is not taken over.
-    if task == "fill-mask":
-        option_by_argument["top_k"] = "top_k"
-    options = {
-        option: _unwrap_enum(arguments[argument])
-        for argument, option in option_by_argument.items()
-        if arguments.get(argument) is not None
-    }
-    return {"task": task, "max_length": arguments.get("max_length"), "options": options}
-
-
-def _unwrap_enum(value: Any) -> Any:
-    """Returns the value of an enum member, and anything else unchanged."""
-    return getattr(value, "value", value)
+    return generation

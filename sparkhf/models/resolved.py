@@ -3,7 +3,7 @@
 import hashlib
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any
 
 from sparkhf.errors import UsageError
 from sparkhf.models.adapters import merge_adapter
-from sparkhf.models.files import FileGatherer
+from sparkhf.models.files import SETTINGS_FILES, TOOL_TEMPLATE_FILE, FileGatherer, edit_json, transformer_source
 from sparkhf.models.in_memory import (
     PIPELINE_TASK,
     builtin_task_for,
@@ -20,7 +20,9 @@ from sparkhf.models.in_memory import (
     save_tokenizer,
 )
 from sparkhf.models.mlflow.logged import is_mlflow_uri, open_logged_model
-from sparkhf.models.sources import Source, open_source
+from sparkhf.models.opened import OpenedModel
+from sparkhf.models.pipeline_arguments import SavedSettings
+from sparkhf.models.sources import FolderSource, open_source
 from sparkhf.settings.model import ModelChoice
 
 MAX_MODEL_BYTES = 64 << 30
@@ -36,6 +38,9 @@ class ResolvedModel:
         fingerprint: A hash of the names and contents of those files.
         size: The total size of the files, in bytes.
         defaults: The settings that the model brings along, such as the task and options of a pipeline object.
+        fingerprint_without_tools: The fingerprint without the chat template for tools, for results that do not use it.
+        unknown_files: The files of settings that the model may have, although they could not be fetched.
+        warnings: What the user should know about the files and the settings. They have not been logged yet.
     """
 
     name: str
@@ -43,6 +48,9 @@ class ResolvedModel:
     fingerprint: str
     size: int
     defaults: dict[str, Any]
+    fingerprint_without_tools: str | None = None
+    unknown_files: frozenset[str] = frozenset()
+    warnings: Sequence[str] = ()
 
     @property
     def files(self) -> list[str]:
@@ -55,14 +63,35 @@ def resolve_model(settings: ModelChoice) -> Iterator[ResolvedModel]:
     """Yields the model that the settings name. Its folder lasts as long as the `with` block."""
     with tempfile.TemporaryDirectory(prefix="sparkhf-model-") as temporary_folder:
         folder = Path(temporary_folder, "model")
+        unknown_files: set[str] = set()
         if _needs_pickling(settings):
-            name, defaults = _pickle_model(settings, folder)
+            model = _pickle_model(settings, folder)
         else:
-            name, defaults = _gather_files(settings, folder)
+            model, unknown_files = _gather_files(settings, folder)
+        name = model.name
         size = sum((folder / file).stat().st_size for file in _list_files(folder))
         if size > MAX_MODEL_BYTES:
             raise UsageError(f"{name} is {size >> 30} GiB, and at most {MAX_MODEL_BYTES >> 30} GiB are broadcast.")
-        yield ResolvedModel(name, folder, fingerprint_folder(folder), size, defaults)
+        warnings = list(model.settings.warnings)
+        if unknown_files:
+            warnings.append(
+                f"The hub does not answer, so it is unknown whether {name} has {', '.join(sorted(unknown_files))}. "
+                "It runs with the files that are cached."
+            )
+        defaults = {**model.settings.defaults, "options": model.settings.options}
+        file_hashes = _hash_files(folder)
+        fingerprint = _combine_hashes(file_hashes)
+        file_hashes.pop(TOOL_TEMPLATE_FILE, None)
+        yield ResolvedModel(
+            name=name,
+            folder=folder,
+            fingerprint=fingerprint,
+            size=size,
+            defaults=defaults,
+            fingerprint_without_tools=_combine_hashes(file_hashes),
+            unknown_files=frozenset(unknown_files),
+            warnings=warnings,
+        )
 
 
 def _needs_pickling(settings: ModelChoice) -> bool:
@@ -72,49 +101,53 @@ def _needs_pickling(settings: ModelChoice) -> bool:
     return not builtin_task_for(settings.model) or settings.task == PIPELINE_TASK
 
 
-def _gather_files(settings: ModelChoice, folder: Path) -> tuple[str, dict[str, Any]]:
-    """Fills `folder` with the model's and the tokenizer's files. Returns the model's name and default settings."""
+def _gather_files(settings: ModelChoice, folder: Path) -> tuple[OpenedModel, set[str]]:
+    """Fills `folder` with the model's and the tokenizer's files. Returns the model, and its unknown files."""
     token = settings.token.get_secret_value() if settings.token else None
-    name, source, defaults = _open_model(settings, folder, token)
-    source = merge_adapter(source, folder.with_name("adapted"), token, settings.trust_remote_code)
+    model = _open_model(settings, folder, token)
+    source = merge_adapter(model.source, folder.with_name("adapted"), token, settings.trust_remote_code, model.base)
     gatherer = FileGatherer(folder, token, settings.trust_remote_code)
     gatherer.add_model(source)
+    _add_config_entries(folder / "config.json", model.settings.config_entries)
 
     if settings.tokenizer is None:
-        gatherer.add_tokenizer(source)
+        tokenizer = model.tokenizer or transformer_source(source)
     elif isinstance(settings.tokenizer, str):
-        gatherer.add_tokenizer(
-            open_source(settings.tokenizer, revision=None, token=token, required_file="tokenizer_config.json")
-        )
+        tokenizer = open_source(settings.tokenizer, revision=None, token=token, required_file="tokenizer_config.json")
     else:
-        gatherer.add_tokenizer(save_tokenizer(settings.tokenizer, folder.with_name("tokenizer")))
-    return name, defaults
+        tokenizer = save_tokenizer(settings.tokenizer, folder.with_name("tokenizer"))
+    gatherer.add_tokenizer(tokenizer)
+    return model, (source.unknown_files() | tokenizer.unknown_files()) & set(SETTINGS_FILES)
 
 
-def _open_model(settings: ModelChoice, folder: Path, token: str | None) -> tuple[str, Source, dict[str, Any]]:
-    """Returns the model's name, the source of its files, and its default settings.
+def _add_config_entries(config_path: Path, entries: dict[str, Any]) -> None:
+    """Writes entries into the gathered config.json. One that is a mapping is merged into what the config has."""
+    for name, value in entries.items():
+        saved = json.loads(config_path.read_bytes()).get(name)
+        edit_json(config_path, **{name: {**saved, **value} if isinstance(saved, dict) else value})
 
-    A model from MLflow or from memory is first written to a folder beside `folder`.
-    """
+
+def _open_model(settings: ModelChoice, folder: Path, token: str | None) -> OpenedModel:
+    """Opens the model that the settings name. One from MLflow or from memory is first written beside `folder`."""
     model = settings.model
     if not isinstance(model, str):
         if settings.revision:
             raise UsageError('"revision" is for hub models, and this model is already in memory.')
         name = _describe_pipeline(model)
-        defaults = read_pipeline_settings(model)
+        pipeline_settings = read_pipeline_settings(model)
         saved_pipeline = save_pipeline(model, folder.with_name("pipeline"))
         saved_pipeline.name = name
-        return name, saved_pipeline, defaults
+        return OpenedModel(name, saved_pipeline, pipeline_settings)
     if is_mlflow_uri(model):
         if settings.revision:
             raise UsageError('"revision" is for hub models. Put the version in the URI: models:/name/3.')
         return open_logged_model(model, folder.with_name("logged"), token)
     source = open_source(model, settings.revision, token)
-    return source.name, source, {}
+    return OpenedModel(source.name, source)
 
 
-def _pickle_model(settings: ModelChoice, folder: Path) -> tuple[str, dict[str, Any]]:
-    """Pickles a pipeline object into `folder`. Returns its name and default settings."""
+def _pickle_model(settings: ModelChoice, folder: Path) -> OpenedModel:
+    """Pickles a pipeline object into `folder`."""
     from sparkhf.models.pickled_pipeline import pickle_pipeline
 
     if settings.revision or settings.tokenizer is not None or settings.task not in (None, PIPELINE_TASK):
@@ -122,7 +155,7 @@ def _pickle_model(settings: ModelChoice, folder: Path) -> tuple[str, dict[str, A
             f'This {type(settings.model).__name__} runs as it is, so "task", "revision" and "tokenizer" do not apply.'
         )
     pickle_pipeline(settings.model, folder)
-    return _describe_pipeline(settings.model), {"task": PIPELINE_TASK}
+    return OpenedModel(_describe_pipeline(settings.model), FolderSource(folder), SavedSettings({"task": PIPELINE_TASK}))
 
 
 def _describe_pipeline(pipeline: Any) -> str:
@@ -136,8 +169,15 @@ def _list_files(folder: Path) -> list[str]:
 
 def fingerprint_folder(folder: Path) -> str:
     """Returns a hash of the relative path and the content of every file in the folder."""
-    file_hashes = [(file, _hash_file(folder / file)) for file in _list_files(folder)]
-    return hashlib.sha256(json.dumps(file_hashes).encode()).hexdigest()
+    return _combine_hashes(_hash_files(folder))
+
+
+def _hash_files(folder: Path) -> dict[str, str]:
+    return {file: _hash_file(folder / file) for file in _list_files(folder)}
+
+
+def _combine_hashes(file_hashes: dict[str, str]) -> str:
+    return hashlib.sha256(json.dumps(list(file_hashes.items())).encode()).hexdigest()
 
 
 def _hash_file(path: Path) -> str:

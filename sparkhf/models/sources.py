@@ -1,14 +1,14 @@
-"""The places that a model's files come from: a local folder, or one commit of a Hugging Face hub repository."""
+"""The places that a model's files come from, and the function that opens the one that a user names."""
 
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-from sparkhf.errors import UsageError, first_line
+from sparkhf.errors import UsageError
+from sparkhf.models.hub import MISSING_FILE_STATUSES, HubSource, http_status
 
 ADAPTER_CONFIG = "adapter_config.json"
-# The HTTP statuses with which the hub, or a mirror of it, says that it has no such file.
-MISSING_FILE_STATUSES = (403, 404)
+MODULES_FILE = "modules.json"
 
 
 class Source(Protocol):
@@ -17,7 +17,10 @@ class Source(Protocol):
     name: str
 
     def fetch(self, file: str) -> Path | None:
-        """Returns the local path of one of the model's files, or None if the model has no such file."""
+        """Returns the local path of one of the model's files, or None if the model is not known to have it."""
+
+    def unknown_files(self) -> set[str]:
+        """Returns the files that `fetch` did not find, although the model may have them."""
 
 
 class FolderSource:
@@ -33,72 +36,30 @@ class FolderSource:
                 return folder / file
         return None
 
+    def unknown_files(self) -> set[str]:
+        return set()
 
-class HubSource:
-    """A model in a hub repository, which must hold `required_file`.
 
-    The revision is pinned to a commit at once, so that all files belong together even if the branch moves.
+class SubfolderSource:
+    """The files in a subfolder of another source, where older sentence-transformers models keep their transformer."""
 
-    Attributes:
-        listing: The names of the repository's files, or None if the server did not list them.
-        cache_only: Whether no server answered, so that files can come only from the local cache.
-    """
-
-    def __init__(self, repository: str, revision: str | None, token: str | None, required_file: str) -> None:
-        from huggingface_hub import HfApi, hf_hub_download
-
-        self.repository = repository
-        self.token = token
-        try:
-            # The hub's cache keeps a file in a folder that is named after the commit.
-            self.commit = Path(hf_hub_download(repository, required_file, revision=revision, token=token)).parent.name
-        except Exception as error:
-            at_revision = f' at revision "{revision}"' if revision else ""
-            raise UsageError(
-                f'"{repository}" is not a folder, and the Hugging Face hub gave no {required_file} for '
-                f"it{at_revision}. Check the name, and give a token (HF_TOKEN) if it is private or gated. "
-                f"The hub said: {first_line(error)}"
-            ) from error
-        self.name = f"{repository}@{self.commit}"
-        self.listing: list[str] | None = None
-        self.cache_only = False
-        try:
-            self.listing = HfApi(token=token).list_repo_files(repository, revision=self.commit)
-        except Exception as error:  # noqa: BLE001 - The type depends on the hub client's HTTP library.
-            # A mirror without listings still answers, and is asked file by file. No answer leaves only the cache.
-            self.cache_only = _http_status(error) is None
+    def __init__(self, source: Source, subfolder: str) -> None:
+        self.source = source
+        self.subfolder = subfolder
+        self.name = source.name
 
     def fetch(self, file: str) -> Path | None:
-        """Returns the path of the downloaded file, or None if there is none. Raises OSError if the download fails."""
-        from huggingface_hub import hf_hub_download
+        return self.source.fetch(f"{self.subfolder}/{file}")
 
-        if self.listing is not None and file not in self.listing:
-            return None
-        try:
-            path = hf_hub_download(
-                self.repository, file, revision=self.commit, token=self.token, local_files_only=self.cache_only
-            )
-        except Exception as error:
-            # A failed download must not pass for an absent file: without modules.json, say, pooling would change.
-            is_absent = self.listing is None and (self.cache_only or _http_status(error) in MISSING_FILE_STATUSES)
-            if is_absent:
-                return None
-            raise OSError(f"{file} of {self.name} could not be downloaded: {first_line(error)}") from error
-        return Path(path)
-
-
-def _http_status(error: BaseException | None) -> int | None:
-    """Returns the HTTP status behind an error or its causes, or None if no server answered."""
-    if error is None:
-        return None
-    response = getattr(error, "response", None)
-    return getattr(response, "status_code", None) or _http_status(error.__cause__)
+    def unknown_files(self) -> set[str]:
+        return {file.removeprefix(f"{self.subfolder}/") for file in self.source.unknown_files()}
 
 
 def open_source(reference: str, revision: str | None, token: str | None, required_file: str = "config.json") -> Source:
     """Returns the local folder that `reference` names if there is one, and else the hub repository.
 
-    The repository must hold `required_file`. In place of config.json, a PEFT adapter's config will do.
+    The repository must hold `required_file`. In place of config.json, a PEFT adapter's config will do, or the list of a
+    sentence-transformers model's modules.
     """
     path = Path(reference).expanduser()
     if reference and path.is_dir():
@@ -111,10 +72,12 @@ def open_source(reference: str, revision: str | None, token: str | None, require
     try:
         return HubSource(reference, revision, token, required_file)
     except UsageError as error:
-        if required_file == "config.json" and _http_status(error) in MISSING_FILE_STATUSES:
-            # If the repository holds no adapter either, the first error is the one to show.
-            with suppress(UsageError):
-                return HubSource(reference, revision, token, ADAPTER_CONFIG)
+        status = http_status(error)
+        if required_file == "config.json" and (status is None or status in MISSING_FILE_STATUSES):
+            for other_file in (ADAPTER_CONFIG, MODULES_FILE):
+                # If the repository holds neither, the first error is the one to show.
+                with suppress(UsageError):
+                    return HubSource(reference, revision, token, other_file, cache_only=status is None)
         raise
 
 

@@ -16,6 +16,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 from pydantic.fields import FieldInfo
 
 from sparkhf.errors import UsageError, did_you_mean
+from sparkhf.settings.typed_yaml import load_typed
 
 
 def dbfs_to_local_path(path: str) -> str:
@@ -39,15 +40,26 @@ def _to_list(value: Any) -> Any:
 def _to_mapping(value: Any) -> Any:
     """Returns a mapping of plain JSON values, from one or from a flag's YAML or JSON."""
     with suppress(ValueError, TypeError):
-        return json.loads(value)  # JSON comes first, since YAML would take 1e-05 for text.
+        return json.loads(value)  # JSON comes first, since YAML refuses the tabs that it may be indented with.
     try:
-        return json.loads(json.dumps(yaml.safe_load(value) if isinstance(value, str) else value))
+        return json.loads(json.dumps(load_typed(value) if isinstance(value, str) else value))
     except (yaml.YAMLError, TypeError):
         raise ValueError('Give a mapping of plain values, as in "{num_beams: 4}"') from None
 
 
+def _to_mappings(value: Any) -> Any:
+    """Returns a list of mappings, from such a list, from one mapping, or from texts that each hold either."""
+    mappings = []
+    for item in value if isinstance(value, list | tuple) else [value]:
+        parsed = _to_mapping(item)
+        mappings += parsed if isinstance(parsed, list) else [parsed]
+    return mappings
+
+
 # A mapping, which a flag gives as text.
 Arguments = Annotated[dict[str, Any], BeforeValidator(_to_mapping)]
+# A list of mappings, which a flag gives as text.
+Mappings = Annotated[list[dict[str, Any]], BeforeValidator(_to_mappings)]
 # A name or path that Python opens itself, or an object such as a pipeline.
 Reference = Annotated[Any, BeforeValidator(_to_local_path)]
 # A catalog name or path that Spark opens, or a DataFrame.
@@ -58,6 +70,10 @@ Names = Annotated[list[str], BeforeValidator(_to_list)]
 
 COLUMN_HELP = "the column to read, or two for a pair of texts; if it is left out, the task's usual name is taken"
 INTERFACES_HELP = "the network interfaces that ranks talk over, such as eth1; by default the one that Spark uses"
+TOOLS_HELP = "the functions that a chat model may call, as a list of JSON Schemas"
+TEMPLATE_ARGUMENTS_HELP = 'variables for the chat template, as in "{enable_thinking: false}"'
+SOURCE_LANGUAGE_HELP = "the language of the input, in the model's own code, such as deu_Latn for NLLB"
+TARGET_LANGUAGE_HELP = "the language to translate into, in the model's own code"
 TOKEN_HELP = "a Hugging Face hub token; by default HF_TOKEN or the saved login"
 
 # What to write in place of the arguments that people bring along from `transformers.pipeline`, or from another job.

@@ -8,9 +8,10 @@ from typing import Any
 import yaml
 
 from sparkhf.errors import UsageError
+from sparkhf.settings.typed_yaml import load_typed
 
 # These mappings go to libraries that take no text for a number, so their values are read with YAML's own types.
-TYPED_SETTINGS = ("generation", "arguments", "schema", "search")
+TYPED_SETTINGS = ("generation", "arguments", "schema", "search", "deepspeed", "tools", "chat_template_kwargs")
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -22,20 +23,17 @@ class _TextLoader(yaml.SafeLoader):
     }
 
 
-class _TextDumper(yaml.SafeDumper):
-    """Writes text without the quotes that would keep it from being read as a number or a boolean."""
-
-    yaml_implicit_resolvers = _TextLoader.yaml_implicit_resolvers
-
-
 def read_config(path: Path, job: str, names_by_job: Mapping[str, Collection[str]]) -> dict[str, Any]:
     """Returns the settings that the file has for one job. `names_by_job` has every job's settings.
 
     In a file with sections, a setting above them is for every job that has it. The job tune also takes train's section.
     """
-    config = _normalize(_load(path))
+    as_text, typed = _load(path)
+    config = _normalize(as_text, typed)
     sections = {
-        name: _normalize(value) for name, value in config.items() if name in names_by_job and isinstance(value, dict)
+        name: _normalize(value, typed[name])
+        for name, value in config.items()
+        if name in names_by_job and isinstance(value, dict)
     }
     if not sections:
         return config
@@ -47,9 +45,12 @@ def read_config(path: Path, job: str, names_by_job: Mapping[str, Collection[str]
     return {**shared, **sections.get(job, {})}
 
 
-def _load(path: Path) -> dict[Any, Any]:
+def _load(path: Path) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """Returns the file's content twice: with every value as text, and with YAML's own types."""
     try:
-        config = yaml.load(path.read_bytes(), _TextLoader) or {}
+        content = path.read_bytes()
+        config = yaml.load(content, _TextLoader) or {}
+        typed_config = load_typed(content) or {}
     except OSError as error:
         raise UsageError(f"The config file {path} cannot be read: {error.strerror}.") from None
     except yaml.YAMLError as error:
@@ -59,14 +60,16 @@ def _load(path: Path) -> dict[Any, Any]:
         raise UsageError(f"The config file {path} is not valid YAML: {cause}.") from None
     if not isinstance(config, dict):
         raise UsageError(f'The config file {path} must hold one setting a line, such as "model: my/model".')
-    return config
+    return config, typed_config
 
 
-def _normalize(section: Mapping[Any, Any]) -> dict[str, Any]:
+def _normalize(section: Mapping[Any, Any], typed_section: Mapping[Any, Any]) -> dict[str, Any]:
     """Returns the settings as flags would give them: with underscores in their names, and without the empty ones."""
-    settings = {str(name).replace("-", "_"): value for name, value in section.items() if value is not None}
-    for name in TYPED_SETTINGS:
-        if isinstance(settings.get(name), dict):
-            as_yaml = yaml.dump(settings[name], Dumper=_TextDumper, sort_keys=False)
-            settings[name] = json.dumps(yaml.safe_load(as_yaml))
+    settings = {}
+    for key, value in section.items():
+        name = str(key).replace("-", "_")
+        if name in TYPED_SETTINGS and isinstance(value, dict | list):
+            settings[name] = json.dumps(typed_section[key])
+        elif value is not None:
+            settings[name] = value
     return settings

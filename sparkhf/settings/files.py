@@ -15,3 +15,13 @@ class CsvSettings(Settings):
     encoding: str | None = Field(
         None, description="the encoding of CSV files; by default it is found among utf-8, utf-16 and cp1252"
     )
+    quoting: bool | None = Field(
+        None,
+        description="whether a double quote at the start of a cell in a CSV file opens a quoted cell; by default it "
+        "does, except in a TSV file that has a row on each line without that",
+    )
+
+    @property
+    def given_csv_settings(self) -> list[str]:
+        """The names of the settings of this class that have a value."""
+        return [name for name in CsvSettings.model_fields if getattr(self, name) not in (None, "", [])]

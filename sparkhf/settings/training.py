@@ -8,9 +8,14 @@ from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_va
 from sparkhf.settings.base import (
     COLUMN_HELP,
     INTERFACES_HELP,
+    SOURCE_LANGUAGE_HELP,
+    TARGET_LANGUAGE_HELP,
+    TEMPLATE_ARGUMENTS_HELP,
     TOKEN_HELP,
+    TOOLS_HELP,
     Arguments,
     Location,
+    Mappings,
     Names,
     OutputLocation,
     Reference,
@@ -81,6 +86,10 @@ class PromptSettings(Settings):
     generation: Arguments | None = Field(
         None, description='arguments of transformers\' generate, as in "{max_new_tokens: 50}"'
     )
+    tools: Mappings | None = Field(None, description=TOOLS_HELP)
+    chat_template_kwargs: Arguments | None = Field(None, description=TEMPLATE_ARGUMENTS_HELP)
+    src_lang: str | None = Field(None, min_length=1, description=SOURCE_LANGUAGE_HELP)
+    tgt_lang: str | None = Field(None, min_length=1, description=TARGET_LANGUAGE_HELP)
 
     @property
     def prompt_options(self) -> dict[str, Any]:
@@ -154,7 +163,9 @@ class TrainSettings(LoopSettings, PromptSettings, LabelSettings, ModelChoice):
         "auto",
         description='what starts the ranks; "auto" is single for one worker, else horovod if installed, else torch',
     )
-    deepspeed: Reference = Field(None, description="train with DeepSpeed: zero1, zero2, zero3, or a DeepSpeed config")
+    deepspeed: Reference = Field(
+        None, description="train with DeepSpeed: zero1, zero2, zero3, or a DeepSpeed config as a file or a mapping"
+    )
     interfaces: Names = Field([], description=INTERFACES_HELP)
     work_dir: Reference = Field(
         None, description="a folder that all nodes share, for shards and checkpoints; required on a cluster"

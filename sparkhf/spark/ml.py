@@ -15,7 +15,7 @@ from pyspark.ml.util import DefaultParamsReadable, DefaultParamsWritable
 from pyspark.sql import DataFrame
 
 from sparkhf.errors import UsageError
-from sparkhf.spark.api.declaring import Arguments, Names, PathLike, SchemaLike, TableLike, implemented_by
+from sparkhf.spark.api.declaring import Arguments, Names, PathLike, SchemaLike, TableLike, Tools, implemented_by
 from sparkhf.spark.cluster import compat
 from sparkhf.spark.io.columns import check_name_is_free, find_column, in_backticks
 from sparkhf.spark.io.tables import Input
@@ -116,10 +116,16 @@ class Transformer(_Stage, ml.Model):
         system: str | None = None,
         chat: bool | None = None,
         choices: Names | None = None,
+        tools: Tools | None = None,
+        chat_template_kwargs: Arguments | None = None,
+        src_lang: str | None = None,
+        tgt_lang: str | None = None,
         top_k: int | None = None,
         long_text: Literal["truncate", "window"] | None = None,
         pooling: Literal["mean", "cls", "max", "lasttoken", "weightedmean", "mean_sqrt_len_tokens"] | None = None,
         normalize: bool | None = None,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
         language: str | None = None,
         threshold: float | None = None,
         allow_no_answer: bool | None = None,
@@ -160,14 +166,20 @@ class Transformer(_Stage, ml.Model):
                 prompt.
             seed: For text-generation, summarization and translation: a seed that makes each row's sampled texts the
                 same in every run.
-            prefix: For feature-extraction, text-generation, summarization and translation: text to put before every
-                input; by default the prompt or prefix that is saved with the model.
+            prefix: For feature-extraction, text-ranking, text-generation, summarization and translation: text to put
+                before every input; by default the prompt or prefix that is saved with the model.
             template: For text-generation, summarization and translation: a prompt with column names in braces, as in
                 "Put {text} into {language}.".
             system: For text-generation, summarization and translation: the system prompt of a chat model.
-            chat: For text-generation, summarization and translation: apply the tokenizer's chat template; by default if
-                the tokenizer has one.
+            chat: For text-generation, summarization and translation: apply the tokenizer's chat template, by default if
+                it has one; for feature-extraction: the same, by default if sentence-transformers would.
             choices: For text-generation, summarization and translation: the only texts that the model may generate.
+            tools: For text-generation, summarization and translation: the functions that a chat model may call, as a
+                list of JSON Schemas.
+            chat_template_kwargs: For text-generation, summarization and translation: variables for the chat template,
+                as in "{enable_thinking: false}".
+            src_lang: For translation: the language of the input, in the model's own code, such as deu_Latn for NLLB.
+            tgt_lang: For translation: the language to translate into, in the model's own code.
             top_k: For text-classification, zero-shot-classification and image-classification: how many of the best
                 labels to keep in `scores`, by default all; for fill-mask: how many candidate tokens to give, by default
                 5.
@@ -177,6 +189,10 @@ class Transformer(_Stage, ml.Model):
                 the model specifies, else lasttoken for a causal language model and mean for any other.
             normalize: For feature-extraction and image-feature-extraction: scale embeddings to unit length; by default
                 only if the model does.
+            prompt_name: For feature-extraction and text-ranking: the name of a prompt that is saved with the model,
+                such as "query".
+            dimensions: For feature-extraction and image-feature-extraction: keep only the first dimensions of each
+                embedding, as Matryoshka models allow.
             language: For automatic-speech-recognition with Whisper: the spoken language, as in "fr"; by default it is
                 detected in each recording.
             threshold: For text-classification, zero-shot-classification and image-classification, when they are
@@ -236,6 +252,10 @@ class Estimator(_Stage, HasLabelCol, ml.Estimator):
         system: str | None = None,
         chat: bool | None = None,
         generation: Arguments | None = None,
+        tools: Tools | None = None,
+        chat_template_kwargs: Arguments | None = None,
+        src_lang: str | None = None,
+        tgt_lang: str | None = None,
         epochs: int = 3,
         batch_size: int = 16,
         gradient_accumulation: int = 1,
@@ -289,6 +309,10 @@ class Estimator(_Stage, HasLabelCol, ml.Estimator):
             system: The system prompt of a chat model.
             chat: Use the tokenizer's chat template; by default, if it has one.
             generation: Arguments of transformers' generate, as in "{max_new_tokens: 50}".
+            tools: The functions that a chat model may call, as a list of JSON Schemas.
+            chat_template_kwargs: Variables for the chat template, as in "{enable_thinking: false}".
+            src_lang: The language of the input, in the model's own code, such as deu_Latn for NLLB.
+            tgt_lang: The language to translate into, in the model's own code.
             epochs: How many passes are made over the training rows.
             batch_size: The rows in one optimizer step, over all workers together.
             gradient_accumulation: Into how many forward passes a worker cuts its share of a step, to save memory.
@@ -314,7 +338,7 @@ class Estimator(_Stage, HasLabelCol, ml.Estimator):
             group: Rows with equal values in these columns are held out together; by default equal texts are.
             workers: How many ranks train; by default it is chosen from the cluster.
             launcher: What starts the ranks; "auto" is single for one worker, else horovod if installed, else torch.
-            deepspeed: Train with DeepSpeed: zero1, zero2, zero3, or a DeepSpeed config.
+            deepspeed: Train with DeepSpeed: zero1, zero2, zero3, or a DeepSpeed config as a file or a mapping.
             interfaces: The network interfaces that ranks talk over, such as eth1; by default the one that Spark uses.
             work_dir: A folder that all nodes share, for shards and checkpoints; required on a cluster.
             checkpoint_steps: How many steps lie between checkpoints; by default 5 minutes' worth.

@@ -33,7 +33,8 @@ Medium = Literal["text", "image", "audio"]
 #   "focus_logits"   the logits at the token `Encoded.focus`
 #   "first_token"    the last hidden state of the first token
 #   "tokens"         the last hidden state of each token
-Reads = Literal["logits", "token_logits", "focus_logits", "first_token", "tokens"]
+#   "features"       the embedding that the model itself pools and projects, as CLIP does
+Reads = Literal["logits", "token_logits", "focus_logits", "first_token", "tokens", "features"]
 PER_TOKEN = ("token_logits", "tokens")
 HEADLESS = ("first_token", "tokens")
 
@@ -42,7 +43,7 @@ HEADLESS = ("first_token", "tokens")
 MESSAGES = b"\xffmessages"
 # After this prefix comes what identifies the row, so that it draws samples of its own.
 ROW_KEY = b"\xffkey"
-# What sparkhf reads of a chat message.
+# The fields that every chat message has.
 MESSAGE_FIELDS = ("role", "content")
 
 # "fast" takes a precision whose mean error is at most this share of how much the model's outputs vary.
@@ -186,6 +187,8 @@ class Task(ABC):
     # Whether the calibration rows can tell if a lower precision keeps the answers, and if they can tell that of int8.
     has_fast: ClassVar[bool] = True
     has_fast_int8: ClassVar[bool] = True
+    # The task is refused if it is unknown whether the model has one of these files, as it can be without the hub.
+    deciding_files: ClassVar[tuple[str, ...]] = ()
 
     # Whether `train` and `evaluate` take the task. The next four matter only if they do.
     trainable: ClassVar[bool] = False
@@ -215,6 +218,15 @@ class Task(ABC):
     repeats = True
     # How many columns the model was trained on, if sparkhf trained it.
     trained_columns: int | None = None
+    # Whether the chat template is given tools.
+    uses_tools = False
+    # What the user should know about the model or the options. The driver logs them.
+    warnings: Sequence[str] = ()
+    # Names for the fixes since 0.1.0 that change this model's results. They are in the fingerprint: rename none.
+    corrections: Sequence[str] = ()
+    # For a fix that changes the results of only some inputs: a regular expression, in Java's syntax, that finds those.
+    # The scoring job marks their input hashes, so that it replaces what 0.1.0 stored for them, and for no others.
+    corrected_inputs: str | None = None
 
     @abstractmethod
     def __init__(self, parts: ModelParts, options: Any, max_length: int | None) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from sparkhf.errors import RowError, UsageError, require
 from sparkhf.tasks.base import Arrays, Prepared, Row, Task
-from sparkhf.tasks.inputs.images import IMAGE_COLUMNS, open_image
+from sparkhf.tasks.inputs.images import DEEP_PGM_PATTERN, IMAGE_COLUMNS, open_image
 from sparkhf.tasks.parts import ModelParts
 
 # In a batch's budget of tokens, an image counts as it would for a vision transformer with 16 x 16 patches.
@@ -21,6 +21,7 @@ class ImageTask(Task):
     columns = IMAGE_COLUMNS
     # int8 moves a photograph's result much further than a calibration image's, so calibration cannot vouch for it.
     has_fast_int8 = False
+    corrected_inputs = DEEP_PGM_PATTERN
 
     def use_processor(self, parts: ModelParts, max_length: int | None) -> None:
         """Loads the model's image processor. Raises UsageError if Pillow is missing or `max_length` is set."""

@@ -1,11 +1,13 @@
 """Loads everything of a model but its weights: the config, the tokenizer and the processors."""
 
+import json
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from sparkhf.compat import quiet_transformers
 from sparkhf.errors import UsageError, first_line
+from sparkhf.tasks.versions import check_config_is_understood, check_requirements
 
 
 class ModelParts:
@@ -16,15 +18,49 @@ class ModelParts:
     Attributes:
         folder: The local folder with the model's files.
         trust_remote_code: Whether Python code that comes with the model may run.
+        corrections: Once the tokenizer is loaded, the `Task.corrections` for a task that applies its chat template.
     """
 
     def __init__(self, folder: Path, trust_remote_code: bool) -> None:
         self.folder = folder
         self.trust_remote_code = trust_remote_code
+        self.corrections: list[str] = []
+
+    def read_json(self, file: str) -> Any:
+        """Returns the content of one of the model's JSON files, or an empty dict if the model has no such file."""
+        path = self.folder / file
+        try:
+            return json.loads(path.read_bytes()) if path.exists() else {}
+        except ValueError as error:
+            raise UsageError(f"The model's {file} is not valid JSON: {error}.") from None
 
     @cached_property
     def config(self) -> Any:
-        return self._load("AutoConfig", "config")
+        """The transformers config, if the installed packages can run the model as it was saved."""
+        from transformers import PretrainedConfig
+
+        check_requirements(self.read_json("config_sentence_transformers.json").get("requirements"))
+        if self.is_static:
+            return PretrainedConfig()
+        config = self._load("AutoConfig", "config")
+        check_config_is_understood(self.read_json("config.json"), config)
+        return config
+
+    @property
+    def text_config(self) -> Any:
+        """The config of the part that reads text, in a model that also has one for images or audio. Else `config`."""
+        return getattr(self.config, "text_config", None) or self.config
+
+    @property
+    def is_static(self) -> bool:
+        """Whether the model is a static embedder, which is no transformers model and has no config."""
+        modules = self.read_json("modules.json")
+        return bool(modules) and modules[0].get("type", "").endswith(".StaticEmbedding")
+
+    @property
+    def prompt_template(self) -> list[str]:
+        """The texts around a row's text, in the template that MLflow logged. `text.join` of them gives the prompt."""
+        return getattr(self.config, "sparkhf_prompt_template", ["", ""])
 
     @property
     def architecture(self) -> str:
@@ -43,7 +79,22 @@ class ModelParts:
         # Without a vocabulary file, transformers may still build a tokenizer that has only the special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise UsageError(f"The model has no vocabulary file. {advice}")
+        self._add_unread_templates(tokenizer)
         return tokenizer
+
+    def _add_unread_templates(self, tokenizer: Any) -> None:
+        """Gives the tokenizer the chat templates in files that its version of transformers does not read."""
+        saved_template = tokenizer.chat_template
+        template_path = self.folder / "chat_template.jinja"
+        if not saved_template and template_path.exists():
+            tokenizer.chat_template = template_path.read_text(encoding="utf-8")
+            self.corrections.append("chat-template-file")
+        elif not saved_template:
+            tokenizer.chat_template = self.read_json("chat_template.json").get("chat_template")
+        tool_template_path = self.folder / "additional_chat_templates/tool_use.jinja"
+        if isinstance(tokenizer.chat_template, str) and tool_template_path.exists():
+            tool_template = tool_template_path.read_text(encoding="utf-8")
+            tokenizer.chat_template = {"default": tokenizer.chat_template, "tool_use": tool_template}
 
     @property
     def has_processor(self) -> bool:

@@ -18,8 +18,19 @@ NORMALIZE_DESCRIPTION = (
     "model does"
 )
 PREFIX_DESCRIPTION = (
-    f"for feature-extraction, {GENERATION_TASKS}: text to put before every input; by default the prompt or prefix "
-    "that is saved with the model"
+    f"for feature-extraction, text-ranking, {GENERATION_TASKS}: text to put before every input; by default the prompt "
+    "or prefix that is saved with the model"
+)
+PROMPT_NAME_DESCRIPTION = (
+    'for feature-extraction and text-ranking: the name of a prompt that is saved with the model, such as "query"'
+)
+DIMENSIONS_DESCRIPTION = (
+    "for feature-extraction and image-feature-extraction: keep only the first dimensions of each embedding, as "
+    "Matryoshka models allow"
+)
+CHAT_DESCRIPTION = (
+    f"for {GENERATION_TASKS}: apply the tokenizer's chat template, by default if it has one; for feature-extraction: "
+    "the same, by default if sentence-transformers would"
 )
 GENERATION_DESCRIPTION = (
     "for text-generation, summarization, translation and automatic-speech-recognition with Whisper: arguments of "

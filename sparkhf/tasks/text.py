@@ -65,10 +65,13 @@ class TextEncoder:
             than the model.
     """
 
+    # A subclass whose texts come from a chat template turns this off, since the template spells the special tokens.
+    adds_special_tokens = True
+
     def __init__(self, parts: ModelParts, asked: int | None, preferred: int | None = None) -> None:
         self.tokenizer = parts.tokenizer
         self.max_length = _choose_max_length(parts, asked, preferred)
-        self.vocabulary = getattr(parts.config, "vocab_size", None) or NO_LIMIT
+        self.vocabulary = getattr(parts.text_config, "vocab_size", None) or NO_LIMIT
         _check_vocabulary(self.tokenizer, self.vocabulary)
         # A tokenizer that adds no special tokens turns "" into no tokens at all, which no model takes.
         candidate_ids = (self.tokenizer.eos_token_id, self.tokenizer.pad_token_id, self.tokenizer.unk_token_id, 0)
@@ -144,10 +147,10 @@ class TextEncoder:
         # Every window repeats the special tokens, the other text and the head. The rest of it is a span of the text.
         budget = self.max_length - len(special_positions)
         other_length = min(len(other_positions), max(budget // 2, budget - len(text_positions)))
-        head_length = min(head, budget // 2, len(text_positions))
+        head_length = min(head, (budget - other_length) // 2, len(text_positions))
         repeated_positions = [*special_positions, *other_positions[:other_length], *text_positions[:head_length]]
         body_positions = text_positions[head_length:]
-        span_length = budget - other_length - head_length
+        span_length = max(budget - other_length - head_length, 1)
         if all_of_it:
             spans = window_spans(len(body_positions), span_length, min(overlap, span_length // 2))
         else:
@@ -202,7 +205,13 @@ class TextEncoder:
 
     def _tokenize(self, rows: Sequence[Row], **arguments: Any) -> Any:
         columns = [list(column) for column in zip(*rows, strict=True)]
-        return self.tokenizer(*columns, return_attention_mask=False, verbose=False, **arguments)
+        return self.tokenizer(
+            *columns,
+            add_special_tokens=self.adds_special_tokens,
+            return_attention_mask=False,
+            verbose=False,
+            **arguments,
+        )
 
     def _positions_to_keep(self, sequence_ids: list[int | None]) -> list[int]:
         """Returns the positions that the tokenizer's "longest_first" truncation keeps of a row that is too long."""
@@ -219,8 +228,8 @@ class TextEncoder:
 
 def _choose_max_length(parts: ModelParts, user_length: int | None, preferred_length: int | None) -> int:
     """Returns the largest number of tokens in a model input. Raises UsageError if the model cannot work with it."""
-    position_count = getattr(parts.config, "max_position_embeddings", None) or 0
-    model_limit = position_count - first_position(parts.config) if position_count > 0 else NO_LIMIT
+    position_count = getattr(parts.text_config, "max_position_embeddings", None) or 0
+    model_limit = position_count - first_position(parts.text_config) if position_count > 0 else NO_LIMIT
     if user_length and user_length > model_limit:
         raise UsageError(f'"max_length" is {user_length}, but the model reads at most {model_limit} tokens.')
     limit = min(user_length or preferred_length or parts.tokenizer.model_max_length, model_limit)

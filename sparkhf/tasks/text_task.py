@@ -116,7 +116,7 @@ class TextTask(Task):
                 yield prepared
 
     def _has_token_outside_vocabulary(self, prepared: Prepared) -> bool:
-        return any(max(model_input.ids) >= self.encoder.vocabulary for model_input in prepared.model_inputs)
+        return any(max(model_input.ids, default=0) >= self.encoder.vocabulary for model_input in prepared.model_inputs)
 
     def probe(self, number: int, text: str, other: str) -> Row:
         """Returns a calibration row: `text` alone, or `other` and then `text` if the task needs a pair."""

@@ -1,7 +1,9 @@
 """The MLflow flavors in which a trained model is logged: a transformers pipeline, or a pyfunc that runs sparkhf."""
 
+import json
 from collections.abc import Callable, Iterable
-from importlib.metadata import version
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, packages_distributions, version
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +18,27 @@ SignatureColumn = tuple[str, str | None]
 
 # These are the MLflow types of a result's fields. A field of any other type is a string.
 MLFLOW_TYPES = {"float": "double", "int": "long", "boolean": "boolean"}
-ENGINE_PACKAGES = ("torch", "transformers", "pandas", "pydantic", "filelock", "cloudpickle")
+ENGINE_PACKAGES = (
+    "torch",
+    "transformers",
+    "pandas",
+    "pydantic",
+    "filelock",
+    "cloudpickle",
+    "jinja2",
+    "packaging",
+    "pyyaml",
+)
 IMAGE_PACKAGES = ("pillow", "torchvision")
+# transformers needs these packages for a tokenizer that has one of these files, even beside a tokenizer.json.
+SENTENCEPIECE_SUFFIXES = (".model", ".spm")
+SENTENCEPIECE_PACKAGES = ("sentencepiece", "protobuf")
+# These tokenizers split words with packages of their own.
+PACKAGES_BY_TOKENIZER = {
+    "BertJapaneseTokenizer": ("fugashi", "ipadic", "unidic-lite", "unidic", "sudachipy", "sudachidict-core", "rhoknp"),
+    "RoFormerTokenizer": ("rjieba",),
+    **{f"{family}Tokenizer": ("sacremoses",) for family in ("BioGpt", "Flaubert", "FSMT", "Herbert", "Marian", "XLM")},
+}
 
 
 def transformers_flavor(folder: Path, starting_model: StartingModel, task: Task) -> Flavor:
@@ -39,7 +60,7 @@ def transformers_flavor(folder: Path, starting_model: StartingModel, task: Task)
         "task": starting_model.task,
         "signature": _build_signature(inputs, outputs),
         "model_config": {"truncation": True, "max_length": task.max_length},
-        "pip_requirements": _pin_requirements(("torch", "transformers")),
+        "pip_requirements": _pin_requirements(["torch", "transformers", *_list_model_packages(folder)]),
     }
 
 
@@ -60,7 +81,8 @@ def pyfunc_flavor(folder: Path, starting_model: StartingModel, task: Task) -> Fl
         "data_path": str(folder),
         "code_paths": [str(sparkhf_folder)],
         "signature": _build_signature(inputs, outputs),
-        "pip_requirements": _pin_requirements(packages),
+        "pip_requirements": _pin_requirements([*packages, *_list_model_packages(folder)]),
+        "model_config": {"trust_remote_code": starting_model.trust_remote_code},
     }
 
 
@@ -73,6 +95,32 @@ def _build_signature(inputs: Iterable[SignatureColumn], outputs: Iterable[Signat
     return ModelSignature(input_schema, output_schema)
 
 
+def _list_model_packages(folder: Path) -> list[str]:
+    """Returns the packages that the model's tokenizer, its backbone and its own code need, besides transformers."""
+    from transformers.dynamic_module_utils import get_imports
+
+    packages: list[str] = []
+    if any(file.suffix in SENTENCEPIECE_SUFFIXES for file in folder.iterdir()):
+        packages += SENTENCEPIECE_PACKAGES
+    tokenizer_config_path = folder / "tokenizer_config.json"
+    tokenizer_config = json.loads(tokenizer_config_path.read_bytes()) if tokenizer_config_path.exists() else {}
+    packages += PACKAGES_BY_TOKENIZER.get(str(tokenizer_config.get("tokenizer_class")).removesuffix("Fast"), ())
+    config = json.loads((folder / "config.json").read_bytes())
+    if config.get("model_type") == "timm_wrapper" or config.get("use_timm_backbone"):
+        packages.append("timm")
+    if imported_modules := [module for file in sorted(folder.glob("*.py")) for module in get_imports(file)]:
+        distributions = packages_distributions()
+        packages += [name for module in sorted(imported_modules) for name in distributions.get(module, ())]
+    return packages
+
+
 def _pin_requirements(packages: Iterable[str]) -> list[str]:
-    """Returns a pip requirement for each package's installed version, without a local suffix such as "+cpu"."""
-    return [f"{name}=={version(name).partition('+')[0]}" for name in packages]
+    """Returns a pip requirement for each installed package's version, without a local suffix such as "+cpu".
+
+    The model has just been trained and run here, so it does without any of the packages that is not installed.
+    """
+    requirements = []
+    for name in dict.fromkeys(package.lower() for package in packages):
+        with suppress(PackageNotFoundError):
+            requirements.append(f"{name}=={version(name).partition('+')[0]}")
+    return requirements

@@ -9,8 +9,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sparkhf.errors import UsageError
+import yaml
+
+from sparkhf.errors import UsageError, first_line
 from sparkhf.settings.training import LoopSettings
+from sparkhf.settings.typed_yaml import load_typed
 
 ZERO_STAGES = {"zero1": 1, "zero2": 2, "zero3": 3}
 # At DeepSpeed's default bucket sizes, the buffers alone take 4 GB.
@@ -20,11 +23,38 @@ HALF_PRECISIONS = ("bf16", "fp16")
 
 
 def read_config(setting: Any) -> dict[str, Any]:
-    """Returns the config for a value of the setting "deepspeed": a mapping, a ZeRO stage's name, or a file's path."""
+    """Returns the config for a value of the setting "deepspeed": a mapping, a ZeRO stage's name, or a file's path.
+
+    A mapping may be written as YAML or JSON, as it is by a flag and by a file of settings.
+    """
+    config = _parse_setting(setting)
+    _check_no_text_for_values(config)
+    return config
+
+
+def _check_no_text_for_values(section: Mapping[str, Any]) -> None:
+    """Raises UsageError for a switch or a stage that is text. DeepSpeed would take "false" for true."""
+    for name, value in section.items():
+        if isinstance(value, Mapping):
+            _check_no_text_for_values(value)
+        elif (
+            isinstance(value, str)
+            and value != "auto"
+            and (name in ("enabled", "stage") or value.lower() in ("true", "false"))
+        ):
+            raise UsageError(f'The DeepSpeed config has the text "{value}" for "{name}". Write it without quotes.')
+
+
+def _parse_setting(setting: Any) -> dict[str, Any]:
     if isinstance(setting, Mapping):
         return dict(setting)
     if not isinstance(setting, str):
-        raise UsageError('"deepspeed" must be zero1, zero2, zero3, a config file or, in Python, a mapping.')
+        raise UsageError('"deepspeed" must be zero1, zero2, zero3, a config file or a mapping.')
+    if setting.lstrip().startswith("{"):
+        try:
+            return load_typed(setting)
+        except yaml.YAMLError as error:
+            raise UsageError(f'"deepspeed" is no valid YAML or JSON: {first_line(error)}.') from None
     if setting.lower() in ZERO_STAGES:
         return {
             "zero_optimization": {

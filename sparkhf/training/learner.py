@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from sparkhf.compat import INT8_STATISTICS, load_weights, quiet_transformers
+from sparkhf.compat import INT8_STATISTICS, LoadedWeights, load_weights, quiet_transformers
 from sparkhf.engine.forward.arrays import ArrayModel
 from sparkhf.engine.forward.linear import ActivationStatistics, measure_speedups
 from sparkhf.engine.forward.packed import why_not_packed
@@ -86,7 +86,7 @@ class Learner(nn.Module):
     def _load_checked_model(self) -> Any:
         """Returns the starting model. Raises UsageError if it lacks any weights but those of its head or pooler."""
         try:
-            model, missing, mismatched = self._load_model()
+            model, missing, mismatched, _ = self._load_model()
         except ValueError as error:
             raise UsageError(f"transformers cannot load the model for {self.task.name}: {first_line(error)}") from error
         for name in (*missing, *mismatched):
@@ -94,8 +94,8 @@ class Learner(nn.Module):
                 raise UsageError(f"The model's weights do not fit its config.json: {name} is missing or misshapen.")
         return model
 
-    def _load_model(self) -> tuple[Any, list[str], list[str]]:
-        """Returns a new copy of the starting model, and the names of its missing weights and its mismatched ones."""
+    def _load_model(self) -> LoadedWeights:
+        """Returns a new copy of the starting model."""
         overrides = (
             {} if self.dropout is None else dict.fromkeys(self.starting_model.dropout_config_keys(), self.dropout)
         )
@@ -148,7 +148,7 @@ class Learner(nn.Module):
         """Saves the config and `weights`, an fp32 state dict of `model`, with any LoRA adapters merged in."""
         with quiet_transformers():
             if self.lora_rank:
-                fresh_model, _, _ = self._load_model()
+                fresh_model = self._load_model().model
                 fresh_model.generation_config = getattr(self.model, "generation_config", None)
                 lora.merge_adapters(fresh_model, self.lora_rank, weights).save_pretrained(folder)
             else:

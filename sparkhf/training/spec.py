@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sparkhf.models import ResolvedModel
-from sparkhf.models.files import SENTENCE_TRANSFORMERS_FILES, edit_json
+from sparkhf.models.files import SENTENCE_TRANSFORMERS_FILES, TOOL_TEMPLATE_FILE, edit_json
 from sparkhf.settings.training import LoopSettings
 from sparkhf.tasks import task_named
 from sparkhf.tasks.base import Task
@@ -50,7 +50,9 @@ class StartingModel:
         """Creates the folder from the resolved model's files. If `max_length` is 0, the tokenizer keeps its limit."""
         self.folder.mkdir()
         for file in resolved.files:
-            if "/" not in file and file not in SENTENCE_TRANSFORMERS_FILES:
+            is_of_a_module = file in SENTENCE_TRANSFORMERS_FILES or ("/" in file and file != TOOL_TEMPLATE_FILE)
+            if not is_of_a_module:
+                (self.folder / file).parent.mkdir(exist_ok=True)
                 shutil.copyfile(resolved.folder / file, self.folder / file)
         config_path = self.folder / "config.json"
         earlier_entries = [name for name in json.loads(config_path.read_bytes()) if name.startswith("sparkhf_")]
@@ -75,9 +77,11 @@ class StartingModel:
 
     def copy_supporting_files(self, trained: Path) -> None:
         """Adds the tokenizer or processor and any code to a folder of trained weights and their config."""
-        for path in self.folder.iterdir():
-            if path.name != "config.json" and ".safetensors" not in path.name:
-                shutil.copyfile(path, trained / path.name)
+        for path in self.folder.rglob("*"):
+            if path.is_file() and path.name != "config.json" and ".safetensors" not in path.name:
+                target = trained / path.relative_to(self.folder)
+                target.parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, target)
 
 
 @dataclass(frozen=True)

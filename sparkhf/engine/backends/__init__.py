@@ -13,6 +13,7 @@ from sparkhf.engine.backends.likelihood import LikelihoodBackend
 from sparkhf.engine.backends.packed import PackedBackend, VariableLengthBackend
 from sparkhf.engine.backends.padded import EqualLengthsBackend, EqualShapesBackend, LeftPaddedBackend, PaddedBackend
 from sparkhf.engine.backends.pipeline import PipelineBackend
+from sparkhf.engine.backends.static import StaticBackend
 
 # The planner tries them in this order.
 BACKENDS: dict[str, Backend] = {
@@ -28,6 +29,7 @@ BACKENDS: dict[str, Backend] = {
         DeepSpeedBackend(),
         InjectedDeepSpeedBackend(),
         PipelineBackend(),
+        StaticBackend(),
         LikelihoodBackend(),
     )
 }

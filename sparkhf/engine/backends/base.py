@@ -55,8 +55,8 @@ class Backend(ABC):
         """Returns whether the user's settings ask for this backend."""
         return settings.backend == self.name
 
-    def is_only_backend_for(self, task_class: type[Task]) -> bool:
-        """Returns whether the task runs on this backend, and on no other."""
+    def is_only_backend_for(self, task_class: type[Task], parts: ModelParts) -> bool:
+        """Returns whether the task, with this model, runs on this backend and on no other."""
         return False
 
     def check_settings(self, settings: ModelSettings) -> None:  # noqa: B027 - Most backends take any settings.

@@ -89,7 +89,10 @@ class CTranslate2Backend(PlannedBackend):
         return [precision for precision in precisions if precision in supported]
 
     def environment(self, model: LocalModel) -> list[Any]:
-        return [find_spec("ctranslate2") and version("ctranslate2")] if model.task.generates else []
+        if not (model.task.generates and find_spec("ctranslate2")):
+            return []
+        # A failure to load may pass, and the node must then plan again.
+        return [version("ctranslate2"), self.why_unavailable(model)]
 
     def open(self, model: LocalModel, choice: BackendChoice, make_linear: LinearFactory | None = None) -> Any:
         from sparkhf.engine.generation.ctranslate import CTranslate2Generator

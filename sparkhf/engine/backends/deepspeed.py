@@ -40,6 +40,8 @@ class DeepSpeedBackend(PlannedBackend):
             raise UsageError('The backend "deepspeed" does not run int8. Try the precision "fast".')
 
     def why_unsupported(self, task: Task, parts: ModelParts) -> str | None:
+        if task.reads == "features":
+            return "the model has a pooling or a projection of its own"
         return None if task.columns.medium == "text" else f"it runs models for text, and not {task.name}"
 
     def accelerates(self, model: LocalModel, current: PlannedBackend, precision: str) -> bool:

@@ -30,6 +30,8 @@ class PackedBackend(PlannedBackend):
         from sparkhf.engine.forward.packed import why_not_packed
         from sparkhf.engine.generation.networks import why_no_network
 
+        if task.reads == "features":
+            return "the model has a pooling or a projection of its own"
         if not isinstance(task, GenerationTask):
             return why_not_packed(parts.config)
         if arguments := task.decoding.transformers_only_arguments:

@@ -10,6 +10,7 @@ from sparkhf.engine.plan import BackendChoice
 from sparkhf.errors import UsageError
 from sparkhf.tasks.base import Task
 from sparkhf.tasks.builtin.any_pipeline import AnyPipeline
+from sparkhf.tasks.parts import ModelParts
 
 if TYPE_CHECKING:
     from sparkhf.engine.forward.linear import LinearFactory
@@ -21,7 +22,7 @@ class PipelineBackend(Backend):
 
     name = "pipeline"
 
-    def is_only_backend_for(self, task_class: type[Task]) -> bool:
+    def is_only_backend_for(self, task_class: type[Task], parts: ModelParts) -> bool:
         return issubclass(task_class, AnyPipeline)
 
     def check_settings(self, settings: ModelSettings) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sparkhf import compat
+from sparkhf.engine.runner import is_out_of_memory
 
 # A linear layer, from [tokens, in_features] to [tokens, out_features].
 Linear = Callable[[Tensor], Tensor]
@@ -247,7 +248,10 @@ def measure_speedups(against_torch_fp32: bool = False) -> dict[str, float]:
             is_wrong = (linear(x) - expected).norm() > 0.05 * expected.norm()
             if is_wrong:
                 continue
-        except (AttributeError, RuntimeError):
+        except (AttributeError, RuntimeError) as error:
+            # A lack of memory says nothing of the CPU, and the node would keep a plan without this precision.
+            if is_out_of_memory(error):
+                raise
             continue
         seconds[precision] = _time_call(linear, x)
         # A precision that is far slower than fp32 is not worth the time of measuring it well.

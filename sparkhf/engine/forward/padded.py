@@ -46,11 +46,11 @@ class PaddedModel:
     def __init__(self, model: Any, reads: Reads, side: PaddingSide, autocast: torch.dtype | None = None) -> None:
         self.model = model
         self.autocast = autocast
-        self.forward = model
+        self.forward = getattr(model, "get_text_features", model) if reads == "features" else model
         self.reads = reads
         self.side = side
         self.ragged = side is not None
-        self.accepted_arguments = inspect.signature(model.forward).parameters
+        self.accepted_arguments = inspect.signature(model.forward if self.forward is model else self.forward).parameters
 
     def run(self, batch: Sequence[Encoded]) -> Tensor:
         """Returns the logits or hidden states that the task reads: [tokens, width] or [sequences, width]."""
@@ -86,7 +86,10 @@ class PaddedModel:
                 torch.autocast(self.model.device.type, self.autocast) if self.autocast else nullcontext(),
                 self._restrict_lm_head(read_indices) if self.reads == "focus_logits" else nullcontext(),
             ):
-                output = self.forward(**self._make_inputs(batch, config.pad_token_id), return_dict=True)
+                inputs = self._make_inputs(batch, config.pad_token_id)
+                if self.reads == "features":
+                    return _select_features(self.forward(**inputs))
+                output = self.forward(**inputs, return_dict=True)
         finally:
             config.pad_token_id = original_pad_id
         return self._select_outputs(output, read_indices)
@@ -149,6 +152,14 @@ class PaddedModel:
         if "use_cache" in self.accepted_arguments:
             inputs["use_cache"] = False
         return inputs
+
+
+def _select_features(output: Any) -> Tensor:
+    """Returns the projected embeddings in a text encoder's output, whose form varies by class and version."""
+    features = output if isinstance(output, Tensor) else output.get("text_embeds", output.get("pooler_output"))
+    if features is None or features.dim() != 2:
+        raise UsageError("The model's text encoder gives no single vector for a text.")
+    return features
 
 
 def _is_linear(module: Any) -> bool:

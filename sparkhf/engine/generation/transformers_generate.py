@@ -121,7 +121,7 @@ class TransformersGenerator(Generator):
             return torch.full_like(scores, -torch.inf).scatter_(1, step_ids, 0)
 
         # The EOS token is outside the vocabulary, so that no forced token ends a sequence.
-        unused_id = self.model.config.vocab_size
+        unused_id = self.task.vocab_size
         self._call_generate(prompts, [force_tokens], max_new_tokens=length, eos_token_id=unused_id)
         return log_probabilities
 

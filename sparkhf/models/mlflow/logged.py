@@ -6,22 +6,24 @@ from typing import Any
 import yaml
 
 from sparkhf.errors import UsageError
-from sparkhf.models.files import edit_json
-from sparkhf.models.in_memory import settings_from_arguments
+from sparkhf.models.hub import HubSource
 from sparkhf.models.mlflow.connection import import_mlflow, mlflow_errors
+from sparkhf.models.mlflow.logged_settings import read_sentence_transformers_settings, read_transformers_settings
 from sparkhf.models.mlflow.registry import pin_version
-from sparkhf.models.sources import ADAPTER_CONFIG, FolderSource, HubSource, Source
+from sparkhf.models.opened import OpenedModel
+from sparkhf.models.pipeline_arguments import SavedSettings
+from sparkhf.models.sources import ADAPTER_CONFIG, MODULES_FILE, FolderSource, Source, open_source
+
+# A folder with one of these files holds a model.
+MODEL_FILES = ("config.json", ADAPTER_CONFIG, MODULES_FILE)
 
 
 def is_mlflow_uri(reference: str) -> bool:
     return reference.startswith(("models:", "runs:"))
 
 
-def open_logged_model(uri: str, folder: Path, token: str | None) -> tuple[str, Source, dict[str, Any]]:
-    """Downloads a logged model into `folder`.
-
-    Returns its URI with the version pinned, the source of its files, and the settings that were logged with it.
-    """
+def open_logged_model(uri: str, folder: Path, token: str | None) -> OpenedModel:
+    """Downloads a logged model into `folder`. The model's name is its URI, with the version pinned."""
     mlflow = import_mlflow(must_exist=True)
     uri = pin_version(uri)
     folder.mkdir()
@@ -31,42 +33,56 @@ def open_logged_model(uri: str, folder: Path, token: str | None) -> tuple[str, S
     mlmodel_path = root / "MLmodel"
     mlmodel = yaml.safe_load(mlmodel_path.read_bytes()) if mlmodel_path.is_file() else {}
     flavors = mlmodel.get("flavors", {})
+    if "transformers" in flavors:
+        model = _open_transformers_flavor(root, uri, flavors["transformers"], token)
+        model.settings = read_transformers_settings(root, uri, mlmodel, model.base or model.source)
+    else:
+        is_embedder = "sentence_transformers" in flavors
+        settings = read_sentence_transformers_settings(uri, mlmodel) if is_embedder else SavedSettings()
+        model = OpenedModel(uri, FolderSource(_find_model_folder(root, uri), name=uri), settings)
     training_record = (mlmodel.get("metadata") or {}).get("sparkhf", {})
-    training_columns = {name: training_record.get(name) for name in ("column", "label")}
-    flavor = flavors.get("transformers")
-    if flavor is None:
-        return uri, FolderSource(_find_model_folder(root, uri), name=uri), training_columns
-
-    # These are the arguments that MLflow would pass to the pipeline.
-    arguments = flavors.get("python_function", {}).get("config") or {}
-    defaults = settings_from_arguments(flavor.get("task"), arguments)
-    defaults.update(training_columns)
-    return uri, _open_transformers_flavor(root, uri, flavor, arguments, token), defaults
+    model.settings.defaults |= {name: training_record.get(name) for name in ("column", "label")}
+    return model
 
 
-def _open_transformers_flavor(
-    root: Path, uri: str, flavor: dict[str, Any], arguments: dict[str, Any], token: str | None
-) -> Source:
-    """Returns the files of a model that `mlflow.transformers` logged: an adapter, a hub reference, or full weights."""
+def _open_transformers_flavor(root: Path, uri: str, flavor: dict[str, Any], token: str | None) -> OpenedModel:
+    """Opens the files of a model that `mlflow.transformers` logged: an adapter, a hub reference, or full weights."""
     # MLflow keeps the tokenizer and each of the pipeline's other components in a separate folder.
-    component_folders = sorted(root.glob("components/*"))
+    component_folders = [*sorted(root.glob("components/*")), root / "processor"]
+    local_base = flavor.get("local_base_model_path")
+    revision = flavor.get("source_model_revision")
+    weights: Source
+    if local_base:
+        weights = open_source(local_base, revision=None, token=token)
+    elif revision:
+        weights = HubSource(flavor["source_model_name"], revision, token, required_file="config.json")
+    else:
+        weights = FolderSource(root / flavor.get("model_binary", "pipeline"), *component_folders, name=uri)
+
+    model = OpenedModel(uri, weights)
     if adapter_folder := flavor.get("peft_adaptor"):
-        return FolderSource(root / adapter_folder, *component_folders, name=uri)
-    if revision := flavor.get("source_model_revision"):
-        return HubSource(flavor["source_model_name"], revision, token, required_file="config.json")
-    model_folder = root / flavor.get("model_binary", "pipeline")
-    if function := arguments.get("function_to_apply"):
-        edit_json(model_folder / "config.json", sparkhf_function_to_apply=function)
-    return FolderSource(model_folder, *component_folders, root / "processor", name=uri)
+        model.source = FolderSource(root / adapter_folder, *component_folders, name=uri)
+        # Where MLflow saves the base model itself, it saves it with PEFT's layers inside, and so under other names.
+        model.base = weights if local_base or revision else None
+    if tokenizer_revision := flavor.get("tokenizer_revision"):
+        model.tokenizer = HubSource(
+            flavor["tokenizer_name"], tokenizer_revision, token, required_file=_tokenizer_file(flavor)
+        )
+    return model
+
+
+def _tokenizer_file(flavor: dict[str, Any]) -> str:
+    """Returns a file that the repository of a logged tokenizer is sure to have."""
+    return "config.json" if flavor["tokenizer_name"] == flavor.get("source_model_name") else "tokenizer_config.json"
 
 
 def _find_model_folder(root: Path, uri: str) -> Path:
-    """Returns the outermost folder that holds a model's or an adapter's config. Raises UsageError unless there is one.
+    """Returns the outermost folder that holds a model or an adapter. Raises UsageError unless there is one.
 
     This finds the model in the sentence-transformers flavor, in a pyfunc around a saved model, and among a run's plain
     artifacts.
     """
-    folders = {path.parent for path in root.rglob("*config.json") if path.name in ("config.json", ADAPTER_CONFIG)}
+    folders = {path.parent for path in root.rglob("*.json") if path.name in MODEL_FILES}
     outermost = sorted(folder for folder in folders if folders.isdisjoint(folder.parents))
     if len(outermost) != 1:
         raise UsageError(

@@ -24,6 +24,8 @@ TableLike = PathLike | DataFrame
 Names = str | Sequence[str]
 # A mapping, or one written as YAML or JSON.
 Arguments = Mapping[str, Any] | str
+# A list of JSON Schemas, or one written as YAML or JSON.
+Tools = Sequence[Mapping[str, Any]] | str
 SchemaLike = str | DataType | Mapping[str, Any]
 
 Declaration = TypeVar("Declaration", bound=Callable[..., Any])

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from sparkhf.spark.api.declaring import Arguments, ModelLike, Names, PathLike, TableLike, implemented_by
+from sparkhf.spark.api.declaring import Arguments, ModelLike, Names, PathLike, TableLike, Tools, implemented_by
 from sparkhf.spark.jobs.evaluate import EvaluateSummary, run_evaluate
 
 
@@ -33,6 +33,10 @@ def evaluate(
     system: str | None = None,
     chat: bool | None = None,
     generation: Arguments | None = None,
+    tools: Tools | None = None,
+    chat_template_kwargs: Arguments | None = None,
+    src_lang: str | None = None,
+    tgt_lang: str | None = None,
     metric: str | None = None,
     threshold: float | None = None,
 ) -> EvaluateSummary:
@@ -65,6 +69,10 @@ def evaluate(
         system: The system prompt of a chat model.
         chat: Use the tokenizer's chat template; by default, if it has one.
         generation: Arguments of transformers' generate, as in "{max_new_tokens: 50}".
+        tools: The functions that a chat model may call, as a list of JSON Schemas.
+        chat_template_kwargs: Variables for the chat template, as in "{enable_thinking: false}".
+        src_lang: The language of the input, in the model's own code, such as deu_Latn for NLLB.
+        tgt_lang: The language to translate into, in the model's own code.
         metric: A metric to repeat in the summary, as its "score".
         threshold: The score from which a multi-label model gives a label; by default 0.5.
 

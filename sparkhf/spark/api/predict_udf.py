@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pyspark.sql import Column
 
-from sparkhf.spark.api.declaring import Arguments, ModelLike, Names, PathLike, SchemaLike, implemented_by
+from sparkhf.spark.api.declaring import Arguments, ModelLike, Names, PathLike, SchemaLike, Tools, implemented_by
 from sparkhf.spark.udf.predict import build_udf
 
 
@@ -36,10 +36,16 @@ def predict_udf(
     system: str | None = None,
     chat: bool | None = None,
     choices: Names | None = None,
+    tools: Tools | None = None,
+    chat_template_kwargs: Arguments | None = None,
+    src_lang: str | None = None,
+    tgt_lang: str | None = None,
     top_k: int | None = None,
     long_text: Literal["truncate", "window"] | None = None,
     pooling: Literal["mean", "cls", "max", "lasttoken", "weightedmean", "mean_sqrt_len_tokens"] | None = None,
     normalize: bool | None = None,
+    prompt_name: str | None = None,
+    dimensions: int | None = None,
     language: str | None = None,
     threshold: float | None = None,
     allow_no_answer: bool | None = None,
@@ -80,14 +86,20 @@ def predict_udf(
         num_generations: For text-generation, summarization and translation: how many texts to generate for each prompt.
         seed: For text-generation, summarization and translation: a seed that makes each row's sampled texts the same in
             every run.
-        prefix: For feature-extraction, text-generation, summarization and translation: text to put before every input;
-            by default the prompt or prefix that is saved with the model.
+        prefix: For feature-extraction, text-ranking, text-generation, summarization and translation: text to put before
+            every input; by default the prompt or prefix that is saved with the model.
         template: For text-generation, summarization and translation: a prompt with column names in braces, as in "Put
             {text} into {language}.".
         system: For text-generation, summarization and translation: the system prompt of a chat model.
-        chat: For text-generation, summarization and translation: apply the tokenizer's chat template; by default if the
-            tokenizer has one.
+        chat: For text-generation, summarization and translation: apply the tokenizer's chat template, by default if it
+            has one; for feature-extraction: the same, by default if sentence-transformers would.
         choices: For text-generation, summarization and translation: the only texts that the model may generate.
+        tools: For text-generation, summarization and translation: the functions that a chat model may call, as a list
+            of JSON Schemas.
+        chat_template_kwargs: For text-generation, summarization and translation: variables for the chat template, as in
+            "{enable_thinking: false}".
+        src_lang: For translation: the language of the input, in the model's own code, such as deu_Latn for NLLB.
+        tgt_lang: For translation: the language to translate into, in the model's own code.
         top_k: For text-classification, zero-shot-classification and image-classification: how many of the best labels
             to keep in `scores`, by default all; for fill-mask: how many candidate tokens to give, by default 5.
         long_text: For tasks that encode text: cut it at max_length, or read all of it in windows; by default window for
@@ -96,6 +108,10 @@ def predict_udf(
             model specifies, else lasttoken for a causal language model and mean for any other.
         normalize: For feature-extraction and image-feature-extraction: scale embeddings to unit length; by default only
             if the model does.
+        prompt_name: For feature-extraction and text-ranking: the name of a prompt that is saved with the model, such as
+            "query".
+        dimensions: For feature-extraction and image-feature-extraction: keep only the first dimensions of each
+            embedding, as Matryoshka models allow.
         language: For automatic-speech-recognition with Whisper: the spoken language, as in "fr"; by default it is
             detected in each recording.
         threshold: For text-classification, zero-shot-classification and image-classification, when they are

@@ -14,6 +14,7 @@ def prepare(
     header: Names = (),
     delimiter: str | None = None,
     encoding: str | None = None,
+    quoting: bool | None = None,
     subset: str | None = None,
     revision: str | None = None,
     token: str | None = None,
@@ -36,6 +37,8 @@ def prepare(
         header: The column names, for CSV files that have no header line.
         delimiter: The delimiter of CSV files; by default it is found among comma, semicolon, pipe and tab.
         encoding: The encoding of CSV files; by default it is found among utf-8, utf-16 and cp1252.
+        quoting: Whether a double quote at the start of a cell in a CSV file opens a quoted cell; by default it does,
+            except in a TSV file that has a row on each line without that.
         subset: A hub dataset's configuration, such as cola.
         revision: A hub dataset's branch, tag or commit.
         token: A Hugging Face hub token; by default HF_TOKEN or the saved login.

@@ -2,7 +2,16 @@
 
 from typing import Any, Literal
 
-from sparkhf.spark.api.declaring import Arguments, ModelLike, Names, PathLike, SchemaLike, TableLike, implemented_by
+from sparkhf.spark.api.declaring import (
+    Arguments,
+    ModelLike,
+    Names,
+    PathLike,
+    SchemaLike,
+    TableLike,
+    Tools,
+    implemented_by,
+)
 from sparkhf.spark.jobs.infer.job import run_infer
 from sparkhf.spark.jobs.infer.summary import ScoreSummary
 
@@ -28,6 +37,7 @@ def score_table(
     header: Names = (),
     delimiter: str | None = None,
     encoding: str | None = None,
+    quoting: bool | None = None,
     column: Names = ("text",),
     key: Names = (),
     select: Names = (),
@@ -56,10 +66,16 @@ def score_table(
     system: str | None = None,
     chat: bool | None = None,
     choices: Names | None = None,
+    tools: Tools | None = None,
+    chat_template_kwargs: Arguments | None = None,
+    src_lang: str | None = None,
+    tgt_lang: str | None = None,
     top_k: int | None = None,
     long_text: Literal["truncate", "window"] | None = None,
     pooling: Literal["mean", "cls", "max", "lasttoken", "weightedmean", "mean_sqrt_len_tokens"] | None = None,
     normalize: bool | None = None,
+    prompt_name: str | None = None,
+    dimensions: int | None = None,
     language: str | None = None,
     threshold: float | None = None,
     allow_no_answer: bool | None = None,
@@ -95,6 +111,8 @@ def score_table(
         header: The column names, for CSV files that have no header line.
         delimiter: The delimiter of CSV files; by default it is found among comma, semicolon, pipe and tab.
         encoding: The encoding of CSV files; by default it is found among utf-8, utf-16 and cp1252.
+        quoting: Whether a double quote at the start of a cell in a CSV file opens a quoted cell; by default it does,
+            except in a TSV file that has a row on each line without that.
         column: The column to read, or two for a pair of texts; if it is left out, the task's usual name is taken.
         key: The columns that identify a row; they must be unique and not null.
         select: The columns to copy to the output, besides the key; by default all.
@@ -123,14 +141,20 @@ def score_table(
         num_generations: For text-generation, summarization and translation: how many texts to generate for each prompt.
         seed: For text-generation, summarization and translation: a seed that makes each row's sampled texts the same in
             every run.
-        prefix: For feature-extraction, text-generation, summarization and translation: text to put before every input;
-            by default the prompt or prefix that is saved with the model.
+        prefix: For feature-extraction, text-ranking, text-generation, summarization and translation: text to put before
+            every input; by default the prompt or prefix that is saved with the model.
         template: For text-generation, summarization and translation: a prompt with column names in braces, as in "Put
             {text} into {language}.".
         system: For text-generation, summarization and translation: the system prompt of a chat model.
-        chat: For text-generation, summarization and translation: apply the tokenizer's chat template; by default if the
-            tokenizer has one.
+        chat: For text-generation, summarization and translation: apply the tokenizer's chat template, by default if it
+            has one; for feature-extraction: the same, by default if sentence-transformers would.
         choices: For text-generation, summarization and translation: the only texts that the model may generate.
+        tools: For text-generation, summarization and translation: the functions that a chat model may call, as a list
+            of JSON Schemas.
+        chat_template_kwargs: For text-generation, summarization and translation: variables for the chat template, as in
+            "{enable_thinking: false}".
+        src_lang: For translation: the language of the input, in the model's own code, such as deu_Latn for NLLB.
+        tgt_lang: For translation: the language to translate into, in the model's own code.
         top_k: For text-classification, zero-shot-classification and image-classification: how many of the best labels
             to keep in `scores`, by default all; for fill-mask: how many candidate tokens to give, by default 5.
         long_text: For tasks that encode text: cut it at max_length, or read all of it in windows; by default window for
@@ -139,6 +163,10 @@ def score_table(
             model specifies, else lasttoken for a causal language model and mean for any other.
         normalize: For feature-extraction and image-feature-extraction: scale embeddings to unit length; by default only
             if the model does.
+        prompt_name: For feature-extraction and text-ranking: the name of a prompt that is saved with the model, such as
+            "query".
+        dimensions: For feature-extraction and image-feature-extraction: keep only the first dimensions of each
+            embedding, as Matryoshka models allow.
         language: For automatic-speech-recognition with Whisper: the spoken language, as in "fr"; by default it is
             detected in each recording.
         threshold: For text-classification, zero-shot-classification and image-classification, when they are

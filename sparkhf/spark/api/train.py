@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from sparkhf.spark.api.declaring import Arguments, ModelLike, Names, PathLike, TableLike, implemented_by
+from sparkhf.spark.api.declaring import Arguments, ModelLike, Names, PathLike, TableLike, Tools, implemented_by
 from sparkhf.spark.jobs.train.job import run_train
 from sparkhf.spark.jobs.train.summary import TrainSummary
 
@@ -29,6 +29,10 @@ def train(
     system: str | None = None,
     chat: bool | None = None,
     generation: Arguments | None = None,
+    tools: Tools | None = None,
+    chat_template_kwargs: Arguments | None = None,
+    src_lang: str | None = None,
+    tgt_lang: str | None = None,
     epochs: int = 3,
     batch_size: int = 16,
     gradient_accumulation: int = 1,
@@ -85,6 +89,10 @@ def train(
         system: The system prompt of a chat model.
         chat: Use the tokenizer's chat template; by default, if it has one.
         generation: Arguments of transformers' generate, as in "{max_new_tokens: 50}".
+        tools: The functions that a chat model may call, as a list of JSON Schemas.
+        chat_template_kwargs: Variables for the chat template, as in "{enable_thinking: false}".
+        src_lang: The language of the input, in the model's own code, such as deu_Latn for NLLB.
+        tgt_lang: The language to translate into, in the model's own code.
         epochs: How many passes are made over the training rows.
         batch_size: The rows in one optimizer step, over all workers together.
         gradient_accumulation: Into how many forward passes a worker cuts its share of a step, to save memory.
@@ -110,7 +118,7 @@ def train(
         group: Rows with equal values in these columns are held out together; by default equal texts are.
         workers: How many ranks train; by default it is chosen from the cluster.
         launcher: What starts the ranks; "auto" is single for one worker, else horovod if installed, else torch.
-        deepspeed: Train with DeepSpeed: zero1, zero2, zero3, or a DeepSpeed config.
+        deepspeed: Train with DeepSpeed: zero1, zero2, zero3, or a DeepSpeed config as a file or a mapping.
         interfaces: The network interfaces that ranks talk over, such as eth1; by default the one that Spark uses.
         work_dir: A folder that all nodes share, for shards and checkpoints; required on a cluster.
         checkpoint_steps: How many steps lie between checkpoints; by default 5 minutes' worth.

@@ -14,8 +14,6 @@ from sparkhf.errors import UsageError
 from sparkhf.spark.cluster import compat
 from sparkhf.spark.cluster.connect import is_remote
 
-# On Spark Connect, a listing brings at most this many paths to the client.
-MAX_LISTED_FILES = 1000
 # This matches the start of a URI, such as "s3://bucket" or "file:".
 SCHEME_AND_HOST = r"^\w+:(//[^/]*)?"
 
@@ -40,13 +38,14 @@ class HadoopFileSystem:
         hadoop_fs, hadoop_path = self._open(path)
         return hadoop_fs.exists(hadoop_path) and hadoop_fs.listStatusIterator(hadoop_path).hasNext()
 
-    def list_files(self, pattern: str) -> Iterator[str]:
-        """Yields the URI of each file that matches a glob pattern, or lies at any depth in a folder that does."""
+    def list_sizes(self, pattern: str) -> Iterator[tuple[str, int]]:
+        """Yields the URI and size of each file that matches a glob pattern, or lies in a folder that does."""
         hadoop_fs, hadoop_path = self._open(pattern)
         for match in hadoop_fs.globStatus(hadoop_path) or []:
             statuses = hadoop_fs.listFiles(match.getPath(), True)
             while statuses.hasNext():
-                yield statuses.next().getPath().toString()
+                status = statuses.next()
+                yield status.getPath().toString(), status.getLen()
 
     def list_folders(self, path: str) -> list[str]:
         """Returns the names of the folders directly in `path`, which need not exist."""
@@ -105,22 +104,24 @@ class ConnectFileSystem:
         return _resolve_local_links(path)
 
     def exists(self, path: str) -> bool:
-        return self._list_files(_escape_glob(path)) is not None
+        return self._list_files(escape_glob(path)) is not None
 
     def holds_files(self, path: str) -> bool:
         """Returns whether the path has a Delta log or any data file."""
-        return self.exists(f"{path}/_delta_log") or any(self.list_files(_escape_glob(path)))
+        if self.exists(f"{path}/_delta_log"):
+            return True
+        files = self._list_files(escape_glob(path))
+        return files is not None and bool(files.take(1))
 
-    def list_files(self, pattern: str) -> Iterator[str]:
-        """Returns the URIs of up to MAX_LISTED_FILES files that match a glob pattern, or lie in a folder that does."""
+    def list_sizes(self, pattern: str) -> Iterator[tuple[str, int]]:
+        """Yields the URI and size of each file that Spark sees: those that are neither empty nor hidden."""
         files = self._list_files(pattern)
-        if files is None:
-            return iter([])
-        return iter([path for (path,) in files.take(MAX_LISTED_FILES)])
+        if files is not None:
+            yield from map(tuple, files.toLocalIterator())
 
     def list_folders(self, path: str) -> list[str]:
         """Returns the names of the folders directly in `path`. Only those that hold data files can be seen."""
-        files = self._list_files(_escape_glob(path))
+        files = self._list_files(escape_glob(path))
         if files is None:
             return []
         depth = len(re.sub(SCHEME_AND_HOST, "", path).split("/"))
@@ -134,10 +135,10 @@ class ConnectFileSystem:
         return sorted({_resolve_local_links(file.rpartition("/")[0]) for file in rows.inputFiles()})
 
     def _list_files(self, pattern: str) -> DataFrame | None:
-        """Returns a DataFrame whose only column has the paths of the files, or None if nothing matches the pattern."""
+        """Returns a DataFrame of the files' paths and sizes, or None if nothing matches the pattern."""
         try:
             files = self.spark.read.format("binaryFile").option("recursiveFileLookup", True).load(pattern)
-            return files.select(files.columns[0])
+            return files.select(*files.columns[:1], "length")
         except AnalysisException as error:
             if "PATH_NOT_FOUND" not in str(error):
                 raise
@@ -164,7 +165,7 @@ def _to_spark_path(path: str) -> str:
     return str(Path(path).expanduser()) if path.startswith("~") else path
 
 
-def _escape_glob(path: str) -> str:
+def escape_glob(path: str) -> str:
     """Returns the Hadoop glob pattern that matches this path and no other."""
     return re.sub(r"[][{}*?\\]", r"\\\g<0>", path)
 

@@ -4,10 +4,12 @@
 """
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import or_
 
 from pyspark.sql import Column
 from pyspark.sql import functions as sql
-from pyspark.sql.types import BinaryType, DataType, MapType, StringType, StructType
+from pyspark.sql.types import ArrayType, BinaryType, DataType, MapType, StringType, StructType
 
 from sparkhf.errors import UsageError
 from sparkhf.spark.io.columns import column_or_none, find_column, text_column
@@ -56,7 +58,7 @@ def input_cells(source: Input, names: Sequence[str], columns: Columns) -> list[C
     if columns.by_name:
         return [find_column(source, name).cast("string").cast("binary") for name in columns.ordered(names)]
     if columns.takes_messages and holds_messages(source, names[0]):
-        return [_conversation_cell(find_column(source, names[0]))]
+        return [_conversation_cell(source, names[0])]
     if columns.medium != "text":
         first_cell = _media_cell(source, names[0], columns.medium)
     elif columns.takes_words and holds_words(source, names[0]):
@@ -67,14 +69,46 @@ def input_cells(source: Input, names: Sequence[str], columns: Columns) -> list[C
     return [first_cell, *other_cells]
 
 
-def _conversation_cell(conversation: Column) -> Column:
-    """Returns the messages as JSON, after the prefix that tells a conversation from plain text."""
+def may_hold_other_message_fields(source: Input, name: str) -> bool:
+    """Returns whether the column holds conversations whose messages may have more than a role and a content of text."""
+    if not holds_messages(source, name):
+        return False
+    message_type = _message_type(source, name)
+    return (
+        not isinstance(message_type, StructType) or [type(field.dataType) for field in message_type] != [StringType] * 2
+    )
 
-    def as_struct(message: Column) -> Column:
+
+def _message_type(source: Input, name: str) -> DataType:
+    conversation_type = type_of(source, find_column(source, name))
+    assert isinstance(conversation_type, ArrayType)
+    return conversation_type.elementType
+
+
+def _conversation_cell(source: Input, name: str) -> Column:
+    """Returns the messages as JSON, after the prefix that tells a conversation from plain text.
+
+    A conversation of only roles and texts is written as release 0.1.0 wrote it, so that its stored result is found.
+    """
+    conversation = find_column(source, name)
+    message_type = _message_type(source, name)
+
+    def keep_role_and_content(message: Column) -> Column:
         return sql.struct(*(message[field].alias(field) for field in MESSAGE_FIELDS))
 
-    messages = sql.transform(conversation, as_struct)
-    return sql.concat(sql.lit(MESSAGES), sql.to_json(messages).cast("binary"))
+    def has_other_fields(message: Column) -> Column:
+        if isinstance(message_type, StructType):
+            has_parts = any(
+                field.name.lower() == "content" and not isinstance(field.dataType, StringType) for field in message_type
+            )
+            other_values = [message[field] for field in message_type.names if field.lower() not in MESSAGE_FIELDS]
+            return reduce(or_, (value.isNotNull() for value in other_values), sql.lit(has_parts))
+        return sql.size(sql.map_filter(message, lambda key, value: ~key.isin(*MESSAGE_FIELDS) & value.isNotNull())) > 0
+
+    plain_json = sql.to_json(sql.transform(conversation, keep_role_and_content), {"ignoreNullFields": "true"})
+    whole_json = sql.to_json(conversation, {"ignoreNullFields": "false", "timeZone": "UTC"})
+    as_json = sql.when(sql.exists(conversation, has_other_fields), whole_json).otherwise(plain_json)
+    return sql.concat(sql.lit(MESSAGES), as_json.cast("binary"))
 
 
 def _media_cell(source: Input, name: str, medium: str) -> Column:
@@ -88,8 +122,8 @@ def _media_cell(source: Input, name: str, medium: str) -> Column:
         sizes = sql.concat_ws(" ", *(column[size] for size in images.SPARK_IMAGE_SIZE_FIELDS))
         header = sql.concat(sizes, sql.lit(";"))
         return sql.concat(sql.lit(images.SPARK_IMAGE_PREFIX), header.cast("binary"), column["data"])
-    if content_fields := fields & set(files.CONTENT_FIELDS):
-        content = column[next(iter(content_fields))]
+    if content_field := files.find_content_field(fields):
+        content = column[content_field]
         has_path = column["path"].isNotNull() if "path" in fields else sql.lit(False)
         return sql.coalesce(content, sql.when(has_path, sql.lit(files.PATH_ONLY_CELL)))
     raise UsageError(

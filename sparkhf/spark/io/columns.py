@@ -1,5 +1,6 @@
 """Finds and checks the columns that a job is told to use."""
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from pyspark.errors import AnalysisException
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
-from pyspark.sql.types import StringType
+from pyspark.sql.types import ArrayType, BinaryType, DataType, MapType, StringType, StructType
 
 from sparkhf.errors import UsageError, did_you_mean
 from sparkhf.spark.io.tables import Input
@@ -19,6 +20,8 @@ DIGEST_JSON_OPTIONS = {
     "timestampNTZFormat": "yyyy-MM-dd'T'HH:mm:ss.SSSSSS",
     "ignoreNullFields": "true",
 }
+# One part of a nested field's name: in backticks, or bare.
+PATH_PART = r"(?:`(?:[^`]|``)*`|[^.`]+)"
 
 
 def in_backticks(name: str) -> str:
@@ -37,11 +40,11 @@ def digest_of(struct: Column) -> Column:
 
 def column_or_none(source: Input, name: str) -> Column | None:
     """Returns the column of exactly that name, in any letter case, or else the nested field that the name spells."""
-    # Only what can succeed is tried, since Spark 4 logs a page for each failure.
+    # Only what can succeed is tried, since Spark 4 logs a stack trace for each failure.
     lookups: list[Callable[[str], Column]] = []
     if name.lower() in map(str.lower, source.rows.columns):
         lookups.append(exact_column)
-    if "." in name or "`" in name:
+    if ("." in name or "`" in name) and _has_path(source.rows.schema, name):
         lookups.append(sql.col)
     for lookup in lookups:
         with suppress(AnalysisException):
@@ -49,6 +52,22 @@ def column_or_none(source: Input, name: str) -> Column | None:
             if len(source.rows.select(column).columns) == 1:
                 return column
     return None
+
+
+def _has_path(schema: StructType, name: str) -> bool:
+    """Returns whether a name such as a.b or `a.b`.c leads through the schema's structs, arrays of structs and maps."""
+    if not re.fullmatch(rf"{PATH_PART}(\.{PATH_PART})*", name):
+        return False
+    data_type: DataType | None = schema
+    for part in re.findall(PATH_PART, name):
+        field_name = part[1:-1].replace("``", "`") if part.startswith("`") else part
+        if isinstance(data_type, ArrayType):
+            data_type = data_type.elementType
+        if isinstance(data_type, StructType):
+            data_type = next((field.dataType for field in data_type if field.name.lower() == field_name.lower()), None)
+        else:
+            data_type = data_type.valueType if isinstance(data_type, MapType) else None
+    return data_type is not None
 
 
 def find_column(source: Input, name: str) -> Column:
@@ -63,10 +82,10 @@ def find_column(source: Input, name: str) -> Column:
 
 
 def text_column(source: Input, name: str) -> Column:
-    """Returns the column or nested field of that name. Raises UsageError unless it holds strings."""
+    """Returns the column or nested field of that name. Raises UsageError unless it holds strings or bytes."""
     column = find_column(source, name)
     data_type = source.rows.select(column).schema[0].dataType
-    if not isinstance(data_type, StringType):
+    if not isinstance(data_type, StringType | BinaryType):
         text_columns = [field.name for field in source.rows.schema if isinstance(field.dataType, StringType)]
         raise UsageError(
             f'Column "{name}" of {source.name} is {data_type.simpleString()}, and the model takes text. '

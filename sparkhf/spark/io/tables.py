@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
@@ -22,6 +22,7 @@ from sparkhf.spark.cluster.file_systems import file_system
 from sparkhf.spark.cluster.overrides import override_conf
 from sparkhf.spark.cluster.session import get_or_start_session, require_delta
 from sparkhf.spark.io.commits import Commit, read_commits
+from sparkhf.spark.io.readers.listing import SkippedFiles
 from sparkhf.spark.io.table_names import is_path, join_name, split_name
 
 IN_MEMORY_CATALOG_WARNING = (
@@ -51,6 +52,8 @@ class Input:
         version: The version that is read, if the input is a Delta table.
         reference: The path or catalog name that opens the table again, from any working directory.
         table: The table, if the input is a Delta table.
+        skipped_files: The files in the input's folder or pattern that are not read.
+        warnings: The warnings that were logged when the files were opened.
     """
 
     rows: DataFrame
@@ -59,6 +62,8 @@ class Input:
     version: int | None = None
     reference: str | None = None
     table: Table | None = None
+    skipped_files: Sequence[SkippedFiles] = ()
+    warnings: Sequence[str] = ()
 
     @property
     def commit(self) -> Commit | None:

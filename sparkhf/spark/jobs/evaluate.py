@@ -76,5 +76,5 @@ def run_evaluate(**given: Any) -> EvaluateSummary:
         truncated=measurement.truncated,
         seconds=round(time.monotonic() - started, 1),
         model=model.name,
-        warnings=log_warnings([*labelled.labels.warnings, *measurement.warnings]),
+        warnings=[*model.warnings, *log_warnings([*labelled.labels.warnings, *measurement.warnings])],
     )

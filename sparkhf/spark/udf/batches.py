@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from sparkhf.errors import UsageError
-from sparkhf.tasks.base import MESSAGE_FIELDS, MESSAGES, Columns
+from sparkhf.tasks.base import MESSAGES, Columns
 from sparkhf.tasks.inputs import files, images
 
 if TYPE_CHECKING:
@@ -60,13 +61,15 @@ def _holds_only(array: Iterable[Any], element_type: type) -> bool:
 
 
 def _encode_conversation(messages: Iterable[dict[str, Any] | None]) -> bytes:
-    """Returns the prefix MESSAGES, followed by the role and the content of each chat message as JSON."""
-    conversation = []
-    for message in messages:
-        # Spark ignores the case of field names.
-        fields = {name.lower(): value for name, value in (message or {}).items()}
-        conversation.append({name: fields.get(name) for name in MESSAGE_FIELDS})
-    return MESSAGES + json.dumps(conversation, default=list).encode()
+    """Returns the prefix MESSAGES, followed by the chat messages as JSON."""
+    return MESSAGES + json.dumps(list(messages), default=_to_json_value).encode()
+
+
+def _to_json_value(value: Any) -> Any:
+    """Converts what pandas holds inside a struct and JSON lacks: an array, a NumPy number, a time or a decimal."""
+    if isinstance(value, Decimal):
+        return float(value)
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _struct_to_cells(struct: pd.DataFrame, medium: str) -> list[Cell]:
@@ -76,9 +79,8 @@ def _struct_to_cells(struct: pd.DataFrame, medium: str) -> list[Cell]:
     fields = set(struct.columns)
     if fields >= {*images.SPARK_IMAGE_SIZE_FIELDS, "data"}:
         return _spark_images_to_cells(struct)
-    content_fields = fields & set(files.CONTENT_FIELDS)
-    if content_fields:
-        return _file_structs_to_cells(struct, content_field=next(iter(content_fields)))
+    if content_field := files.find_content_field(fields):
+        return _file_structs_to_cells(struct, content_field)
     raise UsageError(
         f"The UDF was given a struct of {', '.join(struct.columns)}. {files.describe_accepted_files(medium)}"
     )

@@ -7,7 +7,7 @@ gives a DeployedModel, whose `udf` makes the UDF. The code that runs on the exec
 import functools
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,8 +24,10 @@ from sparkhf.engine.spec import ModelSpec
 from sparkhf.engine.specify import build_spec, requested_backend
 from sparkhf.engine.worker_metrics import WorkerMetrics
 from sparkhf.errors import UsageError, first_line
+from sparkhf.log import log_warnings
 from sparkhf.models import ResolvedModel, resolve_model
-from sparkhf.models.in_memory import GENERATION_TASKS, builtin_task_for
+from sparkhf.models.in_memory import builtin_task_for
+from sparkhf.models.pipeline_arguments import generates_text
 from sparkhf.settings.model import ModelSettings, UdfSettings
 from sparkhf.spark.cluster import compat
 from sparkhf.spark.cluster.executors import run_on_executors
@@ -71,6 +73,7 @@ class DeployedModel:
         defaults: The default settings that came with the model.
         result_type: The Spark SQL type of a result, as "struct<...>".
         predictor: The object that is pickled for the Python workers, and runs the model there.
+        warnings: The warnings about the model that were logged when it was opened.
     """
 
     name: str
@@ -78,6 +81,7 @@ class DeployedModel:
     defaults: Mapping[str, Any]
     result_type: str
     predictor: Predictor
+    warnings: Sequence[str] = ()
 
     def check_on_executor(self, spark: SparkSession, worker_metrics: Any) -> None:
         """Loads the model on an executor if it must have DeepSpeed or a GPU, and raises UsageError if that fails.
@@ -166,6 +170,7 @@ class CheckedModel:
         task: The task that the model performs.
         fail_on_error: Whether a row that cannot be scored fails the query, instead of getting an "error" field.
         work_dir: The setting "work_dir", through which the files can be sent on Spark Connect.
+        warnings: The warnings about the model that were logged when it was opened.
     """
 
     resolved: ResolvedModel
@@ -173,6 +178,7 @@ class CheckedModel:
     task: Task
     fail_on_error: bool
     work_dir: Any = None
+    warnings: Sequence[str] = ()
 
     @property
     def fields(self) -> dict[str, str]:
@@ -205,6 +211,7 @@ class CheckedModel:
             defaults=self.resolved.defaults,
             result_type=self.result_type,
             predictor=predictor,
+            warnings=self.warnings,
         )
 
 
@@ -218,7 +225,8 @@ def open_model(settings: ModelSettings, task_options: Mapping[str, Any]) -> Iter
     requested_backend(settings)  # This refuses settings that do not suit the backend before any file is fetched.
     with resolve_model(settings) as resolved:
         spec, task = build_spec(resolved, settings, task_options)
-        yield CheckedModel(resolved, spec, task, fail_on_error=settings.on_error == "fail", work_dir=settings.work_dir)
+        warnings = log_warnings([*resolved.warnings, *task.warnings])
+        yield CheckedModel(resolved, spec, task, settings.on_error == "fail", settings.work_dir, warnings)
 
 
 def deploy_model(spark: SparkSession, settings: ModelSettings, task_options: Mapping[str, Any]) -> DeployedModel:
@@ -234,7 +242,7 @@ def _needs_generic_pipeline_task(settings: ModelSettings, task_options: Mapping[
     if "arguments" in task_options:
         return True
     # The generation tasks have an option "schema" too.
-    return "schema" in task_options and builtin_task_for(settings.model) not in GENERATION_TASKS
+    return "schema" in task_options and not generates_text(builtin_task_for(settings.model))
 
 
 def _schema_to_json(schema: Any) -> str:

@@ -42,6 +42,7 @@ class FillMask(TextTask):
         if self.tokenizer.mask_token_id is None:
             raise UsageError(f"{self.name} needs a tokenizer with a mask token, and this one has none.")
         self.use(TextEncoder(parts, max_length), needs_offsets=True)
+        self.prompt_template = parts.prompt_template
         self.mask_token = self.tokenizer.mask_token
         self.top_k = min(options.top_k or DEFAULT_TOP_K, parts.config.vocab_size)
         self.fields = {"candidates": "array<struct<token:string,score:float>>"}
@@ -50,6 +51,7 @@ class FillMask(TextTask):
         return {"top_k": DEFAULT_TOP_K}
 
     def encode(self, rows: Sequence[Row]) -> list[Prepared | RowError]:
+        rows = [(text.join(self.prompt_template),) for (text,) in rows]
         excerpts = [(self._cut_around_mask(text),) for (text,) in rows]
         windowed = self.encoder.windows(excerpts, overlap=self.max_length)
         return [self._choose_window(text, prepared) for (text,), prepared in zip(rows, windowed, strict=True)]

@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from sparkhf.tasks.base import Columns, Encoded, Prepared, Result, Row, option, softmax
 from sparkhf.tasks.inputs.windows import Windows
+from sparkhf.tasks.inputs.words import WordRule, splits_at_punctuation
 from sparkhf.tasks.objectives.answers import Answers
 from sparkhf.tasks.parts import ModelParts
 from sparkhf.tasks.text import TextEncoder
@@ -64,6 +65,11 @@ class QuestionAnswering(TextTask):
         self.check_head(parts, cure=", such as distilbert/distilbert-base-cased-distilled-squad")
         self.use(TextEncoder(parts, max_length, self.usual_length(parts)), needs_offsets=True)
         self.tokenizer = parts.tokenizer
+        self.word_rule = WordRule(self.tokenizer, trusts_tokenizer=splits_at_punctuation(self.tokenizer))
+        if self.word_rule.trusts_tokenizer:
+            self.corrected_inputs = self.word_rule.corrected_inputs
+        else:
+            self.corrections = ["word-boundaries"]
         self.windowed = options.long_text != "truncate"
         defaults = self.option_defaults(parts)
         self.allow_no_answer = (
@@ -114,7 +120,7 @@ class QuestionAnswering(TextTask):
         null_answer = min(null_answers)
         if self.allow_no_answer and null_answer.logit > best.logit:
             return {"answer": "", "start": 0, "end": 0, "score": null_answer.score}
-        start, end = windows.trimmed(*windows.whole_words(best.first_token, best.last_token))
+        start, end = windows.trimmed(*self.word_rule.widen(windows, best.first_token, best.last_token))
         return {"answer": windows.text[start:end], "start": start, "end": end, "score": best.score}
 
     def _score_window(

@@ -11,7 +11,6 @@ import numpy as np
 from sparkhf.compat import quiet_transformers
 from sparkhf.errors import RowError, UsageError, did_you_mean
 from sparkhf.tasks.base import Arrays, Prepared, Result, Row, Task, option
-from sparkhf.tasks.embedding_config import read_optional_json
 from sparkhf.tasks.inputs.audio import AUDIO_COLUMNS, as_wav, open_audio, require_audio_packages
 from sparkhf.tasks.inputs.windows import window_spans
 from sparkhf.tasks.parts import ModelParts
@@ -69,13 +68,18 @@ class SpeechRecognition(Task):
         self.tokenizer = parts.tokenizer
         self.sampling_rate = self.feature_extractor.sampling_rate
         self.fields = {"text": "string"}
+        if parts.read_json("preprocessor_config.json").get("processor_class", "").endswith("WithLM"):
+            self.warnings = [
+                "The model comes with an n-gram language model, and sparkhf decodes without it. To use it, give a "
+                'pipeline object, and task="pipeline".'
+            ]
 
     @classmethod
     def recognizes(cls, parts: ModelParts) -> bool:
         return parts.architecture.endswith(("ForCTC", "WhisperForConditionalGeneration"))
 
     def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
-        saved = read_optional_json(parts.folder / "generation_config.json")
+        saved = parts.read_json("generation_config.json")
         return {"generation": {"num_beams": saved.get("num_beams") or 1}}
 
     def prepare(self, rows: Sequence[Row]) -> Iterator[Prepared | RowError]:
@@ -192,7 +196,7 @@ def _build_generate_arguments(parts: ModelParts, options: SpeechOptions) -> dict
 
     code = TO_LANGUAGE_CODE.get(options.language.lower(), options.language.lower())
     # Language tokens look like "<|fr|>". An English-only model has none, and its `generate` takes no language.
-    language_tokens = read_optional_json(parts.folder / "generation_config.json").get("lang_to_id") or ()
+    language_tokens = parts.read_json("generation_config.json").get("lang_to_id") or ()
     model_codes = [token[2:-2] for token in language_tokens]
     if code not in (model_codes or ["en"]):
         raise UsageError(f'The model has no language "{options.language}". It has: {", ".join(model_codes) or "en"}.')

@@ -1,71 +1,129 @@
 """The task text-ranking, which gives the reranking scores that sentence-transformers' CrossEncoder would give."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from sparkhf.errors import UsageError
-from sparkhf.tasks.base import Columns, Prepared, Result, Row, sigmoid
-from sparkhf.tasks.embedding_config import read_optional_json
+from sparkhf.tasks.base import Columns, Prepared, Reads, Result, Row, option
 from sparkhf.tasks.parts import ModelParts
-from sparkhf.tasks.text import TextEncoder
+from sparkhf.tasks.sentence.config import DECIDING_FILES, SentenceConfig, read_sentence_config, saved_model_type
+from sparkhf.tasks.sentence.encoders import PromptedEncoder, list_corrections, open_encoder
+from sparkhf.tasks.sentence.modules import (
+    CAUSAL_LOGITS,
+    SCORES,
+    TOKENS,
+    Module,
+    ModuleChain,
+    check_activation,
+    load_activation,
+    read_score_activation,
+)
+from sparkhf.tasks.shared_descriptions import PREFIX_DESCRIPTION, PROMPT_NAME_DESCRIPTION
 from sparkhf.tasks.text_task import TextOptions, TextTask
 
-ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "Identity": np.asarray,
-    "Sigmoid": sigmoid,
-    "Tanh": np.tanh,
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# For each feature that a reranker's transformer may give: the class that loads the model, and what is read of it.
+MODEL_BY_FEATURE: dict[str, tuple[str, Reads]] = {
+    SCORES: ("AutoModelForSequenceClassification", "logits"),
+    CAUSAL_LOGITS: ("AutoModelForCausalLM", "focus_logits"),
+    TOKENS: ("AutoModel", "tokens"),
 }
 
 
+@dataclass(frozen=True)
+class RankingOptions(TextOptions):
+    """The options of text-ranking."""
+
+    prefix: str | None = option(PREFIX_DESCRIPTION)
+    prompt_name: str | None = option(PROMPT_NAME_DESCRIPTION, min_length=1)
+
+
 class TextRanking(TextTask):
-    """Scores how well a text answers a query. A text that is read in windows gets the score of its best window."""
+    """Scores how well a text answers a query. A text that is read in windows gets the score of its best window.
+
+    The score comes from a classification head, from a language model's logits for "yes" and "no", or from the model's
+    sentence-transformers modules.
+    """
 
     name = "text-ranking"
-    Options = TextOptions
+    Options = RankingOptions
     head = "SequenceClassification"
-    auto_class = "AutoModelForSequenceClassification"
-    reads = "logits"
     columns = Columns(least=2, most=2, usual=(("query", "text"),))
+    deciding_files = DECIDING_FILES
+    encoder: PromptedEncoder
 
-    def __init__(self, parts: ModelParts, options: TextOptions, max_length: int | None) -> None:
-        self.check_head(parts, cure=", such as cross-encoder/ms-marco-MiniLM-L6-v2")
-        num_labels = parts.config.num_labels
-        if num_labels != 1:
-            raise UsageError(f'{self.name} needs a model with one output, not {num_labels}. Try "text-classification".')
-        activation_path = _read_activation(parts) or "Sigmoid"
-        activation = activation_path.rpartition(".")[2]
-        if activation not in ACTIVATIONS:
-            raise UsageError(f"The model's scores go through {activation}. sparkhf has {', '.join(ACTIVATIONS)}.")
-        self.activation = ACTIVATIONS[activation]
+    def __init__(self, parts: ModelParts, options: RankingOptions, max_length: int | None) -> None:
+        self.options = options
+        self.config = config = _read_config(parts)
+        if config.first_feature not in MODEL_BY_FEATURE:
+            raise UsageError(
+                f'The model\'s transformer gives "{config.first_feature}", from which sparkhf makes no score.'
+            )
+        if config.first_feature == SCORES:
+            self.check_head(parts, cure=", such as cross-encoder/ms-marco-MiniLM-L6-v2")
+        self.auto_class, self.reads = MODEL_BY_FEATURE[config.first_feature]
+        self.chain = ModuleChain(config.modules, config.first_feature, SCORES)
+        output_count = self.chain.width(parts.config.num_labels)
+        if output_count != 1:
+            raise UsageError(
+                f'{self.name} needs a model with one output, not {output_count}. Try "text-classification".'
+            )
+        self.activation = read_score_activation(parts) or "torch.nn.Sigmoid"
+        check_activation(self.activation)
+
         self.windowed = options.long_text == "window"
-        saved_max_length = read_optional_json(parts.folder / "sentence_bert_config.json").get("max_seq_length")
-        self.use(TextEncoder(parts, max_length, saved_max_length), needs_offsets=self.windowed)
+        prompt = config.choose_prompt(options.prefix, options.prompt_name)
+        self.use(open_encoder(parts, config, prompt, max_length, text_count=2), needs_offsets=self.windowed)
+        self.chain.unpooled_tokens = self.encoder.count_prompt_tokens()
+        self.corrections = list_corrections(self.encoder, config)
         self.fields = {"score": "float"}
 
     @classmethod
     def recognizes(cls, parts: ModelParts) -> bool:
-        return super().recognizes(parts) and parts.config.num_labels == 1 and bool(_read_activation(parts))
+        if super().recognizes(parts):
+            return parts.config.num_labels == 1 and bool(read_score_activation(parts))
+        return saved_model_type(parts) == "CrossEncoder"
 
     def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
-        return {"long_text": "truncate"}
+        return {"long_text": "truncate", **self.config.prompt_defaults(self.options.prompt_name)}
 
     def encode(self, rows: Sequence[Row]) -> list[Prepared]:
-        return self.encoder.windows(rows, which=1) if self.windowed else self.encoder.cut(rows)
+        prepared_rows = self.encoder.encode(rows, self.windowed, which=1)
+        return list(map(_focus_on_last_token, prepared_rows)) if self.reads == "focus_logits" else prepared_rows
+
+    def reduce(self, outputs: Tensor, lengths: Tensor) -> Tensor:
+        """Returns each sequence's score before the activation, with the shape (sequences, 1)."""
+        return self.chain(outputs, lengths)
 
     def decode(self, inputs: Sequence[Prepared], values: Sequence[np.ndarray]) -> list[Result]:
-        best_logits = np.array([window_logits.max() for window_logits in values])
-        return [{"score": score} for score in self.activation(best_logits).tolist()]
+        import torch
+
+        best_logits = torch.tensor([[window_logits.max()] for window_logits in values])
+        return [{"score": score} for (score,) in load_activation(self.activation)(best_logits).tolist()]
 
 
-def _read_activation(parts: ModelParts) -> str | None:
-    """Returns the class path of the activation that sentence-transformers saved with the model, if there is one.
+def _read_config(parts: ModelParts) -> SentenceConfig:
+    """Returns the model's sentence-transformers config, or what CrossEncoder makes of a model that has none."""
+    config = read_sentence_config(parts, "CrossEncoder")
+    if config.is_saved:
+        return config
+    if not parts.architecture.endswith("ForCausalLM"):
+        saved_max_length = parts.read_json("sentence_bert_config.json").get("max_seq_length")
+        return SentenceConfig(first_feature=SCORES, max_length=saved_max_length)
+    vocabulary = parts.tokenizer.get_vocab()
+    if not {"yes", "no"} <= vocabulary.keys():
+        raise UsageError('A language model reranks by its logits for "yes" and "no", and this one lacks those tokens.')
+    score = Module("LogitScore", {"true_token_id": vocabulary["yes"], "false_token_id": vocabulary["no"]})
+    return SentenceConfig(first_feature=CAUSAL_LOGITS, modules=[score])
 
-    Each of that library's versions has saved it in another place.
-    """
-    return (
-        read_optional_json(parts.folder / "config_sentence_transformers.json").get("activation_fn")
-        or getattr(parts.config, "sentence_transformers", {}).get("activation_fn")
-        or getattr(parts.config, "sbert_ce_default_activation_function", None)
-    )
+
+def _focus_on_last_token(prepared: Prepared) -> Prepared:
+    sequences = [replace(sequence, focus=sequence.size - 1) for sequence in prepared.model_inputs]
+    return Prepared(sequences, prepared.truncated)

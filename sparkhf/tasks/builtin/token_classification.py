@@ -1,9 +1,7 @@
 """The task token-classification, which finds named entities and their character offsets in a text."""
 
-import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -12,14 +10,13 @@ from sparkhf.tasks.base import Columns, Prepared, Result, Row, option, softmax
 from sparkhf.tasks.classifier import read_label_names
 from sparkhf.tasks.inputs.tags import OUTSIDE, entity_spans, parse_tag
 from sparkhf.tasks.inputs.windows import Windows
+from sparkhf.tasks.inputs.words import WordRule, splits_at_punctuation
 from sparkhf.tasks.objectives.entities import Entities
 from sparkhf.tasks.parts import ModelParts
 from sparkhf.tasks.text import TextEncoder
 from sparkhf.tasks.text_task import OVERLAP, TextOptions, TextTask
 
 DEFAULT_AGGREGATION = "first"
-# From this character on, Unicode has the scripts that are written without spaces.
-FIRST_CJK = "\u2e80"
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,7 @@ class TokenClassification(TextTask):
     Attributes:
         tags: The name of each output of the model's head, such as "B-PER".
         labels: The entity types in those tags, such as "PER".
-        subword_prefix: What starts a token that continues a word, such as WordPiece's "##", if the tokenizer has that.
+        word_rule: Says which tokens start a word. The tokens of a word get one tag.
     """
 
     name = "token-classification"
@@ -63,7 +60,15 @@ class TokenClassification(TextTask):
         self.windowed = options.long_text != "truncate"
         self.tokenizer = parts.tokenizer
         self.trained_columns = getattr(parts.config, "sparkhf_columns", None)
-        self.subword_prefix = getattr(self.tokenizer.backend_tokenizer.model, "continuing_subword_prefix", None)
+        is_word_piece = bool(getattr(self.tokenizer.backend_tokenizer.model, "continuing_subword_prefix", None))
+        self.word_rule = WordRule(self.tokenizer, is_word_piece and splits_at_punctuation(self.tokenizer))
+        self.joins_tokens = self.aggregation not in ("simple", "none")
+        # Release 0.1.0 ended words only at spaces, unless the tokenizer was WordPiece or sparkhf had trained the model.
+        had_right_words = self.word_rule.trusts_tokenizer or (self.trained_columns and not is_word_piece)
+        if self.joins_tokens and had_right_words:
+            self.corrected_inputs = self.word_rule.corrected_inputs
+        elif self.joins_tokens:
+            self.corrections = ["word-boundaries"]
         self.fields = {"entities": "array<struct<label:string,text:string,start:int,end:int,score:float>>"}
 
     def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
@@ -85,10 +90,10 @@ class TokenClassification(TextTask):
         token_scores = softmax(windows.stitch(logits))
         token_count = len(windows.ids)
         # Each word is a range of tokens that gets one tag. Two of the strategies treat every token as a word.
-        if self.aggregation in ("simple", "none"):
-            word_starts = np.arange(token_count)
+        if self.joins_tokens:
+            word_starts = np.flatnonzero([self.word_rule.starts_word(windows, index) for index in range(token_count)])
         else:
-            word_starts = np.flatnonzero(self._flag_word_starts(windows))
+            word_starts = np.arange(token_count)
         word_stops = np.append(word_starts[1:], token_count)
         word_scores = self._aggregate_scores(token_scores, word_starts, word_stops)
         tags = [self.tags[tag_id] for tag_id in word_scores.argmax(axis=1).tolist()]
@@ -117,27 +122,3 @@ class TokenClassification(TextTask):
             ]
             return token_scores[most_confident_tokens]
         return token_scores[word_starts]
-
-    def _flag_word_starts(self, windows: Windows) -> list[bool]:
-        """Returns, for each of the text's tokens, whether it starts a word."""
-        if self.subword_prefix:
-            tokens = self.tokenizer.convert_ids_to_tokens(windows.ids[1:])
-            return [True, *(not token.startswith(self.subword_prefix) for token in tokens)]
-        # transformers' pipeline ends words only at spaces. A model that sparkhf trained has learned that the comma is
-        # no part of "Paris,".
-        continues_word = _has_only_word_characters if self.trained_columns else _has_no_space
-        text = windows.text
-        starts_word = [True]
-        for (_, previous_end), (start, _) in pairwise(windows.offsets.tolist()):
-            # Tokens overlap where they are bytes of one character.
-            starts_word.append(start >= previous_end and not continues_word(text[start - 1 : start + 1]))
-        return starts_word
-
-
-def _has_no_space(characters: str) -> bool:
-    return not any(map(str.isspace, characters))
-
-
-def _has_only_word_characters(characters: str) -> bool:
-    """Returns whether all are letters, combining marks or digits, in a script that puts spaces between words."""
-    return all(unicodedata.category(character)[0] in "LMN" and character < FIRST_CJK for character in characters)

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from sparkhf.errors import UsageError, did_you_mean
-from sparkhf.tasks.embedding_config import read_optional_json
 from sparkhf.tasks.parts import ModelParts
 
 BEAM_ARGUMENTS = ("length_penalty", "early_stopping")
@@ -30,6 +29,8 @@ IGNORED_SAVED_ARGUMENTS = (
     "cache_implementation",
     "num_return_sequences",
 )
+# These change the text, and are missing from some supported version of transformers.
+LATER_ARGUMENTS = {"top_h", "token_healing"}
 # These ask for outputs that a result has no field for.
 EXTRA_OUTPUT_ARGUMENTS = (
     "return_dict_in_generate",
@@ -63,12 +64,20 @@ def check_argument_names(arguments: Mapping[str, Any]) -> None:
 
 def read_saved_arguments(parts: ModelParts) -> dict[str, Any]:
     """Returns the arguments in the model's generation_config.json, or in its config.json if it lacks that file."""
-    saved = read_optional_json(parts.folder / "generation_config.json")
+    saved = parts.read_json("generation_config.json")
     if not saved:
-        special_tokens = {name: getattr(parts.config, name, None) for name in SPECIAL_TOKEN_ARGUMENTS}
-        saved = {**read_optional_json(parts.folder / "config.json"), **special_tokens}
+        special_tokens = {name: _read_special_token(parts, name) for name in SPECIAL_TOKEN_ARGUMENTS}
+        saved = {**parts.read_json("config.json"), **special_tokens}
+    for name in LATER_ARGUMENTS - _list_known_names():
+        if saved.get(name):
+            raise UsageError(f'The model generates with "{name}", which this transformers lacks. Install a newer one.')
     relevant_names = _list_known_names() - {*IGNORED_SAVED_ARGUMENTS, *EXTRA_OUTPUT_ARGUMENTS}
     return {name: saved[name] for name in saved.keys() & relevant_names}
+
+
+def _read_special_token(parts: ModelParts, name: str) -> Any:
+    token_id = getattr(parts.config, name, None)
+    return getattr(parts.text_config, name, None) if token_id is None else token_id
 
 
 def drop_neutral_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from sparkhf.tasks.generation.arguments import (
     read_saved_arguments,
 )
 from sparkhf.tasks.generation.constraints import Choices, Grammar
+from sparkhf.tasks.generation.detokenizer import Detokenizer
 from sparkhf.tasks.generation.sampling import DEFAULT_SAMPLING_ARGUMENTS, WARPERS, build_warpers, sample_token
 from sparkhf.tasks.parts import ModelParts
 
@@ -63,13 +64,14 @@ class Decoding:
         arguments: The remaining arguments for `generate`, including the ids of the special tokens.
         start: The token with which an encoder-decoder's decoder starts.
         constraint: What restricts the generated text, if anything does. The task sets it.
+        detokenize: What turns the generated tokens into text.
     """
 
     constraint: Choices | Grammar | None = None
 
     def __init__(self, parts: ModelParts, requested: Mapping[str, Any], num_generations: int | None) -> None:
         check_argument_names(requested)
-        self.tokenizer = parts.tokenizer
+        self.detokenize = Detokenizer(parts)
         self.is_decoder_only = not parts.config.is_encoder_decoder
         # Each argument that becomes an attribute is popped, and the rest end up in `self.arguments`.
         arguments = drop_neutral_arguments({**read_saved_arguments(parts), **requested})
@@ -218,11 +220,6 @@ class Decoding:
         for warper in self.warpers:
             scores = warper(None, scores)
         return sample_token(scores[0].cpu().numpy(), seed=draw, step=step)
-
-    def detokenize(self, ids: Sequence[int]) -> str:
-        """Returns the text of generated tokens, without special tokens. Constrained text keeps its exact spaces."""
-        clean_up = {"clean_up_tokenization_spaces": False} if self.constraint else {}
-        return self.tokenizer.decode(list(ids), skip_special_tokens=True, **clean_up)
 
     def has_stopped(self, ids: Sequence[int]) -> bool:
         """Returns whether the last token completes a stop string."""

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from sparkhf.errors import RowError, UsageError
-from sparkhf.tasks.base import MESSAGES, Encoded, Prepared, Result, Row, Task
-from sparkhf.tasks.generation.prompts import read_messages
+from sparkhf.tasks.base import Encoded, Prepared, Result, Row, Task
+from sparkhf.tasks.generation.messages import is_conversation, list_texts, read_messages
 from sparkhf.tasks.generation.task import GenerationTask
 from sparkhf.tasks.text import CHARACTERS_PER_TOKEN, as_text
 
@@ -16,13 +16,15 @@ NO_TARGET = ""
 
 def encode_with_target(task: GenerationTask, cells: Row, target: str) -> Prepared:
     """Returns the model inputs for teacher forcing. Their `type_ids` are 1 at the tokens to predict, and else 0."""
-    is_conversation = isinstance(cells[0], bytes) and cells[0].startswith(MESSAGES)
     if target != NO_TARGET:
         prompt, truncated = task.prompt_builder.encode(cells)
-    elif is_conversation:
-        *history, (role, target) = read_messages(cells[0])
-        if role != "assistant" or not history:
+    elif is_conversation(cells[0]):
+        *history, answer = read_messages(cells[0])
+        if answer["role"] != "assistant" or not history:
             raise RowError("The conversation does not end with the assistant's answer.")
+        if answer.get("tool_calls"):
+            raise RowError("The conversation ends with a tool call, and only an answer's text is learned or measured.")
+        target = "".join(list_texts([answer]))
         prompt, truncated = task.prompt_builder.encode_conversation(history)
     else:
         return _encode_plain_text(task, cells)

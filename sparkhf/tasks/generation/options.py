@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+from sparkhf.settings.base import SOURCE_LANGUAGE_HELP, TARGET_LANGUAGE_HELP, TEMPLATE_ARGUMENTS_HELP, TOOLS_HELP
 from sparkhf.tasks.base import option
 from sparkhf.tasks.shared_descriptions import (
+    CHAT_DESCRIPTION,
     GENERATION_DESCRIPTION,
     GENERATION_TASKS,
     PREFIX_DESCRIPTION,
@@ -14,7 +16,7 @@ from sparkhf.tasks.shared_descriptions import (
 MAX_GENERATIONS = 256
 MAX_CHOICES = 10_000
 # These options shape the prompt, so training saves them with the model.
-PROMPT_OPTIONS = ("prefix", "template", "system", "chat")
+PROMPT_OPTIONS = ("prefix", "template", "system", "chat", "tools", "chat_template_kwargs", "src_lang", "tgt_lang")
 
 
 @dataclass(frozen=True)
@@ -33,10 +35,12 @@ class GenerationOptions:
         f'for {GENERATION_TASKS}: a prompt with column names in braces, as in "Put {{text}} into {{language}}."'
     )
     system: str | None = option(f"for {GENERATION_TASKS}: the system prompt of a chat model")
-    chat: bool | None = option(
-        f"for {GENERATION_TASKS}: apply the tokenizer's chat template; by default if the tokenizer has one"
-    )
+    chat: bool | None = option(CHAT_DESCRIPTION)
     choices: list[str] | None = option(
         f"for {GENERATION_TASKS}: the only texts that the model may generate", min_length=1, max_length=MAX_CHOICES
     )
     schema: str | None = option(SCHEMA_DESCRIPTION)
+    tools: list[dict[str, Any]] | None = option(f"for {GENERATION_TASKS}: {TOOLS_HELP}")
+    chat_template_kwargs: dict[str, Any] | None = option(f"for {GENERATION_TASKS}: {TEMPLATE_ARGUMENTS_HELP}")
+    src_lang: str | None = option(f"for translation: {SOURCE_LANGUAGE_HELP}", min_length=1)
+    tgt_lang: str | None = option(f"for translation: {TARGET_LANGUAGE_HELP}", min_length=1)

@@ -1,33 +1,21 @@
 """Builds a tokenized prompt from a row, with the template, the prefix and the chat template, and cuts it to fit."""
 
-import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from sparkhf.errors import RowError, UsageError, first_line
-from sparkhf.tasks.base import MESSAGES, Row
+from sparkhf.errors import RowError, UsageError
+from sparkhf.tasks.base import Row
+from sparkhf.tasks.generation.chat import ChatTemplate
+from sparkhf.tasks.generation.messages import Message, is_conversation, list_texts, read_messages, with_texts
 from sparkhf.tasks.text import CHARACTERS_PER_TOKEN, TextEncoder, as_text
 
 # This matches a column's name in braces. Any other brace is text, so that a template can show JSON.
 PLACEHOLDER = re.compile(r"\{([^\W\d][\w.]*(?: \w+)*)\}")
-# The text on either side of this Unicode noncharacter is tokenized separately, so no token can span it.
-TOKEN_BREAK = "\ufdd0"
 # A text is cut between words only if there is a space within this many characters of the limit.
 MAX_WORD_CHARACTERS = 30
-
-# A chat message's role and content.
-Message = tuple[str, str]
-
-
-def read_messages(cell: bytes) -> list[Message]:
-    """Returns the conversation in a cell that starts with `MESSAGES`. Raises RowError if it is empty or incomplete."""
-    entries = json.loads(as_text(cell.removeprefix(MESSAGES)))
-    messages = [(entry.get("role"), entry.get("content")) for entry in entries if entry]
-    is_complete = all(isinstance(role, str) and isinstance(content, str) for role, content in messages)
-    if not messages or not is_complete:
-        raise RowError("The conversation is empty, or a message has no role or no content.")
-    return [(role.strip().lower(), content) for role, content in messages]
+# These options go to the chat template.
+CHAT_OPTIONS = ("system", "tools", "chat_template_kwargs")
 
 
 class PromptBuilder:
@@ -36,10 +24,8 @@ class PromptBuilder:
     The constructor raises UsageError if the options do not suit the model, or leave no room for a row's text.
 
     Args:
-        prefix: Text to put before every input.
-        template: A prompt with the names of columns in braces.
-        system: The system prompt, for a conversation that brings none.
-        chat: Whether to apply the tokenizer's chat template.
+        options: The values of "prefix" and "chat", and of "template" and the CHAT_OPTIONS if they are set.
+        logged_template: The texts around the row's text, as `ModelParts.prompt_template` gives them.
 
     Attributes:
         column_names: The columns that the template names, in the order in which they first appear.
@@ -47,35 +33,32 @@ class PromptBuilder:
     """
 
     def __init__(
-        self,
-        encoder: TextEncoder,
-        *,
-        is_decoder_only: bool,
-        prefix: str,
-        template: str | None,
-        system: str | None,
-        chat: bool,
+        self, encoder: TextEncoder, is_decoder_only: bool, options: Mapping[str, Any], logged_template: Sequence[str]
     ) -> None:
         self.encoder = encoder
         self.tokenizer = encoder.tokenizer
         self.is_decoder_only = is_decoder_only
-        self.prefix = prefix
-        self.template = template
-        self.system = system
-        self.chat = chat
-        self.column_names = tuple(dict.fromkeys(PLACEHOLDER.findall(template or "")))
-        if template is not None and not self.column_names:
+        self.prefix = options["prefix"]
+        self.template = options.get("template")
+        self.logged_template = logged_template
+        self.chat = options["chat"]
+        self.column_names = tuple(dict.fromkeys(PLACEHOLDER.findall(self.template or "")))
+        if self.template is not None and not self.column_names:
             raise UsageError('"template" names no column. Put a name in braces, as in "Is this spam? {text}".')
-        if chat and not getattr(self.tokenizer, "chat_template", None):
+        has_chat_template = bool(getattr(self.tokenizer, "chat_template", None))
+        if self.chat and not has_chat_template:
             raise UsageError('"chat" needs a tokenizer with a chat template, and this one has none.')
-        if system is not None and not chat:
-            raise UsageError('"system" is for chat models. For any other, use "prefix" or "template".')
-        self.special_token_start = _compile_special_token_start(self.tokenizer)
+        for name in CHAT_OPTIONS:
+            if name in options and not self.chat:
+                raise UsageError(f'"{name}" is for chat models. For any other, use "prefix" or "template".')
+        self.chat_template = (
+            ChatTemplate(self.tokenizer, *map(options.get, CHAT_OPTIONS)) if has_chat_template else None
+        )
         empty_texts = [""] * max(len(self.column_names), 1)
         try:
             self.template_tokens = len(self._tokenize_texts(empty_texts))
         except RowError as error:
-            raise UsageError(f'{error} Try it without "system".') from error
+            raise UsageError(f'{error} Try it without "system" or "tools".') from error
         if self.template_tokens >= encoder.max_length:
             raise UsageError(
                 f"The prompt takes {self.template_tokens} tokens without a row's text, and there is room for "
@@ -84,10 +67,10 @@ class PromptBuilder:
 
     def encode(self, cells: Row) -> tuple[list[int], bool]:
         """Returns the token ids of a row's prompt, and whether any text was left out."""
-        if isinstance(cells[0], bytes) and cells[0].startswith(MESSAGES):
+        if is_conversation(cells[0]):
             return self.encode_conversation(read_messages(cells[0]))
         texts = list(map(as_text, cells))
-        is_plain_text = not (self.template or self.chat)
+        is_plain_text = not (self.template or self.chat or any(self.logged_template))
         if is_plain_text and not self.is_decoder_only:
             (prepared,) = self.encoder.cut([(self.prefix + texts[0],)])
             return prepared.model_inputs[0].ids, prepared.truncated
@@ -100,10 +83,11 @@ class PromptBuilder:
         A conversation that is too long loses its oldest turns, and only then the ends of the remaining messages. A
         turn starts at a user's message. The system message and the last turn always stay.
         """
-        if not self.chat or self.template or self.prefix:
+        chat_template = self.chat_template
+        if chat_template is None or self.template or self.prefix:
             raise UsageError('A column of messages needs a chat model, and takes no "template" or "prefix".')
-        system_messages = messages[:1] if messages[0][0] == "system" else []
-        turn_starts = [index for index, (role, _) in enumerate(messages) if role == "user"]
+        system_messages = messages[:1] if messages[0]["role"] == "system" else []
+        turn_starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
 
         def keep_last_turns(count: int) -> list[Message]:
             if count >= len(turn_starts):
@@ -111,16 +95,16 @@ class PromptBuilder:
             return system_messages + messages[turn_starts[-count] :]
 
         def can_keep(count: int) -> bool:
-            return count <= 1 or self._fits(self._tokenize_messages(keep_last_turns(count)))
+            return count <= 1 or self._fits(chat_template.tokenize(keep_last_turns(count)))
 
         total_turns = max(len(turn_starts), 1)
         kept_turns = _find_largest(can_keep, limit=total_turns, guess=8)
-        roles, contents = zip(*keep_last_turns(kept_turns), strict=True)
+        kept_messages = keep_last_turns(kept_turns)
 
         def tokenize_contents(cut_contents: Sequence[str]) -> list[int]:
-            return self._tokenize_messages(list(zip(roles, cut_contents, strict=True)))
+            return chat_template.tokenize(with_texts(kept_messages, cut_contents))
 
-        ids, truncated = self._truncate_to_fit(tokenize_contents, contents, keep_end=False)
+        ids, truncated = self._truncate_to_fit(tokenize_contents, list_texts(kept_messages), keep_end=False)
         return ids, truncated or kept_turns < total_turns
 
     def _fits(self, ids: list[int]) -> bool:
@@ -140,7 +124,7 @@ class PromptBuilder:
             ids_by_limit[max_characters] = tokenize([_cut_text(text, max_characters, keep_end) for text in texts])
             return self._fits(ids_by_limit[max_characters])
 
-        longest = max(map(len, texts))
+        longest = max(map(len, texts), default=0)
         max_characters = _find_largest(
             fits_when_cut, limit=longest, guess=CHARACTERS_PER_TOKEN * self.encoder.max_length
         )
@@ -161,42 +145,10 @@ class PromptBuilder:
             body = PLACEHOLDER.sub(lambda match: text_by_column[match[1]], self.template)
         else:
             body = texts[0]
-        prompt = self.prefix + body
-        if self.chat:
-            return self._tokenize_messages([("user", prompt)])
+        prompt = self.prefix + body.join(self.logged_template)
+        if self.chat and self.chat_template:
+            return self.chat_template.tokenize([{"role": "user", "content": prompt}])
         return self.tokenizer(prompt, verbose=False)["input_ids"]
-
-    def _tokenize_messages(self, messages: list[Message]) -> list[int]:
-        """Returns the token ids of a conversation in the chat template, up to where the assistant's answer starts."""
-        from jinja2 import TemplateError
-
-        if self.system is not None and messages[0][0] != "system":
-            messages = [("system", self.system), *messages]
-        conversation = [
-            {"role": self._escape_special_tokens(role), "content": self._escape_special_tokens(content)}
-            for role, content in messages
-        ]
-        try:
-            text = self.tokenizer.apply_chat_template(conversation, tokenize=False, add_generation_prompt=True)
-        except TemplateError as error:
-            raise RowError(f"The model's chat template refuses the roles: {first_line(error)}.") from None
-        segments = self.tokenizer(text.split(TOKEN_BREAK), add_special_tokens=False, verbose=False)["input_ids"]
-        return [token for segment in segments for token in segment]
-
-    def _escape_special_tokens(self, text: str) -> str:
-        """Puts a `TOKEN_BREAK` into each special token that the text spells, so that it is tokenized as plain text.
-
-        A row that spells the chat template's special tokens must not end its turn, or open a system message.
-        """
-        return self.special_token_start.sub(lambda match: match[0] + TOKEN_BREAK, text)
-
-
-def _compile_special_token_start(tokenizer: Any) -> re.Pattern[str]:
-    """Returns a pattern that matches the first character of each special token that has more than one."""
-    special_tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-    alternatives = [f"(?={re.escape(token)})." for token in special_tokens if len(token) > 1]
-    never_matches = "(?!)"
-    return re.compile("|".join(alternatives) or never_matches)
 
 
 def _cut_text(text: str, max_characters: int, keep_end: bool) -> str:

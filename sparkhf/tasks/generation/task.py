@@ -8,10 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from sparkhf.errors import RowError, UsageError, quote_names
+from sparkhf.compat import takes_language_pair
+from sparkhf.errors import RowError, UsageError
 from sparkhf.tasks.base import ROW_KEY, Columns, Prepared, Result, Row, Task
+from sparkhf.tasks.generation.architectures import can_generate, choose_auto_class, guess_task_name
+from sparkhf.tasks.generation.arguments import read_saved_arguments
 from sparkhf.tasks.generation.constraints import Choices, Grammar
 from sparkhf.tasks.generation.decoding import Decoding, Prompt
+from sparkhf.tasks.generation.languages import (
+    find_language_prefix,
+    prefix_for_direction,
+    set_language_tokens,
+    task_specific_params,
+)
 from sparkhf.tasks.generation.options import PROMPT_OPTIONS, GenerationOptions
 from sparkhf.tasks.generation.prompts import PromptBuilder
 from sparkhf.tasks.parts import ModelParts
@@ -21,7 +30,11 @@ from sparkhf.tasks.text import NO_LIMIT, TextEncoder
 
 # The precision "fast" takes a lower precision that moves a token's log-probability by at most this, on average.
 TOLERATED_NATS = 0.2
-TRANSLATION_MODEL_TYPES = ("marian", "m2m_100", "fsmt")
+LANGUAGE_OPTIONS = ("src_lang", "tgt_lang")
+# These entries of a config hold settings that MLflow logged, and a model that is trained from it keeps them.
+LOGGED_ENTRIES = ("sparkhf_prompt_template", "sparkhf_text")
+# Training on plain text writes this entry, if the tokenizer drops a text's first space.
+CONTINUES_ENTRY = "sparkhf_continues_text"
 
 
 class GenerationTask(Task):
@@ -29,6 +42,7 @@ class GenerationTask(Task):
 
     Attributes:
         decoding: How each next token is chosen.
+        languages: How a translator is told its languages.
         trained_config: What training writes into the model's config, so that it is prompted as it was taught.
         max_positions: How many positions the model has. In a decoder-only model, prompt and new tokens share them.
         max_length: The longest prompt, in tokens.
@@ -38,20 +52,28 @@ class GenerationTask(Task):
     Options = GenerationOptions
     reads = "logits"
     generates = True
+    deciding_files = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 
     def __init__(self, parts: ModelParts, options: GenerationOptions, max_length: int | None) -> None:
         config = parts.config
         is_base_seq2seq = parts.architecture.endswith("Model") and config.is_encoder_decoder and not parts.has_processor
-        if parts.architecture and not (is_base_seq2seq or _can_generate(parts)):
+        if parts.architecture and not (is_base_seq2seq or can_generate(parts)):
             raise UsageError(f"{self.name} needs a language model for text, and a {parts.architecture} is none.")
         self.tokenizer = parts.tokenizer
+        self.special_token_ids = set(self.tokenizer.all_special_ids)
         self.seed = options.seed
         self.is_decoder_only = not config.is_encoder_decoder
-        self.auto_class = "AutoModelForCausalLM" if self.is_decoder_only else "AutoModelForSeq2SeqLM"
+        self.auto_class = choose_auto_class(parts)
+        self.given_prompt_options = {
+            name: getattr(options, name) for name in PROMPT_OPTIONS if getattr(options, name) is not None
+        }
+        prompt_options = self._default_prompt_options(parts) | self.given_prompt_options
         generate_arguments = {**getattr(config, "sparkhf_generation", {}), **(options.generation or {})}
-        self.decoding = Decoding(parts, generate_arguments, options.num_generations)
+        self._set_languages(parts, prompt_options, generate_arguments)
+        self.decoding = Decoding(parts, generate_arguments | self.languages.generate_arguments, options.num_generations)
         self.samples = self.decoding.samples
         self.repeats = not self.samples or options.seed is not None
+        self.uses_tools = bool(prompt_options.get("tools"))
         self.fields = {
             "text": "string",
             "texts": "array<string>",
@@ -59,30 +81,22 @@ class GenerationTask(Task):
             "input_tokens": "int",
             "output_tokens": "int",
         }
-
-        prompt_options = self._default_prompt_options(parts)
-        prompt_options |= {
-            name: getattr(options, name) for name in PROMPT_OPTIONS if getattr(options, name) is not None
-        }
         self.trained_config = {
             "sparkhf_task": self.name,
             "sparkhf_prompt": prompt_options,
             "sparkhf_generation": generate_arguments,
+            **{name: getattr(config, name) for name in LOGGED_ENTRIES if hasattr(config, name)},
         }
+
         # A constraint can change the number of new tokens, on which the longest prompt depends.
-        self._set_constraint(options, chat=bool(prompt_options["chat"]), vocab_size=config.vocab_size)
+        self._set_constraint(options, chat=bool(prompt_options["chat"]), vocab_size=parts.text_config.vocab_size)
+        self._set_spacing(parts, chat=bool(prompt_options["chat"]))
         encoder = TextEncoder(parts, max_length)
         self._set_length_limits(parts, max_length)
         encoder.max_length = self.max_length
         self.vocab_size = encoder.vocabulary
-        self.prompt_builder = PromptBuilder(
-            encoder,
-            is_decoder_only=self.is_decoder_only,
-            prefix=prompt_options["prefix"],
-            template=prompt_options.get("template"),
-            system=prompt_options.get("system"),
-            chat=prompt_options["chat"],
-        )
+        self.prompt_builder = PromptBuilder(encoder, self.is_decoder_only, prompt_options, parts.prompt_template)
+        self.corrections = self._list_corrections(parts)
         if names := self.prompt_builder.column_names:
             self.columns = Columns("text", least=len(names), most=len(names), usual=(names,), by_name=True)
         else:
@@ -90,29 +104,63 @@ class GenerationTask(Task):
 
     @classmethod
     def recognizes(cls, parts: ModelParts) -> bool:
-        return _can_generate(parts) and _guess_task_name(parts) == cls.name
+        return can_generate(parts) and guess_task_name(parts) == cls.name
 
     @classmethod
     def options_in(cls, name: str, parts: ModelParts) -> dict[str, Any]:
         if not name.startswith("translation_"):
             return {}
-        params_by_task = _task_specific_params(parts)
-        if name in params_by_task:
-            return {"prefix": params_by_task[name].get("prefix", "")}
-        if any(task_name.startswith("translation_") for task_name in params_by_task):
-            raise UsageError(
-                f'The model has no task "{name}". It has {quote_names(params_by_task)}; for any other, use '
-                '"translation" and "prefix".'
-            )
-        return {}
+        if (prefix := prefix_for_direction(parts, name)) is not None:
+            return {"prefix": prefix}
+        source, _, target = name.removeprefix("translation_").partition("_to_")
+        return {"src_lang": source, "tgt_lang": target}
 
     def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
         trained_arguments = getattr(parts.config, "sparkhf_generation", {})
-        return {
+        defaults = {
             **self._default_prompt_options(parts),
             "generation": self.decoding.argument_defaults(parts, trained_arguments),
             "num_generations": self.decoding.default_count,
         }
+        # The fingerprint would compare a mapping key by key, but the user's replaces the trained one whole.
+        defaults.pop("chat_template_kwargs", None)
+        if not self.languages.has_effect and not defaults.keys() & LANGUAGE_OPTIONS:
+            defaults |= {name: value for name, value in self.given_prompt_options.items() if name in LANGUAGE_OPTIONS}
+        if self.languages.prefix:
+            del defaults["prefix"]
+        return defaults
+
+    def _set_languages(self, parts: ModelParts, prompt_options: dict[str, Any], arguments: dict[str, Any]) -> None:
+        """Sets `languages`, and changes the `prompt_options` to fit. `arguments` are those for `generate`."""
+        has_language_tokens = takes_language_pair(self.tokenizer)
+        if has_language_tokens:
+            forced_token = {**read_saved_arguments(parts), **arguments}.get("forced_bos_token_id")
+            source, target = map(prompt_options.get, LANGUAGE_OPTIONS)
+            self.languages = set_language_tokens(self.tokenizer, source, target, forced_token)
+        else:
+            # Any other model takes its languages in its prefix if at all, and training saves that prefix.
+            source, target = (prompt_options.pop(name, None) for name in LANGUAGE_OPTIONS)
+            self.languages = find_language_prefix(parts, source, target, self.given_prompt_options.get("prefix"))
+            prompt_options["prefix"] = self.languages.prefix or prompt_options["prefix"]
+        self.warnings = self.languages.warnings
+
+    def _set_spacing(self, parts: ModelParts, chat: bool) -> None:
+        """Decides whether a text keeps its first space, as it must if it continues its prompt."""
+        detokenize = self.decoding.detokenize
+        is_constrained = self.decoding.constraint is not None
+        detokenize.keeps_exact_spaces = is_constrained
+        # A model that sparkhf trained on targets writes them as they were labelled, with no space before them.
+        writes_targets = hasattr(parts.config, "sparkhf_task") and not hasattr(parts.config, CONTINUES_ENTRY)
+        continues_prompt = self.is_decoder_only and not (chat or is_constrained or writes_targets)
+        detokenize.keeps_first_space = continues_prompt and detokenize.drops_first_space()
+
+    def _list_corrections(self, parts: ModelParts) -> list[str]:
+        applies = {
+            "first-space": self.decoding.detokenize.keeps_first_space,
+            "target-language": self.languages.generate_arguments,
+            **dict.fromkeys(parts.corrections, self.prompt_builder.chat),
+        }
+        return [name for name, is_needed in applies.items() if is_needed]
 
     def _default_prompt_options(self, parts: ModelParts) -> dict[str, Any]:
         """Returns the prompt options that the model was trained with, or else those that its files imply."""
@@ -123,13 +171,13 @@ class GenerationTask(Task):
     def _default_prefix(self, parts: ModelParts) -> str:
         """Returns the model's prefix for this task. Of several translation directions, the first counts."""
         # transformers' pipeline chooses in the same manner.
-        matching = [params for name, params in _task_specific_params(parts).items() if name.startswith(self.name)]
+        matching = [params for name, params in task_specific_params(parts).items() if name.startswith(self.name)]
         task_prefix = matching[0].get("prefix") if matching else None
         return task_prefix or getattr(parts.config, "prefix", None) or ""
 
     def _set_length_limits(self, parts: ModelParts, max_length: int | None) -> None:
         """Sets `max_positions`, `max_length` and `max_training_length`, given the user's "max_length" if any."""
-        self.max_positions = getattr(parts.config, "max_position_embeddings", None) or NO_LIMIT
+        self.max_positions = getattr(parts.text_config, "max_position_embeddings", None) or NO_LIMIT
         model_limit = TextEncoder(parts, None).max_length
         if self.is_decoder_only:
             reserved_for_output = min(self.decoding.expected_new_tokens, self.max_positions // 2)
@@ -232,7 +280,7 @@ class GenerationTask(Task):
 
     def _to_result(self, prompt: Prompt, sequences: list[list[int]]) -> Result:
         """Returns a row's result, in which every field but "texts" describes the first sequence."""
-        decoded = [self._decode_sequence(ids, prompt.max_new_tokens) for ids in sequences]
+        decoded = [self._decode_sequence(ids, prompt) for ids in sequences]
         first_text, finish_reason = decoded[0]
         result = {
             "text": first_text,
@@ -248,7 +296,7 @@ class GenerationTask(Task):
                 return {"error": 'The model wrote a value that the types of "schema" cannot hold.'}
         return result
 
-    def _decode_sequence(self, ids: list[int], max_new_tokens: int) -> tuple[str, str]:
+    def _decode_sequence(self, ids: list[int], prompt: Prompt) -> tuple[str, str]:
         """Returns the text of the new tokens, and why they end: "stop", or "length" if they reached their limit."""
         decoding = self.decoding
         has_eos = bool(ids) and ids[-1] in decoding.eos_token_ids
@@ -258,27 +306,8 @@ class GenerationTask(Task):
                 text_ids = text_ids[1:]
             choice = self.choices.choice_by_ids.get(tuple(text_ids), "")
             return choice, "stop" if has_eos else "length"
-        text = decoding.detokenize(text_ids)
+        text = decoding.detokenize(text_ids, follows_text=not self.special_token_ids.issuperset(prompt.ids))
         if stop_positions := [text.index(stop) for stop in decoding.stop_strings if stop in text]:
             return text[: min(stop_positions)], "stop"
-        is_eos_forced = len(ids) == max_new_tokens and "forced_eos_token_id" in decoding.arguments
+        is_eos_forced = len(ids) == prompt.max_new_tokens and "forced_eos_token_id" in decoding.arguments
         return text, "stop" if has_eos and not is_eos_forced else "length"
-
-
-def _can_generate(parts: ModelParts) -> bool:
-    """Returns whether the model has a language modelling head, and reads text and not images or audio."""
-    suffixes = ("ForConditionalGeneration", "MTModel") if parts.config.is_encoder_decoder else ("ForCausalLM",)
-    return parts.architecture.endswith((*suffixes, "LMHeadModel")) and not parts.has_processor
-
-
-def _task_specific_params(parts: ModelParts) -> dict[str, dict[str, Any]]:
-    return getattr(parts.config, "task_specific_params", None) or {}
-
-
-def _guess_task_name(parts: ModelParts) -> str:
-    """Returns the task that sparkhf trained the model for, or else the one that its config suggests."""
-    if trained_task := getattr(parts.config, "sparkhf_task", None):
-        return trained_task
-    if list(_task_specific_params(parts)) == ["summarization"] or parts.config.model_type == "pegasus":
-        return "summarization"
-    return "translation" if parts.config.model_type in TRANSLATION_MODEL_TYPES else "text-generation"

@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 from stat import S_ISREG
 from urllib.parse import unquote
@@ -21,6 +22,11 @@ BAD_PATH_ERRNOS = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ENAMETOOLONG
 def describe_accepted_files(medium: str) -> str:
     """Returns a sentence, for an error message, on the columns that a model for "image" or "audio" takes."""
     return f'The model takes {medium} files: their bytes, their paths, or structs that have "bytes" or "content".'
+
+
+def find_content_field(field_names: Collection[str]) -> str | None:
+    """Returns the field of a struct that holds a file's bytes, or None if it has no such field."""
+    return next((name for name in CONTENT_FIELDS if name in field_names), None)
 
 
 def to_local_path(cell: str) -> Path:

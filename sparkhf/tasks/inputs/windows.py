@@ -7,6 +7,7 @@ import numpy as np
 
 from sparkhf.tasks.base import Encoded
 
+# A span is widened by fewer tokens than this at each end.
 MAX_WORD_TOKENS = 12
 
 
@@ -77,9 +78,10 @@ class Windows:
         return start, start + len(covered_text.strip())
 
     def whole_words(self, first: int, last: int) -> tuple[int, int]:
-        """Returns the first and last token of a span, after widening it to whole words.
+        """Returns the first and last token of a span, after widening it to the tokenizer's own words.
 
-        An end stays put if its word runs on for MAX_WORD_TOKENS or more, as happens in scripts without spaces.
+        An end stays put if its word runs on for MAX_WORD_TOKENS or more. This is here for users' tasks: sparkhf's own
+        use `sparkhf.tasks.inputs.words`, which also suits SentencePiece and scripts without spaces.
         """
         nearby_tokens = range(max(first - MAX_WORD_TOKENS, 0), min(last + MAX_WORD_TOKENS + 1, len(self.words)))
         word_tokens = [index for index in nearby_tokens if self.words[index] in (self.words[first], self.words[last])]

@@ -69,7 +69,7 @@ def test_a_wrong_packed_encoder_warns_and_steps_aside(tiny, new_node, monkeypatc
 def test_later_workers_on_a_node_do_not_build_the_plain_model(tiny, new_node, monkeypatch):
     first = open_scorer(tiny.make(), precision="int8")
     assert (first.plan.backend, first.plan.precision) == ("packed", "int8")
-    monkeypatch.delattr("sparkhf.engine.model.load_model")
+    monkeypatch.delattr("sparkhf.engine.model.load_weights")
     assert open_scorer(tiny.make(), precision="int8").score(MANY[:5]) == first.score(MANY[:5])
 
 

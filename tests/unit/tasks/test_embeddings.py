@@ -81,8 +81,8 @@ def test_options_beat_the_models_files(tiny, tmp_path):
 
 
 def test_a_step_that_cannot_be_run_is_refused_and_not_skipped(tiny, tmp_path):
-    with pytest.raises(UsageError, match="LayerNorm step"):
-        open_scorer(sentence_model(tiny, tmp_path, after=[models.LayerNorm(32)]))
+    with pytest.raises(UsageError, match="CNN step"):
+        open_scorer(sentence_model(tiny, tmp_path, after=[models.CNN(32)]))
 
 
 def test_model_of_no_stated_class_needs_its_task_named(tiny, tmp_path):

@@ -32,6 +32,10 @@ class CsvLayout:
     skipped_lines: int
     quoting: Any = csv.QUOTE_MINIMAL
 
+    @property
+    def has_one_column(self) -> bool:
+        return sum(map(bool, self.names)) == 1
+
 
 @dataclass(frozen=True)
 class ExpectedColumn:
@@ -63,7 +67,11 @@ def layout_without_header(first_lines: Sequence[NumberedLine], delimiters: str, 
     def count_fitting_lines(delimiter: str) -> int:
         return sum(len(_split_line(line, delimiter)) == len(names) for _, line in first_lines)
 
-    return CsvLayout(max(delimiters, key=count_fitting_lines), names, skipped_lines=0)
+    if not any(names):
+        raise UsageError('"header" names no column.')
+    is_delimiter_given = len(delimiters) == 1
+    candidates = delimiters if is_delimiter_given or len(names) > 1 else delimiters + NO_DELIMITER
+    return CsvLayout(max(candidates, key=count_fitting_lines), names, skipped_lines=0)
 
 
 def layout_from_header(
@@ -75,9 +83,14 @@ def layout_from_header(
     """
     is_input_column = expected.setting == "column"
     candidates = _candidate_layouts(first_lines, delimiters, allows_single_column=is_input_column)
-    for layout in candidates:
-        if expected.name.casefold() in map(str.casefold, layout.names):
-            return layout if is_input_column else _with_spelling(layout, expected.name)
+    if matches := [layout for layout in candidates if expected.name.casefold() in map(str.casefold, layout.names)]:
+        layout = matches[0]
+        earliest = min(matches, key=lambda match: match.skipped_lines)
+        if earliest is not layout and not _is_title(
+            file, earliest, layout, first_lines, is_delimiter_given=len(delimiters) == 1
+        ):
+            return earliest
+        return layout if is_input_column else _with_spelling(layout, expected.name)
 
     likeliest = _likeliest_layout(candidates, first_lines[0])
     if expected.setting:
@@ -87,6 +100,29 @@ def layout_from_header(
             '"delimiter", or "header" if it has none.'
         )
     return likeliest
+
+
+def _is_title(
+    file: str, single: CsvLayout, several: CsvLayout, first_lines: Sequence[NumberedLine], is_delimiter_given: bool
+) -> bool:
+    """Returns whether a line with only the column's name is a title, and not the header of a file of one column.
+
+    A later line also has that name, among several cells. It may be the header, or a text such as "call, text, or
+    email us". Raises UsageError if the lines below it leave both open.
+    """
+    lines_below = [line for number, line in first_lines if number > several.skipped_lines]
+    rows_below = list(csv.reader(lines_below, delimiter=several.delimiter, skipinitialspace=True))
+    fitting_rows = sum(len(cells) == len(several.names) for cells in rows_below)
+    if 2 * fitting_rows <= len(rows_below):
+        return False
+    later_line = dict(first_lines)[several.skipped_lines]
+    has_lines_between = any(single.skipped_lines < number < several.skipped_lines for number, _ in first_lines)
+    if is_delimiter_given or not (has_lines_between or f"{several.delimiter} " in later_line):
+        return True
+    raise UsageError(
+        f"Line {single.skipped_lines} of {file} may be its header, and so may line {several.skipped_lines}. If the "
+        f'file has one column, set "header" to {single.names[0]}. If it has several, set "delimiter".'
+    )
 
 
 def _candidate_layouts(

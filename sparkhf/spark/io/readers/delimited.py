@@ -9,18 +9,16 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import IO
-from uuid import uuid4
 
 import chardet
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import DataFrame
 
 from sparkhf.errors import UsageError
 from sparkhf.settings.files import CsvSettings
 from sparkhf.settings.training import PrepareSettings
 from sparkhf.spark.io.readers.csv_layout import (
-    NO_DELIMITER,
     CsvLayout,
     ExpectedColumn,
     NumberedLine,
@@ -28,8 +26,11 @@ from sparkhf.spark.io.readers.csv_layout import (
     layout_from_header,
     layout_without_header,
 )
+from sparkhf.spark.io.readers.csv_rows import MalformedRowError, RowReader
+from sparkhf.spark.io.readers.formats import suffix_of
 from sparkhf.spark.io.readers.label_types import with_typed_labels
-from sparkhf.spark.io.readers.structured import read_parquet
+from sparkhf.spark.io.readers.parquet import read_parquet
+from sparkhf.spark.io.readers.reading import Reading
 from sparkhf.tasks.text import MAX_CELL_BYTES
 
 # The header is looked for among this many lines.
@@ -44,23 +45,16 @@ DETECTED_BYTES = 16 << 20
 ASCII_TO_SPACES = bytes.maketrans(bytes(range(128)), b" " * 128)
 
 
-class _MalformedRowError(UsageError):
-    """A row does not fit the file's layout: it has the wrong number of cells, or its quotes do not match."""
-
-
 def read_splits(
-    spark: SparkSession, splits: Mapping[str, Sequence[str]], settings: PrepareSettings, folder: Path
+    reading: Reading, splits: Mapping[str, Sequence[str]], settings: PrepareSettings
 ) -> dict[str, DataFrame]:
-    """Returns the rows of each split's files. All columns are text, except that the label's type is inferred.
-
-    The Parquet files are written to `folder`, which the executors must be able to read.
-    """
+    """Returns the rows of each split's files. All columns are text, except that the label's type is inferred."""
     rows_by_split = {}
     delimiters = set()
     for split, files in splits.items():
         # Splits other than the training split may lack the label column, as GLUE's test files do.
         expected = _expected_column(settings, requires_label=split == "train" or len(splits) == 1)
-        rows_by_split[split], split_delimiters = read_files(spark, files, settings, expected, folder)
+        rows_by_split[split], split_delimiters = read_files(reading, files, settings, expected)
         delimiters |= split_delimiters
     if not settings.stratify:
         return rows_by_split
@@ -76,19 +70,17 @@ def _expected_column(settings: PrepareSettings, requires_label: bool) -> Expecte
 
 
 def read_files(
-    spark: SparkSession, files: Sequence[str], settings: CsvSettings, expected: ExpectedColumn, folder: Path
+    reading: Reading, files: Sequence[str], settings: CsvSettings, expected: ExpectedColumn
 ) -> tuple[DataFrame, set[str]]:
-    """Returns the rows of the files, with every column as text, and the delimiters that the files have.
-
-    The Parquet files are written to `folder`, which the executors must be able to read.
-    """
+    """Returns the rows of the files, with every column as text, and the delimiters that the files have."""
     try:
         codecs.lookup(settings.encoding or "utf-8")
     except LookupError:
         raise UsageError(f'There is no encoding "{settings.encoding}". Try utf-8, utf-16 or cp1252.') from None
     # Python's limit for a cell is 128 KB. A cell past sparkhf's limit must fail its row alone, and not the file.
     csv.field_size_limit(max(csv.field_size_limit(), 4 * MAX_CELL_BYTES))
-    parquet_files = [folder / f"{uuid4().hex}.parquet" for _ in files]
+    folder = reading.new_folder()
+    parquet_files = [folder / f"{number}.parquet" for number in range(len(files))]
     delimiters = set()
     spellings: dict[str, str] = {}
     for file, parquet_file in zip(files, parquet_files, strict=True):
@@ -97,14 +89,36 @@ def read_files(
         # A column keeps the letter case of the first file that has it, so that the files' schemas merge.
         layout = replace(layout, names=[spellings.setdefault(name.casefold(), name) for name in layout.names])
         delimiters.add(layout.delimiter)
-        try:
-            _convert_to_parquet(file, layout, encoding, parquet_file)
-        except _MalformedRowError:
-            if layout.delimiter != "\t":
-                raise
-            # Plain TSV has no quoting: a quote at the start of a cell is part of the text.
-            _convert_to_parquet(file, replace(layout, quoting=csv.QUOTE_NONE), encoding, parquet_file)
-    return read_parquet(spark, list(map(str, parquet_files))), delimiters
+        reading.warnings += _convert_with_right_quoting(file, layout, encoding, settings.quoting, parquet_file)
+    return read_parquet(reading, list(map(str, parquet_files))), delimiters
+
+
+def _convert_with_right_quoting(
+    file: str, layout: CsvLayout, encoding: str, quoting: bool | None, parquet_file: Path
+) -> list[str]:
+    """Converts a file, with its quotes read as the setting "quoting" says or as they seem meant. Returns warnings."""
+    plain_layout = replace(layout, quoting=csv.QUOTE_NONE)
+    if quoting is not None:
+        return _convert_to_parquet(RowReader(file, layout if quoting else plain_layout), encoding, parquet_file)
+
+    # Plain TSV has no quoting: a quote at the start of a cell is part of the text.
+    is_tsv = layout.delimiter == "\t" or (layout.has_one_column and suffix_of(file) != ".csv")
+    reader = RowReader(file, layout)
+    try:
+        warnings = _convert_to_parquet(reader, encoding, parquet_file)
+    except MalformedRowError:
+        if not is_tsv:
+            raise
+        return _convert_to_parquet(RowReader(file, plain_layout), encoding, parquet_file)
+    if reader.doubtful_quote_line is None or (layout.has_one_column and not is_tsv):
+        return warnings
+    doubt = (
+        f'A quote at line {reader.doubtful_quote_line} of {file} joins lines that could each be a row. Set "quoting" '
+        "to false if each line is a row, and to true if the quote opens a text of several lines."
+    )
+    if layout.has_one_column:
+        raise UsageError(doubt)
+    return _convert_to_parquet(RowReader(file, plain_layout), encoding, parquet_file) if is_tsv else [*warnings, doubt]
 
 
 def _encoding_of(file: str) -> str:
@@ -151,52 +165,17 @@ def _read_first_lines(file: str, encoding: str) -> list[NumberedLine]:
         return [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
 
 
-def _convert_to_parquet(file: str, layout: CsvLayout, encoding: str, parquet_file: Path) -> None:
-    names = [name or f"column_{number}" for number, name in enumerate(layout.names, 1)]
+def _convert_to_parquet(reader: RowReader, encoding: str, parquet_file: Path) -> list[str]:
+    """Writes the file's rows as Parquet, and returns the reader's warnings."""
+    file = reader.file
+    names = [name or f"column_{number}" for number, name in enumerate(reader.layout.names, 1)]
     folded_names = [name.casefold() for name in names]
     if repeated := [name for name in names if folded_names.count(name.casefold()) > 1]:
         raise UsageError(f'The header of {file} has the column "{repeated[0]}" twice. Rename one.')
     schema = pa.schema([(name, pa.string()) for name in names])
     with _open(file, encoding) as text, pq.ParquetWriter(parquet_file, schema) as writer:
-        rows = _read_rows(text, layout, file)
+        rows = reader.read(text)
         while batch := list(islice(rows, ROWS_PER_BATCH)):
             columns = [list(column) for column in zip(*batch, strict=True)]
             writer.write(pa.table(columns, schema=schema))
-
-
-def _read_rows(text: IO[str], layout: CsvLayout, file: str) -> Iterator[list[str | None]]:
-    """Yields each data row with a cell for each column. An empty cell is None."""
-    reader = csv.reader(
-        islice(text, layout.skipped_lines, None),
-        delimiter=layout.delimiter,
-        quoting=layout.quoting,
-        skipinitialspace=layout.delimiter not in ("\t", " ", NO_DELIMITER),
-        strict=True,
-    )
-    header = [name.casefold() for name in layout.names]
-    width = len(header)
-    # A row need not have cells for the columns with no name at the end of the header.
-    min_width = width - _count_trailing_blanks(header)
-    line_number = layout.skipped_lines + 1
-    try:
-        for cells in reader:
-            folded_cells = [cell.strip().casefold() for cell in cells]
-            # Files that were concatenated repeat their header.
-            is_data = any(folded_cells) and folded_cells != header
-            if is_data:
-                if len(cells) < min_width or any(folded_cells[width:]):
-                    raise _MalformedRowError(
-                        f"Line {line_number} of {file} has {len(cells)} cell(s), and the header {width}. Remove it if "
-                        "it is no row, or quote any text that holds the delimiter or a line break."
-                    )
-                padded_cells = cells + [""] * width
-                yield [cell or None for cell in padded_cells[:width]]
-            line_number = layout.skipped_lines + reader.line_num + 1
-    except csv.Error as error:
-        raise _MalformedRowError(
-            f"The row at line {line_number} of {file} cannot be read: {error}. Check its quotes."
-        ) from None
-
-
-def _count_trailing_blanks(names: Sequence[str]) -> int:
-    return next(count for count, name in enumerate(reversed(names)) if name)
+    return reader.list_warnings()

@@ -1,7 +1,6 @@
 """Reads the input of the prepare job as a DataFrame for each split: a hub dataset, files, a table or a DataFrame."""
 
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 from pyspark.sql import DataFrame, SparkSession
@@ -9,8 +8,13 @@ from pyspark.sql import DataFrame, SparkSession
 from sparkhf.errors import UsageError, quote_names
 from sparkhf.settings.training import PrepareSettings
 from sparkhf.spark.cluster.connect import is_dataframe
-from sparkhf.spark.io.readers import delimited, hub, structured
-from sparkhf.spark.io.readers.files import files_by_split, format_of
+from sparkhf.spark.io.readers import delimited, hub
+from sparkhf.spark.io.readers.formats import format_of
+from sparkhf.spark.io.readers.json_files import read_json
+from sparkhf.spark.io.readers.listing import SkippedFiles, list_local_files
+from sparkhf.spark.io.readers.parquet import read_parquet
+from sparkhf.spark.io.readers.reading import Reading
+from sparkhf.spark.io.readers.splits import files_by_split
 from sparkhf.spark.io.table_names import is_path
 from sparkhf.spark.io.tables import Table
 
@@ -18,7 +22,7 @@ HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 # Each of these settings applies to only one type of input.
 SETTINGS_BY_INPUT_TYPE = {
     "hub datasets": {"subset", "revision"},
-    "CSV files": {"header", "delimiter", "decimal", "encoding"},
+    "CSV files": {"header", "delimiter", "decimal", "encoding", "quoting"},
 }
 
 
@@ -27,21 +31,36 @@ def is_hub_id(reference: str) -> bool:
     return bool(HUB_ID.fullmatch(reference)) and not Path(reference).exists() and format_of(reference) is None
 
 
-def read_splits(
-    spark: SparkSession, settings: PrepareSettings, make_scratch_folder: Callable[[], Path]
-) -> dict[str, DataFrame]:
-    """Returns the rows of each split of the job's input. A scratch folder is one that the executors can read."""
+def read_splits(reading: Reading, settings: PrepareSettings) -> tuple[dict[str, DataFrame], list[SkippedFiles]]:
+    """Returns the rows of each split of the job's input, and the files in it that are not read."""
     if is_dataframe(settings.input):
         _check_settings_apply(settings, input_type=None)
-        return {"train": settings.input}
+        return {"train": settings.input}, []
     if is_hub_id(settings.input):
         _check_settings_apply(settings, input_type="hub datasets")
-        return hub.read_dataset(spark, settings, make_scratch_folder)
-    table = _table_at(spark, settings.input)
+        return hub.read_dataset(reading, settings), []
+    table = _table_at(reading.spark, settings.input)
     if table and table.delta:
         _check_settings_apply(settings, input_type=None)
-        return {"train": table.read().rows}
-    return _read_files(spark, settings, make_scratch_folder)
+        return {"train": table.read().rows}, []
+    if re.match(r"\w+:/", settings.input):
+        _check_uri_has_format(settings.input)
+        return _read_files(reading, settings, {"train": [settings.input]}), []
+    listing = list_local_files(settings.input)
+    # The datasets library keeps the results of `map` and `filter` in such files.
+    listing.skip_where(lambda file: "dataset cache" if re.fullmatch(r"(.*/)?cache-[^/]*\.arrow", file.name) else None)
+    if not listing.files:
+        raise UsageError(f"{settings.input} has only the cache files of a dataset. Write it with save_to_disk.")
+    reading.warnings += listing.list_warnings(settings.input)
+    return _read_files(reading, settings, files_by_split(listing.paths)), listing.skipped
+
+
+def _check_uri_has_format(uri: str) -> None:
+    if format_of(uri) not in ("Parquet", "JSON"):
+        raise UsageError(
+            f"Of {uri}, sparkhf reads a Delta table, or files that end in .parquet or .jsonl, as in "
+            "FOLDER/*.parquet. Copy or mount other files, or read them yourself and pass the DataFrame."
+        )
 
 
 def _table_at(spark: SparkSession, reference: str) -> Table | None:
@@ -53,10 +72,7 @@ def _table_at(spark: SparkSession, reference: str) -> Table | None:
     return None
 
 
-def _read_files(
-    spark: SparkSession, settings: PrepareSettings, make_scratch_folder: Callable[[], Path]
-) -> dict[str, DataFrame]:
-    splits = files_by_split(settings.input)
+def _read_files(reading: Reading, settings: PrepareSettings, splits: dict[str, list[str]]) -> dict[str, DataFrame]:
     formats = {str(format_of(file)) for files in splits.values() for file in files}
     if len(formats) > 1:
         raise UsageError(
@@ -65,11 +81,11 @@ def _read_files(
     (file_format,) = formats
     _check_settings_apply(settings, input_type="CSV files" if file_format == "CSV" else None)
     if file_format == "CSV":
-        return delimited.read_splits(spark, splits, settings, make_scratch_folder())
+        return delimited.read_splits(reading, splits, settings)
     if file_format == "Arrow":
-        return hub.read_saved_dataset(spark, splits, make_scratch_folder)
-    read = structured.read_json if file_format == "JSON" else structured.read_parquet
-    return {split: read(spark, files) for split, files in splits.items()}
+        return hub.read_saved_dataset(reading, splits)
+    read = read_json if file_format == "JSON" else read_parquet
+    return {split: read(reading, files) for split, files in splits.items()}
 
 
 def _check_settings_apply(settings: PrepareSettings, input_type: str | None) -> None:
@@ -77,6 +93,8 @@ def _check_settings_apply(settings: PrepareSettings, input_type: str | None) -> 
     for other_type, names in SETTINGS_BY_INPUT_TYPE.items():
         if other_type == input_type:
             continue
-        if misplaced := [name for name in names & settings.model_fields_set if getattr(settings, name)]:
+        if misplaced := [
+            name for name in names & settings.model_fields_set if getattr(settings, name) not in (None, "", [])
+        ]:
             name = min(misplaced)
             raise UsageError(f'"{name}" applies only to {other_type}. Leave it out, or clear it: --{name} ""')

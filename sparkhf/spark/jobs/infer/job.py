@@ -1,8 +1,9 @@
 """The scoring job: brings an output table up to date with its input, and scores no input twice."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
 from pyspark.sql import SparkSession
@@ -39,8 +40,10 @@ def run_infer(**given: Any) -> ScoreSummary:
         require_classic(spark, 'A "launcher"')
     total = Outcome()
     with ExitStack() as cleanup:
-        source = _open_source(spark, settings, cleanup)
-        model = cleanup.enter_context(open_model(settings, task_options))
+        # The input is opened first, so that a mistake in it shows before a model is downloaded.
+        get_model = cache(lambda: cleanup.enter_context(open_model(settings, task_options)))
+        source = _open_source(spark, settings, cleanup, find_medium=lambda: get_model().task.columns.medium)
+        model = get_model()
         settings = _with_default_columns(settings, source, model)
         _check_settings_fit_model(settings, model)
         scoring = _choose_scoring(spark, settings, model, cleanup)
@@ -57,13 +60,15 @@ def run_infer(**given: Any) -> ScoreSummary:
             follow_table(source, run_once, continuous=settings.stream != "available-now")
         else:
             run_once(source)
-    return _summarize(total, settings, model, scoring, seconds=round(time.monotonic() - started, 1))
+    return _summarize(total, settings, source, model, scoring, seconds=round(time.monotonic() - started, 1))
 
 
-def _open_source(spark: SparkSession, settings: InferSettings, cleanup: ExitStack) -> Input:
+def _open_source(
+    spark: SparkSession, settings: InferSettings, cleanup: ExitStack, find_medium: Callable[[], str]
+) -> Input:
     """Opens the input. If reading it takes a scratch folder, `cleanup` removes that."""
     source = open_input(
-        spark, settings, lambda: cleanup.enter_context(scratch_folder(spark, settings.work_dir, "input-"))
+        spark, settings, lambda: cleanup.enter_context(scratch_folder(spark, settings.work_dir, "input-")), find_medium
     )
     if settings.stream and not source.table:
         raise UsageError(f'"stream" follows a Delta table, and {source.name} is none. Schedule the job instead.')
@@ -111,7 +116,12 @@ def messages_after_run(outcome: Outcome, settings: InferSettings) -> Iterator[st
 
 
 def _summarize(
-    outcome: Outcome, settings: InferSettings, model: CheckedModel, scoring: UdfScoring | RankScoring, seconds: float
+    outcome: Outcome,
+    settings: InferSettings,
+    source: Input,
+    model: CheckedModel,
+    scoring: UdfScoring | RankScoring,
+    seconds: float,
 ) -> ScoreSummary:
     worker_metrics = outcome.worker_metrics
     return ScoreSummary(
@@ -136,7 +146,8 @@ def _summarize(
         launcher=scoring.launch.launcher if scoring.launch else None,
         workers=scoring.launch.workers if scoring.launch else None,
         output=settings.output,
-        warnings=sorted({*worker_metrics.warnings, *outcome.warnings}),
+        warnings=sorted({*worker_metrics.warnings, *outcome.warnings, *source.warnings, *model.warnings}),
+        skipped_files=list(source.skipped_files),
     )
 
 

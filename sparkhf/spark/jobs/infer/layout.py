@@ -15,7 +15,13 @@ from pyspark.sql import functions as sql
 from pyspark.sql.types import StringType, StructField, StructType
 
 from sparkhf.settings.scoring import InferSettings
-from sparkhf.spark.io.cells import MAX_CELL_BYTES, file_stamp_column, input_cells, type_of
+from sparkhf.spark.io.cells import (
+    MAX_CELL_BYTES,
+    file_stamp_column,
+    input_cells,
+    may_hold_other_message_fields,
+    type_of,
+)
 from sparkhf.spark.io.columns import check_name_is_free, column_or_none, digest_of, exact_column, find_column
 from sparkhf.spark.io.output import check_storable
 from sparkhf.spark.io.tables import Input
@@ -24,17 +30,22 @@ from sparkhf.tasks.base import MESSAGES, ROW_KEY
 
 # A prediction key starts with this many digits of the model's fingerprint.
 FINGERPRINT_DIGITS = 16
+CORRECTION_MARK = "corrected"
+HEADER_BYTES = 256
 
 
-def input_hash(cells: Sequence[Column]) -> Column:
+def input_hash(cells: Sequence[Column], mark: Column | None = None) -> Column:
     """Returns the SHA-256 of binary cells, or null if any cell is null.
 
-    Each cell comes after its length, so that "ab" and "c" do not hash like "a" and "bc".
+    Each cell comes after its length, so that "ab" and "c" do not hash like "a" and "bc". The bytes of `mark`, if there
+    are any, come last.
     """
     parts = []
     for cell in cells:
         length_prefix = sql.concat(sql.length(cell), sql.lit(":")).cast("binary")
         parts += [length_prefix, cell]
+    if mark is not None:
+        parts.append(mark)
     return sql.sha2(sql.concat(*parts), 256)
 
 
@@ -60,6 +71,7 @@ class OutputLayout:
         prediction_key_prefix: What comes before the input hash in the prediction key of a new result.
         cells: The cells, as expressions on the input.
         reads_files: Whether the cells are paths. Then a row can change although the table does not.
+        may_differ_from_first_release: Whether some rows may have another input hash than release 0.1.0 gave them.
         keys: The columns of the user's "key", as expressions that work on the input and on the output.
         carried: The carried columns as expressions on the input, by their names in the output.
         text_names: `text0`, `text1`, ...: the cells in `to_comparable_rows`, which may also be images or audio.
@@ -80,6 +92,10 @@ class OutputLayout:
         self.cells = input_cells(source, settings.column, model.task.columns)
         self.max_cell_bytes = MAX_CELL_BYTES[model.task.columns.medium]
         self.reads_files = isinstance(type_of(source, self.cells[0]), StringType)
+        has_rich_messages = self.task.columns.takes_messages and may_hold_other_message_fields(
+            source, settings.column[0]
+        )
+        self.may_differ_from_first_release = bool(self.task.corrected_inputs) or has_rich_messages
         self.keys = [find_column(source, name) for name in settings.key]
         self.key_types = [type_of(source, key).simpleString() for key in self.keys]
         self.carried = _find_carried_columns(source, settings)
@@ -113,7 +129,7 @@ class OutputLayout:
         cells = list(self.cells)
         if self.task.samples:
             cells.append(self._sampling_cell(carried))
-        cells_hash = input_hash([cell.cast("binary") for cell in cells + file_stamps])
+        cells_hash = input_hash([cell.cast("binary") for cell in cells + file_stamps], self._correction_mark())
         digest = self._digest(carried, cells_hash)
         # A few bytes past the limit make the row an error, and no more of a huge cell need travel.
         texts = [sql.substring(cell, 1, self.max_cell_bytes + len(MESSAGES) + 1) for cell in cells]
@@ -125,6 +141,17 @@ class OutputLayout:
             *with_aliases(texts, self.text_names),
             *more,
         )
+
+    def _correction_mark(self) -> Column | None:
+        """Returns bytes that are empty, except for an input for which release 0.1.0 may have stored a wrong result."""
+        if not self.task.corrected_inputs:
+            return None
+        # The text that spans lie in is the last cell. Of an image, only the header is looked at.
+        cell = self.cells[-1]
+        if self.task.columns.medium != "text" and not self.reads_files:
+            cell = sql.substring(cell, 1, HEADER_BYTES)
+        is_corrected = cell.cast("string").rlike(self.task.corrected_inputs)
+        return sql.when(is_corrected, CORRECTION_MARK).otherwise("").cast("binary")
 
     def _sampling_cell(self, carried: Sequence[Column]) -> Column:
         """Returns the extra cell that gives a row samples of its own, though other rows have the same prompt.

@@ -35,6 +35,9 @@ def build_commit_record(source: Input, layout: OutputLayout, model: CheckedModel
     """Returns what a run's commit says about its model, its input and its settings."""
     settings = layout.settings
     hashed = [model.spec.fingerprint, layout.schema.simpleString(), settings.model_dump_json(include=HASHED_SETTINGS)]
+    if layout.may_differ_from_first_release:
+        # So the first run after an upgrade compares the whole table, and finds the rows whose hashes have changed.
+        hashed.append("corrected inputs")
     return {
         "model": model.resolved.name,
         "fingerprint": model.spec.fingerprint,

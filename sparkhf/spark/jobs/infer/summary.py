@@ -1,7 +1,8 @@
 """What the scoring job returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from sparkhf.spark.io.readers.listing import SkippedFiles
 from sparkhf.spark.jobs.infer.outcome import ErrorCause
 
 
@@ -38,6 +39,7 @@ class ScoreSummary:
         workers: The number of ranks, or None for the UDF.
         output: The output table's name or path.
         warnings: The warnings that were logged.
+        skipped_files: The files in the input's folder or pattern that were not read, by kind.
     """
 
     rows: int
@@ -62,3 +64,4 @@ class ScoreSummary:
     workers: int | None
     output: str
     warnings: list[str]
+    skipped_files: list[SkippedFiles] = field(default_factory=list)

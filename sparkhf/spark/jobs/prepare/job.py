@@ -3,8 +3,7 @@
 import time
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
 from pyspark.sql import DataFrame, SparkSession
@@ -18,6 +17,8 @@ from sparkhf.spark.cluster.connect import is_dataframe
 from sparkhf.spark.cluster.work_dir import scratch_folder
 from sparkhf.spark.io.output import Output
 from sparkhf.spark.io.readers.for_prepare import read_splits
+from sparkhf.spark.io.readers.listing import SkippedFiles
+from sparkhf.spark.io.readers.reading import Reading
 from sparkhf.spark.io.table_names import is_path
 from sparkhf.spark.io.tables import IN_MEMORY_CATALOG_WARNING, Input, has_in_memory_catalog, job_session
 from sparkhf.spark.jobs.prepare.held_out import assign_splits, held_out_fractions
@@ -42,6 +43,7 @@ class PrepareSummary:
             whole rows, such as amounts, entities or text.
         seconds: The time of the whole job.
         warnings: The warnings that were logged.
+        skipped_files: The files in the input's folder or pattern that were not read, by kind.
     """
 
     tables: dict[str, str]
@@ -49,6 +51,7 @@ class PrepareSummary:
     labels: list[str]
     seconds: float
     warnings: list[str]
+    skipped_files: list[SkippedFiles] = field(default_factory=list)
 
 
 def run_prepare(**given: Any) -> PrepareSummary:
@@ -60,7 +63,9 @@ def run_prepare(**given: Any) -> PrepareSummary:
 
     # The scratch folders and the cached rows last until every table is written.
     with ExitStack() as resources:
-        splits = _read_input(spark, settings, input_name, resources)
+        reading = Reading(spark, lambda: resources.enter_context(scratch_folder(spark, settings.work_dir, "prepare-")))
+        splits, skipped_files = _read_input(reading, settings, input_name)
+        reading_warnings = log_warnings(reading.warnings)
         train = Input(splits["train"], input_name)
         settings = with_default_label(settings, train)
         fractions = held_out_fractions(settings, splits, input_name)
@@ -92,7 +97,8 @@ def run_prepare(**given: Any) -> PrepareSummary:
         rows=row_counts,
         labels=class_names,
         seconds=round(time.monotonic() - started, 1),
-        warnings=log_warnings(warnings),
+        warnings=reading_warnings + log_warnings(warnings),
+        skipped_files=skipped_files,
     )
 
 
@@ -107,20 +113,16 @@ def _open_session(settings: PrepareSettings) -> SparkSession:
 
 
 def _read_input(
-    spark: SparkSession, settings: PrepareSettings, input_name: str, resources: ExitStack
-) -> dict[str, DataFrame]:
-    """Returns the rows of each split of the input, among them "train". A single split is "train", whatever its name."""
-
-    def make_scratch_folder() -> Path:
-        return resources.enter_context(scratch_folder(spark, settings.work_dir, "prepare-"))
-
-    splits = read_splits(spark, settings, make_scratch_folder)
+    reading: Reading, settings: PrepareSettings, input_name: str
+) -> tuple[dict[str, DataFrame], list[SkippedFiles]]:
+    """Returns the rows of each split, and the files that are not read. A single split is "train", whatever its name."""
+    splits, skipped_files = read_splits(reading, settings)
     if len(splits) == 1:
         (rows,) = splits.values()
-        return {"train": rows}
+        return {"train": rows}, skipped_files
     if "train" not in splits:
         raise UsageError(f"{input_name} has the splits {quote_names(splits)}, and none for training.")
-    return splits
+    return splits, skipped_files
 
 
 def _open_output(spark: SparkSession, output: str, split: str) -> Output:

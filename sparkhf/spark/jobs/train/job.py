@@ -57,4 +57,5 @@ def finish(setup: TrainingSetup, sharded: ShardedRun, run_logger: RunLogger, res
         rows_per_second=state.rows_per_second and round(state.rows_per_second, 2),
         seconds=round(time.monotonic() - setup.started, 1),
         warnings=setup.warnings,
+        task=setup.task.name,
     )

@@ -9,7 +9,7 @@ from typing import Any
 from pyspark.sql import SparkSession
 
 from sparkhf.errors import UsageError
-from sparkhf.log import log_warnings
+from sparkhf.log import log_warnings, logger
 from sparkhf.models import ResolvedModel, resolve_model
 from sparkhf.models.mlflow.registry import RegisteredModel, check_alias
 from sparkhf.settings.training import TrainSettings
@@ -20,7 +20,11 @@ from sparkhf.spark.launchers import Launch, plan_launch
 from sparkhf.spark.udf.arrow_limits import limit_arrow_batches
 from sparkhf.tasks import task_to_train, trainable_task
 from sparkhf.tasks.base import Task
+from sparkhf.tasks.builtin.feature_extraction import FeatureExtraction
+from sparkhf.tasks.builtin.text_classification import TextClassification
+from sparkhf.tasks.generation.architectures import can_generate
 from sparkhf.tasks.parts import ModelParts
+from sparkhf.tasks.sentence.config import saved_model_type
 from sparkhf.tasks.text import TextEncoder
 from sparkhf.tracking.run_logger import find_experiment
 from sparkhf.training import deepspeed_config
@@ -77,7 +81,11 @@ def set_up(settings: TrainSettings) -> Iterator[TrainingSetup]:
     registered = None if settings.register_as is None else RegisteredModel(settings.register_as, must_exist=False)
     with resolve_model(settings) as model:
         parts = ModelParts(model.folder, settings.trust_remote_code)
+        if parts.is_static:
+            raise UsageError(f"{model.name} is a static embedder, and sparkhf trains only transformers models.")
         task_class = named_task or task_to_train(parts)
+        if not named_task:
+            logger.info(f'The task is {task_class.name}, as inferred from the model. "task" names another.')
         task = _open_if_generating(task_class, parts, settings)
         tables = TrainingTables(spark, settings, task)
         max_length = _max_length(parts, task_class, settings.max_length or model.defaults.get("max_length"))
@@ -92,7 +100,7 @@ def set_up(settings: TrainSettings) -> Iterator[TrainingSetup]:
             packages=() if deepspeed is None else ("deepspeed",),
             interfaces=settings.interfaces,
         )
-        yield TrainingSetup(
+        setup = TrainingSetup(
             spark=spark,
             settings=tables.settings,
             model=model,
@@ -106,6 +114,29 @@ def set_up(settings: TrainSettings) -> Iterator[TrainingSetup]:
             registered_model=registered,
             started=started,
         )
+        setup.warn([*model.warnings, *task.warnings])
+        if not named_task:
+            setup.warn(_inferred_task_warnings(parts, task_class, column_count=len(tables.settings.column)))
+        yield setup
+
+
+def _inferred_task_warnings(parts: ModelParts, task_class: type[Task], column_count: int) -> list[str]:
+    """Returns a warning if the model is made for another use than the task that it is about to be trained for."""
+    if task_class is not TextClassification:
+        return []
+    is_embedder = saved_model_type(parts) == "SentenceTransformer" or (
+        FeatureExtraction.recognizes(parts) and column_count == 2
+    )
+    if is_embedder:
+        trained_model = (
+            "a cross-encoder, which gives each pair a label or a score" if column_count == 2 else "a classifier"
+        )
+        outcome = f"This embedding model becomes {trained_model}, and gives no embeddings."
+    elif can_generate(parts):
+        outcome = "This language model becomes a classifier, and writes no text."
+    else:
+        return []
+    return [f'No "task" was given, so it is {task_class.name}. {outcome} If that is meant, set "task" to say so.']
 
 
 def _open_if_generating(task_class: type[Task], parts: ModelParts, settings: TrainSettings) -> type[Task] | Task:

@@ -1,6 +1,6 @@
 """What the training job returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sparkhf.spark.jobs.promote import Promotion
 from sparkhf.tasks.objectives.metrics import Metrics
@@ -33,6 +33,7 @@ class TrainSummary:
         rows_per_second: The throughput of this attempt's training steps.
         seconds: The time of the whole job.
         warnings: The warnings that were logged.
+        task: The task that the model was trained for: the one that was named, or else the one that was inferred.
     """
 
     model_uri: str
@@ -57,3 +58,4 @@ class TrainSummary:
     rows_per_second: float | None
     seconds: float
     warnings: list[str]
+    task: str = field(default="", kw_only=True)

@@ -15,6 +15,7 @@ from sparkhf.spark.io.tables import Input
 from sparkhf.spark.labels.readers.base import LabelReader, Labels
 from sparkhf.spark.udf.predict import DeployedModel
 from sparkhf.tasks.generation.likelihood import NO_TARGET
+from sparkhf.tasks.generation.task import CONTINUES_ENTRY
 from sparkhf.tasks.objectives.base import Objective
 
 # This many targets, and this much of each, are checked for characters that the tokenizer lacks.
@@ -44,7 +45,11 @@ class TargetReader(LabelReader):
         return super().select_label(source, name, cells)
 
     def build_objective(self, rows: DataFrame, labels: Labels, config: Any) -> Objective:
-        return self.task.objective(self.task.trained_config)
+        entries = self.task.trained_config
+        # A blank target makes its row unlabelled, so only a table without targets has the label NO_TARGET.
+        if self.task.decoding.detokenize.drops_first_space() and rows.select("label").first() == (NO_TARGET,):
+            entries = {**entries, CONTINUES_ENTRY: True}
+        return self.task.objective(entries)
 
     def training_warnings(self, rows: DataFrame) -> list[str]:
         """Warns of targets with characters that the tokenizer lacks, which the model could never write."""

@@ -1,0 +1,104 @@
+"""What the readers of users' files share: a scratch folder for converted copies, and Spark's kind of paths."""
+
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import pyarrow as pa
+from py4j.protocol import Py4JJavaError
+from pyspark.errors import PySparkException
+from pyspark.sql import DataFrameReader, SparkSession
+
+from sparkhf.errors import UsageError, first_line
+from sparkhf.spark.cluster.file_systems import escape_glob
+
+# Writes the content of the file at the first path, in a form that Spark reads, to the second path.
+Converter = Callable[[str, Path], None]
+
+
+@dataclass
+class Reading:
+    """One job's reading of its input files.
+
+    Attributes:
+        make_scratch_folder: Makes a folder that the executors can read, and that lasts as long as the job. On a cluster
+            that takes the setting "work_dir", so it is called only for files that the driver has to convert.
+        warnings: What the readers found that the user should know. They append to it.
+    """
+
+    spark: SparkSession
+    make_scratch_folder: Callable[[], Path]
+    warnings: list[str] = field(default_factory=list)
+
+    @cached_property
+    def _scratch_folder(self) -> Path:
+        return self.make_scratch_folder()
+
+    def new_folder(self) -> Path:
+        """Returns a new, empty folder that the executors can read."""
+        folder = Path(tempfile.mkdtemp(dir=self._scratch_folder))
+        folder.chmod(0o755)
+        return folder
+
+    def convert(
+        self, files: Sequence[str], converters: Mapping[str, Converter], base_path: str | None
+    ) -> tuple[list[str], str | None]:
+        """Returns the files for Spark to read in place of `files`, and the folder that their partitions lie below.
+
+        Each file in `converters` is replaced by a converted copy. A file whose name Spark would take for hidden is
+        copied. If there are partitions and any file is replaced, all are, since Spark takes only one `base_path`.
+        """
+        hidden_files = {file for file in files if is_local(file) and Path(file).name.startswith(("_", "."))}
+        if not (converters or hidden_files):
+            return list(files), base_path
+        folder = self.new_folder()
+        new_files = []
+        for number, file in enumerate(files):
+            if not (base_path or file in converters or file in hidden_files):
+                new_files.append(file)
+                continue
+            partitions = Path(file).parent.relative_to(base_path) if base_path else Path()
+            # Spark unpacks a file by its suffix, and a converter writes none that is packed.
+            target = folder / partitions / f"{number}{'' if file in converters else Path(file).suffix.lower()}"
+            target.parent.mkdir(parents=True, exist_ok=True)
+            converters.get(file, shutil.copyfile)(file, target)
+            new_files.append(str(target))
+        return new_files, base_path and str(folder)
+
+
+def is_local(file: str) -> bool:
+    """Returns whether the file is given by a path on the driver, and not by a URI."""
+    return file.startswith("/")
+
+
+def spark_path(file: str) -> str:
+    """Returns a local file's path as a URI that Spark can be given, and a URI, which may be a pattern, as it is.
+
+    Spark takes a path with no scheme for one in the cluster's file system.
+    """
+    return f"file://{escape_glob(file)}" if is_local(file) else file
+
+
+def make_reader(spark: SparkSession, base_path: str | None) -> DataFrameReader:
+    """Returns a reader for which, below `base_path`, a folder such as day=2024-01-31 gives its files a column."""
+    if not base_path:
+        return spark.read
+    return spark.read.option("basePath", f"file://{base_path}" if is_local(base_path) else base_path)
+
+
+@contextmanager
+def explain_read_errors(files: Sequence[str]) -> Iterator[None]:
+    """Turns a failure to read the files in the block into a UsageError that names the cause."""
+    try:
+        yield
+    except (pa.ArrowInvalid, OSError, PySparkException, Py4JJavaError) as error:
+        # The last cause in Spark's stack trace is the parser's, which says what is wrong.
+        causes = re.findall(r"^Caused by: [\w.$]+: (.*)", str(error), re.MULTILINE)
+        cause = causes[-1][:300] if causes else first_line(error)
+        subject = files[0] if len(files) == 1 else f"{files[0]}, or a file beside it,"
+        raise UsageError(f"{subject} cannot be read: {cause}") from None
