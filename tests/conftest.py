@@ -18,6 +18,7 @@ HELPERS_THAT_ASSERT = [
     "images",
     "rank_work",
     "reference",
+    "saved.sentence",
     "spark.commands",
     "spark.tables",
     "text_tasks",

@@ -2,32 +2,16 @@
 
 import json
 
-import numpy as np
 import pytest
 import torch
 from sentence_transformers import SentenceTransformer, models
 
 from sparkhf import UsageError
-from tests.helpers.reference import embeddings, open_scorer, singles
+from tests.helpers.reference import open_scorer
+from tests.helpers.saved.sentence import assert_equal_embeddings, sentence_model
 from tests.helpers.tiny import PACKED, TEXTS, edit_json
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
-
-
-def sentence_model(tiny, folder, pooling="mean", after=(), architecture="bert", include_prompt=True, **arguments):
-    """Saves a tiny sentence-transformers model, with the modules in `after` following its pooling."""
-    encoder = models.Transformer(str(tiny.make(architecture, "AutoModel")), max_seq_length=20)
-    pool = models.Pooling(32, pooling_mode=pooling, include_prompt=include_prompt)
-    SentenceTransformer(modules=[encoder, pool, *after], **arguments).save(str(folder), create_model_card=False)
-    return folder
-
-
-def assert_equal_embeddings(folder, expected=None, **settings):
-    if expected is None:
-        expected = SentenceTransformer(str(folder), device="cpu").encode(TEXTS, batch_size=1)
-    scorer = open_scorer(folder, **settings)
-    np.testing.assert_allclose(embeddings(scorer.score(singles(TEXTS))), expected, atol=1e-4)
-    return scorer
 
 
 @pytest.mark.parametrize("pooling", ["mean", "cls"])
