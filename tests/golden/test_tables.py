@@ -4,9 +4,10 @@ import shutil
 
 import sparkhf
 from sparkhf.spark.io.label_metadata import names_in_metadata
+from sparkhf.tasks.builtin.token_classification import TokenClassification
 from tests.golden import scenarios
 from tests.helpers.reference import assert_same_scores, plain_scores, singles
-from tests.helpers.spark.tables import edit, history, read
+from tests.helpers.spark.tables import edit, history, read, save
 from tests.helpers.training import MOODS
 
 ROWS = 13
@@ -62,3 +63,15 @@ def test_prepared_tables_keep_their_label_names_and_are_still_prepares_own(spark
     rows_before = {split: sorted(rows.collect()) for split, rows in before.items()}
     again = sparkhf.prepare(stores / "moods.csv", output=output, label_names=MOODS, test_fraction=0.2)
     assert {split: sorted(read(spark, table).collect()) for split, table in again.tables.items()} == rows_before
+
+
+def test_fix_for_some_inputs_scores_only_those_again(spark, stores, tmp_path, monkeypatch):
+    rows = spark.createDataFrame([(0, "the film"), (1, "東京"), (2, "アメリカへ")], "id int, text string")
+    # The texts are bytes, which the job takes as the UDF does.
+    table = save(rows.selectExpr("id", "binary(text) AS text"), tmp_path / "in", feed=True)
+    job = {"model": stores / "models/tagger", "input": table, "output": tmp_path / "out", "key": "id"}
+    with monkeypatch.context() as as_in_first_release:
+        as_in_first_release.setattr(TokenClassification, "corrected_inputs", property(lambda _: None, lambda *_: None))
+        assert sparkhf.score_table(**job).scored == 3
+    upgraded = sparkhf.score_table(**job)
+    assert (upgraded.read, upgraded.scored, upgraded.written) == ("table", 1, 1)

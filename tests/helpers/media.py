@@ -27,3 +27,16 @@ def recorded(samples, rate, kind="WAV"):
 
     soundfile.write(file := io.BytesIO(), samples, rate, format=kind)
     return file.getvalue()
+
+
+def recorded_by_phone(samples, rate, container="ipod", codec="aac"):
+    """Returns the bytes of a mono recording, by default as an .m4a file."""
+    import av
+
+    with av.open(file := io.BytesIO(), "w", container) as output:
+        stream = output.add_stream(codec, rate, layout="mono", bit_rate=96_000)
+        frame = av.AudioFrame.from_ndarray(samples[None].astype(np.float32), format="flt", layout="mono")
+        frame.sample_rate = rate
+        frame.pts = 0
+        output.mux([*stream.encode(frame), *stream.encode()])
+    return file.getvalue()

@@ -6,12 +6,14 @@ import sys
 
 import pytest
 
-from sparkhf import cli
+from sparkhf import UsageError, cli
 from sparkhf.settings.base import parse_settings
 from sparkhf.settings.scoring import InferSettings
+from sparkhf.settings.training import LoopSettings
 from sparkhf.tasks import task_named
 from sparkhf.tasks.objectives.classification import OBJECTIVES
 from sparkhf.tasks.options import check_options, split_settings
+from sparkhf.training import deepspeed_config
 from tests.helpers.reference import ROOT
 
 REQUIRED = ["--model", "m", "--input", "i", "--output", "o"]
@@ -73,6 +75,32 @@ def test_task_options_take_lists_and_mappings(tmp_path):
         options = check_options(task_named("automatic-speech-recognition"), parse(*REQUIRED, *source)[1])
         assert options == {"generation": {"num_beams": 2, "do_sample": False}}
     assert parse(*REQUIRED, "--labels", "good news", "007")[1] == {"labels": ["good news", "007"]}
+
+
+def test_deepspeed_mapping_keeps_its_switches_and_numbers(tmp_path):
+    zero = "zero_optimization: {stage: 3, reduce_bucket_size: 5e8}"
+    mapping = "{fp16: {enabled: false}, optimizer: {params: {lr: 2e-5}}, " + zero + "}"
+    (tmp_path / "job.yaml").write_text(f"train:\n  deepspeed: {mapping}\n")
+    for source in (["--config", str(tmp_path / "job.yaml")], ["--deepspeed", mapping]):
+        config = deepspeed_config.read_config(cli._parse(["train", *source])[1]["deepspeed"])
+        assert config["zero_optimization"] == {"stage": 3, "reduce_bucket_size": 5e8}
+        loop = deepspeed_config.merge_into_settings(config, LoopSettings(), workers=1)
+        assert (loop.precision, loop.learning_rate) == (LoopSettings().precision, 2e-5)
+    with pytest.raises(UsageError, match='the text "false" for "enabled"'):
+        deepspeed_config.read_config({"fp16": {"enabled": "false"}})
+
+
+def test_tools_and_quoted_values_keep_their_types(tmp_path):
+    tools = "[{name: rate, parameters: {enum: ['1', 'no', 2, 2024-01-31]}}]"
+    (tmp_path / "job.yaml").write_text(f"tools: {tools}\nchat-template-kwargs: {{enable_thinking: false}}\n")
+    for source in (
+        ["--config", tmp_path / "job.yaml"],
+        ["--tools", tools, "--chat-template-kwargs", "{enable_thinking: no}"],
+    ):
+        assert check_options(task_named("text-generation"), parse(*REQUIRED, *source)[1]) == {
+            "tools": [{"name": "rate", "parameters": {"enum": ["1", "no", 2, "2024-01-31"]}}],
+            "chat_template_kwargs": {"enable_thinking": False},
+        }
 
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("conf/tasks/*.yaml")), ids=lambda path: path.name)

@@ -7,6 +7,7 @@ that rows can be hashed, and equal rows are scored only once.
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterable
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
@@ -62,14 +63,24 @@ def _holds_only(array: Iterable[Any], element_type: type) -> bool:
 
 def _encode_conversation(messages: Iterable[dict[str, Any] | None]) -> bytes:
     """Returns the prefix MESSAGES, followed by the chat messages as JSON."""
-    return MESSAGES + json.dumps(list(messages), default=_to_json_value).encode()
+    return MESSAGES + json.dumps(_to_json_value(list(messages))).encode()
 
 
 def _to_json_value(value: Any) -> Any:
-    """Converts what pandas holds inside a struct and JSON lacks: an array, a NumPy number, a time or a decimal."""
-    if isinstance(value, Decimal):
-        return float(value)
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+    """Converts a value that pandas holds inside an array of structs into one that JSON has."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(name): _to_json_value(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_to_json_value, value))
+    if isinstance(value, float | Decimal):
+        # pandas turns whole numbers into floats wherever one of them is null, and that null into NaN.
+        number = float(value)
+        if math.isnan(number):
+            return None
+        return int(number) if number.is_integer() else number
+    return value if value is None or isinstance(value, str | int) else str(value)
 
 
 def _struct_to_cells(struct: pd.DataFrame, medium: str) -> list[Cell]:

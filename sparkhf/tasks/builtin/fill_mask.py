@@ -78,7 +78,9 @@ class FillMask(TextTask):
         return Prepared([max(masked_windows, key=_mask_distance_from_edge)], truncated)
 
     def probe(self, number: int, text: str, other: str) -> Row:
-        """Returns the text with one of its words masked."""
+        """Returns the text with one of its words masked, unless the model's template has the mask."""
+        if self.mask_token in "".join(self.prompt_template):
+            return (text,)
         words = text.split()
         position = number % max(len(words), 1)
         return (" ".join([*words[:position], self.mask_token, *words[position + 1 :]]),)

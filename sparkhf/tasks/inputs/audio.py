@@ -55,14 +55,16 @@ def _decode(content: bytes) -> tuple[np.ndarray, int]:
     too_long_error = RowError(f"The recording is past the limit of {MAX_HOURS} hours, in stereo at 48 kHz.")
     blocks = [np.empty(0, np.float32)]
     sample_count = 0
+    rate = 1  # A recording without samples has no rate that matters.
     try:
         options = {"format_whitelist": CONTAINERS}
         with av.open(io.BytesIO(content), "r", container_options=options, metadata_errors="replace") as container:
             if not container.streams.audio:
                 raise RowError("The file has no audio track.")
+            if container.streams.audio[0].codec_context is None:
+                raise unreadable_error
             if (container.duration or 0) > MAX_HOURS * 3600 * av.time_base:
                 raise too_long_error
-            rate = container.streams.audio[0].rate
             for frame in _decode_frames(container):
                 rate = frame.sample_rate
                 sample_count += frame.samples

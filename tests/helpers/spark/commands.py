@@ -47,6 +47,19 @@ def run(command, folder, expect=0, **environment):
     return finished
 
 
+def install(python, *arguments):
+    """Installs packages for a Python with uv, from the index that pip is set to."""
+    configured = subprocess.run(
+        [sys.executable, "-m", "pip", "config", "get", "global.index-url"], capture_output=True, text=True
+    )
+    index = os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("PIP_INDEX_URL") or configured.stdout.strip()
+    run(
+        [BIN / "uv", "pip", "install", "--python", python, *arguments],
+        ROOT,
+        **({"UV_DEFAULT_INDEX": index} if index else {}),
+    )
+
+
 def summary(finished):
     """Returns the JSON summary that a job printed as its last line."""
     return json.loads(finished.stdout.splitlines()[-1])

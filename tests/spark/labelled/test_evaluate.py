@@ -1,5 +1,7 @@
 """Metrics, held against scikit-learn and SciPy on the plain pipeline's predictions."""
 
+import logging
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -7,6 +9,8 @@ from sklearn import metrics as theirs
 
 import sparkhf
 from sparkhf import UsageError
+from sparkhf.spark.io.columns import column_or_none
+from sparkhf.spark.io.tables import Input
 from sparkhf.spark.labels.ranks import with_rank
 from tests.helpers.metrics import class_reference, label_set_reference, number_reference
 from tests.helpers.reference import plain_scores, singles
@@ -40,6 +44,20 @@ def test_classes_given_as_numbers_with_rows_that_are_left_out(spark, tiny):
     assert (result.rows, result.unlabelled, result.errors) == (60, 2, 1)
     assert '"0 as bad", "1 as dull", "2 as good"' in result.warnings[-1]
     assert result.score == result.metrics["macro_f1"]
+
+
+def test_nested_name_is_found_or_not_without_a_stack_trace_in_the_log(spark, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("DataFrameQueryContextLogger"), "propagate", True)
+    source = Input(
+        spark.sql("SELECT struct('a' AS Text) AS `a.b`, array(struct(1 AS x)) AS c, map('k', 1) AS m"), "rows"
+    )
+    assert [name for name in ("`a.b`.text", "c.x", "m.k", "A.B") if column_or_none(source, name) is None] == []
+    assert [
+        name
+        for name in ("prediction.text", "c.y", "`a.b`.text.z", "c..x", "`c")
+        if column_or_none(source, name) is not None
+    ] == []
+    assert caplog.text == ""
 
 
 def test_multi_label(spark, tiny):

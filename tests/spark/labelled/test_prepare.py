@@ -11,8 +11,10 @@ from sparkhf import UsageError
 from sparkhf.settings.training import PrepareSettings
 from sparkhf.spark.io.label_metadata import names_in_metadata
 from sparkhf.spark.io.output import Output
-from sparkhf.spark.io.readers.files import files_by_split
 from sparkhf.spark.io.readers.for_prepare import read_splits
+from sparkhf.spark.io.readers.listing import list_local_files
+from sparkhf.spark.io.readers.reading import Reading
+from sparkhf.spark.io.readers.splits import files_by_split
 from sparkhf.spark.io.tables import Table
 from sparkhf.spark.labels.stratify import SPLIT, with_split
 from tests.helpers.training import labelled_dataset
@@ -30,7 +32,8 @@ def read(spark, folder, name, content, **settings):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     (folder / "scratch").mkdir()
     job = PrepareSettings(input=folder / name, output="o", **settings)
-    (rows,) = read_splits(spark, job, lambda: folder / "scratch").values()
+    splits, _ = read_splits(Reading(spark, lambda: folder / "scratch"), job)
+    (rows,) = splits.values()
     return [tuple(row) for row in rows.select("text", "label").collect()]
 
 
@@ -80,7 +83,7 @@ def test_quotes_and_types_of_labels(spark, tmp_path, content, expected):
         ("a.csv", 'text,label\na,"1,5"\n', '"decimal"'),
         ("a.csv", b"text,label\n\x81\x8d,1\n", '"encoding"'),
         ("a.csv", "\n", "is empty"),
-        ("a.jsonl", '{"text": "a"}\n{"text": oops}', "cannot be read: .*oops"),
+        ("a.jsonl", '{"text": "a"}\n{"text": oops}', "cannot be read as JSON: .*line 2 column 10"),
         ("a.parquet", "not parquet", "cannot be read"),
         ("a.xlsx", "", "is not of a type that sparkhf reads"),
     ],
@@ -95,11 +98,13 @@ def test_splits_are_known_by_file_and_folder_names(tmp_path):
     for name in (*names, "README.md", ".cache/x.parquet"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
-    found = {split: len(files) for split, files in files_by_split(str(tmp_path)).items()}
+    listing = list_local_files(str(tmp_path))
+    assert [group.kind for group in listing.skipped] == [".md", "hidden"]
+    found = {split: len(files) for split, files in files_by_split(listing.paths).items()}
     assert found == {"train": 2, "validation_matched": 1, "test": 1}
     (tmp_path / "latest.parquet").touch()
     with pytest.raises(UsageError, match=r"latest\.parquet\" tells no split"):
-        files_by_split(str(tmp_path))
+        files_by_split(list_local_files(str(tmp_path)).paths)
 
 
 def test_splits_are_stratified_seeded_and_keep_duplicates_together(spark):

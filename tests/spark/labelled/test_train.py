@@ -144,6 +144,8 @@ def test_regression_on_pairs_from_dataframes_within_the_users_run(spark, train, 
         assert mlflow.active_run().info.run_id == mlflow.get_parent_run(run.run_id).info.run_id == own.info.run_id
     assert (run.version, run.labels, run.validation_rows) == (None, ["stars"], 30)
     assert run.metrics["pearson"] > 0.7
+    assert run.task == "text-classification"
+    assert "This embedding model becomes a cross-encoder" in run.warnings[0]
     assert sparkhf.evaluate(run.model_uri, input=frame(30, 1)).metrics == pytest.approx(run.metrics)
     with pytest.raises(UsageError, match=r"trained on 2 text column\(s\), and was given 1"):
         sparkhf.predict_udf(run.model_uri)("b")

@@ -21,6 +21,7 @@ from tests.helpers.generating import (
     writer,
 )
 from tests.helpers.reference import open_scorer
+from tests.helpers.saved.sentence import with_template
 from tests.helpers.spark.tables import edit, read, save
 from tests.helpers.tiny import WORDS
 
@@ -53,6 +54,31 @@ def test_messages_come_as_an_array_of_structs_in_sql_and_the_job(spark, tiny, tm
     in_sql = spark.sql("SELECT id, chat(messages) AS prediction FROM {rows}", rows=rows.coalesce(1))
     for answered, empty in map(predictions, (in_sql, read(spark, tmp_path / "out"))):
         assert answered == {**expected, "error": None} and "empty" in empty["error"]
+
+
+def test_logged_conversation_reaches_the_template_whole_and_a_plain_one_keeps_its_result(spark, tiny, tmp_path):
+    model = with_template(
+        tiny, tmp_path / "model", "AutoModelForCausalLM", "{{ tools | tojson }} {{ messages | tojson }}"
+    )
+    how = {"generation": GREEDY, "backend": "packed", "tools": [{"name": "plot"}], "max_length": 400}
+    calls = [{"id": None, "arguments": {"stars": 3}}, {"id": "a", "arguments": {"stars": None}}]
+    plain = [{"role": "user", "content": "good"}]
+    logs = [plain, [*plain, {"role": "assistant", "content": None, "tool_calls": calls}]]
+    fields = "role:string,content:string"
+    call_type = "struct<id:string,arguments:struct<stars:int>>"
+    rows = spark.createDataFrame(
+        enumerate(logs), f"id int, messages array<struct<{fields},tool_calls:array<{call_type}>>>"
+    )
+    narrow = spark.createDataFrame([(0, plain)], f"id int, messages array<struct<{fields}>>")
+    job = {"output": tmp_path / "out", "key": "id", "select": "id", **how}
+    sparkhf.score_table(model, input=narrow.coalesce(1), **job)
+    assert sparkhf.score_table(model, input=rows.coalesce(1), **job).scored == 1
+    by_udf = rows.coalesce(1).select("id", sparkhf.predict_udf(model, **how)("messages").alias("prediction"))
+    tokenizer, _ = loaded(str(model))
+    prompts = [tokenizer.apply_chat_template(log, tools=how["tools"])["input_ids"] for log in logs]
+    for results in map(predictions, (by_udf, read(spark, tmp_path / "out"))):
+        assert [result["input_tokens"] for result in results] == list(map(len, prompts))
+        assert_as_alone(results, model, prompts, **GREEDY)
 
 
 def test_job_draws_by_seed_prompt_and_key_and_never_draws_twice(spark, tiny, tmp_path):

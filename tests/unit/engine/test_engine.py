@@ -66,6 +66,32 @@ def test_a_wrong_packed_encoder_warns_and_steps_aside(tiny, new_node, monkeypatc
         open_scorer(tiny.make(), backend="packed")
 
 
+@pytest.mark.parametrize(
+    ("error", "later_backend"),
+    [
+        (OSError(28, "No space left on device"), "packed"),
+        (RuntimeError("could not create a primitive"), "packed"),
+        (AttributeError("the model has no such layer"), "padded"),
+    ],
+)
+def test_node_keeps_only_a_failure_that_will_last(tiny, new_node, monkeypatch, error, later_backend):
+    def fail(*arguments):
+        raise error
+
+    with monkeypatch.context() as patch:
+        patch.setattr("sparkhf.engine.forward.packed_weights.packed_weights", fail)
+        first = open_scorer(tiny.make())
+    assert (first.plan.backend, str(error) in first.plan.warnings[0]) == ("padded", True)
+    assert open_scorer(tiny.make()).plan.backend == later_backend
+
+
+def test_weights_that_the_model_has_no_place_for_get_a_warning(tiny, tmp_path):
+    edit_json(tiny.copy(tmp_path / "model") / "config.json", num_hidden_layers=1)
+    (warning,) = open_scorer(tmp_path / "model").plan.warnings
+    assert "no place for 8 of the weights" in warning
+    assert open_scorer(tiny.make(), task="feature-extraction").plan.warnings == []
+
+
 def test_later_workers_on_a_node_do_not_build_the_plain_model(tiny, new_node, monkeypatch):
     first = open_scorer(tiny.make(), precision="int8")
     assert (first.plan.backend, first.plan.precision) == ("packed", "int8")

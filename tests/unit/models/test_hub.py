@@ -9,17 +9,23 @@ import sys
 import pytest
 
 from tests.helpers.generating import loaded, writer
+from tests.helpers.saved.sentence import sentence_model
 from tests.helpers.servers import serve
 
-COMMITS = {"main": "a" * 40, "v1": "b" * 40, "adapter": "c" * 40}
+COMMITS = {"main": "a" * 40, "v1": "b" * 40, "adapter": "c" * 40, "embedder": "d" * 40}
 RESOLVE = """
 import json, sys
+from sparkhf.engine.specify import build_spec
 from sparkhf.models import resolve_model
 from sparkhf.settings.model import ModelSettings
 try:
-    with resolve_model(ModelSettings(model="team/private", **json.loads(sys.argv[1]))) as resolved:
+    settings = ModelSettings(model="team/private", **json.loads(sys.argv[1]))
+    with resolve_model(settings) as resolved:
+        if settings.task:
+            build_spec(resolved, settings, {})
         weights = (resolved.folder / "model.safetensors").stat().st_size
-        print(json.dumps({"name": resolved.name, "files": resolved.files, "weights": weights}))
+        facts = {name: getattr(resolved, name) for name in ("name", "files", "warnings")}
+        print(json.dumps({**facts, "weights": weights}))
 except (ValueError, OSError) as error:
     print(json.dumps({"error": str(error)}))
 """
@@ -30,13 +36,17 @@ def hub(tiny, tmp_path):
     """Serves tiny models as a private hub would."""
     folders = {COMMITS["main"]: tiny.make(), COMMITS["v1"]: tiny.make("distilbert")}
     folders[COMMITS["adapter"]] = tmp_path / "adapter"
+    folders[COMMITS["embedder"]] = tmp_path / "embedder"
     broken = set()
+    garbled = set()
 
     def answer(path, headers):
         if headers["Authorization"] != "Bearer hf_secret":
             return 401, {}, b""
         revision, _, name = path.removeprefix("/team/private/resolve/").partition("/")
         commit = COMMITS.get(revision, revision)
+        if "/api/" in path and garbled:
+            return 200, {}, b"<html>A proxy's page, in place of the listing"
         if name in broken:
             return 400, {}, b""
         if commit not in folders or not (folders[commit] / name).exists():
@@ -46,7 +56,8 @@ def hub(tiny, tmp_path):
 
     with serve(answer) as url:
 
-        def resolve(offline="0", breaking=(), **settings):
+        def resolve(offline="0", breaking=(), lists_badly=False, **settings):
+            garbled.update([True] * lists_badly)
             broken.update(breaking)
             environment = {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": offline, "HF_TOKEN": ""}
             environment["HF_HUB_CACHE"] = str(tmp_path / "hub")
@@ -75,6 +86,21 @@ def test_refusal_is_explained_without_the_token_and_never_taken_for_an_absent_fi
     error = hub(**settings)["error"]
     assert message in error
     assert settings["token"] not in error
+
+
+def test_file_that_is_not_cached_is_unknown_and_not_absent(hub, tiny, tmp_path):
+    sentence_model(tiny, tmp_path / "embedder", "cls")
+    assert "1_Pooling/config.json" in hub(token="hf_secret", revision="embedder", lists_badly=True)["files"]
+    (cached_file,) = tmp_path.glob("hub/*/snapshots/*/modules.json")
+    cached_file.unlink()
+    assert "modules.json of team/private@" in hub(offline="1", revision="embedder")["error"]
+
+    # A cache that another library has filled has no record of what the hub said.
+    (record,) = tmp_path.glob("hub/*/.sparkhf-*")
+    record.unlink()
+    assert "unknown whether" in hub(offline="1", revision="embedder")["warnings"][0]
+    error = hub(offline="1", revision="embedder", task="feature-extraction")["error"]
+    assert "modules.json, on which feature-extraction depends" in error
 
 
 def test_repository_with_only_an_adapter_gives_whole_weights(hub, tiny, tmp_path):

@@ -21,7 +21,8 @@ from tests.helpers.tiny import BART_LIKE, SIZES, VOCABULARY, WORDS, make_tokeniz
 SHORT = {"max_new_tokens": 6}
 TOOL_TEMPLATE = (
     "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}[CLS] {{ m.role }} {{ m.name }} "
-    "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content or [] %}{{ p.text }}{% endfor %}{% endif %}"
+    "{% if m.content is string %}{{ m.content }}"
+    "{% else %}{% for p in m.content or [] %}{{ p.text }}{% endfor %}{% endif %}"
     "{% if 'tool_calls' in m %} {{ m.tool_calls | tojson }}{% endif %} {{ m.tool_call_id }} [SEP] {% endfor %}"
     "{% if enable_thinking is false %}not {% endif %}a"
 )

@@ -84,13 +84,29 @@ def read_files(
     delimiters = set()
     spellings: dict[str, str] = {}
     for file, parquet_file in zip(files, parquet_files, strict=True):
-        encoding = settings.encoding or _encoding_of(file)
-        layout = _find_layout(file, encoding, settings, expected)
-        # A column keeps the letter case of the first file that has it, so that the files' schemas merge.
-        layout = replace(layout, names=[spellings.setdefault(name.casefold(), name) for name in layout.names])
-        delimiters.add(layout.delimiter)
-        reading.warnings += _convert_with_right_quoting(file, layout, encoding, settings.quoting, parquet_file)
+        delimiter, warnings = convert_file(file, settings, expected, parquet_file, spellings)
+        delimiters.add(delimiter)
+        reading.warnings += warnings
     return read_parquet(reading, list(map(str, parquet_files))), delimiters
+
+
+def convert_file(
+    file: str,
+    settings: CsvSettings,
+    expected: ExpectedColumn,
+    parquet_file: Path,
+    spellings: dict[str, str] | None = None,
+) -> tuple[str, list[str]]:
+    """Writes a file's rows as Parquet. Returns its delimiter, and warnings about lines that may have been misread.
+
+    `spellings` has the column names of earlier files, by their folded case, and gains this file's. A column keeps the
+    letter case of the first file that has it, so that the files' schemas merge.
+    """
+    spellings = {} if spellings is None else spellings
+    encoding = settings.encoding or _encoding_of(file)
+    layout = _find_layout(file, encoding, settings, expected)
+    layout = replace(layout, names=[spellings.setdefault(name.casefold(), name) for name in layout.names])
+    return layout.delimiter, _convert_with_right_quoting(file, layout, encoding, settings.quoting, parquet_file)
 
 
 def _convert_with_right_quoting(
