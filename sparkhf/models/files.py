@@ -174,7 +174,10 @@ class FileGatherer:
         """Adds the tokenizer's files. Call `add_model` first, because a model with a processor may do without them."""
         linked_files = self._link(source, [*VOCABULARY_FILES, *TOKENIZER_CONFIG_FILES])
         has_processor = any((self.folder / file).exists() for file in PROCESSOR_CONFIG_FILES)
-        if not linked_files and not has_processor:
+        config_path = self.folder / "config.json"
+        # A timm model says in its config how images are preprocessed.
+        is_timm = config_path.exists() and "pretrained_cfg" in read_json(config_path, source.name)
+        if not (linked_files or has_processor or is_timm):
             raise UsageError(f'{source.name} has no tokenizer files. Name a tokenizer with the setting "tokenizer".')
         self._link(source, [TOOL_TEMPLATE_FILE])
         if has_processor:

@@ -100,7 +100,11 @@ def read_pipeline_settings(pipeline: Any) -> SavedSettings:
     generate_arguments = compat.pipeline_generate_arguments(pipeline)
     for name in generate_arguments.keys() - {"return_timestamps", "return_language"}:
         arguments.pop(name, None)
-
+    # Older pipelines always have this argument. It matters only for plain text, and a tokenizer that adds any tokens.
+    if generates_text(task) and (
+        pipeline.tokenizer.chat_template or not pipeline.tokenizer.num_special_tokens_to_add()
+    ):
+        arguments.pop("add_special_tokens", None)
     settings = translate_arguments(task, arguments, "The pipeline", cure)
     if generates_text(task):
         settings.options["generation"] = _complete_generate_arguments(pipeline, generate_arguments)

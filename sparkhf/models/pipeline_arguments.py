@@ -85,13 +85,17 @@ def translate_arguments(task: str | None, arguments: Mapping[str, Any], subject:
     if generates_text(task):
         _pop_text_arguments(remaining, settings)
     _pop_options(task, remaining, settings)
+    _settle_languages(settings)
 
-    if window_arguments := sorted(remaining.keys() & WINDOW_ARGUMENTS):
+    window_arguments = sorted(remaining.keys() & WINDOW_ARGUMENTS)
+    if remaining.get("truncation") == "only_first":
+        window_arguments.append("truncation")
+    if window_arguments:
         settings.warnings.append(
             f"{subject} has {quote_names(window_arguments)}. sparkhf cuts a long input in its own way, so the results "
             "for those may differ from the pipeline's."
         )
-    for name in sorted(remaining.keys() - HARMLESS_ARGUMENTS - WINDOW_ARGUMENTS):
+    for name in sorted(remaining.keys() - HARMLESS_ARGUMENTS - set(window_arguments)):
         if remaining[name] not in NEUTRAL_VALUES.get(name, ()):
             public_name = "targets" if name == "target_ids" else name
             raise UsageError(f'{subject} has "{public_name}", which {task} lacks. {cure}')
@@ -126,8 +130,20 @@ def _pop_text_arguments(arguments: dict[str, Any], settings: SavedSettings) -> N
     given = {name: arguments.pop(name, default) for name, default in TEXT_ARGUMENTS.items()}
     if changed := {name: value for name, value in given.items() if value != TEXT_ARGUMENTS[name]}:
         settings.config_entries["sparkhf_text"] = changed
+    if arguments.pop("add_special_tokens", True) is False:
+        settings.config_entries["sparkhf_add_special_tokens"] = False
     if documents := arguments.pop("documents", None):
         settings.options["chat_template_kwargs"] = {"documents": documents}
+
+
+def _settle_languages(settings: SavedSettings) -> None:
+    """Leaves the languages in the task's name or in the options, and not in both. The options count, if they differ."""
+    source = settings.options.get("src_lang")
+    target = settings.options.get("tgt_lang")
+    if settings.defaults["task"] == f"translation_{source}_to_{target}":
+        del settings.options["src_lang"], settings.options["tgt_lang"]
+    elif source and target:
+        settings.defaults["task"] = "translation"
 
 
 def _pop_options(task: str | None, arguments: dict[str, Any], settings: SavedSettings) -> None:

@@ -65,6 +65,8 @@ class ModelParts:
     @property
     def architecture(self) -> str:
         """The name of the model's class, such as "BertForMaskedLM". It is empty if the config states none."""
+        if self.config.model_type == "timm_wrapper" and not self.config.architectures:
+            return "TimmWrapperForImageClassification" if self.config.num_labels else "TimmWrapperModel"
         return (self.config.architectures or [""])[0]
 
     @cached_property
@@ -98,8 +100,8 @@ class ModelParts:
 
     @property
     def has_processor(self) -> bool:
-        """Whether the model comes with a processor's config, as models for images and audio do."""
-        return any(self.folder.glob("*processor_config.json"))
+        """Whether the model has a processor's config, as models for images and audio do. timm's is its config."""
+        return any(self.folder.glob("*processor_config.json")) or self.config.model_type == "timm_wrapper"
 
     @cached_property
     def image_processor(self) -> Any:

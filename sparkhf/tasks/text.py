@@ -65,7 +65,7 @@ class TextEncoder:
             than the model.
     """
 
-    # A subclass whose texts come from a chat template turns this off, since the template spells the special tokens.
+    # This is off for texts from a chat template, which spells the special tokens itself.
     adds_special_tokens = True
 
     def __init__(self, parts: ModelParts, asked: int | None, preferred: int | None = None) -> None:

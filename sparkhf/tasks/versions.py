@@ -49,9 +49,9 @@ def check_config_is_understood(saved: Entries, config: Any) -> None:
             f"{config.model_type} models, so the answers would be wrong. Install {cure}."
         )
     for name, entries in saved.items():
-        part = getattr(config, name, None)
-        if isinstance(entries, dict) and hasattr(part, "model_type"):
-            check_config_is_understood(entries, part)
+        is_config_of_a_part = isinstance(entries, dict) and hasattr(getattr(config, name, None), "model_type")
+        if is_config_of_a_part:
+            check_config_is_understood(entries, getattr(config, name))
 
 
 def _find_ignored_entries(saved: Entries, config: Any) -> Iterator[tuple[str, str]]:

@@ -54,7 +54,7 @@ class ImageFeatureExtraction(ImageTask):
 
     @classmethod
     def recognizes(cls, parts: ModelParts) -> bool:
-        reads_images = any(hasattr(parts.config, name) for name in ("num_channels", "vision_config"))
+        reads_images = any(hasattr(parts.config, name) for name in ("num_channels", "vision_config", "pretrained_cfg"))
         has_no_head = parts.architecture.endswith(("Model", WITH_PROJECTION))
         return has_no_head and parts.has_processor and reads_images
 

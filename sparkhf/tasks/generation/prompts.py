@@ -148,7 +148,7 @@ class PromptBuilder:
         prompt = self.prefix + body.join(self.logged_template)
         if self.chat and self.chat_template:
             return self.chat_template.tokenize([{"role": "user", "content": prompt}])
-        return self.tokenizer(prompt, verbose=False)["input_ids"]
+        return self.tokenizer(prompt, add_special_tokens=self.encoder.adds_special_tokens, verbose=False)["input_ids"]
 
 
 def _cut_text(text: str, max_characters: int, keep_end: bool) -> str:

@@ -32,7 +32,7 @@ from sparkhf.tasks.text import NO_LIMIT, TextEncoder
 TOLERATED_NATS = 0.2
 LANGUAGE_OPTIONS = ("src_lang", "tgt_lang")
 # These entries of a config hold settings that MLflow logged, and a model that is trained from it keeps them.
-LOGGED_ENTRIES = ("sparkhf_prompt_template", "sparkhf_text")
+LOGGED_ENTRIES = ("sparkhf_prompt_template", "sparkhf_text", "sparkhf_add_special_tokens")
 # Training on plain text writes this entry, if the tokenizer drops a text's first space.
 CONTINUES_ENTRY = "sparkhf_continues_text"
 
@@ -94,6 +94,7 @@ class GenerationTask(Task):
         encoder = TextEncoder(parts, max_length)
         self._set_length_limits(parts, max_length)
         encoder.max_length = self.max_length
+        encoder.adds_special_tokens = getattr(config, "sparkhf_add_special_tokens", True)
         self.vocab_size = encoder.vocabulary
         self.prompt_builder = PromptBuilder(encoder, self.is_decoder_only, prompt_options, parts.prompt_template)
         self.corrections = self._list_corrections(parts)

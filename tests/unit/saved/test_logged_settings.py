@@ -45,8 +45,9 @@ def texts(model, **settings):
         {"model_config": {**GREEDY, "temperature": 0.5, "repetition_penalty": 9.0}, "params": {"max_new_tokens": 5}},
         {"model_config": {**GREEDY, "skip_special_tokens": False}, "prompt_template": "{{a}} is {prompt} ?"},
         {"model_config": {**GREEDY, "prefix": "not ", "num_beams": 3, "length_penalty": 0.1}},
+        {"model_config": {**GREEDY, "add_special_tokens": False}},
     ],
-    ids=["length", "signature", "template", "beams"],
+    ids=["length", "signature", "template", "beams", "no special tokens"],
 )
 def test_text_is_that_of_the_pyfunc(mlflow, log, tiny, tmp_path, logged):
     folder = with_template(tiny, tmp_path / "model", "AutoModelForCausalLM", eos_token_id=None)

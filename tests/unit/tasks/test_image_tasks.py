@@ -62,6 +62,14 @@ def test_embedding_is_the_pooled_vector_or_without_a_trained_pooler_the_first_to
     assert scorer.plan.warnings == []
 
 
+def test_timm_model_has_its_preprocessing_in_its_config(tmp_path):
+    import timm
+
+    torch.manual_seed(0)
+    timm.models.save_for_hf(timm.create_model("test_vit", num_classes=3), tmp_path, safe_serialization=True)
+    assert_same_scores(open_scorer(tmp_path).score(singles(FILES[:3])), plain_labels(tmp_path, FILES[:3]))
+
+
 def test_vit_runs_in_int8_near_its_exact_answers(tiny):
     folder = tiny.make("vit", "AutoModel", initializer_range=0.05)
     exact, int8 = (embeddings(open_scorer(folder, precision=p).score(singles(FILES))) for p in ("exact", "int8"))

@@ -30,7 +30,7 @@ def read_documents(spark: SparkSession, listing: Listing, suffixes: Sequence[str
         return file.has_underscore if listing.is_folder else os.path.basename(file.path).startswith(("_", "."))
 
     hidden_files = list(filter(is_hidden_from_spark, listing.files))
-    if listing.is_folder or not (listing.is_complete and listing.files):
+    if listing.is_folder or not listing.is_complete:
         # Spark lists a folder far faster than it checks a path for each file.
         paths = [listing.path]
     else:
@@ -38,7 +38,7 @@ def read_documents(spark: SparkSession, listing: Listing, suffixes: Sequence[str
         paths = visible_files if listing.is_local else list(map(escape_glob, visible_files))
 
     parts = [_read_with_spark(spark, paths, suffixes)] if paths else []
-    parts += [_read_with_python(spark, hidden_files)] if hidden_files else []
+    parts += [_read_with_python(spark, hidden_files)] if hidden_files or not paths else []
     rows = parts[0] if len(parts) == 1 else parts[0].unionByName(parts[1])
     content = sql.col("content")
     if is_text:
@@ -70,6 +70,8 @@ def _read_with_python(spark: SparkSession, files: Sequence[ListedFile]) -> DataF
 
     entries = [(f"file:{file.path}", file.size, os.stat(file.path).st_mtime_ns // 1_000_000) for file in files]
     partition_count = math.ceil(sum(file.size + OPENING_BYTES for file in files) / PARTITION_BYTES)
-    names = spark.createDataFrame(entries, "path string, size long, milliseconds long").repartition(partition_count)
+    names = spark.createDataFrame(entries, "path string, size long, milliseconds long").repartition(
+        max(partition_count, 1)
+    )
     rows = names.mapInArrow(add_contents, "path string, size long, milliseconds long, content binary")
     return rows.select("path", "size", sql.timestamp_millis("milliseconds").alias("modified"), "content")
