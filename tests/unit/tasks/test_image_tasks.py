@@ -66,8 +66,11 @@ def test_timm_model_has_its_preprocessing_in_its_config(tmp_path):
     import timm
 
     torch.manual_seed(0)
-    timm.models.save_for_hf(timm.create_model("test_vit", num_classes=3), tmp_path, safe_serialization=True)
-    assert_same_scores(open_scorer(tmp_path).score(singles(FILES[:3])), plain_labels(tmp_path, FILES[:3]))
+    timm.models.save_for_hf(timm.create_model("test_vit"), tmp_path, safe_serialization=True)
+    results = open_scorer(tmp_path).score(singles(FILES[:3]))
+    expected = pipeline("image-classification", str(tmp_path))(list(map(opened, FILES[:3])), top_k=1)
+    for result, (best,) in zip(results, expected, strict=True):
+        assert (result["label"], result["score"]) == (best["label"], pytest.approx(best["score"], rel=1e-4))
 
 
 def test_vit_runs_in_int8_near_its_exact_answers(tiny):
