@@ -18,6 +18,7 @@ from tests.helpers.images import CLASSIFIER, assert_same_objects, opened, plain_
 from tests.helpers.media import make_image, saved
 from tests.helpers.reference import assert_same_scores, embeddings, open_scorer, singles
 from tests.helpers.servers import serve
+from tests.helpers.tiny import edit_json
 
 SIZES = [(60, 40), (40, 60), (33, 33), (60, 40), (200, 50)]
 scorer_of = cache(open_scorer)
@@ -67,6 +68,7 @@ def test_timm_model_has_its_preprocessing_in_its_config(tmp_path):
 
     torch.manual_seed(0)
     timm.models.save_for_hf(timm.create_model("test_vit"), tmp_path, safe_serialization=True)
+    edit_json(tmp_path / "config.json", model_args={})  # transformers cannot take those that timm has just saved.
     results = open_scorer(tmp_path).score(singles(FILES[:3]))
     expected = pipeline("image-classification", str(tmp_path))(list(map(opened, FILES[:3])), top_k=1)
     for result, (best,) in zip(results, expected, strict=True):

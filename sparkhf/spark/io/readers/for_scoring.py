@@ -66,9 +66,9 @@ def open_input(
     suffixes = [suffix for suffix, each_format in SCORING_FORMATS.items() if each_format == file_format]
     listing.keep_formats(dict.fromkeys(suffixes, file_format))
     is_tabular = file_format in TABULAR_FORMATS.values()
-    # Files of rows that are all empty are left for their reader to explain.
-    if not is_tabular or any(file.size for file in listing.files):
-        listing.skip_where(lambda file: None if file.size else "empty")
+    listing.skip_where(lambda file: None if file.size else "empty")
+    if is_tabular and not listing.files:
+        raise UsageError(f"{settings.input} is empty.")
     warnings = log_warnings(listing.list_warnings(settings.input))
 
     reading = Reading(spark, make_scratch_folder)
