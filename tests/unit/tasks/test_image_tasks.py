@@ -70,7 +70,7 @@ def test_timm_model_has_its_preprocessing_in_its_config(tmp_path):
     timm.models.save_for_hf(timm.create_model("test_vit"), tmp_path, safe_serialization=True)
     edit_json(tmp_path / "config.json", model_args={})  # transformers cannot take those that timm has just saved.
     results = open_scorer(tmp_path).score(singles(FILES[:3]))
-    expected = pipeline("image-classification", str(tmp_path))(list(map(opened, FILES[:3])), top_k=1)
+    expected = pipeline("image-classification", str(tmp_path))(opened(FILES[:3]), top_k=1)
     for result, (best,) in zip(results, expected, strict=True):
         assert (result["label"], result["score"]) == (best["label"], pytest.approx(best["score"], rel=1e-4))
 
