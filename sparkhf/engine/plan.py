@@ -35,6 +35,7 @@ class Plan:
         close_margin: A row is a close call if it is nearer than this to another decision.
         faster_precision: A lower precision that would pay on this node, for a tip to users of "exact".
         warnings: Why a faster backend or precision is not used.
+        timed_int8_as_slow: Whether "fast" is fp32 only because no lower precision was faster when it was timed.
     """
 
     choice: BackendChoice
@@ -42,6 +43,7 @@ class Plan:
     close_margin: float = 0.0
     faster_precision: str | None = None
     warnings: list[str] = field(default_factory=list)
+    timed_int8_as_slow: bool = False
 
     @property
     def backend(self) -> str:

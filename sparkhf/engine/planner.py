@@ -61,6 +61,17 @@ def plan_for(model: LocalModel) -> tuple[Plan, ActivationStatistics]:
         planner = Planner(model)
         return model.tensor_parallel.gather(planner.plan())[0], planner.statistics
 
+    name = f"plan{CACHE_VERSION}-{_cache_key(model)}"
+    plan, statistics = _get_or_make_plan(model, name)
+    # A node that was busy may have timed int8 as no faster than fp32, so that verdict is never taken on trust.
+    if plan.timed_int8_as_slow and measure_speedups().get("int8", 0) >= WORTHWHILE_SPEEDUP:
+        return _get_or_make_plan(model, f"{name}-int8")
+    return plan, statistics
+
+
+def _get_or_make_plan(model: LocalModel, name: str) -> tuple[Plan, ActivationStatistics]:
+    """Returns the plan that the node's cache has under that name. If it has none, the plan is made now."""
+
     def write(folder: Path) -> None:
         planner = Planner(model)
         plan = planner.plan()
@@ -70,7 +81,7 @@ def plan_for(model: LocalModel) -> tuple[Plan, ActivationStatistics]:
         save_file(planner.statistics, folder / "statistics.safetensors")
 
     try:
-        folder = node_cache.get_or_create(f"plan{CACHE_VERSION}-{_cache_key(model)}", write)
+        folder = node_cache.get_or_create(name, write)
     except _ProvisionalPlan as provisional:
         return provisional.plan, provisional.statistics
     stored = json.loads((folder / "plan.json").read_bytes())
@@ -129,7 +140,9 @@ class Planner:
         if "int8" in (worthwhile if asked == "fast" else [asked]):
             self._observe_activations(exact)
         if asked == "fast":
-            return self._plan_fast(exact, worthwhile)
+            plan = self._plan_fast(exact, worthwhile)
+            may_use_int8 = self.task.has_fast and self.task.has_fast_int8 and "int8" in possible
+            return replace(plan, timed_int8_as_slow=may_use_int8 and not worthwhile)
         return Plan(self._fastest_choice(exact, asked), exact, warnings=self.warnings)
 
     def _plan_fast(self, exact: BackendChoice, precisions: list[str]) -> Plan:

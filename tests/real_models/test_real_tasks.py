@@ -13,7 +13,7 @@ from transformers import pipeline
 from sparkhf.errors import UsageError
 from sparkhf.tasks.objectives.answers import Answers
 from tests.helpers.images import assert_same_objects, plain_labels, plain_objects
-from tests.helpers.media import make_image, recorded, saved
+from tests.helpers.media import make_image, recorded, recorded_by_phone, saved
 from tests.helpers.reference import assert_same_scores, open_scorer, shared_texts, singles
 from tests.helpers.text_tasks import assert_same_candidates, assert_same_entities
 
@@ -123,7 +123,8 @@ def test_speech_equals_the_pipelines_in_any_format_rate_and_length(name):
     assert [one["text"] for one in scorer.score([(recorded(clip, 16_000),) for clip in clips])] == expected
 
     stereo = np.stack([high := soxr.resample(clips[0], 16_000, 44_100), high / 2], axis=1)
-    for result in scorer.score([(recorded(stereo, 44_100, kind),) for kind in ("WAV", "FLAC", "MP3")]):
+    files = [*(recorded(stereo, 44_100, kind) for kind in ("WAV", "FLAC", "MP3")), recorded_by_phone(high, 44_100)]
+    for result in scorer.score([(file,) for file in files]):
         assert shared_words(result["text"], expected[0]) > 0.85
     long = np.concatenate([*clips, *clips[:3]])
     (result,) = scorer.score([(recorded(long, 16_000),)])
@@ -134,7 +135,7 @@ def test_silence_has_no_words_and_bad_audio_fails_its_own_row():
     cells = [recorded(np.zeros(8000), 8000), recorded(np.zeros(0), 8000), b"RIFF", "https://localhost/a.wav"]
     silent, empty, broken, url = scorer_of(WHISPER).score(singles(cells))
     assert silent == empty == {"text": "", "truncated": False}
-    assert "not audio" in broken["error"] and "URL" in url["error"]
+    assert "not complete audio" in broken["error"] and "URL" in url["error"]
     for settings, message in (({"language": "Klingon"}, "no language"), ({"generation": "{num_beam: 2}"}, "num_beams")):
         with pytest.raises(UsageError, match=message):
             open_scorer(WHISPER, **settings)

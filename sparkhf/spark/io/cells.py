@@ -9,10 +9,17 @@ from operator import or_
 
 from pyspark.sql import Column
 from pyspark.sql import functions as sql
-from pyspark.sql.types import ArrayType, BinaryType, DataType, MapType, StringType, StructType
+from pyspark.sql.types import ArrayType, BinaryType, DataType, StringType, StructType
 
 from sparkhf.errors import UsageError
-from sparkhf.spark.io.columns import column_or_none, find_column, text_column
+from sparkhf.spark.io.columns import (
+    column_or_none,
+    exact_column,
+    find_column,
+    is_conversation_type,
+    raw_json_name,
+    text_column,
+)
 from sparkhf.spark.io.tables import Input
 from sparkhf.tasks import text
 from sparkhf.tasks.base import MESSAGE_FIELDS, MESSAGES, Columns
@@ -44,9 +51,7 @@ def holds_words(source: Input, name: str) -> bool:
 
 def holds_messages(source: Input, name: str) -> bool:
     """Returns whether the column holds conversations: arrays of maps, or of structs with a role and a content."""
-    message_type = getattr(type_of(source, find_column(source, name)), "elementType", None)
-    field_names = {field_name.lower() for field_name in getattr(message_type, "names", ())}
-    return isinstance(message_type, MapType) or field_names >= set(MESSAGE_FIELDS)
+    return is_conversation_type(type_of(source, find_column(source, name)))
 
 
 def input_cells(source: Input, names: Sequence[str], columns: Columns) -> list[Column]:
@@ -107,7 +112,12 @@ def _conversation_cell(source: Input, name: str) -> Column:
 
     plain_json = sql.to_json(sql.transform(conversation, keep_role_and_content), {"ignoreNullFields": "true"})
     whole_json = sql.to_json(conversation, {"ignoreNullFields": "false", "timeZone": "UTC"})
-    as_json = sql.when(sql.exists(conversation, has_other_fields), whole_json).otherwise(plain_json)
+    is_rich = sql.exists(conversation, has_other_fields)
+    if raw_json_name(name) in source.rows.columns:
+        # A schema that is inferred from JSON sorts keys, adds other rows' keys, and may turn content parts into text.
+        whole_json = exact_column(raw_json_name(name))
+        is_rich |= whole_json.rlike(r'(?i)"content"\s*:\s*[\[{]')
+    as_json = sql.when(is_rich, whole_json).otherwise(plain_json)
     return sql.concat(sql.lit(MESSAGES), as_json.cast("binary"))
 
 

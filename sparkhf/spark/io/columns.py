@@ -12,6 +12,7 @@ from pyspark.sql.types import ArrayType, BinaryType, DataType, MapType, StringTy
 
 from sparkhf.errors import UsageError, did_you_mean
 from sparkhf.spark.io.tables import Input
+from sparkhf.tasks.base import MESSAGE_FIELDS
 
 # Spark's default formats drop microseconds. With null fields left out, a new column changes the digests of only the
 # rows that have a value in it.
@@ -20,6 +21,7 @@ DIGEST_JSON_OPTIONS = {
     "timestampNTZFormat": "yyyy-MM-dd'T'HH:mm:ss.SSSSSS",
     "ignoreNullFields": "true",
 }
+RAW_JSON_PREFIX = "__sparkhf_json_"
 # One part of a nested field's name: in backticks, or bare.
 PATH_PART = r"(?:`(?:[^`]|``)*`|[^.`]+)"
 
@@ -31,6 +33,23 @@ def in_backticks(name: str) -> str:
 def exact_column(name: str) -> Column:
     """Returns the column of exactly that name. A dot in it does not select a nested field."""
     return sql.col(in_backticks(name))
+
+
+def raw_json_name(name: str) -> str:
+    """Returns the name of the hidden column in which the reader of JSON files keeps a column's values as written."""
+    return f"{RAW_JSON_PREFIX}{name.lower()}"
+
+
+def visible_names(source: Input) -> list[str]:
+    """Returns the names of the input's columns, without those that a reader has added for sparkhf's own use."""
+    return [name for name in source.rows.columns if not name.startswith(RAW_JSON_PREFIX)]
+
+
+def is_conversation_type(data_type: DataType) -> bool:
+    """Returns whether the type is an array of maps, or of structs with a role and a content."""
+    message_type = getattr(data_type, "elementType", None)
+    field_names = {field_name.lower() for field_name in getattr(message_type, "names", ())}
+    return isinstance(message_type, MapType) or field_names >= set(MESSAGE_FIELDS)
 
 
 def digest_of(struct: Column) -> Column:
@@ -75,7 +94,7 @@ def find_column(source: Input, name: str) -> Column:
     column = column_or_none(source, name)
     if column is not None:
         return column
-    names = source.rows.columns
+    names = visible_names(source)
     raise UsageError(
         f'Column "{name}" is not in {source.name}.{did_you_mean(name, names)} Its columns are: {", ".join(names)}.'
     )
@@ -86,7 +105,8 @@ def text_column(source: Input, name: str) -> Column:
     column = find_column(source, name)
     data_type = source.rows.select(column).schema[0].dataType
     if not isinstance(data_type, StringType | BinaryType):
-        text_columns = [field.name for field in source.rows.schema if isinstance(field.dataType, StringType)]
+        schema = source.rows.schema
+        text_columns = [each for each in visible_names(source) if isinstance(schema[each].dataType, StringType)]
         raise UsageError(
             f'Column "{name}" of {source.name} is {data_type.simpleString()}, and the model takes text. '
             f"Its text columns are: {', '.join(text_columns) or 'none'}."

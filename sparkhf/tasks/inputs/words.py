@@ -77,5 +77,5 @@ def splits_at_punctuation(tokenizer: Any) -> bool:
 
 
 def _is_word_character(character: str) -> bool:
-    # The two joiners stand inside words of Persian and of Indic scripts.
-    return unicodedata.category(character)[0] in "LMN" or character in "\u200c\u200d"
+    # The soft hyphen stands inside words, and so do the two joiners of Persian and of Indic scripts.
+    return unicodedata.category(character)[0] in "LMN" or character in "\u00ad\u200c\u200d"

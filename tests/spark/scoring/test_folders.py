@@ -3,7 +3,9 @@
 import datetime
 import gzip
 import json
+import uuid
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -130,6 +132,39 @@ def test_parquet_with_nanoseconds_beside_one_with_microseconds(opened, tmp_path)
     assert "finer than Spark's microseconds" in opened(tmp_path).warnings[0]
 
 
+def test_parquet_with_types_that_spark_lacks_or_that_differ_between_files(opened, tmp_path):
+    odd = {"half": np.float16([1.5]), "time": [datetime.time(10, 30)], "key": [uuid.UUID(int=7)]}
+    pd.DataFrame({"text": ["a"], "stars": [4], "note": [None], **odd}).to_parquet(tmp_path / "a.parquet")
+    pd.DataFrame({"text": ["b"], "stars": [np.nan], "note": ["x"]}).to_parquet(tmp_path / "b.parquet")
+    assert list(map(tuple, opened(tmp_path).rows.orderBy("text").collect())) == [
+        ("a", 4.0, None, 1.5, "10:30:00.000000", str(uuid.UUID(int=7))),
+        ("b", None, "x", None, None, None),
+    ]
+
+
+def test_names_with_a_colon_and_keys_in_two_letter_cases(opened, tmp_path):
+    write(
+        tmp_path / "rows", {"10:30.jsonl": '{"Text": "a", "m": {"ID": 1}}', "b.jsonl": '{"text": "b", "m": {"id": 2}}'}
+    )
+    assert sorted(map(tuple, opened(tmp_path / "rows").rows.select("text", "m.id").collect())) == [("a", 1), ("b", 2)]
+    calls = {"10:30.txt": "a", "b.txt": "b", "_old/c.txt": "c"}
+    assert sorted(row.text for row in opened(write(tmp_path / "calls", calls)).rows.collect()) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(f"{LINES}\nnull", "must be an object: line 3"), ('{"text": "a", "Text": "b"}', "differ only in letter case")],
+)
+def test_json_that_has_no_clear_rows_is_refused(opened, tmp_path, content, message):
+    with pytest.raises(UsageError, match=message):
+        opened(write(tmp_path, {"a.jsonl": content}))
+
+
+def test_column_that_a_partition_replaces_gets_a_warning(opened, tmp_path):
+    source = opened(write(tmp_path, {"day=01/a.jsonl": '{"text": "a", "day": 5}'}))
+    assert (source.rows.first().day, 'The files have "day"' in source.warnings[0]) == ("01", True)
+
+
 def test_folder_in_another_file_system(spark, opened, tmp_path):
     write(tmp_path, {"rows/a.jsonl": LINES, "rows/deep/b [1].jsonl": LINES, "rows/README.md": "x", "rows/_SUCCESS": ""})
     write(tmp_path, {"photos/a.jpg": "x", "photos/_b.jpg": "x", "jq/a.json": JSON_LAYOUTS["one line.json"]})
@@ -138,5 +173,5 @@ def test_folder_in_another_file_system(spark, opened, tmp_path):
         assert (rows.rows.count(), skipped(rows)) == (4, {".md": 1})
         photos = opened("viewfs://folders/data/photos")
         assert (names(photos), skipped(photos)) == (["a.jpg"], {"with a leading underscore": 1})
-        with pytest.raises(UsageError, match=r"a\.json does not have one JSON value on each line"):
+        with pytest.raises(UsageError, match=r"a\.json does not have one JSON object on each line"):
             opened("viewfs://folders/data/jq")

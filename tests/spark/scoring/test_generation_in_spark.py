@@ -1,5 +1,6 @@
 """Generation through the UDF and the job; fine-tuning and evaluation for it."""
 
+import json
 import math
 import random
 from pathlib import Path
@@ -79,6 +80,24 @@ def test_logged_conversation_reaches_the_template_whole_and_a_plain_one_keeps_it
     for results in map(predictions, (by_udf, read(spark, tmp_path / "out"))):
         assert [result["input_tokens"] for result in results] == list(map(len, prompts))
         assert_as_alone(results, model, prompts, **GREEDY)
+
+
+def test_conversations_in_a_json_file_reach_the_template_as_they_were_written(spark, tiny, tmp_path):
+    model = with_template(tiny, tmp_path / "model", "AutoModelForCausalLM", "{{ messages | tojson }}")
+    calls = [{"zone": "a", "amount": 3}, {"amount": 2.5, "note": None}, {}]
+    logs = [[{"role": "assistant", "content": "", "tool_calls": [{"arguments": call}]}] for call in calls]
+    logs += [[{"role": "user", "content": content}] for content in ("good", [{"type": "text", "text": "bad"}])]
+    lines = [json.dumps({"id": index, "messages": log, "tools": ["a"]}) for index, log in enumerate(logs)]
+    (tmp_path / "log.jsonl").write_text("\n".join(lines))
+    how = {"generation": GREEDY, "backend": "packed", "max_length": 400}
+    summary = sparkhf.score_table(model, input=tmp_path / "log.jsonl", output=tmp_path / "out", **how)
+    assert 'The column "tools"' in summary.warnings[0]
+    output = read(spark, tmp_path / "out")
+    assert output.columns == ["id", "messages", "tools", "prediction", "prediction_key"]
+    assert output.where("id = 3").first().messages[0].content == "good"
+    prompts = [loaded(str(model))[0].apply_chat_template(log)["input_ids"] for log in logs]
+    assert [result["input_tokens"] for result in predictions(output)] == list(map(len, prompts))
+    assert_as_alone(predictions(output), model, prompts, **GREEDY)
 
 
 def test_job_draws_by_seed_prompt_and_key_and_never_draws_twice(spark, tiny, tmp_path):

@@ -174,6 +174,13 @@ def test_fast_takes_what_is_quickest_on_the_hardware(tiny, hardware, gains, chos
     assert open_scorer(tiny.make(), precision="fast").plan.precision == chosen
 
 
+def test_node_that_was_busy_when_it_timed_int8_takes_it_later(tiny, hardware):
+    hardware(int8=0.9)
+    assert open_scorer(tiny.make(), precision="fast").plan.precision == "fp32"
+    hardware(int8=2.0)
+    assert open_scorer(tiny.make(), precision="fast").plan.precision == "int8"
+
+
 def test_fast_passes_over_a_precision_that_harms_the_model(tiny, hardware):
     hardware(int8=3.0, fp16=2.0)
     touchy = tiny.make("bert", "AutoModel", initializer_range=1.0, num_hidden_layers=3)

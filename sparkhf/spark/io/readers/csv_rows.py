@@ -57,8 +57,9 @@ class RowReader:
                 line_number += len(self._lines_of_row)
                 self._lines_of_row.clear()
         except csv.Error as error:
+            cause = str(error).replace(f"'{NO_DELIMITER}'", "end of line")
             raise MalformedRowError(
-                f"The row at line {line_number} of {self.file} cannot be read: {error}. Check its quotes, or set "
+                f"The row at line {line_number} of {self.file} cannot be read: {cause}. Check its quotes, or set "
                 '"quoting" to false if they are ordinary characters.'
             ) from None
 

@@ -12,7 +12,7 @@ from pyspark.sql import functions as sql
 
 from sparkhf.spark.cluster.file_systems import escape_glob
 from sparkhf.spark.io.readers.listing import ListedFile, Listing
-from sparkhf.spark.io.readers.reading import spark_path
+from sparkhf.spark.io.readers.reading import is_unreadable_name, spark_path
 
 UTF8_BOM = b"\xef\xbb\xbf"
 # As in Spark's own file sources, a partition has about this many bytes, and opening a file counts for some.
@@ -26,12 +26,15 @@ def read_documents(spark: SparkSession, listing: Listing, suffixes: Sequence[str
     `suffixes` are those of the files to read. They matter where the listing is not complete.
     """
 
+    # Spark lists a folder far faster than it checks a path for each file. But it fails on a local name with a colon.
+    has_colons = listing.is_local and any(":" in os.path.basename(path) for path in listing.paths)
+    reads_folder = (listing.is_folder and not has_colons) or not listing.is_complete
+
     def is_hidden_from_spark(file: ListedFile) -> bool:
-        return file.has_underscore if listing.is_folder else os.path.basename(file.path).startswith(("_", "."))
+        return listing.is_local and (is_unreadable_name(file.path) or (reads_folder and file.has_underscore))
 
     hidden_files = list(filter(is_hidden_from_spark, listing.files))
-    if listing.is_folder or not listing.is_complete:
-        # Spark lists a folder far faster than it checks a path for each file.
+    if reads_folder:
         paths = [listing.path]
     else:
         visible_files = [file.path for file in listing.files if not is_hidden_from_spark(file)]
@@ -57,7 +60,7 @@ def _read_with_spark(spark: SparkSession, paths: Sequence[str], suffixes: Sequen
 
 
 def _read_with_python(spark: SparkSession, files: Sequence[ListedFile]) -> DataFrame:
-    """Returns the rows that Spark's binaryFile source would give for local files that it takes for hidden."""
+    """Returns the rows that Spark's binaryFile source would give for local files that it cannot read."""
 
     # This is pickled by value, since the executors may not have sparkhf yet.
     def add_contents(batches: Any) -> Iterator[pa.RecordBatch]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from pyspark.sql import DataFrame, SparkSession
@@ -131,7 +132,7 @@ def _read_csv(reading: Reading, listing: Listing, settings: InferSettings) -> Da
 
 
 def _read_structured(reading: Reading, listing: Listing, file_format: str) -> DataFrame:
-    read = read_parquet if file_format == "Parquet" else read_json
+    read = read_parquet if file_format == "Parquet" else partial(read_json, keeps_raw_messages=True)
     if listing.is_local:
         paths = listing.paths
     else:

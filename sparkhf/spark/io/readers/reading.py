@@ -3,7 +3,7 @@
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,7 +14,7 @@ from py4j.protocol import Py4JJavaError
 from pyspark.errors import PySparkException
 from pyspark.sql import DataFrameReader, SparkSession
 
-from sparkhf.errors import UsageError, first_line
+from sparkhf.errors import UsageError, first_line, quote_names
 from sparkhf.spark.cluster.file_systems import escape_glob
 
 # Writes the content of the file at the first path, in a form that Spark reads, to the second path.
@@ -50,16 +50,16 @@ class Reading:
     ) -> tuple[list[str], str | None]:
         """Returns the files for Spark to read in place of `files`, and the folder that their partitions lie below.
 
-        Each file in `converters` is replaced by a converted copy. A file whose name Spark would take for hidden is
+        Each file in `converters` is replaced by a converted copy. A file whose name Spark cannot take is
         copied. If there are partitions and any file is replaced, all are, since Spark takes only one `base_path`.
         """
-        hidden_files = {file for file in files if is_local(file) and Path(file).name.startswith(("_", "."))}
-        if not (converters or hidden_files):
+        renamed_files = {file for file in files if is_local(file) and is_unreadable_name(file)}
+        if not (converters or renamed_files):
             return list(files), base_path
         folder = self.new_folder()
         new_files = []
         for number, file in enumerate(files):
-            if not (base_path or file in converters or file in hidden_files):
+            if not (base_path or file in converters or file in renamed_files):
                 new_files.append(file)
                 continue
             partitions = Path(file).parent.relative_to(base_path) if base_path else Path()
@@ -69,6 +69,24 @@ class Reading:
             converters.get(file, shutil.copyfile)(file, target)
             new_files.append(str(target))
         return new_files, base_path and str(folder)
+
+    def warn_of_replaced_columns(self, names: Iterable[str], files: Sequence[str], base_path: str | None) -> list[str]:
+        """Returns those of the files' own columns that Spark replaces by the values in partition folders' names."""
+        folders = files[0].removeprefix(base_path).split("/")[:-1] if base_path else []
+        partition_names = {folder.partition("=")[0].lower() for folder in folders if "=" in folder}
+        replaced_names = [name for name in names if name.lower() in partition_names]
+        if replaced_names:
+            self.warnings.append(
+                f"The files have {quote_names(replaced_names)}, and so have their folders' names. The folders' values "
+                "are read, and the files' are not."
+            )
+        return replaced_names
+
+
+def is_unreadable_name(file: str) -> bool:
+    """Returns whether Spark takes a local file for hidden, or fails on it as it does on a name with a colon."""
+    name = file.rpartition("/")[2]
+    return name.startswith(("_", ".")) or ":" in name
 
 
 def is_local(file: str) -> bool:
@@ -99,6 +117,6 @@ def explain_read_errors(files: Sequence[str]) -> Iterator[None]:
     except (pa.ArrowInvalid, OSError, PySparkException, Py4JJavaError) as error:
         # The last cause in Spark's stack trace is the parser's, which says what is wrong.
         causes = re.findall(r"^Caused by: [\w.$]+: (.*)", str(error), re.MULTILINE)
-        cause = causes[-1][:300] if causes else first_line(error)
+        cause = causes[-1][:300] if causes else first_line(getattr(error, "java_exception", error))
         subject = files[0] if len(files) == 1 else f"{files[0]}, or a file beside it,"
         raise UsageError(f"{subject} cannot be read: {cause}") from None

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -14,7 +15,7 @@ from sparkhf.log import log_warnings, logger
 from sparkhf.settings.scoring import InferSettings
 from sparkhf.spark.cluster.connect import require_classic
 from sparkhf.spark.cluster.work_dir import scratch_folder, shared_folder
-from sparkhf.spark.io.cells import default_columns
+from sparkhf.spark.io.cells import default_columns, holds_messages
 from sparkhf.spark.io.readers.for_scoring import open_input, resolve_bare_file_name
 from sparkhf.spark.io.tables import Input, Table, job_session
 from sparkhf.spark.jobs.infer.on_ranks import RankScoring
@@ -46,6 +47,7 @@ def run_infer(**given: Any) -> ScoreSummary:
         model = get_model()
         settings = _with_default_columns(settings, source, model)
         _check_settings_fit_model(settings, model)
+        source = _with_warning_of_unused_tools(source, settings, model)
         scoring = _choose_scoring(spark, settings, model, cleanup)
 
         def run_once(snapshot: Input) -> None:
@@ -90,6 +92,17 @@ def _check_settings_fit_model(settings: InferSettings, model: CheckedModel) -> N
         raise UsageError('Sampling with "tensor_parallel" needs a "seed", so that all ranks draw alike.')
     if settings.on_model_change == "keep" and "embedding" in model.fields:
         raise UsageError('"on_model_change" cannot be "keep" for embeddings: two models\' vectors do not compare.')
+
+
+def _with_warning_of_unused_tools(source: Input, settings: InferSettings, model: CheckedModel) -> Input:
+    """Warns if the conversations have a column "tools" beside them, as OpenAI's logs do, and the template gets none."""
+    task = model.task
+    has_tools_column = "tools" in map(str.lower, source.rows.columns)
+    reads_conversations = task.columns.takes_messages and holds_messages(source, settings.column[0])
+    if task.uses_tools or not (has_tools_column and reads_conversations):
+        return source
+    warning = f'The column "tools" of {source.name} does not reach the chat template. Only the option "tools" does.'
+    return replace(source, warnings=[*source.warnings, *log_warnings([warning])])
 
 
 def _choose_scoring(

@@ -22,7 +22,14 @@ from sparkhf.spark.io.cells import (
     may_hold_other_message_fields,
     type_of,
 )
-from sparkhf.spark.io.columns import check_name_is_free, column_or_none, digest_of, exact_column, find_column
+from sparkhf.spark.io.columns import (
+    check_name_is_free,
+    column_or_none,
+    digest_of,
+    exact_column,
+    find_column,
+    visible_names,
+)
 from sparkhf.spark.io.output import check_storable
 from sparkhf.spark.io.tables import Input
 from sparkhf.spark.udf.predict import CheckedModel
@@ -267,7 +274,7 @@ def _find_top_level_columns(names: Sequence[str], columns: Collection[str]) -> I
 
 def _find_carried_columns(source: Input, settings: InferSettings) -> dict[str, Column]:
     """Returns the input's columns that the output holds, by their names there: all, or the key's and "select"."""
-    input_names = source.rows.columns
+    input_names = visible_names(source)
     if not settings.select:
         return {name: exact_column(name).alias(name) for name in input_names}
     input_spelling = {name.lower(): name for name in input_names}
