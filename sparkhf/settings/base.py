@@ -70,10 +70,6 @@ Names = Annotated[list[str], BeforeValidator(_to_list)]
 
 COLUMN_HELP = "the column to read, or two for a pair of texts; if it is left out, the task's usual name is taken"
 INTERFACES_HELP = "the network interfaces that ranks talk over, such as eth1; by default the one that Spark uses"
-TOOLS_HELP = "the functions that a chat model may call, as a list of JSON Schemas"
-TEMPLATE_ARGUMENTS_HELP = 'variables for the chat template, as in "{enable_thinking: false}"'
-SOURCE_LANGUAGE_HELP = "the language of the input, in the model's own code, such as deu_Latn for NLLB"
-TARGET_LANGUAGE_HELP = "the language to translate into, in the model's own code"
 TOKEN_HELP = "a Hugging Face hub token; by default HF_TOKEN or the saved login"
 
 # What to write in place of the arguments that people bring along from `transformers.pipeline`, or from another job.

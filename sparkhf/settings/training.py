@@ -8,11 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_va
 from sparkhf.settings.base import (
     COLUMN_HELP,
     INTERFACES_HELP,
-    SOURCE_LANGUAGE_HELP,
-    TARGET_LANGUAGE_HELP,
-    TEMPLATE_ARGUMENTS_HELP,
     TOKEN_HELP,
-    TOOLS_HELP,
     Arguments,
     Location,
     Mappings,
@@ -23,6 +19,7 @@ from sparkhf.settings.base import (
 )
 from sparkhf.settings.files import CsvSettings
 from sparkhf.settings.model import ModelChoice, ModelSettings
+from sparkhf.settings.prompt_help import SOURCE_LANGUAGE_HELP, TARGET_LANGUAGE_HELP, TEMPLATE_ARGUMENTS_HELP, TOOLS_HELP
 
 Problem = Literal["classification", "multi-label", "regression"]
 DEFAULT_VALIDATION_FRACTION = 0.1

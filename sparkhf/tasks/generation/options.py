@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sparkhf.settings.base import SOURCE_LANGUAGE_HELP, TARGET_LANGUAGE_HELP, TEMPLATE_ARGUMENTS_HELP, TOOLS_HELP
+from sparkhf.settings.prompt_help import SOURCE_LANGUAGE_HELP, TARGET_LANGUAGE_HELP, TEMPLATE_ARGUMENTS_HELP, TOOLS_HELP
 from sparkhf.tasks.base import option
 from sparkhf.tasks.shared_descriptions import (
     CHAT_DESCRIPTION,
