@@ -13,6 +13,7 @@ from sparkhf.models.files import (
     convert_to_safetensors,
     read_json,
     read_modules,
+    read_optional_json,
     transformer_source,
 )
 from sparkhf.models.sources import ADAPTER_CONFIG, MODULES_FILE, FolderSource, Source, open_source
@@ -131,8 +132,7 @@ def _drop_subfolder_of_first_module(folder: Path, model_name: str) -> None:
 def _choose_auto_class(source: Source, adapter_config: dict[str, Any], base_config: dict[str, Any]) -> str:
     """Returns the name of the class that the adapter was trained in, on which the names of its weights depend."""
     if read_modules(source):
-        encoder_config_path = source.fetch("sentence_bert_config.json")
-        encoder_config = read_json(encoder_config_path, source.name) if encoder_config_path else {}
+        encoder_config = read_optional_json(source, "sentence_bert_config.json")
         transformer_task = encoder_config.get("transformer_task", "feature-extraction")
         auto_class = AUTO_CLASS_BY_TRANSFORMER_TASK.get(transformer_task, "AutoModel")
         is_t5_encoder = auto_class == "AutoModel" and base_config.get("model_type") in T5_FAMILY
@@ -168,8 +168,7 @@ def _apply_adapter(loaded: LoadedWeights, adapter_folder: Path) -> Any:
 
 def _read_saved_head(source: Source) -> dict[str, Any]:
     """Returns the labels and the problem type from a config.json that was saved beside the adapter."""
-    path = source.fetch("config.json")
-    config = read_json(path, source.name) if path else {}
+    config = read_optional_json(source, "config.json")
     head = {name: config[name] for name in ("id2label", "label2id", "problem_type") if config.get(name)}
     if "id2label" in head:
         head["id2label"] = {int(label_id): label for label_id, label in head["id2label"].items()}

@@ -77,6 +77,12 @@ def read_json(path: Path, model_name: str, expected_type: type = dict) -> Any:
     return content
 
 
+def read_optional_json(source: Source, file: str, expected_type: type = dict) -> Any:
+    """Returns the content of one of a model's JSON files, or an empty `expected_type` if the model lacks that file."""
+    path = source.fetch(file)
+    return read_json(path, source.name, expected_type) if path else expected_type()
+
+
 def edit_json(path: Path, without: Iterable[str] = (), **changes: Any) -> None:
     """Removes the keys in `without` from a JSON file, and then sets `changes`. A missing file is created.
 
@@ -90,8 +96,7 @@ def edit_json(path: Path, without: Iterable[str] = (), **changes: Any) -> None:
 
 def read_modules(source: Source) -> list[dict[str, str]]:
     """Returns the "path" and the "type" of each of a model's sentence-transformers modules, if it has any."""
-    path = source.fetch(MODULES_FILE)
-    modules = read_json(path, source.name, expected_type=list) if path else []
+    modules = read_optional_json(source, MODULES_FILE, expected_type=list)
     if not all(isinstance(module, dict) and isinstance(module.get("path"), str) for module in modules):
         raise UsageError(f'{MODULES_FILE} of {source.name} has a module without a "path".')
     for module in modules:

@@ -26,6 +26,11 @@ if TYPE_CHECKING:
 AUTO = "auto"
 
 
+def asks_for_a_backend(settings: ModelSettings) -> bool:
+    """Returns whether the user named a backend, or gave a setting that needs a certain one."""
+    return settings.backend != AUTO or bool(settings.kernel_inject) or settings.ranks_per_model > 1
+
+
 class Runner(Protocol):
     """A model that a backend has opened."""
 

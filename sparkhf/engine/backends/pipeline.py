@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from sparkhf.engine.backends.base import AUTO, Backend, Runner
+from sparkhf.engine.backends.base import Backend, Runner, asks_for_a_backend
 from sparkhf.engine.model import LocalModel
 from sparkhf.engine.plan import BackendChoice
 from sparkhf.errors import UsageError
@@ -26,8 +26,7 @@ class PipelineBackend(Backend):
         return issubclass(task_class, AnyPipeline)
 
     def check_settings(self, settings: ModelSettings) -> None:
-        asks_for_a_backend = settings.backend != AUTO or settings.kernel_inject or settings.ranks_per_model > 1
-        if asks_for_a_backend or settings.precision != "exact":
+        if asks_for_a_backend(settings) or settings.precision != "exact":
             raise UsageError('A pipeline that runs as it is takes no "backend" and no "precision".')
 
     def open(self, model: LocalModel, choice: BackendChoice, make_linear: LinearFactory | None = None) -> Runner:

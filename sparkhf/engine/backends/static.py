@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sparkhf.engine.backends.base import AUTO, Backend, Runner
+from sparkhf.engine.backends.base import Backend, Runner, asks_for_a_backend
 from sparkhf.engine.fingerprints import EXACT_PRECISIONS
 from sparkhf.engine.model import LocalModel
 from sparkhf.engine.plan import BackendChoice
@@ -30,7 +30,7 @@ BATCH_TOKENS = 1 << 18
 
 
 class StaticBackend(Backend):
-    """Looks the vectors up on the CPU, in fp32. Tokenizing takes longer than that, so a GPU would gain nothing."""
+    """Looks the vectors up on the CPU, in fp32. The model has no layers for a GPU to run."""
 
     name = "static"
     precision = "fp32"
@@ -41,8 +41,11 @@ class StaticBackend(Backend):
         return parts.is_static
 
     def check_settings(self, settings: ModelSettings) -> None:
-        asks_for_a_backend = settings.backend != AUTO or settings.kernel_inject or settings.ranks_per_model > 1
-        if asks_for_a_backend or settings.device == "cuda" or settings.precision not in (*EXACT_PRECISIONS, "fast"):
+        if (
+            asks_for_a_backend(settings)
+            or settings.device == "cuda"
+            or settings.precision not in (*EXACT_PRECISIONS, "fast")
+        ):
             raise UsageError(
                 'A static embedder runs in fp32 on the CPU. Leave out "backend", "device" and "precision".'
             )

@@ -7,7 +7,7 @@ from typing import Any
 
 from sparkhf.compat import pipeline_samples_by_default
 from sparkhf.errors import UsageError
-from sparkhf.models.files import read_json
+from sparkhf.models.files import read_optional_json
 from sparkhf.models.pipeline_arguments import SavedSettings, generates_text, translate_arguments
 from sparkhf.models.sources import Source
 
@@ -99,8 +99,7 @@ def _split_template(template: str) -> list[str]:
 
 def _with_strategy(generation: dict[str, Any], task: str, source: Source) -> dict[str, Any]:
     """Returns the arguments with "do_sample" and "num_beams" spelled out, where others depend on those two."""
-    path = source.fetch("generation_config.json")
-    saved = read_json(path, source.name) if path else {}
+    saved = read_optional_json(source, "generation_config.json")
     strategy: dict[str, Any] = {}
     if generation.keys() & SAMPLING_ARGUMENTS:
         strategy["do_sample"] = saved.get("do_sample", task == "text-generation" and pipeline_samples_by_default())

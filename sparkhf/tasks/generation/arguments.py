@@ -68,10 +68,11 @@ def read_saved_arguments(parts: ModelParts) -> dict[str, Any]:
     if not saved:
         special_tokens = {name: _read_special_token(parts, name) for name in SPECIAL_TOKEN_ARGUMENTS}
         saved = {**parts.read_json("config.json"), **special_tokens}
-    for name in LATER_ARGUMENTS - _list_known_names():
+    known_names = _list_known_names()
+    for name in LATER_ARGUMENTS - known_names:
         if saved.get(name):
             raise UsageError(f'The model generates with "{name}", which this transformers lacks. Install a newer one.')
-    relevant_names = _list_known_names() - {*IGNORED_SAVED_ARGUMENTS, *EXTRA_OUTPUT_ARGUMENTS}
+    relevant_names = known_names - {*IGNORED_SAVED_ARGUMENTS, *EXTRA_OUTPUT_ARGUMENTS}
     return {name: saved[name] for name in saved.keys() & relevant_names}
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from sparkhf.errors import RowError
-from sparkhf.tasks.base import MESSAGES
+from sparkhf.tasks.base import MESSAGE_FIELDS, MESSAGES
 from sparkhf.tasks.text import as_text
 
 Message = dict[str, Any]
@@ -44,7 +44,7 @@ def _read_message(entry: Message) -> Message:
     message: Message = {"role": None, "content": None}
     for name, value in entry.items():
         if value is not None:
-            message[name.lower() if name.lower() in ("role", "content") else name] = value
+            message[name.lower() if name.lower() in MESSAGE_FIELDS else name] = value
     has_other_fields = len(message) > 2
     content = message["content"]
     if not isinstance(message["role"], str) or not (isinstance(content, str | list) or has_other_fields):

@@ -23,7 +23,7 @@ OPENING_BYTES = 4 << 20
 def read_documents(spark: SparkSession, listing: Listing, suffixes: Sequence[str], is_text: bool) -> DataFrame:
     """Returns a row for each file: its path, size and modification time, and its text or its bytes.
 
-    `suffixes` are those of the files to read. They matter where the listing is not complete.
+    `suffixes` are those of the files to read. Spark needs them to filter a folder that it lists itself.
     """
 
     # Spark lists a folder far faster than it checks a path for each file. But it fails on a local name with a colon.
