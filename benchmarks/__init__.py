@@ -1,6 +1,7 @@
 """Benchmarks of sparkhf's speed and quality beside other libraries. docs/benchmark.md has the results."""
 
 import os
+import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -17,3 +18,5 @@ os.environ.update(
     TOKENIZERS_PARALLELISM="false",
     OMP_NUM_THREADS="1",
 )
+# OpenVINO and NNCF send no telemetry if they cannot import this package.
+sys.modules["openvino_telemetry"] = None

@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from packaging.version import Version
+
 # The method in which a transformers pipeline runs its model, as a traceback names it.
 PIPELINE_FORWARD_METHOD = "_forward"
 # The files of a pickled pipeline object. They pass only between processes that have the same versions.
@@ -102,6 +104,16 @@ def pipeline_samples_by_default() -> bool:
 
     defaults = getattr(TextGenerationPipeline, "_default_generation_config", None)
     return bool(defaults and defaults.do_sample)
+
+
+def classifier_stops_at_first_padding() -> bool:
+    """Returns whether a decoder's classifier reads the token before the first padding token, as it did before 4.49.
+
+    Later versions read the last token that is not padding.
+    """
+    import transformers
+
+    return Version(transformers.__version__).release < (4, 49)
 
 
 def takes_language_pair(tokenizer: Any) -> bool:

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from sparkhf.compat import INT8_STATISTICS, LoadedWeights, load_weights, quiet_transformers
 from sparkhf.engine.forward.arrays import ArrayModel
+from sparkhf.engine.forward.families import why_not_bert_like
 from sparkhf.engine.forward.linear import ActivationStatistics, measure_speedups
-from sparkhf.engine.forward.packed import why_not_packed
 from sparkhf.engine.forward.padded import PaddedModel
 from sparkhf.engine.generation.teacher_forcing import TeacherForcingPass
 from sparkhf.engine.runner import ForwardPass
@@ -77,7 +77,7 @@ class Learner(nn.Module):
         self.activation_statistics: ActivationStatistics = {}
         if self.lora_rank:
             lora.add_adapters(self.model, self.lora_rank, trains_head=not self.task.generates)
-        elif why_not_packed(self.model.config) is None:
+        elif why_not_bert_like(self.model.config) is None:
             for name, weight in self.model.named_parameters():
                 # Softmax cancels a key's bias. Its gradient is rounding noise, which Adam would blow up into steps.
                 weight.requires_grad_(not name.endswith(KEY_BIAS_SUFFIXES))
@@ -184,7 +184,7 @@ def _choose_text_forward_pass(model: Any, task: Task) -> ForwardPass:
     right_padded = PaddedModel(model, task.reads, "right")
     candidates: list[Any] = [right_padded, PaddedModel(model, task.reads, "left")]
     # A user's subclass may override the forward pass, which packing would skip.
-    can_pack = why_not_packed(model.config) is None and type(model).__module__.startswith("transformers.")
+    can_pack = why_not_bert_like(model.config) is None and type(model).__module__.startswith("transformers.")
     with torch.no_grad():
         unbatched_logits = torch.cat([right_padded.run([sequence]) for sequence in sequences])
         if not unbatched_logits.isfinite().all():

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from sparkhf.engine.forward.attention import PaddedGroupAttention
-from sparkhf.engine.forward.packed import activation_name, token_indices
-from sparkhf.engine.forward.packed_weights import FAMILIES
+from sparkhf.engine.forward.families import FAMILIES, describe
+from sparkhf.engine.forward.packed import token_indices
 from sparkhf.engine.runtime.devices import to_device
 from sparkhf.tasks.base import PER_TOKEN, Encoded, Reads
 
@@ -31,7 +31,7 @@ class PackedTrainingPass:
     """Runs a batch through a model, with gradients. Hidden states have the shape (tokens of the batch, hidden size).
 
     Args:
-        model: A transformers model of one of the FAMILIES, with its head.
+        model: A transformers model of a BERT-like family, with its head.
         reads: The output that the task reads, which tells whether it needs logits for each token or for each sequence.
     """
 
@@ -45,7 +45,7 @@ class PackedTrainingPass:
         self.model = model
         self.per_token = reads in PER_TOKEN
         self.family = FAMILIES[model.config.model_type]
-        self.activation = get_activation(activation_name(model.config))
+        self.activation = get_activation(describe(model.config).activation)
         self.dropout_rates = _dropout_rates(model.config)
 
     def run(self, batch: Sequence[Encoded]) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from sparkhf.engine.forward.families import family_of, why_not_bert_like
 from sparkhf.engine.forward.linear import (
     ActivationObserver,
     ActivationStatistics,
@@ -18,8 +19,6 @@ from sparkhf.engine.forward.linear import (
     quantize_weight,
     smoothing_factors,
 )
-from sparkhf.engine.forward.packed import why_not_packed
-from sparkhf.engine.forward.packed_weights import family_of
 from sparkhf.engine.forward.padded import named_linears, weight_and_bias
 from sparkhf.errors import UsageError
 from sparkhf.tasks.base import PER_TOKEN, Task
@@ -29,8 +28,8 @@ def check_quantizable(config: Any) -> None:
     """Raises UsageError unless a model with this config supports quantization-aware training."""
     if config.model_type == "gpt2":
         return
-    if reason := why_not_packed(config):
-        raise UsageError(f'"qat" is for GPT-2 and the models of the packed encoder: {reason}.')
+    if reason := why_not_bert_like(config):
+        raise UsageError(f'"qat" is for GPT-2 and BERT-like encoders: {reason}.')
 
 
 def simulate_int8(model: Any, task: Task, run_calibration_rows: Callable[[], None]) -> ActivationStatistics:

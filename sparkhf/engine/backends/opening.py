@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from sparkhf.engine.forward.linear import HALF_DTYPES, LinearFactory, linear_factory, onednn_is_faster
+from sparkhf.engine.forward.kernel_support import kernel_support
+from sparkhf.engine.forward.linear import HALF_DTYPES, LinearBuilder, LinearFactory, linear_factory, onednn_is_faster
 from sparkhf.engine.forward.padded import copy_to_device, replace_linears
 from sparkhf.engine.model import LocalModel
 from sparkhf.engine.plan import BackendChoice
@@ -21,8 +22,20 @@ def gpu_half_type(model: LocalModel, choice: BackendChoice) -> torch.dtype | Non
     return HALF_DTYPES.get(choice.precision) if choice.device(model.device).gpu else None
 
 
+def kernel_target(model: LocalModel, choice: BackendChoice) -> Any:
+    """Returns the CPU that sparkhf's kernels are compiled for, or None if torch's operators run this choice.
+
+    Generation stays with those, which share even a decode step of a few tokens among threads.
+    """
+    return kernel_support().target if choice.precision == "int8" and not model.task.generates else None
+
+
 def linears_for(model: LocalModel, choice: BackendChoice, make_linear: LinearFactory | None) -> LinearFactory | None:
     """Returns what makes the model's linear layers, or None to keep torch's own."""
+    if isinstance(make_linear, LinearBuilder) and (target := kernel_target(model, choice)):
+        from sparkhf.engine.forward.compiled import CompiledLinearBuilder
+
+        return CompiledLinearBuilder(target, make_linear, keeps_7_bits=bool(model.trained_statistics))
     if choice.precision != "fp32" and make_linear:
         return make_linear
     if model.task.generates:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
 from sparkhf.compat import variable_length_attention
 from sparkhf.engine.backends.base import AUTO, PlannedBackend, Runner
+from sparkhf.engine.forward.families import BERT_LIKE, why_not_packed
 from sparkhf.engine.model import LocalModel
 from sparkhf.engine.plan import BackendChoice
 from sparkhf.tasks.base import Task
@@ -27,19 +29,22 @@ class PackedBackend(PlannedBackend):
     uses_flash_attention: ClassVar[bool] = False
 
     def why_unsupported(self, task: Task, parts: ModelParts) -> str | None:
-        from sparkhf.engine.forward.packed import why_not_packed
-        from sparkhf.engine.generation.networks import why_no_network
-
         if task.reads == "features":
             return "the model has a pooling or a projection of its own"
         if not isinstance(task, GenerationTask):
-            return why_not_packed(parts.config)
+            return why_not_packed(parts.config, task.reads)
+        from sparkhf.engine.generation.networks import why_no_network
+
         if arguments := task.decoding.transformers_only_arguments:
             return f"only transformers' generate has {', '.join(arguments)}"
         return why_no_network(parts.config)
 
     def is_candidate(self, model: LocalModel) -> bool:
-        return model.spec.backend in (AUTO, self.name) and not self.why_unsupported(model.task, model.parts)
+        if model.spec.backend not in (AUTO, self.name) or self.why_unsupported(model.task, model.parts):
+            return False
+        # On a GPU the other families run here only on request, since they have not been timed there.
+        is_known_on_gpu = model.task.generates or model.parts.config.model_type in BERT_LIKE
+        return is_known_on_gpu or model.device.gpu is None or model.spec.backend == self.name
 
     def open(self, model: LocalModel, choice: BackendChoice, make_linear: LinearFactory | None = None) -> Runner:
         if isinstance(model.task, GenerationTask):
@@ -71,21 +76,28 @@ def _open_encoder(
 ) -> Runner:
     from sparkhf.engine.backends import opening
     from sparkhf.engine.forward.attention import EqualLengthAttention, PaddedGroupAttention, VarlenFlashAttention
-    from sparkhf.engine.forward.packed import PackedEncoder
+    from sparkhf.engine.forward.packed import LayoutFactory, PackedEncoder
+    from sparkhf.engine.forward.packed_bart import PackedBart
+    from sparkhf.engine.forward.packed_deberta import PackedDeberta
     from sparkhf.engine.forward.packed_vit import PackedVit
 
     device = choice.device(model.device)
     config = model.parts.config
     reads = model.task.reads
-    encoder_class = PackedVit if config.model_type == "vit" else PackedEncoder
-    if device.gpu is None:
-        linears = opening.linears_for(model, choice, make_linear)
-        encoder = encoder_class(
-            config, model.packed, reads, EqualLengthAttention, device.torch_device, make_linear=linears
-        )
-    else:
+    encoder_classes = {"vit": PackedVit, "bart": PackedBart, "deberta-v2": PackedDeberta}
+    encoder_class = encoder_classes.get(config.model_type, PackedEncoder)
+    layout: LayoutFactory
+    if device.gpu:
         layout = VarlenFlashAttention if uses_flash_attention else PaddedGroupAttention
         encoder = encoder_class(config, model.packed, reads, layout, device.torch_device, opening.dtype_of(choice))
+    else:
+        layout = EqualLengthAttention
+        if target := opening.kernel_target(model, choice):
+            from sparkhf.engine.forward.compiled import CompiledAttention
+
+            layout = partial(CompiledAttention, target)
+        linears = opening.linears_for(model, choice, make_linear)
+        encoder = encoder_class(config, model.packed, reads, layout, device.torch_device, make_linear=linears)
     return opening.batch_runner(model, choice, encoder)
 
 

@@ -1,15 +1,18 @@
-"""Bidirectional self-attention over a packed batch, whose sequences lie end to end in one matrix of tokens.
+"""Attention over a packed batch, whose sequences lie end to end in one matrix of tokens.
 
 An attention layout is built for each batch from the lengths of its sequences, and keeps each token's attention within
 its sequence. There is a layout for CPUs, one for any GPU, and one for GPUs that have FlashAttention. Each has:
 
-- `attend`, from fused queries, keys and values of shape [tokens, 3, heads, head_dim] to [tokens, heads, head_dim].
+- `attend`, from queries, keys and values of shape [tokens, heads, head_dim] to an output of the queries' shape. Keys
+  and values may have fewer heads.
+- `rotate`, which applies rotary position embeddings.
 - `pool`, which is attention with a single query for each sequence and head, and with the hidden states as both keys
   and values. It takes queries of shape [sequences, heads, hidden_size] and hidden states of shape
   [tokens, hidden_size], and returns [sequences, heads, hidden_size].
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
@@ -20,13 +23,56 @@ from torch import Tensor
 from torch.nn import functional
 
 from sparkhf.compat import variable_length_attention
+from sparkhf.engine.forward.families import CAUSAL, WHOLE_SEQUENCE, Window
 from sparkhf.engine.runtime.devices import to_device
 
 # A sequence joins a padded group only if it is at least this share of the length of the group's first sequence.
 MIN_LENGTH_RATIO = 0.75
+# Under a sliding window, this many queries attend at a time, so that time and memory are linear in a text's length.
+QUERIES_PER_WINDOWED_CALL = 128
 
 
-class EqualLengthAttention:
+@dataclass(frozen=True, eq=False)
+class AttentionPattern:
+    """How a layer's attention differs from the plain kind, in which every token sees its whole sequence.
+
+    Attributes:
+        distance_bias: What each head adds to a score, by how far the key lies after the query: [heads, distances]. The
+            distance 0 is in the middle, and the ends hold for all greater distances.
+        extra_scores: Takes queries and keys, [sequences, heads, length, head_dim], and returns more terms for their
+            products, [sequences, heads, length, length].
+        score_factor: What the products are multiplied by, besides one over the square root of head_dim.
+    """
+
+    window: Window = WHOLE_SEQUENCE
+    distance_bias: Tensor | None = None
+    extra_scores: Callable[[Tensor, Tensor], Tensor] | None = None
+    score_factor: float = 1.0
+
+    @property
+    def has_plain_scores(self) -> bool:
+        return self.distance_bias is None and self.extra_scores is None and self.score_factor == 1
+
+    @property
+    def is_plain(self) -> bool:
+        return self.has_plain_scores and self.window == WHOLE_SEQUENCE
+
+
+PLAIN_ATTENTION = AttentionPattern()
+
+
+class _Layout:
+    """What all attention layouts share."""
+
+    def rotate(self, heads: Tensor, cosines: Tensor, sines: Tensor) -> None:
+        """Rotates `heads`, [tokens, heads, head_dim], in place. The others have the shape [tokens, head_dim / 2]."""
+        first, second = heads.chunk(2, dim=2)
+        first_times_sine = first * sines[:, None]
+        first.mul_(cosines[:, None]).addcmul_(second, sines[:, None], value=-1)
+        second.mul_(cosines[:, None]).add_(first_times_sine)
+
+
+class EqualLengthAttention(_Layout):
     """The attention layout for a CPU. Adjacent sequences of equal length attend in one call, with no mask or copy.
 
     Attributes:
@@ -38,12 +84,13 @@ class EqualLengthAttention:
         self.run_shapes = [(len(list(run)), length) for length, run in groupby(lengths)]
         self.token_counts = [sequences * length for sequences, length in self.run_shapes]
 
-    def attend(self, qkv: Tensor) -> Tensor:
-        """Returns the attention output, [tokens, heads, head_dim], for `qkv` of shape [tokens, 3, heads, head_dim]."""
-        context = torch.empty_like(qkv[:, 0])
-        runs = zip(self.run_shapes, qkv.split(self.token_counts), context.split(self.token_counts), strict=True)
-        for shape, run_qkv, run_context in runs:
-            run_context.unflatten(0, shape).copy_(_attend(run_qkv.unflatten(0, shape)))
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, pattern: AttentionPattern) -> Tensor:
+        """Returns the attention output, [tokens, heads, head_dim]."""
+        context = query.new_empty(query.shape)
+        runs = zip(*(tensor.split(self.token_counts) for tensor in (query, key, value, context)), strict=True)
+        for shape, run in zip(self.run_shapes, runs, strict=True):
+            run_query, run_key, run_value, run_context = (tensor.unflatten(0, shape) for tensor in run)
+            run_context.copy_(_attend(run_query, run_key, run_value, pattern))
         return context
 
     def pool(self, queries: Tensor, hidden_states: Tensor) -> Tensor:
@@ -62,7 +109,7 @@ class _PaddedGroup(NamedTuple):
     unpad_indices: Tensor  # [tokens]. Indexing the flattened group with it drops the padding.
 
 
-class PaddedGroupAttention:
+class PaddedGroupAttention(_Layout):
     """The attention layout for a GPU, where a kernel launch costs more than a little padding.
 
     Adjacent sequences of similar length are padded, and attend in one call under a mask.
@@ -101,12 +148,13 @@ class PaddedGroupAttention:
             unpad_indices=to_device(np.flatnonzero(mask), self.device),
         )
 
-    def attend(self, qkv: Tensor) -> Tensor:
-        """Returns the attention output, [tokens, heads, head_dim], for `qkv` of shape [tokens, 3, heads, head_dim]."""
-        contexts = [
-            _attend(qkv[group.token_indices], group.mask[:, None, None]).flatten(0, 1)[group.unpad_indices]
-            for group in self.groups
-        ]
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, pattern: AttentionPattern) -> Tensor:
+        """Returns the attention output, [tokens, heads, head_dim]."""
+        contexts = []
+        for group in self.groups:
+            group_query, group_key, group_value = (tensor[group.token_indices] for tensor in (query, key, value))
+            context = _attend(group_query, group_key, group_value, pattern, group.mask[:, None, None])
+            contexts.append(context.flatten(0, 1)[group.unpad_indices])
         return torch.cat(contexts)
 
     def attend_for_training(self, query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
@@ -162,19 +210,67 @@ class VarlenFlashAttention(PaddedGroupAttention):
         self.cu_seqlens = to_device(self.borders.astype(np.int32), device)
         self.max_seqlen = max(lengths)
 
-    def attend(self, qkv: Tensor) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, pattern: AttentionPattern) -> Tensor:
+        if not pattern.is_plain or key.shape != query.shape:
+            return super().attend(query, key, value, pattern)
         flash_attention = variable_length_attention()
-        query, key, value = qkv.unbind(1)
         return flash_attention(query, key, value, self.cu_seqlens, self.cu_seqlens, self.max_seqlen, self.max_seqlen)
 
 
 AttentionLayout = EqualLengthAttention | PaddedGroupAttention
 
 
-def _attend(qkv: Tensor, mask: Tensor | None = None) -> Tensor:
-    """Returns [sequences, length, heads, head_dim] for `qkv` of shape [sequences, length, 3, heads, head_dim]."""
-    query, key, value = qkv.permute(2, 0, 3, 1, 4)
-    return functional.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2)
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, pattern: AttentionPattern, is_token: Tensor | None = None
+) -> Tensor:
+    """Attends within sequences of one length. All tensors have the shape [sequences, length, heads, head_dim].
+
+    `is_token` has the shape [sequences, 1, 1, length], and is false at padding, which follows a sequence's tokens.
+    """
+    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    _, heads, length, head_dim = query.shape
+    if (heads_per_key := heads // key.shape[1]) > 1:
+        key, value = (tensor.repeat_interleave(heads_per_key, dim=1) for tensor in (key, value))
+    window = pattern.window
+    if window == CAUSAL and pattern.has_plain_scores:
+        return functional.scaled_dot_product_attention(query, key, value, is_causal=True).transpose(1, 2)
+    if window.left is not None and window.right is not None and length > min(window.left, window.right) + 1:
+        assert pattern.has_plain_scores
+        return _attend_in_window(query, key, value, window.left, window.right, is_token).transpose(1, 2)
+
+    scale = pattern.score_factor * head_dim**-0.5
+    mask = None
+    if pattern.extra_scores:
+        mask = pattern.extra_scores(query, key).mul_(scale)
+    elif pattern.distance_bias is not None:
+        max_distance = pattern.distance_bias.shape[1] // 2
+        positions = torch.arange(length, device=query.device)
+        distances = (positions - positions[:, None]).clamp_(-max_distance, max_distance)
+        mask = pattern.distance_bias[None, :, distances + max_distance].to(query.dtype)
+    if is_token is not None:
+        mask = is_token if mask is None else mask.where(is_token, -torch.inf)
+    return functional.scaled_dot_product_attention(query, key, value, mask, scale=scale).transpose(1, 2)
+
+
+def _attend_in_window(
+    query: Tensor, key: Tensor, value: Tensor, left: int, right: int, is_token: Tensor | None
+) -> Tensor:
+    """Attends under a sliding window, for tensors of the shape [sequences, heads, length, head_dim]."""
+    length = query.shape[2]
+    positions = torch.arange(length, device=query.device)
+    contexts = []
+    for start in range(0, length, QUERIES_PER_WINDOWED_CALL):
+        queries = slice(start, start + QUERIES_PER_WINDOWED_CALL)
+        keys = slice(max(start - left, 0), queries.stop + right)
+        distances = positions[keys] - positions[queries, None]
+        mask = (distances >= -left) & (distances <= right)
+        if is_token is not None:
+            # Padding sees itself, since a query without any key would give NaN.
+            mask = (mask & is_token[..., keys]) | (distances == 0)
+        contexts.append(
+            functional.scaled_dot_product_attention(query[:, :, queries], key[:, :, keys], value[:, :, keys], mask)
+        )
+    return torch.cat(contexts, dim=2)
 
 
 def _pool(queries: Tensor, hidden_states: Tensor, mask: Tensor | None = None) -> Tensor:

@@ -11,8 +11,7 @@ from filelock import FileLock
 from torch import Tensor, nn
 
 from sparkhf.engine.forward.deepspeed_engine import import_deepspeed
-from sparkhf.engine.forward.packed import activation_name, why_not_packed
-from sparkhf.engine.forward.packed_weights import FAMILIES
+from sparkhf.engine.forward.families import FAMILIES, describe, why_not_bert_like
 from sparkhf.engine.forward.padded import PaddedModel, PaddingSide
 from sparkhf.engine.model import LocalModel
 from sparkhf.engine.runtime.node_cache import cache_root
@@ -44,7 +43,8 @@ def _why_layers_differ(config: Any) -> str | None:
     if config.model_type not in ADAPTED_MODEL_TYPES:
         return None
     intermediate_size = config.hidden_dim if config.model_type == "distilbert" else config.intermediate_size
-    if why_not_packed(config) or "gelu" not in activation_name(config) or intermediate_size != 4 * config.hidden_size:
+    has_gelu = "gelu" in describe(config).activation
+    if why_not_bert_like(config) or not has_gelu or intermediate_size != 4 * config.hidden_size:
         return "its kernels are for encoders with absolute positions, GELU, and feed-forward layers 4 times as wide"
     return None
 

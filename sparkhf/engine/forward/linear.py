@@ -5,6 +5,7 @@ Nearly all of a model's time goes into its linear layers, so on a CPU they are a
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
 
 import torch
@@ -56,12 +57,12 @@ def _clamp_small_peaks(peaks: Tensor) -> Tensor:
     return peaks.clamp(min=peaks.median() / 2 + 1e-6)
 
 
-def quantize_weight(smoothed: Tensor) -> tuple[Tensor, Tensor]:
+def quantize_weight(smoothed: Tensor, max_weight: int = MAX_QUANTIZED_WEIGHT) -> tuple[Tensor, Tensor]:
     """Quantizes a smoothed weight of shape [out_features, in_features], symmetrically and in place.
 
     Returns the quantized values, still as floats, and the scale of each output channel.
     """
-    scales = smoothed.abs().amax(dim=1).clamp(min=1e-12) / MAX_QUANTIZED_WEIGHT
+    scales = smoothed.abs().amax(dim=1).clamp(min=1e-12) / max_weight
     return smoothed.div_(scales[:, None]).round_(), scales
 
 
@@ -72,13 +73,70 @@ def activation_range(smoothed: Tensor) -> tuple[Tensor, Tensor]:
     return minimum, maximum.sub_(minimum).div_(MAX_QUANTIZED_ACTIVATION).clamp_(min=1e-12)
 
 
-class Int8Linear:
-    """A linear layer in int8 on oneDNN, with per-channel weight scales and dynamic per-token activation ranges.
+@dataclass(frozen=True)
+class QuantizedLayer:
+    """A linear layer's weights for int8, with per-channel weight scales and dynamic per-token activation ranges.
 
     Per-token ranges keep a row's result independent of the other rows in its batch. Transformers have a few input
     channels with huge activations, which would leave the other channels hardly any resolution. So the worst channels,
     the outliers, go through a thin fp32 product instead. The others are smoothed as in SmoothQuant, which moves part
     of their range from the activations into the weights.
+
+    Attributes:
+        weight: The smoothed weight in int8, [out_features, in_features].
+        weight_scales: The scale of each of its output channels.
+        outliers: The indices of the outlier channels.
+        activation_factors: What each input channel is multiplied by before it is quantized.
+        fp32_weight: [outliers + 2, out_features]. It multiplies a token's outlier channels, its minimum, and 1.
+    """
+
+    weight: Tensor
+    weight_scales: Tensor
+    outliers: Tensor
+    activation_factors: Tensor
+    fp32_weight: Tensor
+
+    @classmethod
+    def of(cls, weight: Tensor, bias: Tensor, statistics: Tensor, max_weight: int) -> "QuantizedLayer":
+        """Quantizes a layer, given the peak and the mean of each input channel on the calibration rows."""
+        peak, mean = statistics
+        outliers, weight_factors, activation_factors = smoothing_factors(peak, weight.abs().amax(dim=0))
+        quantized, scales = quantize_weight(weight * weight_factors, max_weight)
+        # The error that the quantized weights make on the mean input is known, so the bias can make up for it.
+        exact_product = weight @ mean.index_fill(0, outliers, 0)
+        bias = bias + exact_product - quantized @ (mean * activation_factors) * scales
+        fp32_weight = torch.cat([weight[:, outliers].T, (quantized.sum(dim=1) * scales)[None], bias[None]])
+        return cls(quantized.to(torch.int8), scales, outliers, activation_factors, fp32_weight)
+
+
+class OneDnnInt8Product:
+    """Multiplies unsigned 8-bit inputs by an int8 weight, and gives the sums times each output channel's scale."""
+
+    def __init__(self, weight: Tensor, scales: Tensor) -> None:
+        self.prepacked_weight = torch.ops.onednn.qlinear_prepack(weight, None)
+        self.scales = scales
+        self.zero_points = torch.zeros(len(weight), dtype=torch.int64)
+
+    def __call__(self, quantized: Tensor) -> Tensor:
+        return torch.ops.onednn.qlinear_pointwise(
+            quantized,
+            1.0,  # The input's scale and zero point are neutral, because the caller applies each token's.
+            0,
+            self.prepacked_weight,
+            self.scales,
+            self.zero_points,
+            None,  # The caller adds the bias.
+            1.0,  # The output's scale and zero point are neutral, because it is in fp32.
+            0,
+            torch.float32,
+            "none",  # No activation function is fused in.
+            [],
+            "",
+        )
+
+
+class Int8Linear:
+    """A `QuantizedLayer` that runs on torch's own operators.
 
     Args:
         weight: The fp32 weight, [out_features, in_features].
@@ -87,42 +145,21 @@ class Int8Linear:
     """
 
     def __init__(self, weight: Tensor, bias: Tensor, statistics: Tensor) -> None:
-        peak, mean = statistics
-        self.outliers, weight_factors, self.activation_factors = smoothing_factors(peak, weight.abs().amax(dim=0))
-        quantized, self.weight_scales = quantize_weight(weight * weight_factors)
-        self.weight_zero_points = torch.zeros(len(weight), dtype=torch.int64)
-        dequantized = quantized * self.weight_scales[:, None]
-        self.prepacked_weight = torch.ops.onednn.qlinear_prepack(quantized.to(torch.int8), None)
-        # The error that the quantized weights make on the mean input is known, so the bias can make up for it.
-        weight_error = weight * weight_factors - dequantized
-        bias = bias + weight_error @ (mean * self.activation_factors)
-        # This has shape [outliers + 2, out_features]. It multiplies a token's outlier channels, its minimum, and 1.
-        self.fp32_weight = torch.cat([weight[:, self.outliers].T, dequantized.sum(dim=1)[None], bias[None]])
+        layer = QuantizedLayer.of(weight, bias, statistics, MAX_QUANTIZED_WEIGHT)
+        self.product = OneDnnInt8Product(layer.weight, layer.weight_scales)
+        self.outliers = layer.outliers
+        self.activation_factors = layer.activation_factors
+        self.fp32_weight = layer.fp32_weight
 
     def __call__(self, x: Tensor) -> Tensor:
         smoothed = x * self.activation_factors
         minimum, scale = activation_range(smoothed)
         # The cast truncates, so half a step is added to make it round. Going through int16 makes it vectorized.
         quantized = smoothed.sub_(minimum - scale / 2).mul_(scale.reciprocal()).to(torch.int16).to(torch.uint8)
-        product = torch.ops.onednn.qlinear_pointwise(
-            quantized,
-            1.0,  # The input's scale and zero point are neutral, because each token's are applied below.
-            0,
-            self.prepacked_weight,
-            self.weight_scales,
-            self.weight_zero_points,
-            None,  # The bias is added below.
-            1.0,  # The output's scale and zero point are neutral, because it is in fp32.
-            0,
-            torch.float32,
-            "none",  # No activation function is fused in.
-            [],
-            "",
-        )
         # One thin product adds the outlier channels, each token's minimum and the bias.
         outlier_channels = x.gather(1, self.outliers.expand(len(x), -1))
         fp32_input = torch.cat([outlier_channels, minimum, torch.ones_like(minimum)], dim=1)
-        return product.mul_(scale).addmm_(fp32_input, self.fp32_weight)
+        return self.product(quantized).mul_(scale).addmm_(fp32_input, self.fp32_weight)
 
 
 def _make_onednn_linear(weight: Tensor, bias: Tensor, prepacks: bool) -> Linear:
@@ -162,30 +199,36 @@ def onednn_is_faster() -> bool:
     return min(torch_seconds) >= WORTHWHILE_SPEEDUP * min(onednn_seconds)
 
 
-def linear_factory(precision: str, statistics: ActivationStatistics, prepacks: bool = False) -> LinearFactory:
-    """Returns a function that builds linear layers at `precision`, each on the fastest kernel for its device.
+@dataclass(frozen=True)
+class LinearBuilder:
+    """A `LinearFactory` that builds each layer on torch's fastest operator for the precision and the device.
 
-    Args:
+    Attributes:
         precision: "fp32", "bf16", "fp16" or "int8".
         statistics: The calibration statistics for int8. A layer that has none stays in fp32.
         prepacks: Whether fp32 weights are copied into oneDNN's layout, which pays when a call has few tokens.
     """
 
-    def make_linear(name: str, weight: Tensor, bias: Tensor) -> Linear:
-        if precision == "int8" and name in statistics:
-            return Int8Linear(weight, bias, statistics[name])
-        if precision == "bf16" and weight.is_cpu and compat.onednn_supports_bf16():
+    precision: str
+    statistics: ActivationStatistics
+    prepacks: bool = False
+
+    def __call__(self, name: str, weight: Tensor, bias: Tensor) -> Linear:
+        if self.precision == "int8" and name in self.statistics:
+            return Int8Linear(weight, bias, self.statistics[name])
+        if self.precision == "bf16" and weight.is_cpu and compat.onednn_supports_bf16():
             return _make_onednn_linear(weight.bfloat16(), bias.bfloat16(), prepacks=True)
-        if precision in HALF_DTYPES:
-            dtype = HALF_DTYPES[precision]
+        if self.precision in HALF_DTYPES:
+            dtype = HALF_DTYPES[self.precision]
             half_weight = weight.to(dtype)
             half_bias = bias.to(dtype)
             return lambda x: functional.linear(x.to(dtype), half_weight, half_bias)
         if weight.is_cpu and onednn_is_faster():
-            return _make_onednn_linear(weight, bias, prepacks)
+            return _make_onednn_linear(weight, bias, self.prepacks)
         return partial(functional.linear, weight=weight, bias=bias)
 
-    return make_linear
+
+linear_factory = LinearBuilder
 
 
 class ActivationObserver:

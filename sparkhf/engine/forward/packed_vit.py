@@ -1,6 +1,7 @@
 """Runs a Vision Transformer (ViT) on the packed encoder."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,11 +14,11 @@ from sparkhf.tasks.base import Arrays
 
 
 class PackedVit(PackedEncoder):
-    """The packed encoder for ViT, whose layers are pre-norm and whose tokens are a [CLS] token and image patches."""
+    """The packed encoder for ViT, whose tokens are a [CLS] token and image patches."""
 
-    def _embed(self, batch: Sequence[Arrays]) -> tuple[Tensor, list[int], np.ndarray]:  # type: ignore[override]
+    def _embed(self, batch: Sequence[Arrays]) -> tuple[Tensor, list[int]]:  # type: ignore[override]
         # The weight is a convolution's, of shape [hidden_size, channels, patch_height, patch_width].
-        weight, bias = self._weight_and_bias("patches")
+        weight, bias = self.weights.weight_and_bias("patches")
         patch_height, patch_width = weight.shape[2:]
         images = [model_input.inputs["pixel_values"] for model_input in batch]
         pixels = to_device(np.stack(images), self.device).to(weight.dtype)
@@ -30,17 +31,7 @@ class PackedVit(PackedEncoder):
 
         cls_tokens = self.weights["first"].expand(len(batch), 1, -1)
         hidden = torch.cat([cls_tokens, patch_embeddings], dim=1).add_(self.weights["positions"])
-        length = hidden.shape[1]
-        cls_indices = np.arange(len(batch)) * length
-        return hidden.flatten(0, 1), [length] * len(batch), cls_indices
+        return hidden.flatten(0, 1), [hidden.shape[1]] * len(batch)
 
-    def _before_attention(self, layer: int, hidden: Tensor) -> Tensor:
-        return self._norm(f"{layer}.qkv_norm", hidden)
-
-    def _after_attention(self, layer: int, hidden: Tensor, context: Tensor) -> Tensor:
-        hidden = self._linear(f"{layer}.out", context).to(hidden.dtype).add_(hidden)
-        intermediate = self.activation(self._linear(f"{layer}.up", self._norm(f"{layer}.up_norm", hidden)))
-        return self._linear(f"{layer}.down", intermediate).to(hidden.dtype).add_(hidden)
-
-    def _apply_head(self, hidden: Tensor) -> Tensor:
-        return super()._apply_head(self._norm("head.first_norm", hidden))
+    def _find_focus(self, image: Any) -> int:
+        return 0

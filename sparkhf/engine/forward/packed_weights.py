@@ -1,183 +1,130 @@
 """Converts a transformers model's weights for the packed encoder, which has the same names for every model family.
 
-Each name below is followed by ".weight" or ".bias":
+Each of these names is followed by ".weight" or ".bias". A module that has no bias gets zeros.
 
 - "words", "positions", "types", "norm" and "project" are the embedding tables, their layer norm and their projection.
 - "0.qkv" is the first layer's fused query, key and value projection, and "0.out" is its attention output projection.
-  "0.up" and "0.down" are its feed-forward block. A layer norm is named after its projection, as in "0.out_norm".
-- "head.dense", "head.norm" and "head.out" are the parts of the task's head.
+  "0.up" and "0.down" are its feed-forward block. A norm is named after its projection: "0.qkv_norm" and "0.up_norm"
+  come before theirs, and "0.out_norm" and "0.down_norm" come after the residual.
+- "final_norm" follows the last layer, and "head.dense", "head.norm" and "head.out" are the parts of the task's head.
+- BART's decoder has the same names after "decoder.".
 
-ViT has the patch embedding "patches" and the final layer norm "head.first_norm". Its [CLS] token and its position
-embeddings are the bare tensors "first" and "positions".
+The functions at the end add the bare tensors with which some families encode positions.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from sparkhf.engine.forward.families import WHOLE_SEQUENCE, Family, Head, describe, family_of
 from sparkhf.tasks.base import Reads
 
-
-@dataclass(frozen=True)
-class Head:
-    """The submodule paths of a task's head, in the order in which they run. Any part may be absent.
-
-    Attributes:
-        dense: A dense layer.
-        activation: The name of the activation function after `dense`, or None for that of the encoder.
-        norm: A layer norm.
-        out: The layer that gives the logits.
-    """
-
-    dense: str | None = None
-    activation: str | None = None
-    norm: str | None = None
-    out: str | None = None
-
-
-@dataclass(frozen=True)
-class Family:
-    """The submodule paths at which a family of transformers models keeps its weights.
-
-    Attributes:
-        layers: The path of the list of layers, within the base model.
-        qkv: The paths of the query, key and value projections, within a layer.
-        parts: The paths of a layer's other modules, by the packed encoder's names for them.
-        heads: The head for each output that a task can read. Its paths are within the whole model.
-    """
-
-    layers: str
-    qkv: tuple[str, ...]
-    parts: dict[str, str]
-    heads: dict[Reads, Head]
-
-
-def _make_bert_family(classifier: Head, masked_lm: Head) -> Family:
-    """Returns a family that has BERT's layers and the given heads."""
-    return Family(
-        layers="encoder.layer",
-        qkv=tuple(f"attention.self.{name}" for name in ("query", "key", "value")),
-        parts={
-            "out": "attention.output.dense",
-            "out_norm": "attention.output.LayerNorm",
-            "up": "intermediate.dense",
-            "down": "output.dense",
-            "down_norm": "output.LayerNorm",
-        },
-        heads={"logits": classifier, "focus_logits": masked_lm},
-    )
-
-
-_ROBERTA = _make_bert_family(
-    classifier=Head(dense="classifier.dense", activation="tanh", out="classifier.out_proj"),
-    masked_lm=Head(dense="lm_head.dense", activation="gelu", norm="lm_head.layer_norm", out="lm_head.decoder"),
-)
-_VIT_NORMS = {"qkv_norm": "layernorm_before", "up_norm": "layernorm_after"}
-_VIT_HEADS: dict[Reads, Head] = {
-    "logits": Head(out="classifier"),
-    "first_token": Head(dense="pooler.dense", activation="tanh"),
-}
-# The model types that the packed encoder runs.
-FAMILIES = {
-    "bert": _make_bert_family(
-        classifier=Head(dense="bert.pooler.dense", activation="tanh", out="classifier"),
-        masked_lm=Head(
-            dense="cls.predictions.transform.dense",
-            norm="cls.predictions.transform.LayerNorm",
-            out="cls.predictions.decoder",
-        ),
-    ),
-    "roberta": _ROBERTA,
-    "xlm-roberta": _ROBERTA,
-    "electra": _make_bert_family(
-        classifier=Head(dense="classifier.dense", activation="gelu", out="classifier.out_proj"),
-        masked_lm=Head(
-            dense="generator_predictions.dense",
-            activation="gelu",
-            norm="generator_predictions.LayerNorm",
-            out="generator_lm_head",
-        ),
-    ),
-    "distilbert": Family(
-        layers="transformer.layer",
-        qkv=tuple(f"attention.{name}_lin" for name in "qkv"),
-        parts={
-            "out": "attention.out_lin",
-            "out_norm": "sa_layer_norm",
-            "up": "ffn.lin1",
-            "down": "ffn.lin2",
-            "down_norm": "output_layer_norm",
-        },
-        heads={
-            "logits": Head(dense="pre_classifier", activation="relu", out="classifier"),
-            "focus_logits": Head(dense="vocab_transform", norm="vocab_layer_norm", out="vocab_projector"),
-        },
-    ),
-    "vit": Family(
-        layers="layers",
-        qkv=tuple(f"attention.{name}_proj" for name in "qkv"),
-        parts={"out": "attention.o_proj", "up": "mlp.fc1", "down": "mlp.fc2", **_VIT_NORMS},
-        heads=_VIT_HEADS,
-    ),
-}
-_VIT_IN_TRANSFORMERS_4 = Family(
-    layers="encoder.layer",
-    qkv=tuple(f"attention.attention.{name}" for name in ("query", "key", "value")),
-    parts={"out": "attention.output.dense", "up": "intermediate.dense", "down": "output.dense", **_VIT_NORMS},
-    heads=_VIT_HEADS,
-)
-
-
-def family_of(model: Any) -> Family:
-    """Returns the submodule paths of a loaded model. Those of ViT depend on the version of transformers."""
-    is_old_vit = model.config.model_type == "vit" and hasattr(model.base_model, "encoder")
-    return _VIT_IN_TRANSFORMERS_4 if is_old_vit else FAMILIES[model.config.model_type]
+# These share the word embeddings' weight in most models, and are then stored only once.
+TIED_TO_WORDS = ("head.out.weight", "decoder.words.weight")
+# MPNet's bias is the same for all keys that are farther from their query than this.
+MPNET_MAX_DISTANCE = 128
 
 
 def packed_weights(model: Any, reads: Reads) -> dict[str, Tensor]:
-    """Returns the weights of the encoder and of the head that gives `reads`, ready to be saved as safetensors."""
+    """Returns the weights of the model's layers and of the head that gives `reads`, ready for safetensors."""
     family = family_of(model)
     base = model.base_model
-    embeddings = base.embeddings
-    weights = {}
-    if model.config.model_type == "vit":
-        weights["first"] = embeddings.cls_token.detach()
-        weights["positions"] = embeddings.position_embeddings.detach()
-        modules = {"patches": embeddings.patch_embeddings.projection, "head.first_norm": base.layernorm}
-    else:
-        modules = {
-            "words": embeddings.word_embeddings,
-            "positions": embeddings.position_embeddings,
-            "types": getattr(embeddings, "token_type_embeddings", None),
-            "norm": embeddings.LayerNorm,
-            "project": getattr(base, "embeddings_project", None),
-        }
+    weights = _read_modules(base, family.outer, prefix="")
+    weights |= _read_layers(base.get_submodule(family.layers), family, prefix="")
+    if model.config.model_type == "bart":
+        weights |= _read_layers(base.decoder.layers, family, prefix="decoder.")
 
-    for index, layer in enumerate(base.get_submodule(family.layers)):
-        for name, path in family.parts.items():
-            modules[f"{index}.{name}"] = layer.get_submodule(path)
-        for suffix in ("weight", "bias"):
-            qkv = [layer.get_parameter(f"{path}.{suffix}") for path in family.qkv]
-            weights[f"{index}.qkv.{suffix}"] = torch.cat(qkv)
-    modules.update(_find_head_modules(model, family, reads))
+    head = family.heads.get(reads, Head())
+    out_path = "qa_outputs" if hasattr(model, "qa_outputs") else head.out
+    head_paths = {"dense": head.dense, "norm": head.norm, "out": out_path}
+    weights |= _read_modules(model, {name: path for name, path in head_paths.items() if path}, prefix="head.")
+    if read_positions := _POSITION_READERS.get(model.config.model_type):
+        weights |= read_positions(base)
 
-    for name, module in modules.items():
-        if module is None:
-            continue
-        for suffix, parameter in module.named_parameters():
-            weight = parameter.detach()
-            # A head may be tied to the word embeddings, and safetensors refuses tensors that share memory.
-            weights[f"{name}.{suffix}"] = weight.clone() if name == "head.out" else weight.contiguous()
+    # safetensors refuses tensors that share memory.
+    words = weights.get("words.weight")
+    for name in TIED_TO_WORDS:
+        if words is not None and name in weights and weights[name].data_ptr() == words.data_ptr():
+            del weights[name]
+    return {name: weight.detach().contiguous() for name, weight in weights.items()}
+
+
+def _read_layers(layers: Any, family: Family, prefix: str) -> dict[str, Tensor]:
+    weights: dict[str, Tensor] = {}
+    for index, layer in enumerate(layers):
+        weights |= _read_modules(layer, {"qkv": family.qkv, **family.parts}, prefix=f"{prefix}{index}.")
     return weights
 
 
-def _find_head_modules(model: Any, family: Family, reads: Reads) -> dict[str, Any]:
-    """Returns the modules of the head by the packed encoder's names, with None for a part that the model lacks."""
-    module_by_path = dict(model.named_modules())
-    if reads == "token_logits":
-        head = Head(out="qa_outputs" if "qa_outputs" in module_by_path else "classifier")
-    else:
-        head = family.heads.get(reads, Head())
-    return {f"head.{part}": module_by_path.get(getattr(head, part)) for part in ("dense", "norm", "out")}
+def _read_modules(parent: Any, paths_by_name: dict[str, Any], prefix: str) -> dict[str, Tensor]:
+    """Returns the weights and biases of those submodules that the parent has. Several paths are fused into one."""
+    module_by_path = dict(parent.named_modules(remove_duplicate=False))
+    weights = {}
+    for name, paths in paths_by_name.items():
+        modules: list[Any] = [module_by_path.get(path) for path in ([paths] if isinstance(paths, str) else paths)]
+        if not hasattr(modules[0], "weight"):
+            continue
+        weights[f"{prefix}{name}.weight"] = _concatenate([module.weight for module in modules])
+        if not isinstance(modules[0], nn.Embedding):
+            weights[f"{prefix}{name}.bias"] = _concatenate(list(map(_bias_or_zeros, modules)))
+    return weights
+
+
+def _bias_or_zeros(module: Any) -> Tensor:
+    bias = getattr(module, "bias", None)
+    return module.weight.new_zeros(len(module.weight)) if bias is None else bias
+
+
+def _concatenate(tensors: list[Tensor]) -> Tensor:
+    return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+
+
+def _read_vit_positions(base: Any) -> dict[str, Tensor]:
+    """Returns the embedding of the [CLS] token, and that of each position."""
+    return {"first": base.embeddings.cls_token, "positions": base.embeddings.position_embeddings}
+
+
+def _read_mpnet_positions(base: Any) -> dict[str, Tensor]:
+    """Returns each head's attention bias, for the distances from -MPNET_MAX_DISTANCE to MPNET_MAX_DISTANCE."""
+    distances = torch.arange(-MPNET_MAX_DISTANCE, MPNET_MAX_DISTANCE + 1)
+    buckets = base.encoder.relative_position_bucket(distances)
+    return {"distance_bias": base.encoder.relative_attention_bias(buckets).T}
+
+
+def _read_deberta_positions(base: Any) -> dict[str, Tensor]:
+    """Returns each layer's keys and queries of the relative positions, which transformers projects for every batch."""
+    embeddings = base.encoder.get_rel_embedding()
+    weights: dict[str, Tensor] = {}
+    if embeddings is None:
+        return weights
+    for index, layer in enumerate(base.encoder.layer):
+        attention = layer.attention.self
+        if "c2p" in attention.pos_att_type:
+            project = attention.key_proj if attention.share_att_key else attention.pos_key_proj
+            weights[f"{index}.position_keys"] = project(embeddings)
+        if "p2c" in attention.pos_att_type:
+            project = attention.query_proj if attention.share_att_key else attention.pos_query_proj
+            weights[f"{index}.position_queries"] = project(embeddings)
+    return weights
+
+
+def _read_rotary_positions(base: Any) -> dict[str, Tensor]:
+    """Returns each layer's rotary frequencies, and the factor for its cosines and sines."""
+    weights = {}
+    for index, (layer, window) in enumerate(zip(base.layers, describe(base.config).windows, strict=True)):
+        # Depending on the version of transformers, the module belongs to the model or to each layer's attention.
+        module = next(owner.rotary_emb for owner in (base, *layer.children()) if hasattr(owner, "rotary_emb"))
+        layer_type = "full_attention" if window == WHOLE_SEQUENCE else "sliding_attention"
+        prefix = "" if hasattr(module, "inv_freq") else f"{layer_type}_"
+        weights[f"{index}.rotary_frequencies"] = getattr(module, f"{prefix}inv_freq").clone()
+        weights[f"{index}.rotary_factor"] = torch.tensor(float(getattr(module, f"{prefix}attention_scaling", 1)))
+    return weights
+
+
+_POSITION_READERS = {
+    "vit": _read_vit_positions,
+    "mpnet": _read_mpnet_positions,
+    "deberta-v2": _read_deberta_positions,
+    **dict.fromkeys(("modernbert", "llama", "qwen2", "qwen3"), _read_rotary_positions),
+}

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from sparkhf.engine.forward.linear import Linear, LinearFactory
-from sparkhf.engine.forward.packed import ACTIVATIONS
 from sparkhf.engine.forward.padded import named_linears, weight_and_bias
+from sparkhf.engine.forward.projections import ACTIVATIONS
 from sparkhf.engine.generation.transformer import Attention, Layer, Network, Stack, TensorFunction
 
 _SILU = partial(functional.silu, inplace=True)

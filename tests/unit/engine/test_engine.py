@@ -13,7 +13,7 @@ from transformers import AutoModelForSequenceClassification
 from sparkhf import UsageError
 from sparkhf.engine import planner
 from sparkhf.engine.batching import batches_by_tokens
-from sparkhf.engine.forward import packed
+from sparkhf.engine.forward import projections
 from sparkhf.engine.forward.linear import Int8Linear, linear_factory, measure_speedups
 from tests.helpers.reference import assert_same_scores, open_scorer, plain_scores, singles
 from tests.helpers.tiny import TEXTS, WORDS, edit_json
@@ -57,7 +57,7 @@ def test_out_of_memory_gives_smaller_batches_and_the_same_results(tiny, witness)
 
 
 def test_a_wrong_packed_encoder_warns_and_steps_aside(tiny, new_node, monkeypatch):
-    monkeypatch.setitem(packed.ACTIVATIONS, "gelu", torch.relu_)
+    monkeypatch.setitem(projections.ACTIVATIONS, "gelu", torch.relu_)
     scorer = open_scorer(tiny.make())
     assert scorer.plan.backend == "padded"
     assert "differs from the plain model" in scorer.plan.warnings[0]
