@@ -7,7 +7,7 @@ import transformers
 from sparkhf.distributed import codec
 from sparkhf.tasks.base import Encoded
 from sparkhf.training.packed import PackedTrainingPass
-from tests.helpers.tiny import PACKED, TEXTS
+from tests.helpers.tiny import BERT_FAMILY, TEXTS
 
 HEADS = {"SequenceClassification": "logits", "TokenClassification": "token_logits", "QuestionAnswering": "token_logits"}
 
@@ -27,7 +27,7 @@ def opened(tiny, device, architecture, head, **config):
 
 
 @pytest.mark.parametrize("head", HEADS)
-@pytest.mark.parametrize("architecture", PACKED)
+@pytest.mark.parametrize("architecture", BERT_FAMILY)
 def test_loss_and_gradients_equal_those_of_a_padded_batch(tiny, device, architecture, head):
     model, padded, rows = opened(tiny, device, architecture, head)
     output = model(**padded)

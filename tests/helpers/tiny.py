@@ -78,7 +78,8 @@ LANGUAGE_MODELS = {
     "gpt_neox": {**SIZES, "intermediate_size": 64},
     **dict.fromkeys(("bart", "marian", "pegasus"), BART_LIKE),
 }
-PACKED = ["bert", "distilbert", "roberta", "xlm-roberta", "electra"]
+BART_CLASSIFIER = {"eos_token_id": 3, "decoder_start_token_id": 3}
+BERT_FAMILY = ["bert", "distilbert", "roberta", "xlm-roberta", "electra"]
 
 
 def make_tokenizer(special_tokens=True, type_ids=True):

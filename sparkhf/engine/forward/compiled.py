@@ -1,5 +1,6 @@
 """Runs int8 linear layers and attention on the kernels in `engine/kernels`, which are compiled for each node's CPU."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -18,10 +19,11 @@ from sparkhf.engine.forward.linear import (
     QuantizedLayer,
 )
 from sparkhf.engine.forward.projections import Fusion, Norm, Projection
-from sparkhf.engine.kernels import attention, linear
+from sparkhf.engine.kernels import attention, projection
 from sparkhf.engine.kernels.activations import ACTIVATIONS
 from sparkhf.engine.kernels.builder import Target
 from sparkhf.engine.kernels.compiler import compile_kernel, run_in_parallel
+from sparkhf.engine.kernels.product import ProductSpec, tile_rows
 
 # VNNI and AMX add products in 32 bits, so weights may use all 8 of theirs.
 MAX_QUANTIZED_WEIGHT_WITH_VNNI = 127
@@ -54,10 +56,7 @@ class CompiledLinearBuilder:
 
 
 class CompiledInt8Linear:
-    """The same computation as `Int8Linear`, in one pass over a block of tokens before the product, and none after.
-
-    On a CPU with AMX the product is oneDNN's, and what follows it takes one pass more.
-    """
+    """The same computation as `Int8Linear`, in one kernel. On a CPU with AMX, oneDNN does the integer product."""
 
     def __init__(self, target: Target, weight: Tensor, bias: Tensor, statistics: Tensor, max_weight: int) -> None:
         self.target = target
@@ -84,12 +83,11 @@ class CompiledInt8Linear:
 
 
 class _CompiledProjection:
-    """Takes each block of tokens through the norm, the quantizing and the product, while it is in the cache."""
+    """Calls the kernel of a layer with its `Fusion`. Each thread gets an equal share of the tokens."""
 
     def __init__(self, layer: CompiledInt8Linear, fusion: Fusion) -> None:
         self.layer = layer
-        target = layer.target
-        self.spec = linear.ProductSpec(
+        self.product_spec = ProductSpec(
             layer.in_features,
             layer.out_features,
             len(layer.outliers),
@@ -98,72 +96,70 @@ class _CompiledProjection:
             fusion.adds_residual,
             multiplies=layer.onednn_product is None,
         )
-        self.row_multiple = linear.tile_rows(target) if self.spec.multiplies else ONEDNN_ROW_MULTIPLE
-        self.quantize = compile_kernel(target, linear.write_quantize, layer.in_features, self.spec.outliers)
-        self.product = compile_kernel(target, linear.write_product, self.spec)
-        self.norm_before = fusion.norm_before and _compile_norm(target, fusion.norm_before)
-        self.norm_after = fusion.norm_after and _compile_norm(target, fusion.norm_after)
-
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        # The kernels check no index, so the shapes are checked here.
-        outputs = torch.empty(len(x), self.spec.width, dtype=torch.float32)
-        assert x.shape == (len(x), self.spec.in_features)
-        assert (residual is not None and residual.shape == outputs.shape) == self.spec.adds_residual
-        tensors = [x.float().contiguous(), outputs, outputs if residual is None else residual.float().contiguous()]
-        if len(x):
-            block_size = self._block_size(len(x))
-            blocks = zip(*(tensor.split(block_size) for tensor in tensors), strict=True)
-            run_in_parallel(self._run_block, list(blocks))
-        return outputs
-
-    def _block_size(self, tokens: int) -> int:
-        """Returns a size that gives each thread the same number of blocks, all about equally large."""
-        blocks = _round_up(-(-tokens // TOKENS_PER_BLOCK), torch.get_num_threads())
-        return _round_up(-(-tokens // blocks), self.row_multiple)
-
-    def _run_block(self, block: tuple[Tensor, ...]) -> None:
-        inputs, outputs, residual = block
-        layer = self.layer
-        tokens = len(inputs)
-        rows = _round_up(tokens, self.row_multiple)
-        if self.norm_before:
-            normalized = torch.empty_like(inputs)
-            self.norm_before(inputs=inputs, outputs=normalized, tokens=tokens)
-            inputs = normalized
-        quantized = torch.empty(rows, layer.in_features, dtype=torch.uint8)
-        fp32_inputs = torch.empty(rows, self.spec.outliers + 2, dtype=torch.float32)
-        self.quantize(
-            inputs=inputs,
-            factors=layer.activation_factors,
-            outlier_channels=layer.outliers,
-            quantized=quantized,
-            fp32_inputs=fp32_inputs,
-            tokens=tokens,
-            rows=rows,
+        self.constants = {
+            "factors": layer.activation_factors,
+            "outlier_channels": layer.outliers,
+            "fp32_weight": layer.fp32_weight,
+        }
+        spec = projection.ProjectionSpec(
+            self.product_spec,
+            self._add_norm("norm_before", fusion.norm_before, layer.in_features),
+            self._add_norm("norm_after", fusion.norm_after, self.product_spec.width),
         )
         if layer.onednn_product:
-            operands = {"product": layer.onednn_product(quantized)}
+            self.row_multiple = ONEDNN_ROW_MULTIPLE
+            self.quantize = compile_kernel(layer.target, projection.write_quantize, spec)
+            self.finish = compile_kernel(layer.target, projection.write_finish, spec)
         else:
-            operands = {"quantized": quantized, "weight": layer.strips}
-        self.product(
-            **operands,
-            residual=residual,
-            fp32_inputs=fp32_inputs,
-            fp32_weight=layer.fp32_weight,
-            outputs=outputs,
-            tokens=tokens,
-        )
-        if self.norm_after:
-            self.norm_after(inputs=outputs, outputs=outputs, tokens=tokens)
+            self.row_multiple = tile_rows(layer.target)
+            self.project = compile_kernel(layer.target, projection.write_projection, spec)
+
+    def _add_norm(self, name: str, norm: Norm | None, width: int) -> projection.NormSpec | None:
+        if norm is None:
+            return None
+        assert norm.weight.shape == norm.bias.shape == (width,)
+        self.constants |= {f"{name}_weight": norm.weight, f"{name}_bias": norm.bias}
+        return projection.NormSpec(norm.eps, norm.is_rms)
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        tokens, in_features = x.shape
+        outputs = torch.empty(tokens, self.product_spec.width, dtype=torch.float32)
+        # The kernels check no index, so the shapes are checked here.
+        assert in_features == self.layer.in_features
+        assert (residual is not None and residual.shape == outputs.shape) == self.product_spec.adds_residual
+        tensors = (x.float().contiguous(), outputs, outputs if residual is None else residual.float().contiguous())
+        # oneDNN has threads of its own.
+        threads = 1 if self.layer.onednn_product else torch.get_num_threads()
+        if tokens:
+            share = _round_up(math.ceil(tokens / threads), self.row_multiple)
+            run_in_parallel(self._run, list(zip(*(tensor.split(share) for tensor in tensors), strict=True)))
+        return outputs
+
+    def _run(self, tensors: tuple[Tensor, ...]) -> None:
+        inputs, outputs, residual = tensors
+        layer = self.layer
+        tokens = inputs.shape[0]
+        blocks = math.ceil(tokens / TOKENS_PER_BLOCK)
+        block_size = _round_up(math.ceil(tokens / blocks), self.row_multiple)
+        arguments = self.constants | {
+            "inputs": inputs,
+            "outputs": outputs,
+            "residual": residual,
+            "normalized": torch.empty(layer.in_features, dtype=torch.float32),
+            "quantized": torch.empty(block_size, layer.in_features, dtype=torch.uint8),
+            "fp32_inputs": torch.empty(block_size, self.product_spec.outliers + 2, dtype=torch.float32),
+        }
+        if layer.onednn_product is None:
+            self.project(**arguments, weight=layer.strips, tokens=tokens, block_size=block_size)
+            return
+        for first_token in range(0, tokens, block_size):
+            block = {"first_token": first_token, "tokens": min(block_size, tokens - first_token)}
+            self.quantize(**arguments, **block)
+            self.finish(**arguments, **block, product=layer.onednn_product(arguments["quantized"]))
 
 
 def _round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
-
-
-def _compile_norm(target: Target, norm: Norm) -> partial[None]:
-    kernel = compile_kernel(target, linear.write_norm, len(norm.weight), norm.eps, norm.is_rms)
-    return partial(kernel, weight=norm.weight, bias=norm.bias)
+    return math.ceil(number / multiple) * multiple
 
 
 class CompiledAttention(EqualLengthAttention):

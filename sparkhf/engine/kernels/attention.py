@@ -124,7 +124,7 @@ class _AttentionWriter:
         with builder.loop(0, builder.integer("sequences")) as sequence:
             start = borders[sequence]
             self.length = borders[sequence + 1] - start
-            self.padded_length = (self.length + (self.group_size - 1)) // self.group_size * self.group_size
+            self.padded_length = self.length.round_up(self.group_size)
             value_levels = (MAX_SUM / WEIGHT_LEVELS_PER_VALUE_LEVEL / self.length.to_float()).sqrt()
             self.value_levels = value_levels.minimum(MAX_INT16 / WEIGHT_LEVELS_PER_VALUE_LEVEL)
             with builder.loop(first_kv_head, end_kv_head) as kv_head:

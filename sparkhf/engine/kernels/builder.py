@@ -134,6 +134,9 @@ class Value:
     def maximum(self, other: Operand) -> Value:
         return self.where(self > other, other)
 
+    def round_up(self, multiple: int) -> Value:
+        return (self + (multiple - 1)) // multiple * multiple
+
     def abs(self) -> Value:
         return (self.bitcast(INT32) & 0x7FFFFFFF).bitcast(FLOAT32)
 
@@ -243,8 +246,8 @@ class Array:
 class KernelBuilder:
     """Collects the instructions of one kernel.
 
-    Every argument of a kernel is a 64-bit word: an integer, or the address of a tensor. `integer` and `array` each
-    declare the next one.
+    Every argument of a kernel is a 64-bit word: an integer, or the address of a tensor. A kernel has those that its
+    writer asks for by name.
     """
 
     def __init__(self, target: Target) -> None:
@@ -257,12 +260,13 @@ class KernelBuilder:
         self.argument_names: list[str] = []
 
     def integer(self, name: str) -> Value:
-        """Declares an argument that is an integer."""
-        self.argument_names.append(name)
-        return Array(self, self.function.args[0], INT64)[len(self.argument_names) - 1]
+        """Returns the argument of that name, as an integer."""
+        if name not in self.argument_names:
+            self.argument_names.append(name)
+        return Array(self, self.function.args[0], INT64)[self.argument_names.index(name)]
 
     def array(self, name: str, element_type: Any = FLOAT32) -> Array:
-        """Declares an argument that is a tensor."""
+        """Returns the argument of that name, as a tensor's elements."""
         return Array(self, self.ir.inttoptr(self.integer(name).ir_value, element_type.as_pointer()), element_type)
 
     def index(self, index: Index) -> Value:
@@ -287,7 +291,7 @@ class KernelBuilder:
         return Value(self, self.ir.call(function, [argument.ir_value for argument in arguments]))
 
     @contextmanager
-    def loop(self, start: Index, stop: Index, step: int = 1, updates: Sequence[Variable] = ()) -> Iterator[Value]:
+    def loop(self, start: Index, stop: Index, step: Index = 1, updates: Sequence[Variable] = ()) -> Iterator[Value]:
         """Repeats the block for each index of `range(start, stop, step)`, which must not be empty."""
         counter = Variable(self.index(start))
         variables = [counter, *updates]

@@ -43,7 +43,7 @@ def host_target() -> Target | None:
 
 
 class Kernel:
-    """A compiled kernel. It is called with tensors and integers, by the names that its writer declared.
+    """A compiled kernel. It is called with tensors and integers, by the names that its writer asked for.
 
     It runs on the calling thread, without the GIL.
     """
@@ -89,7 +89,10 @@ def _target_machine(target: Target) -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     llvm_target = binding.Target.from_triple(binding.get_process_triple())
-    return llvm_target.create_target_machine(target.cpu, target.features, opt=2, jit=True)
+    # Without this hint, LLVM splits VNNI's 16-bit multiply-add in two, for a latency that a tile of sums hides anyway.
+    hints = ["+fast-dpwssd"] if binding.llvm_version_info >= (19,) else []
+    features = ",".join(filter(None, [target.features, *hints]))
+    return llvm_target.create_target_machine(target.cpu, features, opt=2, jit=True)
 
 
 def run_in_parallel(function: Callable[[Any], None], items: Sequence[Any]) -> None:

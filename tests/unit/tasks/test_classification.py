@@ -9,14 +9,14 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, ByT5
 
 from sparkhf.tasks.text import MAX_CELL_BYTES
 from tests.helpers.reference import assert_same_scores, open_scorer, plain_scores, singles
-from tests.helpers.tiny import MAX_LENGTH, PACKED, TEXTS, WORDS
+from tests.helpers.tiny import BERT_FAMILY, MAX_LENGTH, TEXTS, WORDS
 
 PAIRS = [("the film", "was good"), ("good " * 60, "bad"), ("a", "dull " * 70), ("good " * 60, "bad " * 50)]
 sentences = st.lists(st.sampled_from(WORDS), max_size=60).map(" ".join)
 
 
 @pytest.mark.parametrize("backend", ["packed", "padded"])
-@pytest.mark.parametrize("architecture", PACKED)
+@pytest.mark.parametrize("architecture", BERT_FAMILY)
 def test_bert_family_equals_the_pipeline_on_ragged_batches(tiny, architecture, backend):
     scorer = open_scorer(tiny.make(architecture), backend=backend)
     assert scorer.plan.backend == backend
@@ -27,7 +27,8 @@ def test_bert_family_equals_the_pipeline_on_ragged_batches(tiny, architecture, b
 @pytest.mark.parametrize(
     ("architecture", "backend"),
     [
-        *((name, "padded") for name in ("albert", "deberta-v2", "mpnet", "modernbert", "gpt2", "llama")),
+        *((name, "padded") for name in ("albert", "gpt2")),
+        *((name, "packed") for name in ("deberta-v2", "mpnet", "modernbert", "llama")),
         ("xlnet", "padded-left"),
         ("fnet", "equal-lengths"),
     ],

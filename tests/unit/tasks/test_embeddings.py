@@ -9,16 +9,16 @@ from sentence_transformers import SentenceTransformer, models
 from sparkhf import UsageError
 from tests.helpers.reference import open_scorer
 from tests.helpers.saved.sentence import assert_equal_embeddings, sentence_model
-from tests.helpers.tiny import PACKED, TEXTS, edit_json
+from tests.helpers.tiny import BERT_FAMILY, TEXTS, edit_json
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
 @pytest.mark.parametrize("pooling", ["mean", "cls"])
-@pytest.mark.parametrize("architecture", [*PACKED, "mpnet", "deberta-v2", "modernbert"])
+@pytest.mark.parametrize("architecture", [*BERT_FAMILY, "mpnet", "deberta-v2", "modernbert"])
 def test_embeddings_equal_sentence_transformers(tiny, tmp_path, architecture, pooling):
     scorer = assert_equal_embeddings(sentence_model(tiny, tmp_path, pooling, architecture=architecture))
-    assert scorer.plan.backend == ("packed" if architecture in PACKED else "padded")
+    assert scorer.plan.backend == "packed"
 
 
 @pytest.mark.parametrize("pooling", ["mean", "max", "lasttoken", "weightedmean", "mean_sqrt_len_tokens"])

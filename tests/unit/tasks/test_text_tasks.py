@@ -14,16 +14,17 @@ from transformers import pipeline
 from sparkhf.errors import UsageError
 from tests.helpers.reference import assert_same_scores, embeddings, open_scorer, singles
 from tests.helpers.text_tasks import NLI, assert_same_candidates, assert_same_entities, reader, tagger
-from tests.helpers.tiny import MAX_LENGTH, PACKED, TEXTS, WORDS
+from tests.helpers.tiny import BERT_FAMILY, MAX_LENGTH, TEXTS, WORDS
 
-ENCODERS = [*PACKED, "deberta-v2", "mpnet", "modernbert"]
+ENCODERS = [*BERT_FAMILY, "deberta-v2", "mpnet", "modernbert"]
 SHORT = ["the film was good", "zebra hated it, but xy loved this", "i loved 42 films!", "a plot"]
 LONG = " ".join(np.random.RandomState(0).choice(WORDS, 300))
 scorer_of = cache(open_scorer)
 
 
 def assert_right_backend(scorer, architecture):
-    assert (scorer.plan.backend, scorer.plan.warnings) == ("packed" if architecture in PACKED else "padded", [])
+    lacks_head = (architecture, scorer.task.name) == ("deberta-v2", "fill-mask")
+    assert (scorer.plan.backend, scorer.plan.warnings) == ("padded" if lacks_head else "packed", [])
 
 
 @pytest.mark.parametrize(

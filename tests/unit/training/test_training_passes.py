@@ -20,7 +20,7 @@ from sparkhf.training.spec import StartingModel
 from tests.helpers.generating import writer
 from tests.helpers.rank_work import fit_until
 from tests.helpers.reference import open_scorer, plain_scores, singles
-from tests.helpers.tiny import PACKED
+from tests.helpers.tiny import BERT_FAMILY
 from tests.helpers.training import (
     alone,
     assert_same_weights,
@@ -41,7 +41,7 @@ def learner_of(folder, task="text-classification", **how):
     return Learner(StartingModel(folder, task, False), LoopSettings(dropout=0), torch.device("cpu"), **how)
 
 
-@pytest.mark.parametrize("architecture", PACKED)
+@pytest.mark.parametrize("architecture", BERT_FAMILY)
 def test_bert_family_trains_packed(tiny, architecture):
     assert isinstance(learner_of(tiny.make(architecture)).forward_pass, PackedTrainingPass)
 

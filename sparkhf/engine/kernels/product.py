@@ -1,16 +1,13 @@
-"""The kernels of an int8 linear layer: its norm, the quantizing of its input, and its product with all that follows.
-
-`forward/linear.py` explains the quantization. Each kernel works on a block of tokens that fits in the L2 cache.
-"""
+"""The int8 matrix product of a block of quantized tokens, and all that is done to its sums while in registers."""
 
 from dataclasses import dataclass
 
 from sparkhf.engine.kernels.activations import ACTIVATIONS
-from sparkhf.engine.kernels.builder import INT8, INT32, INT64, Array, KernelBuilder, Target, Value, Variable
+from sparkhf.engine.kernels.builder import INT32, Array, KernelBuilder, Target, Value, Variable
 from sparkhf.engine.kernels.tiles import Tile, multiply_add_int8
 
-MAX_QUANTIZED_ACTIVATION = 255.0
 VALUES_PER_WORD = 4
+FLOATS_PER_CACHE_LINE = 16
 
 
 def tile_rows(target: Target) -> int:
@@ -42,77 +39,7 @@ class ProductSpec:
         return self.out_features // 2 if self.is_gated else self.out_features
 
 
-def write_norm(builder: KernelBuilder, width: int, eps: float, is_rms: bool) -> None:
-    """Writes a layer norm or an RMS norm. Its input and its output may be the same tensor."""
-    inputs = builder.array("inputs")
-    outputs = builder.array("outputs")
-    weight = builder.array("weight")
-    bias = builder.array("bias")
-    with builder.loop(0, builder.integer("tokens")) as token:
-        row = inputs.at(token * width)
-        mean = builder.constant(0.0)
-        if not is_rms:
-            total = builder.filled(0.0)
-            with builder.loop(0, width, builder.lanes, updates=[total]) as channel:
-                total.set(total + row.vector(channel))
-            mean = total.sum() / float(width)
-        squares = builder.filled(0.0)
-        with builder.loop(0, width, builder.lanes, updates=[squares]) as channel:
-            centred = row.vector(channel) - mean
-            squares.set(squares + centred * centred)
-        scale = 1.0 / (squares.sum() / float(width) + eps).sqrt()
-        with builder.loop(0, width, builder.lanes) as channel:
-            normalized = (row.vector(channel) - mean) * scale
-            outputs[token * width + channel] = normalized * weight.vector(channel) + bias.vector(channel)
-
-
-def write_quantize(builder: KernelBuilder, in_features: int, outliers: int) -> None:
-    """Writes the kernel that smooths each token, finds its range, and rounds it to 8 bits.
-
-    It fills "quantized", [rows, in_features], and "fp32_inputs", [rows, outliers + 2]. The latter has each token's
-    outlier channels, its minimum and its scale. The rows after the last token, which fill a tile, repeat that token.
-    """
-    inputs = builder.array("inputs")
-    factors = builder.array("factors")
-    outlier_channels = builder.array("outlier_channels", INT64)
-    quantized = builder.array("quantized", INT8)
-    fp32_inputs = builder.array("fp32_inputs")
-    last_token = builder.integer("tokens") - 1
-    with builder.loop(0, builder.integer("rows")) as row_index:
-        row = inputs.at(row_index.minimum(last_token) * in_features)
-        minimum, maximum = _find_range(builder, row, factors, in_features)
-        scale = ((maximum - minimum) / MAX_QUANTIZED_ACTIVATION).maximum(1e-12)
-        inverse_scale = 1.0 / scale
-        with builder.loop(0, in_features, builder.lanes) as channel:
-            smoothed = row.vector(channel) * factors.vector(channel)
-            quantized[row_index * in_features + channel] = ((smoothed - minimum) * inverse_scale).round().narrow(INT8)
-
-        fp32_row = fp32_inputs.at(row_index * (outliers + 2))
-        if outliers:
-            with builder.loop(0, outliers) as outlier:
-                fp32_row[outlier] = row[outlier_channels[outlier]]
-        fp32_row[outliers] = minimum
-        fp32_row[outliers + 1] = scale
-
-
-def _find_range(builder: KernelBuilder, row: Array, factors: Array, width: int) -> tuple[Value, Value]:
-    """Returns the least and the greatest of a token's smoothed values."""
-    # Two vectors are read in each pass, so that one's comparisons need not wait for the other's.
-    minimum = builder.filled(3e38)
-    maximum = builder.filled(-3e38)
-    with builder.loop(0, width, 2 * builder.lanes, updates=[minimum, maximum]) as channel:
-        first, second = (row.vector(start) * factors.vector(start) for start in (channel, channel + builder.lanes))
-        minimum.set(minimum.minimum(first.minimum(second)))
-        maximum.set(maximum.maximum(first.maximum(second)))
-    return minimum.reduce(Value.minimum), maximum.reduce(Value.maximum)
-
-
-def write_product(builder: KernelBuilder, spec: ProductSpec) -> None:
-    """Writes the kernel that turns quantized tokens into a layer's outputs."""
-    _ProductWriter(builder, spec).write()
-
-
-class _ProductWriter:
+class ProductWriter:
     """Multiplies a tile at a time, and finishes each tile while its sums are still in registers.
 
     Attributes:
@@ -123,7 +50,7 @@ class _ProductWriter:
         column_offsets: For each vector of a tile, how far its columns lie after the tile's first.
     """
 
-    def __init__(self, builder: KernelBuilder, spec: ProductSpec) -> None:
+    def __init__(self, builder: KernelBuilder, spec: ProductSpec, first_token: Value, tokens: Value) -> None:
         self.builder = builder
         self.spec = spec
         if spec.multiplies:
@@ -132,11 +59,11 @@ class _ProductWriter:
         else:
             self.product = builder.array("product")
         if spec.adds_residual:
-            self.residual = builder.array("residual")
+            self.residual = builder.array("residual").at(first_token * spec.width)
         self.fp32_inputs = builder.array("fp32_inputs")
         self.fp32_weight = builder.array("fp32_weight")
-        self.outputs = builder.array("outputs")
-        self.tokens = builder.integer("tokens")
+        self.outputs = builder.array("outputs").at(first_token * spec.width)
+        self.tokens = tokens
 
         self.rows = tile_rows(builder.target)
         halves = [0, spec.width] if spec.is_gated else [0]
@@ -151,29 +78,42 @@ class _ProductWriter:
             self.builder.loop(0, self.spec.width, self.columns_per_tile) as first_column,
             self.builder.loop(0, self.tokens, self.rows) as first_row,
         ):
+            self._prefetch_rows(first_row, first_column)
             get_sums = self._multiply if self.spec.multiplies else self._read_product
             tile = self._dequantize(get_sums(first_row, first_column), first_row, first_column)
             for index, row in enumerate(tile):
                 self._store(row, (first_row + index).minimum(self.tokens - 1), first_column)
+
+    def _prefetch_rows(self, first_row: Value, first_column: Value) -> None:
+        """Starts to fetch the memory that a tile needs only at its end."""
+        for matrix in (self.outputs, self.residual) if self.spec.adds_residual else (self.outputs,):
+            corner = matrix.at(first_row * self.spec.width + first_column)
+            for row in range(self.rows):
+                for column in range(0, self.columns_per_tile, FLOATS_PER_CACHE_LINE):
+                    corner.prefetch(row * self.spec.width + column)
 
     def _multiply(self, first_row: Value, first_column: Value) -> list[list[Value]]:
         builder = self.builder
         words = self.spec.in_features // VALUES_PER_WORD
         left = self.quantized.at(first_row * words)
         strips = [self.weight.at(first_column * words).at(offset * words) for offset in self.column_offsets]
-        # While these columns are in use, each tile fetches a part of the next ones from memory.
-        next_strip = (first_row // self.rows) % len(strips)
-        next_weights = self.weight.at((first_column + self.columns_per_tile + self._offset_of(next_strip)) * words)
+        next_weights = self._share_of_next_weights(first_row // self.rows, first_column)
         tile = Tile(builder, self.rows, len(strips), multiply_add_int8)
-        with builder.loop(0, words, 2, updates=tile.sums) as word:
-            next_weights.prefetch(word * builder.lanes + (first_row // (self.rows * len(strips))) % 2 * builder.lanes)
-            tile.add_word(left, words, strips, builder.lanes, word)
-            tile.add_word(left, words, strips, builder.lanes, word + 1)
+        with builder.loop(0, words, 4, updates=tile.sums) as first_word:
+            next_weights.prefetch(first_word * (builder.lanes // 4))
+            for word in range(4):
+                tile.add_word(left, words, strips, builder.lanes, first_word + word)
         return [[sums.to_float() for sums in row] for row in tile.rows]
 
-    def _offset_of(self, strip: Value) -> Value:
-        strips_per_half = self.columns_per_tile // self.builder.lanes
-        return strip // strips_per_half * self.spec.width + strip % strips_per_half * self.builder.lanes
+    def _share_of_next_weights(self, tile_index: Value, first_column: Value) -> Array:
+        """Returns the quarter of a strip that a tile fetches from memory, so that the next columns find it cached."""
+        lanes = self.builder.lanes
+        words = self.spec.in_features // VALUES_PER_WORD
+        strips_per_half = self.columns_per_tile // lanes
+        strip = tile_index // 4 % len(self.column_offsets)
+        offset = strip // strips_per_half * self.spec.width + strip % strips_per_half * lanes
+        next_strip = self.weight.at((first_column + self.columns_per_tile + offset) * words)
+        return next_strip.at(tile_index % 4 * (words * lanes // 4))
 
     def _read_product(self, first_row: Value, first_column: Value) -> list[list[Value]]:
         corner = self.product.at(first_row * self.spec.out_features + first_column)
