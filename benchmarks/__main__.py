@@ -34,6 +34,13 @@ def parse_options():
     return options
 
 
+def read_calibration_texts(options):
+    """Returns short and long texts for a peer's static quantization. They are not among those that are timed."""
+    short_texts = read_distinct_texts(options.data / GROWTH_TEXTS, "sentence", 96)
+    long_texts = read_distinct_texts(options.data / LONG_TEXTS, "text", options.long_rows + 32)
+    return short_texts + long_texts[options.long_rows :]
+
+
 def measure_all(spark, folder, options):
     """Returns all measurements, as `report` takes them. `folder` has the models that were exported for the peers."""
     cores = spark.sparkContext.defaultParallelism
@@ -62,7 +69,7 @@ def main():
     with tempfile.TemporaryDirectory(prefix="sparkhf-benchmark-") as scratch:
         folder = Path(scratch)
         os.environ.update(SPARKHF_CACHE_DIR=str(folder / "node"), PYTHONPATH=str(ROOT))
-        contenders.export_peer_models(folder)
+        contenders.export_peer_models(folder, read_calibration_texts(options))
         spark = sparkhf.spark_session(
             {"spark.master": "local[*]", "spark.driver.memory": "3g", "spark.ui.showConsoleProgress": "false"}
         )

@@ -70,6 +70,6 @@ def describe_machine():
 
     after_key = Path("/proc/cpuinfo").read_text().partition("model name")[2]
     cpu_name = after_key.partition(":")[2].partition("\n")[0].strip()
-    packages = ("pyspark", "torch", "transformers", "onnxruntime", "mlflow", "sentence-transformers")
+    packages = ("pyspark", "torch", "transformers", "onnxruntime", "openvino", "mlflow", "sentence-transformers")
     versions = ", ".join(f"{package} {version(package)}" for package in packages)
     return f"{os.cpu_count()} cores of an {cpu_name} ({torch.backends.cpu.get_cpu_capability()}); {versions}"

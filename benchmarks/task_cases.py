@@ -30,6 +30,8 @@ class Case:
         load_peer: Takes the model's name, and returns a function that scores rows at a batch size.
         metric: Takes sparkhf's results and the labels. Without one, "fast" is compared with "exact".
         options: The case's settings for sparkhf.
+        random_config: For an architecture whose weights cannot be had: the model type and config of a classifier with
+            random weights. Only the tokenizer is then taken from `model`.
         batch_sizes: The batch sizes to try for the peer, which is then timed at its fastest.
     """
 
@@ -40,7 +42,24 @@ class Case:
     load_peer: Callable
     metric: Callable | None = None
     options: dict = field(default_factory=dict)
+    random_config: dict | None = None
     batch_sizes: tuple = (1, 4, 8, 32)
+
+    def find_model(self, folder):
+        """Returns the model's name or, for a random one, the folder that it is now saved in."""
+        if not self.random_config:
+            return self.model
+        import torch
+        from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(self.model)
+        config = AutoConfig.for_model(
+            vocab_size=len(tokenizer), pad_token_id=tokenizer.pad_token_id, **self.random_config
+        )
+        torch.manual_seed(0)
+        AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        return str(folder)
 
 
 def pipeline_loader(task, to_input=lambda row: row[0], **arguments):
@@ -50,6 +69,8 @@ def pipeline_loader(task, to_input=lambda row: row[0], **arguments):
         from transformers import pipeline
 
         run = pipeline(task, model, device="cpu")
+        # Weights that were saved in bf16 would run in it, which most CPUs do far more slowly.
+        run.model.float()
         return lambda rows, batch_size: run([to_input(row) for row in rows], batch_size=batch_size, **arguments)
 
     return load
@@ -113,6 +134,10 @@ def read_reviews(path):
     return [(text,) for text in table["sentence"]], [SENTIMENTS[label] for label in table["label"]]
 
 
+def read_sentences(path):
+    return [(text,) for text in read_sample(path, 128)["sentence"]], None
+
+
 def accuracy(results, labels):
     return np.mean([result["label"] == label for result, label in zip(results, labels, strict=True)])
 
@@ -164,7 +189,48 @@ VIT = "google/vit-base-patch16-224"
 FLOWERS = ("flowers/validation.parquet",)
 SQUAD = ("squad/validation.parquet",)
 SST2 = ("sst2/validation.parquet",)
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEBERTA_V3_BASE = {
+    "model_type": "deberta-v2",
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "pooler_hidden_size": 768,
+    "relative_attention": True,
+    "position_buckets": 256,
+    "norm_rel_ebd": "layer_norm",
+    "share_att_key": True,
+    "pos_att_type": ["p2c", "c2p"],
+    "position_biased_input": False,
+}
+# These are the layers of Qwen3-0.6B, of which that model has 28.
+QWEN3_8_LAYERS = {
+    "model_type": "qwen3",
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+}
+
+
+def embedder_case(model, **options):
+    peer = pipeline_loader("feature-extraction", return_tensors=True)
+    return Case(model, SST2, read_sentences, 48, peer, options={"task": "feature-extraction", **options})
+
+
+def random_classifier_case(tokenizer, config):
+    return Case(tokenizer, SST2, read_sentences, 48, pipeline_loader("text-classification"), random_config=config)
+
+
 CASES = {
+    "modernbert": embedder_case("answerdotai/ModernBERT-base"),
+    "mpnet": embedder_case("sentence-transformers/all-mpnet-base-v2"),
+    "llama": embedder_case(SMOLLM, chat=False),
+    "deberta": random_classifier_case("distilbert/distilbert-base-uncased", DEBERTA_V3_BASE),
+    "qwen3": random_classifier_case(SMOLLM, QWEN3_8_LAYERS),
     "entities": Case(
         model="dslim/bert-base-NER",
         files=("conll2003/validation.parquet",),

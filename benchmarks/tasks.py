@@ -6,6 +6,7 @@ Everything runs on one thread, without Spark. It also compares the quality of "f
 import os
 import tempfile
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import transformers
@@ -42,14 +43,16 @@ def describe_speedup(peer_seconds, sparkhf_seconds):
     return f"{np.median(speedups):.2f}x ({speedups.min():.2f}-{speedups.max():.2f})"
 
 
-def measure_case(case_name, options):
+def measure_case(case_name, folder, options):
     """Returns the case's row of the results table."""
     case = CASES[case_name]
     rows, labels = case.read(*(options.data / file for file in case.files))
     timed_rows = rows[: case.timed_rows]
-    run_peer = case.load_peer(case.model)
-    exact = open_scorer(case.model, precision="exact", **case.options)
-    fast = open_scorer(case.model, precision="fast", **case.options)
+    model = case.find_model(Path(folder, case_name))
+    run_peer = case.load_peer(model)
+    exact = open_scorer(model, precision="exact", **case.options)
+    # Random weights leave every row a close call, so such a model shows only what int8 itself gains.
+    fast = open_scorer(model, precision="int8" if case.random_config else "fast", **case.options)
     has_lower_precision = fast.plan.precision != "fp32"
 
     # The first call warms the peer up.
@@ -94,7 +97,7 @@ def main():
             if name == "answers" and "question-answering" not in transformers.pipelines.get_supported_tasks():
                 common.log_progress('The case "answers" is skipped, since only transformers 4 has its pipeline.')
             else:
-                print(common.markdown_row(measure_case(name, options)), flush=True)
+                print(common.markdown_row(measure_case(name, folder, options)), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The UDFs that are compared: sparkhf's, and its peers from transformers, Spark, MLflow and ONNX Runtime."""
+"""The UDFs that are compared: sparkhf's, and its peers from transformers, Spark, MLflow, ONNX Runtime and OpenVINO."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,11 +12,13 @@ from pyspark.sql.functions import pandas_udf
 from pyspark.sql.types import StringType
 
 from benchmarks import CLASSIFIER, EMBEDDER
-from benchmarks.udf import onnx_peer
+from benchmarks.udf import graph_peers
 
 # These batch sizes were the fastest in a sweep, by the length of the texts.
 PIPELINE_BATCH_SIZES = {"short": 8, "long": 1}
 SENTENCE_TRANSFORMERS_BATCH_SIZES = {"short": 16, "long": 8}
+# sentence-transformers truncates this embedder's texts to this many tokens.
+EMBEDDER_MAX_LENGTH = 256
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,15 @@ class Contender:
         return self.precision is not None
 
 
-def export_peer_models(folder):
+def export_peer_models(folder, calibration_texts):
     """Exports, saves and downloads the peers' models. A user does that once, ahead of any job, so it is not timed."""
     import mlflow.transformers
 
-    onnx_peer.export(CLASSIFIER, folder)
+    for model, embeds in ((CLASSIFIER, False), (EMBEDDER, True)):
+        exported = _export_folder(folder, embeds)
+        exported.mkdir()
+        graph_peers.export_onnx(model, embeds, exported)
+        graph_peers.export_openvino(model, embeds, exported, calibration_texts)
     for length, batch_size in PIPELINE_BATCH_SIZES.items():
         mlflow.transformers.save_model(
             _load_pipeline(),
@@ -54,6 +60,10 @@ def export_peer_models(folder):
             pip_requirements=[],
         )
     _load_sentence_transformer()
+
+
+def _export_folder(folder, embeds):
+    return folder / ("embedder" if embeds else "classifier")
 
 
 @cache
@@ -89,7 +99,8 @@ def _wrap_in_pandas_udf(function, result_type="string"):
 
 
 def _build_pipeline_udf(folder, length, batch_size):
-    return _wrap_in_pandas_udf(partial(_classify, batch_size=batch_size))
+    """Without a `batch_size`, it takes the fastest for that length."""
+    return _wrap_in_pandas_udf(partial(_classify, batch_size=batch_size or PIPELINE_BATCH_SIZES[length]))
 
 
 def _build_predict_batch_udf(folder, length):
@@ -108,8 +119,14 @@ def _build_mlflow_udf(folder, length):
     return lambda column: udf(column)["label"]
 
 
-def _build_onnx_udf(folder, length, file_name):
-    return _wrap_in_pandas_udf(partial(onnx_peer.classify, CLASSIFIER, str(folder / file_name)))
+def _make_graph_contender(name, file_name, embeds=False):
+    def build(folder, length):
+        file = _export_folder(folder, embeds) / file_name
+        if embeds:
+            return _wrap_in_pandas_udf(partial(graph_peers.embed, EMBEDDER, file, EMBEDDER_MAX_LENGTH), "array<float>")
+        return _wrap_in_pandas_udf(partial(graph_peers.classify, CLASSIFIER, file))
+
+    return Contender(f"{name}, embeddings" if embeds else name, build, embeds)
 
 
 def _build_sentence_transformers_udf(folder, length):
@@ -132,14 +149,20 @@ def _make_sparkhf_contender(precision, embeds):
 CONTENDERS = [
     Contender("pipeline UDF, batch 1", partial(_build_pipeline_udf, batch_size=1)),
     Contender("pipeline UDF, batch 32", partial(_build_pipeline_udf, batch_size=32)),
+    Contender("pipeline UDF, best batch", partial(_build_pipeline_udf, batch_size=None)),
     Contender("predict_batch_udf", _build_predict_batch_udf),
     Contender("mlflow.pyfunc.spark_udf", _build_mlflow_udf),
-    Contender("ONNX Runtime fp32", partial(_build_onnx_udf, file_name="fp32.onnx")),
+    _make_graph_contender("ONNX Runtime fp32", "fp32.onnx"),
+    _make_graph_contender("OpenVINO fp32", "fp32.xml"),
     _make_sparkhf_contender("exact", embeds=False),
-    Contender("ONNX Runtime int8", partial(_build_onnx_udf, file_name="int8.onnx")),
-    Contender("ONNX Runtime int8, by channel", partial(_build_onnx_udf, file_name="int8-by-channel.onnx")),
+    _make_graph_contender("ONNX Runtime int8", "int8.onnx"),
+    _make_graph_contender("ONNX Runtime int8, by channel", "int8-by-channel.onnx"),
+    _make_graph_contender("OpenVINO int8", "int8.xml"),
     _make_sparkhf_contender("fast", embeds=False),
     Contender("sentence-transformers UDF", _build_sentence_transformers_udf, embeds=True),
+    _make_graph_contender("OpenVINO fp32", "fp32.xml", embeds=True),
     _make_sparkhf_contender("exact", embeds=True),
+    _make_graph_contender("ONNX Runtime int8, by channel", "int8-by-channel.onnx", embeds=True),
+    _make_graph_contender("OpenVINO int8", "int8.xml", embeds=True),
     _make_sparkhf_contender("fast", embeds=True),
 ]

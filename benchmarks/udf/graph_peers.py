@@ -5,8 +5,8 @@ from functools import cache
 import numpy as np
 
 INPUT_NAMES = ["input_ids", "attention_mask"]
-# These budgets of tokens in a batch were the fastest in a sweep from 128 to 2,048, by the file's suffix.
-BATCH_TOKENS = {".onnx": 512, ".xml": 512}
+# In a sweep from 128 to 2,048, no budget of tokens for a batch was faster than this in either engine.
+MAX_BATCH_TOKENS = 512
 
 
 def _load_torch_model(model_name, embeds, attention):
@@ -127,7 +127,7 @@ def _run_sorted(model_name, file, texts, max_length, read_batch):
     longest_first = sorted(range(len(token_ids)), key=lambda index: -len(token_ids[index]))
     results = [None] * len(token_ids)
     while longest_first:
-        batch_size = max(1, BATCH_TOKENS[file.suffix] // len(token_ids[longest_first[0]]))
+        batch_size = max(1, MAX_BATCH_TOKENS // len(token_ids[longest_first[0]]))
         batch = longest_first[:batch_size]
         longest_first = longest_first[batch_size:]
         inputs = _pad([token_ids[index] for index in batch], tokenizer)

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 
 from benchmarks.common import log_progress, order_for_repeat
-from benchmarks.udf.bare_engine import BareEngine
+from benchmarks.udf.bare_engine import BareEngine, extract_release
 from benchmarks.udf.contenders import CONTENDERS
 
 
@@ -103,11 +103,17 @@ def measure_throughput(spark, folder, tables, warm_up_table, repeats):
     """Returns each repeat's rows a second in warm workers, and the agreement with the reference's results.
 
     Both are keyed by the length of the texts, and then by the contender's name. The rates also have "bare exact" and
-    "bare fast", which are sparkhf's engine without Spark.
+    "bare fast", which are sparkhf's engine without Spark, and "released fast", which is the first release's.
     """
     rates_by_length = {}
     agreement_by_length = {}
-    bare_engine = BareEngine(spark.sparkContext.defaultParallelism)
+    cores = spark.sparkContext.defaultParallelism
+    bare_engine = BareEngine(cores)
+    released_engine = BareEngine(cores, extract_release(folder / "release"))
+    engines_by_contender = {
+        "sparkhf exact": {"bare exact": bare_engine},
+        "sparkhf fast": {"bare fast": bare_engine, "released fast": released_engine},
+    }
     for length, table in tables.items():
         udfs = {contender.name: contender.build(folder, length) for contender in CONTENDERS}
         rates = defaultdict(list)
@@ -122,15 +128,15 @@ def measure_throughput(spark, folder, tables, warm_up_table, repeats):
                 reference = references.setdefault(contender.embeds, results)
                 agreement[name] = _compute_agreement(results, reference)
                 log_progress(length, name, rates[name], agreement[name])
-                if contender.is_sparkhf and not contender.embeds:
-                    bare_name = f"bare {contender.precision}"
-                    bare_engine.time_scoring(contender.precision, warm_up_table.partitions)
-                    seconds = bare_engine.time_scoring(contender.precision, table.partitions)
+                for bare_name, engine in engines_by_contender.get(name, {}).items():
+                    engine.time_scoring(contender.precision, warm_up_table.partitions)
+                    seconds = engine.time_scoring(contender.precision, table.partitions)
                     rates[bare_name].append(round(table.rows / seconds, 2))
                     log_progress(length, bare_name, rates[bare_name])
         rates_by_length[length] = rates
         agreement_by_length[length] = agreement
     bare_engine.close()
+    released_engine.close()
     return rates_by_length, agreement_by_length
 
 

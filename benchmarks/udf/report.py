@@ -4,6 +4,7 @@ import re
 from statistics import median
 
 from benchmarks.common import markdown_table
+from benchmarks.udf.bare_engine import RELEASE
 from benchmarks.udf.contenders import CONTENDERS
 
 BASELINE = "pipeline UDF, batch 32"
@@ -12,12 +13,18 @@ CLASSIFIERS = [contender for contender in CONTENDERS if not contender.embeds]
 PEERS = [contender.name for contender in CLASSIFIERS if not contender.is_sparkhf]
 FP32_PEERS = [name for name in PEERS if "int8" not in name]
 INT8_PEERS = [name for name in PEERS if "int8" in name]
+EMBEDDING_PEERS = [contender.name for contender in CONTENDERS if contender.embeds and not contender.is_sparkhf]
+PIPELINES = [name for name in PEERS if name.startswith("pipeline")]
 # Each has a title, one of sparkhf's contenders, and some peers. It is compared with the fastest of those.
 COMPARISONS = [
     ("`exact` over the pipeline UDF at batch 32", "sparkhf exact", [BASELINE]),
+    ("`exact` over the pipeline UDF at its best batch size", "sparkhf exact", PIPELINES),
     ("`exact` over the fastest fp32 peer", "sparkhf exact", FP32_PEERS),
     ("`fast` over the pipeline UDF at batch 32", "sparkhf fast", [BASELINE]),
-    ("`fast` over the faster ONNX Runtime int8", "sparkhf fast", INT8_PEERS),
+    ("`fast` over the pipeline UDF at its best batch size", "sparkhf fast", PIPELINES),
+    ("`fast` over the fastest int8 peer", "sparkhf fast", INT8_PEERS),
+    ("`fast` embeddings over the fastest peer, at any cosine", "sparkhf fast, embeddings", EMBEDDING_PEERS),
+    (f"`fast` over that of commit {RELEASE}, both without Spark", "bare fast", ["released fast"]),
     ("`exact` on Spark over the engine without Spark", "sparkhf exact", ["bare exact"]),
     ("`fast` on Spark over the engine without Spark", "sparkhf fast", ["bare fast"]),
 ]
@@ -73,7 +80,7 @@ def draw_chart(results, file):
     """Saves a bar chart of each classifier's speed over the baseline, on short and on long text."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 3.4), layout="constrained")
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
     # matplotlib draws the first bar at the bottom.
     contenders = CLASSIFIERS[::-1]
     names = [contender.name for contender in contenders]

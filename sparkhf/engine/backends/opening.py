@@ -11,6 +11,9 @@ from sparkhf.engine.model import LocalModel
 from sparkhf.engine.plan import BackendChoice
 from sparkhf.engine.runner import BatchRunner, ForwardPass, token_budget
 
+# The kernels cut a batch into blocks that fit the cache, so a larger one only spreads the cost of each call.
+KERNEL_TOKENS_PER_THREAD = 1920
+
 
 def dtype_of(choice: BackendChoice) -> torch.dtype:
     """Returns the dtype of the activations, for a backend that keeps the whole model in one."""
@@ -57,4 +60,6 @@ def transformers_model(model: LocalModel, choice: BackendChoice, make_linear: Li
 def batch_runner(model: LocalModel, choice: BackendChoice, forward_pass: ForwardPass) -> BatchRunner:
     """Returns a runner whose batches suit the memory that is free, now that the model is on its device."""
     budget = token_budget(choice.device(model.device), model.parts.config, choice.precision)
+    if kernel_target(model, choice):
+        budget = KERNEL_TOKENS_PER_THREAD * torch.get_num_threads()
     return BatchRunner(model.task, forward_pass, budget)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import platform
+import sys
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -16,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class KernelSupport(NamedTuple):
-    """The CPU to compile for, or else why kernels fail here. Both are None on a kind of CPU that has no kernels."""
+    """The CPU to compile for, or else why kernels fail here. Both are None on a kind of machine that has no kernels."""
 
     target: Target | None = None
     problem: str | None = None
@@ -25,6 +27,8 @@ class KernelSupport(NamedTuple):
 @cache
 def kernel_support() -> KernelSupport:
     """Compiles a small layer, and checks its results."""
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        return KernelSupport()
     try:
         from sparkhf.engine.forward.compiled import CompiledInt8Linear
         from sparkhf.engine.kernels.compiler import host_target

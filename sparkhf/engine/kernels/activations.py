@@ -6,7 +6,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from sparkhf.engine.kernels.builder import FLOAT32, INT32, ROUNDING_CONSTANT, Value
+from sparkhf.engine.kernels.builder import FLOAT32, INT16, INT32, ROUNDING_CONSTANT, Value
 
 LOG2_E = 1 / math.log(2)
 # Beyond this magnitude, GELU is taken to be 0 or its input.
@@ -26,20 +26,34 @@ def _rounded(coefficients: np.ndarray) -> list[float]:
 
 
 @cache
-def _fit_exp2() -> list[float]:
-    """Returns the coefficients of a cubic that is near 2 ** x between -0.5 and 0.5."""
-    fitted = np.polynomial.Chebyshev.interpolate(np.exp2, 3, domain=[-0.5, 0.5])
+def _fit_exp2(start: float) -> list[float]:
+    """Returns the coefficients of a cubic that is near 2 ** x from `start` to `start` + 1."""
+    fitted = np.polynomial.Chebyshev.interpolate(np.exp2, 3, domain=[start, start + 1])
     return _rounded(fitted.convert(kind=np.polynomial.Polynomial).coef)
 
 
 def exp2(x: Value) -> Value:
-    """Returns 2 ** x for x up to 100, with a relative error of about 1e-4. Below -100 it returns 2 ** -100."""
+    """Returns 2 ** x for x up to 100, with a relative error of about 1e-4."""
+    if x.builder.lanes == 16:
+        return _exp2_with_avx512(x)
     x = x.maximum(-100.0)
     shifted = x + ROUNDING_CONSTANT
     fraction = x - (shifted - ROUNDING_CONSTANT)
-    power_of_fraction = _evaluate_polynomial(_fit_exp2(), fraction)
+    power_of_fraction = _evaluate_polynomial(_fit_exp2(-0.5), fraction)
     # The whole part of x is in the lowest bits of `shifted`, and goes into the float's exponent.
     return (power_of_fraction.bitcast(INT32) + (shifted.bitcast(INT32) << 23)).bitcast(FLOAT32)
+
+
+def _exp2_with_avx512(x: Value) -> Value:
+    """Returns 2 ** x with the instructions that take a float's fraction, and that scale by a power of two."""
+    builder = x.builder
+    all_lanes = Value(builder, INT16(-1))
+    # These two are the instructions' codes for their ways of rounding.
+    round_down = builder.constant(9)
+    usual_rounding = builder.constant(4)
+    fraction = builder.call("llvm.x86.avx512.mask.reduce.ps.512", x.type, x, round_down, x, all_lanes, usual_rounding)
+    power = _evaluate_polynomial(_fit_exp2(0.0), fraction)
+    return builder.call("llvm.x86.avx512.mask.scalef.ps.512", x.type, power, x, x, all_lanes, usual_rounding)
 
 
 def _normal_cdf(x: float) -> float:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import os
-import platform
 from array import array
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -26,9 +25,7 @@ AVX512_FEATURES = ("avx512f", "avx512bw", "avx512dq", "avx512vl")
 
 @cache
 def host_target() -> Target | None:
-    """Returns this CPU as a target, or None if there are no kernels for its kind."""
-    if platform.machine() != "x86_64":
-        return None
+    """Returns this x86 CPU as a target, or None if it lacks AVX2."""
     features = binding.get_host_cpu_features()
     if not all(map(features.get, AVX2_FEATURES)):
         return None

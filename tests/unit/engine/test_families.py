@@ -48,7 +48,9 @@ def plain_outputs(folder, auto_class):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = getattr(transformers, auto_class).from_pretrained(folder)
     with torch.no_grad():
-        return [model(**tokenizer(text, return_tensors="pt"))[0][0] for text in TEXTS]
+        return [
+            model(**tokenizer(text, truncation=True, max_length=LONGEST, return_tensors="pt"))[0][0] for text in TEXTS
+        ]
 
 
 def packed_results(folder, device, task):

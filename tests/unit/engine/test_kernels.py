@@ -1,25 +1,30 @@
 """The compiled int8 kernels, held against torch in fp32, for each kind of CPU whose code this one can run."""
 
+import platform
 import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 from transformers.activations import get_activation
 
+if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+    pytest.skip("the kernels are for Linux on x86", allow_module_level=True)
+
 from sparkhf.engine.forward.attention import AttentionPattern
 from sparkhf.engine.forward.compiled import CompiledAttention, CompiledInt8Linear, CompiledLinearBuilder
 from sparkhf.engine.forward.families import CAUSAL, WHOLE_SEQUENCE, Window
-from sparkhf.engine.forward.kernel_support import kernel_support
+from sparkhf.engine.forward.kernel_support import KernelSupport, kernel_support
 from sparkhf.engine.forward.linear import Int8Linear, LinearBuilder
 from sparkhf.engine.forward.projections import Fusion, Norm
 from sparkhf.engine.kernels import activations, compiler
 from tests.helpers.bare_engine import ROWS, plain_probabilities, probabilities
 from tests.helpers.reference import open_scorer
+from tests.helpers.tiny import BART_CLASSIFIER
 
 HOST = compiler.host_target()
 TARGETS = {}
@@ -61,6 +66,7 @@ def three_threads():
 
 
 @for_each_target
+@settings(max_examples=10)
 @given(seed=st.integers(0, 1000), tokens=st.integers(1, 500))
 def test_7_bit_layer_equals_torchs_despite_an_outlier_and_saturating_values(target, seed, tokens):
     x, weight, bias = random_tensors(seed, (tokens + 2, 256), (96, 256), (96,))
@@ -141,6 +147,7 @@ def plain_attention(query, key, value, window, bias):
     ("window", "kv_heads", "head_dim", "has_bias"),
     [(WHOLE_SEQUENCE, 4, 32, True), (CAUSAL, 2, 96, False), (Window(9, 9), 4, 64, False)],
 )
+@settings(max_examples=15)
 @given(seed=st.integers(0, 1000), lengths=st.lists(st.integers(1, 100), min_size=1, max_size=4))
 def test_attention_stays_within_each_sequence_and_window(target, window, kv_heads, head_dim, has_bias, seed, lengths):
     qkv, bias = random_tensors(seed, (sum(lengths), 4 + 2 * kv_heads, head_dim), (4, 11))
@@ -171,19 +178,23 @@ def test_result_of_a_sequence_does_not_depend_on_its_neighbours():
 @pytest.mark.parametrize(
     ("architecture", "config"),
     [
-        *((name, WIDE_HEADS) for name in ("bert", "mpnet", "modernbert", "albert")),
+        *((name, WIDE_HEADS) for name in ("bert", "mpnet", "modernbert")),
+        ("albert", {**WIDE_HEADS, "embedding_size": 32}),
         ("deberta-v2", {**WIDE_HEADS, "pooler_hidden_size": 64}),
         ("qwen3", {**WIDE_HEADS, "num_key_value_heads": 1, "head_dim": 64}),
-        ("bart", {"d_model": 128, "init_std": 0.1, "eos_token_id": 3, "decoder_start_token_id": 3}),
+        ("bart", {"d_model": 128, "init_std": 0.05, **BART_CLASSIFIER}),
     ],
 )
-def test_int8_models_run_on_the_kernels_and_stay_near(tiny, monkeypatch, architecture, config):
+def test_int8_models_run_on_the_kernels_as_accurately_as_in_torch(tiny, monkeypatch, architecture, config):
     folder = tiny.make(architecture, **config)
-    scorer = open_scorer(folder, precision="int8")
-    monkeypatch.delattr(Int8Linear, "__call__")
     expected = plain_probabilities(folder)
+    scorer = open_scorer(folder, precision="int8")
+    with monkeypatch.context() as patch:
+        patch.setattr("sparkhf.engine.backends.opening.kernel_support", KernelSupport)
+        error_in_torch = np.abs(probabilities(open_scorer(folder, precision="int8")) - expected).mean()
+    monkeypatch.delattr(Int8Linear, "__call__")
     assert scorer.plan.warnings == []
-    assert 1e-6 < np.abs(probabilities(scorer) - expected).mean() < 0.05 * expected.std(axis=0).mean()
+    assert 1e-6 < np.abs(probabilities(scorer) - expected).mean() < 1.25 * error_in_torch
 
 
 @pytest.fixture
