@@ -1,14 +1,15 @@
-"""Sends a model's files to the executors. They are sent once for each session, and written once on each node."""
+"""Sends a model's files to the executors. All UDFs of a model share one broadcast, and each node writes it once."""
 
 import shutil
 import tempfile
+import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
@@ -19,9 +20,12 @@ from sparkhf.models import ResolvedModel
 from sparkhf.spark.cluster import compat
 from sparkhf.spark.cluster.connect import is_remote
 from sparkhf.spark.cluster.work_dir import shared_folder
+from sparkhf.spark.udf.weak_broadcast import WeakBroadcast
 
 # A file is broadcast in blocks of this size, each of which is a separate broadcast variable.
 BLOCK_BYTES = 64 << 20
+# A full garbage collection pauses the driver's JVM, so it is asked for only if it may free models of this total size.
+BYTES_WORTH_A_COLLECTION = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -74,24 +78,80 @@ class _ModelInArtifacts(BroadcastModel):
         shutil.copyfile(Path(SparkFiles.getRootDirectory(), source), target)
 
 
-# For each Spark context or Spark Connect session, this holds the models that were sent, by fingerprint.
-_sent_models: WeakKeyDictionary[Any, dict[str, BroadcastModel]] = WeakKeyDictionary()
+class _WeakModel:
+    """Remembers a model's broadcast variables, and leaves it to its UDFs and DataFrames to keep them alive."""
+
+    def __init__(self, model: BroadcastModel) -> None:
+        self.fingerprint = model.fingerprint
+        self.size = model.size
+        self.handle = ref(model)
+        self.blocks_by_file = {name: list(map(WeakBroadcast, blocks)) for name, blocks in model.sources.items()}
+
+    def get(self) -> BroadcastModel | None:
+        """Returns a handle to the model, or None if the JVM has collected any of its blocks."""
+        if model := self.handle():
+            return model
+        sources = {name: [block.get() for block in blocks] for name, blocks in self.blocks_by_file.items()}
+        if any(None in blocks for blocks in sources.values()):
+            return None
+        model = _ModelInBroadcastVariables(self.fingerprint, self.size, sources)
+        self.handle = ref(model)
+        return model
+
+    def delete_files_if_collected(self) -> bool:
+        """Deletes the driver's copies of the blocks if the JVM has collected all of them. Returns whether it has."""
+        blocks = [block for blocks in self.blocks_by_file.values() for block in blocks]
+        if any(block.get() for block in blocks):
+            return False
+        for block in blocks:
+            block.delete_file()
+        return True
+
+
+# For each Spark context, these are the models that were broadcast and may still be in use.
+_broadcast_models: WeakKeyDictionary[Any, list[_WeakModel]] = WeakKeyDictionary()
+# For each Spark Connect session, these are the models that were sent, by fingerprint. Artifacts cannot be removed.
+_artifact_models: WeakKeyDictionary[Any, dict[str, BroadcastModel]] = WeakKeyDictionary()
+_sending_lock = threading.Lock()
 
 
 def broadcast_model(spark: SparkSession, resolved: ResolvedModel, work_dir: Any = None) -> BroadcastModel:
-    """Sends a model's files to the executors, unless they were sent before, and returns the handle to them.
+    """Sends a model's files to the executors, unless they still have them, and returns the handle to them.
 
-    They go as broadcast variables. Spark Connect has none, so there they go through `work_dir` if it is given, and
-    otherwise as session artifacts.
+    They go as broadcast variables, which Spark frees once no handle, UDF, DataFrame or SQL function refers to them.
+    Spark Connect has none, so there they go through `work_dir` if it is given, and otherwise as session artifacts.
     """
     if is_remote(spark) and work_dir is not None:
         return _send_through_folder(spark, resolved, work_dir)
-    context = spark if is_remote(spark) else spark.sparkContext
-    sent_models = _sent_models.setdefault(context, {})
-    if resolved.fingerprint not in sent_models:
-        send = _send_as_artifacts if is_remote(spark) else _send_as_broadcast_variables
-        sent_models[resolved.fingerprint] = send(spark, resolved)
-    return sent_models[resolved.fingerprint]
+    with _sending_lock:
+        if not is_remote(spark):
+            return _get_or_broadcast(spark, resolved)
+        sent_models = _artifact_models.setdefault(spark, {})
+        if resolved.fingerprint not in sent_models:
+            sent_models[resolved.fingerprint] = _send_as_artifacts(spark, resolved)
+        return sent_models[resolved.fingerprint]
+
+
+def _get_or_broadcast(spark: SparkSession, resolved: ResolvedModel) -> BroadcastModel:
+    weak_models = _broadcast_models.setdefault(spark.sparkContext, [])
+    for weak_model in weak_models:
+        if weak_model.fingerprint == resolved.fingerprint and (model := weak_model.get()):
+            return model
+    _free_unused_models(weak_models)
+    model = _send_as_broadcast_variables(spark, resolved)
+    weak_models.append(_WeakModel(model))
+    return model
+
+
+def _free_unused_models(weak_models: list[_WeakModel]) -> None:
+    """Makes room for another model, by freeing those that nothing refers to. It removes them from the list."""
+    without_handle = [weak_model for weak_model in weak_models if weak_model.handle() is None]
+    if sum(weak_model.size for weak_model in without_handle) >= BYTES_WORTH_A_COLLECTION:
+        # Spark's cleaner waits for the JVM's garbage collector, which Spark itself calls only every 30 minutes.
+        compat.jvm().System.gc()
+    for weak_model in without_handle:
+        if weak_model.delete_files_if_collected():
+            weak_models.remove(weak_model)
 
 
 @contextmanager

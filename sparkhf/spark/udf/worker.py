@@ -22,23 +22,24 @@ from sparkhf.log import logger
 from sparkhf.spark.cluster.resources import task_gpu
 from sparkhf.spark.udf.batches import batch_to_rows
 from sparkhf.spark.udf.broadcast import BroadcastModel
+from sparkhf.spark.udf.memory import measure_memory, release_free_memory
 from sparkhf.spark.udf.metrics import METRICS_FIELD
 from sparkhf.tasks.base import Columns, Result
 
 if TYPE_CHECKING:
     from sparkhf.engine.scorer import Cells, Scorer
 
-# A worker unloads its least recently used models once the files of all its models add up to more than this.
+# A worker unloads its least recently used models once all its models take more memory than this.
 MAX_LOADED_MODEL_BYTES = 4 << 30
 # A task's first results leave after this many rows, so that `.show()` need not wait for a whole Arrow batch.
 ROWS_IN_FIRST_RESULTS = 32
 
 
 class _LoadedModel(NamedTuple):
-    """A model in this worker's memory, and the size of its files."""
+    """A model in this worker's memory, and by how many bytes that memory grew when it was loaded."""
 
     scorer: Scorer
-    file_bytes: int
+    memory_bytes: int
 
 
 # These are the models in this worker's memory, the least recently used first.
@@ -144,20 +145,31 @@ def _unload_model(spec: ModelSpec) -> None:
     gc.unfreeze()
     gc.collect()
     torch.cuda.empty_cache()
+    release_free_memory()
+
+
+def _make_room(needed_bytes: int) -> None:
+    """Unloads the least recently used models, until that many more bytes fit within MAX_LOADED_MODEL_BYTES."""
+    while _loaded and sum(model.memory_bytes for model in _loaded.values()) + needed_bytes > MAX_LOADED_MODEL_BYTES:
+        least_recently_used = next(iter(_loaded))
+        _unload_model(least_recently_used)
 
 
 def _load_model(spec: ModelSpec, broadcast: BroadcastModel, device: Device) -> None:
-    """Loads a model into `_loaded`, after unloading as many others as MAX_LOADED_MODEL_BYTES requires."""
+    """Loads a model into `_loaded`, and unloads as many others as MAX_LOADED_MODEL_BYTES requires."""
     from sparkhf.engine.scorer import Scorer
 
-    while _loaded and sum(model.file_bytes for model in _loaded.values()) + broadcast.size > MAX_LOADED_MODEL_BYTES:
-        least_recently_used = next(iter(_loaded))
-        _unload_model(least_recently_used)
+    # Until the model is loaded, the size of its files is the only estimate of its memory.
+    _make_room(broadcast.size)
+    bytes_before = measure_memory(device)
     scorer = Scorer(broadcast.fetch_to_node(), spec, device)
     if device.warning:
         # The driver gets the warning only from a task that runs to its end, and a task under `.show()` does not.
         logger.warning(device.warning)
-    _loaded[spec] = _LoadedModel(scorer, broadcast.size)
-    # Spark collects garbage after every task. That takes a quarter of a second unless torch's objects are frozen.
     gc.collect()
+    # Memory that something else freed meanwhile must not make the model look smaller than its files.
+    memory_bytes = max(measure_memory(device) - bytes_before, broadcast.size)
+    _make_room(memory_bytes)
+    _loaded[spec] = _LoadedModel(scorer, memory_bytes)
+    # Spark collects garbage after every task. That takes a quarter of a second unless torch's objects are frozen.
     gc.freeze()

@@ -1,22 +1,28 @@
 """The prediction UDF: its results and errors, and how its model is broadcast and kept by the workers."""
 
+import gc
 import os
 import pickle
+import time
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from pyspark.cloudpickle import dumps
 from pyspark.errors import PythonException
 from pyspark.sql import functions as sql
-from transformers import pipeline
+from transformers import BertConfig, BertForSequenceClassification, pipeline
 
 import sparkhf
 from sparkhf import UsageError, predict_udf
 from sparkhf.engine.runtime.node_cache import cache_root
+from sparkhf.settings.model import ModelSettings
 from sparkhf.spark.udf import broadcast, worker
+from sparkhf.spark.udf.predict import deploy_model
 from tests.helpers.reference import assert_same_scores, embeddings, open_scorer, plain_scores, singles
-from tests.helpers.tiny import TEXTS, VOCABULARY, edit_json, numbered
+from tests.helpers.tiny import TEXTS, VOCABULARY, edit_json, make_tokenizer, numbered
 
 NULLS = {"label": None, "score": None, "scores": None, "truncated": None, "error": None}
 
@@ -134,10 +140,48 @@ def test_model_of_many_blocks_arrives_whole_and_stays_out_of_the_udf(spark, tiny
     assert b"hf_secret" not in pickled
 
 
-def test_model_is_broadcast_once_a_session(spark, tiny, classify):
+def test_udfs_of_one_model_share_its_broadcast(spark, tiny, classify):
     before = spark.sparkContext.broadcast(0)._jbroadcast.id()
     sparkhf.predict_udf(tiny.make(), top_k=1)
     assert spark.sparkContext.broadcast(0)._jbroadcast.id() == before + 1
+
+
+def test_broadcast_outlives_its_udf_in_a_dataframe_or_in_sql_and_is_then_freed(spark, tiny, monkeypatch):
+    monkeypatch.setattr(broadcast, "BYTES_WORTH_A_COLLECTION", 0)
+    folder = tiny.make(initializer_range=0.26)
+    expected = plain_scores(folder, singles(TEXTS))
+    other_model = tiny.make(initializer_range=0.24)
+    java = spark.sparkContext._jvm
+
+    def collect_garbage():
+        gc.collect()
+        java.System.gc()
+
+    # Neither runs before the Python UDF is gone, so no node has the files yet.
+    scored = table(spark, TEXTS).select("id", predict_udf(folder)("text").alias("p"))
+    collect_garbage()
+    last_id = spark.sparkContext.broadcast(0)._jbroadcast.id()
+    spark.udf.register("outliving", predict_udf(folder))
+    assert spark.sparkContext.broadcast(0)._jbroadcast.id() == last_id + 1
+    blocks = deploy_model(spark, ModelSettings(model=folder), {}).predictor.broadcast.sources["model.safetensors"]
+    block_id = java.org.apache.spark.storage.BlockId.apply(f"broadcast_{blocks[0]._jbroadcast.id()}_piece0")
+    driver_file = Path(blocks[0]._path)
+    del blocks
+    collect_garbage()
+    predict_udf(other_model)
+    assert_same_scores(results(scored, sql.col("p")), expected)
+    del scored
+    collect_garbage()
+    assert_same_scores(results(table(spark, TEXTS), sql.expr("outliving(text)")), expected)
+
+    spark.sql("DROP TEMPORARY FUNCTION outliving")
+    block_manager = java.org.apache.spark.SparkEnv.get().blockManager()
+    deadline = time.monotonic() + 30
+    while block_manager.getStatus(block_id).isDefined():
+        assert time.monotonic() < deadline, "Spark's cleaner has not freed the model."
+        collect_garbage()
+    assert_same_scores(results(table(spark, TEXTS), predict_udf(folder)("text")), expected)
+    assert not driver_file.exists()
 
 
 def test_two_hundred_partitions_on_two_cores_load_twice_with_a_thread_each(spark, witness, monkeypatch):
@@ -177,16 +221,18 @@ def test_show_on_a_million_rows_does_not_wait_for_an_arrow_batch(spark, witness,
     assert 5 < len(witness.numbers_seen()) < 500
 
 
-def test_worker_lets_go_of_the_model_that_it_used_longest_ago(spark, tiny, monkeypatch):
-    import pandas as pd
-
-    from sparkhf.settings.model import ModelSettings
-    from sparkhf.spark.udf.predict import deploy_model
-
+def test_worker_lets_go_of_the_model_that_it_used_longest_ago_by_memory_and_not_file_size(spark, tmp_path, monkeypatch):
+    # These weights are saved in half precision, so they take twice as much memory as their file.
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = BertForSequenceClassification(BertConfig(vocab_size=200_000, **sizes))
+    model.half().save_pretrained(tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
     first, second, third = (
-        deploy_model(spark, ModelSettings(model=tiny.make()), {"top_k": k}).predictor for k in (1, 2, 3)
+        deploy_model(spark, ModelSettings(model=tmp_path), {"top_k": k}).predictor for k in (1, 2, 3)
     )
-    monkeypatch.setattr(worker, "MAX_LOADED_MODEL_BYTES", 2 * first.broadcast.size)
+    # The first load of a process also imports modules, whose memory would count as the model's.
+    open_scorer(tmp_path)
+    monkeypatch.setattr(worker, "MAX_LOADED_MODEL_BYTES", 5 * first.broadcast.size)
     monkeypatch.setattr(worker, "_loaded", type(worker._loaded)())
     for predictor in (first, second, first, third):
         list(predictor.predict([pd.Series(["good"])]))
