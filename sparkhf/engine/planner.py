@@ -3,6 +3,7 @@
 import hashlib
 import json
 import platform
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import cached_property
 from importlib.metadata import version
@@ -246,13 +247,14 @@ class Planner:
     ) -> str | None:
         if reason := backend.why_unavailable(self.model):
             return reason
-        if backend.rounds_like_replaced:
-            tolerance = max(self._tolerance("fp32"), ROUNDING_FACTOR * self._difference(replaced))
-        else:
-            tolerance = self._tolerance(candidate.precision)
-        if problem := self._why_incorrect(candidate, tolerance):
-            return problem
-        return backend.why_results_differ(self.model, self._check_inputs, self._reference)
+        if backend.is_checked:
+            if backend.rounds_like_replaced:
+                tolerance = max(self._tolerance("fp32"), ROUNDING_FACTOR * self._difference(replaced))
+            else:
+                tolerance = self._tolerance(candidate.precision)
+            if problem := self._why_incorrect(candidate, tolerance):
+                return problem
+        return self._run_check(lambda: backend.why_results_differ(self.model, self._check_inputs, self._reference))
 
     def _report_failure(self, backend: PlannedBackend, choice: BackendChoice, problem: str) -> None:
         if warning := backend.report_failure(self.model, choice, problem):
@@ -260,8 +262,17 @@ class Planner:
 
     def _why_incorrect(self, choice: BackendChoice, tolerance: float) -> str | None:
         """Runs the choice, and returns how it failed or how far it is from the plain model. None means it passed."""
-        try:
+
+        def compare() -> str | None:
             difference = self._difference(choice)
+            return None if difference <= tolerance else f"it differs from the plain model by {difference:.2g}"
+
+        return self._run_check(compare)
+
+    def _run_check(self, check: Callable[[], str | None]) -> str | None:
+        """Returns the problem that the check finds in a backend. An error that it raises is such a problem too."""
+        try:
+            return check()
         except UsageError:
             raise
         except Exception as error:
@@ -270,7 +281,6 @@ class Planner:
                 raise
             self.met_passing_failure |= not isinstance(error, LASTING_ERRORS)
             return f"it fails on this model ({first_line(error)})"
-        return None if difference <= tolerance else f"it differs from the plain model by {difference:.2g}"
 
     def _difference(self, choice: BackendChoice) -> float:
         """Returns the greatest difference between the choice's values and the plain model's."""

@@ -131,6 +131,21 @@ def test_speech_equals_the_pipelines_in_any_format_rate_and_length(name):
     assert len(long) > 35 * 16_000 and shared_words(result["text"], " ".join([*expected, *expected[:3]])) > 0.85
 
 
+@pytest.mark.parametrize("arguments", [{}, {"language": "de", "task": "translate"}], ids=["detected", "translated"])
+def test_own_whisper_decoder_equals_the_pipeline_on_short_and_long_audio(arguments):
+    clips = spoken()
+    clips = [*clips[:2], np.concatenate([*clips, *clips[:3]])]
+    scorer = open_scorer(WHISPER, generation=arguments)
+    assert scorer.plan.backend == "whisper"
+    plain = pipeline("automatic-speech-recognition", WHISPER, device="cpu")
+    expected = [
+        plain(clip, return_timestamps=len(clip) > 30 * 16_000, generate_kwargs={"num_beams": 1, **arguments})["text"]
+        for clip in clips
+    ]
+    results = scorer.score([(recorded(clip, 16_000),) for clip in clips])
+    assert [result["text"] for result in results] == [text.strip() for text in expected]
+
+
 def test_silence_has_no_words_and_bad_audio_fails_its_own_row():
     cells = [recorded(np.zeros(8000), 8000), recorded(np.zeros(0), 8000), b"RIFF", "https://localhost/a.wav"]
     silent, empty, broken, url = scorer_of(WHISPER).score(singles(cells))

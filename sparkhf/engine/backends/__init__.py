@@ -14,6 +14,7 @@ from sparkhf.engine.backends.packed import PackedBackend, VariableLengthBackend
 from sparkhf.engine.backends.padded import EqualLengthsBackend, EqualShapesBackend, LeftPaddedBackend, PaddedBackend
 from sparkhf.engine.backends.pipeline import PipelineBackend
 from sparkhf.engine.backends.static import StaticBackend
+from sparkhf.engine.backends.whisper import WhisperBackend
 
 # The planner tries them in this order.
 BACKENDS: dict[str, Backend] = {
@@ -25,6 +26,7 @@ BACKENDS: dict[str, Backend] = {
         EqualLengthsBackend(),
         EqualShapesBackend(),
         VariableLengthBackend(),
+        WhisperBackend(),
         CTranslate2Backend(),
         DeepSpeedBackend(),
         InjectedDeepSpeedBackend(),
