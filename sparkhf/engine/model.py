@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 # This is part of the names in the node's cache. Raise it when what is stored there, or how it is chosen, changes.
-CACHE_VERSION = 7
+CACHE_VERSION = 8
 # Checkpoints may lack weights with these names, since only training reads them.
 TRAINING_ONLY_WEIGHTS = ("masked_spec_embed", "num_batches_tracked")
 # This matches a weight of a transformer's numbered layers, and not that of a head which the task does without.

@@ -33,7 +33,7 @@ class Plan:
         choice: What scores the rows.
         exact: What scores close calls and overflows again in fp32, if `choice` has a lower precision.
         close_margin: A row is a close call if it is nearer than this to another decision.
-        faster_precision: A lower precision that would pay on this node, for a tip to users of "exact".
+        tip_precisions: The lower precisions that "fast" would try if they are quick here, as a tip for "exact".
         warnings: Why a faster backend or precision is not used.
         timed_int8_as_slow: Whether "fast" is fp32 only because no lower precision was faster when it was timed.
     """
@@ -41,7 +41,7 @@ class Plan:
     choice: BackendChoice
     exact: BackendChoice
     close_margin: float = 0.0
-    faster_precision: str | None = None
+    tip_precisions: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     timed_int8_as_slow: bool = False
 

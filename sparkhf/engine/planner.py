@@ -4,6 +4,7 @@ import hashlib
 import json
 import platform
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from functools import cached_property
 from importlib.metadata import version
@@ -21,6 +22,7 @@ from sparkhf.engine.backends.padded import open_reference
 from sparkhf.engine.fingerprints import EXACT_PRECISIONS
 from sparkhf.engine.forward.arrays import is_mostly_linear
 from sparkhf.engine.forward.linear import (
+    HALF_DTYPES,
     WORTHWHILE_SPEEDUP,
     ActivationObserver,
     ActivationStatistics,
@@ -90,6 +92,22 @@ def _get_or_make_plan(model: LocalModel, name: str) -> tuple[Plan, ActivationSta
     return plan, load_file(folder / "statistics.safetensors")
 
 
+def quick_cpu_precisions() -> list[str]:
+    """Returns the lower precisions that pay on this node's CPU, the fastest first. The first worker times them."""
+
+    def write(folder: Path) -> None:
+        (folder / "speedups.json").write_text(json.dumps(measure_speedups()))
+
+    facts = [platform.machine(), torch.backends.cpu.get_cpu_capability(), torch.__version__]
+    key = hashlib.sha256(repr(facts).encode()).hexdigest()
+    folder = node_cache.get_or_create(f"speedups{CACHE_VERSION}-{key}", write)
+    return _select_quick(json.loads((folder / "speedups.json").read_bytes()))
+
+
+def _select_quick(speedups: dict[str, float]) -> list[str]:
+    return [precision for precision, speedup in speedups.items() if speedup >= WORTHWHILE_SPEEDUP]
+
+
 def _planned_backends() -> list[PlannedBackend]:
     return [backend for backend in BACKENDS.values() if isinstance(backend, PlannedBackend)]
 
@@ -125,19 +143,17 @@ class Planner:
 
     def plan(self) -> Plan:
         asked = self.model.spec.precision
+        if asked in EXACT_PRECISIONS:
+            exact = self._first_correct_choice()
+            self._warn_of_unused_weights()
+            fastest = self._fastest_choice(exact, "fp32")
+            return Plan(fastest, exact, tip_precisions=self._tip_precisions(), warnings=self.warnings)
         possible, worthwhile = self._lower_precisions()
-        if asked not in (*EXACT_PRECISIONS, "fast", *possible):
+        if asked not in ("fast", *possible):
             hardware = self.model.device.gpu.name if self.model.device.gpu else "This CPU"
             raise UsageError(f'{hardware} cannot run {asked} with this torch and backend. Try the precision "fast".')
         exact = self._first_correct_choice()
-        if unused_weights := self.model.unused_weights:
-            self.warnings.append(
-                f"transformers {version('transformers')} has no place for {len(unused_weights)} of the weights in the "
-                f"model's layers, such as {unused_weights[0]}. The model may need another version, or its own code."
-            )
-        if asked in EXACT_PRECISIONS:
-            fastest = self._fastest_choice(exact, "fp32")
-            return Plan(fastest, exact, faster_precision=next(iter(worthwhile), None), warnings=self.warnings)
+        self._warn_of_unused_weights()
         if "int8" in (worthwhile if asked == "fast" else [asked]):
             self._observe_activations(exact)
         if asked == "fast":
@@ -145,6 +161,13 @@ class Planner:
             may_use_int8 = self.task.has_fast and self.task.has_fast_int8 and "int8" in possible
             return replace(plan, timed_int8_as_slow=may_use_int8 and not worthwhile)
         return Plan(self._fastest_choice(exact, asked), exact, warnings=self.warnings)
+
+    def _warn_of_unused_weights(self) -> None:
+        if unused_weights := self.model.unused_weights:
+            self.warnings.append(
+                f"transformers {version('transformers')} has no place for {len(unused_weights)} of the weights in the "
+                f"model's layers, such as {unused_weights[0]}. The model may need another version, or its own code."
+            )
 
     def _plan_fast(self, exact: BackendChoice, precisions: list[str]) -> Plan:
         """Returns a plan with the first of the `precisions` that keeps the task's answers, or else with fp32."""
@@ -173,25 +196,37 @@ class Planner:
     def _lower_precisions(self) -> tuple[list[str], list[str]]:
         """Returns the lower precisions that can run here, and those of them that "fast" may try, the fastest first."""
         if self.model.device.gpu:
-            possible = self.model.device.half_precisions
-            worthwhile = possible if self.task.has_fast else []
+            possible = quick = self.model.device.half_precisions
         else:
             speedups = self.model.tensor_parallel.gather(measure_speedups())[0]
             possible = list(speedups)
-            worthwhile = self._worthwhile_on_cpu(speedups)
+            quick = _select_quick(speedups)
+        possible = self._filter_by_backend(possible)
+        return possible, self._filter_by_model([precision for precision in quick if precision in possible])
+
+    def _tip_precisions(self) -> list[str]:
+        """Returns the lower precisions that "fast" would try if they are quick here. It times none of them."""
+        precisions = self.model.device.half_precisions if self.model.device.gpu else ["int8", *HALF_DTYPES]
+        return self._filter_by_model(self._filter_by_backend(precisions))
+
+    def _filter_by_backend(self, precisions: list[str]) -> list[str]:
+        """Returns those of the precisions that the requested backend can run, or all if none was requested."""
         requested = BACKENDS.get(self.model.spec.backend)
         if isinstance(requested, PlannedBackend):
-            possible = requested.filter_precisions(self.model, possible)
-        return possible, [precision for precision in worthwhile if precision in possible]
+            return requested.filter_precisions(self.model, precisions)
+        return precisions
 
-    def _worthwhile_on_cpu(self, speedups: dict[str, float]) -> list[str]:
+    def _filter_by_model(self, precisions: list[str]) -> list[str]:
+        """Returns those of the precisions that "fast" may try for this task and model."""
+        if not self.task.has_fast:
+            return []
+        if self.model.device.gpu:
+            return precisions
         # A CPU lowers only the precision of linear layers, which are a small part of a convolutional network.
-        may_pay = self.task.has_fast and (self.task.columns.medium == "text" or is_mostly_linear(self.model.plain))
-        if not may_pay:
+        if self.task.columns.medium != "text" and not is_mostly_linear(self.model.plain):
             return []
         trusts_int8 = self.task.has_fast_int8 or bool(self.model.trained_statistics)
-        faster = [precision for precision, speedup in speedups.items() if speedup >= WORTHWHILE_SPEEDUP]
-        return [precision for precision in faster if precision != "int8" or trusts_int8]
+        return [precision for precision in precisions if precision != "int8" or trusts_int8]
 
     def _observe_activations(self, exact: BackendChoice) -> None:
         """Records the inputs of each linear layer, for int8. What quantization-aware training saved comes first."""
@@ -209,7 +244,15 @@ class Planner:
             if not backend.is_candidate(self.model):
                 continue
             choice = BackendChoice(backend.name, side=backend.side, on_cpu=on_cpu)
-            problem = self._why_incorrect(choice, self._tolerance("fp32")) if backend.is_checked else None
+            if not backend.is_checked:
+                return choice
+            # The plain model is loaded before the thread starts, so that both threads find the one copy.
+            _ = self.model.plain
+            with ThreadPoolExecutor(max_workers=1) as pool:
+                # If the conversion fails, it fails again when the backend is opened, and is reported then.
+                pool.submit(backend.convert_weights, self.model)
+                tolerance = self._tolerance("fp32")
+            problem = self._why_incorrect(choice, tolerance)
             if problem is None:
                 return choice
             self._report_failure(backend, choice, problem)

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
@@ -83,14 +84,26 @@ class Scorer:
         # A GPU works on one slice while this thread decodes the last one and prepares the next.
         self.looks_ahead = device.gpu is not None
 
-    def report(self, counts: Counter[str]) -> WorkerMetrics:
-        """Returns the `counts` together with the backend, precision and device that really ran, for the driver."""
-        faster_precisions = {self.plan.faster_precision} if self.plan.faster_precision else set()
+    def report(self, counts: Counter[str], with_tip: bool = True) -> WorkerMetrics:
+        """Returns the `counts` together with the backend, precision and device that really ran, for the driver.
+
+        If `with_tip` is true, it also names a lower precision that would be faster. A node times those once.
+        """
+        faster_precisions = set(self._faster_precisions[:1]) if with_tip else set()
         warnings = {warning for warning in (*self.plan.warnings, self.device.warning) if warning}
         device_name = self.device.gpu.name if self.device.gpu else "cpu"
         return WorkerMetrics(
             counts, {self.plan.backend}, {self.plan.precision}, {device_name}, faster_precisions, warnings
         )
+
+    @cached_property
+    def _faster_precisions(self) -> list[str]:
+        """Those of the plan's `tip_precisions` that would pay on this node, the fastest first."""
+        if self.device.gpu or not self.plan.tip_precisions:
+            return self.plan.tip_precisions
+        from sparkhf.engine.planner import quick_cpu_precisions
+
+        return [precision for precision in quick_cpu_precisions() if precision in self.plan.tip_precisions]
 
     def score(self, rows: Sequence[Cells], counts: Counter[str] | None = None) -> list[Result]:
         """Returns the result of each row. See `stream` for the `counts`."""

@@ -107,6 +107,12 @@ class PlannedBackend(Backend):
         """Returns whether the planner should try it in place of the `current` backend."""
         return False
 
+    def convert_weights(self, model: LocalModel) -> None:
+        """Writes what `open` needs into the node's cache, if anything. It may only read `model.plain`.
+
+        The planner calls it in another thread, while it runs the plain model.
+        """
+
     def why_unavailable(self, model: LocalModel) -> str | None:
         """Returns why it cannot run the model on this node, if that can be told without trying."""
         return None

@@ -19,13 +19,13 @@ def gc_paused() -> Iterator[None]:
 
     Looking for garbage among the objects of torch and transformers takes a third of the time to import them.
     """
-    was_enabled = gc.isenabled()
-    gc.disable()
+    # `gc.disable` would not last, since PySpark enables the collector whenever it has read a broadcast variable.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.set_threshold(*thresholds)
 
 
 def set_up_process(threads: int, keeps_memory: bool = False) -> None:

@@ -1,29 +1,41 @@
 """Sends a model's files to the executors. All UDFs of a model share one broadcast, and each node writes it once."""
 
+from __future__ import annotations
+
 import shutil
 import tempfile
 import threading
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import repeat
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, ref
 
+from pyspark import Broadcast
 from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 
 from sparkhf.engine.runtime import node_cache
 from sparkhf.errors import UsageError, first_line
-from sparkhf.models import ResolvedModel
 from sparkhf.spark.cluster import compat
 from sparkhf.spark.cluster.connect import is_remote
 from sparkhf.spark.cluster.work_dir import shared_folder
 from sparkhf.spark.udf.weak_broadcast import WeakBroadcast
 
-# A file is broadcast in blocks of this size, each of which is a separate broadcast variable.
-BLOCK_BYTES = 64 << 20
+if TYPE_CHECKING:
+    # Workers import this module too, and have no use for the settings and for pydantic.
+    from sparkhf.models import ResolvedModel
+
+# A file is broadcast in blocks, each of which is a separate broadcast variable. Small blocks are quicker, since malloc
+# reuses their memory. A large model gets larger ones, since every Spark task carries the list of variables.
+MIN_BLOCK_BYTES = 16 << 20
+MAX_BLOCK_BYTES = 64 << 20
+USUAL_MAX_BLOCKS = 64
+SENDING_THREADS = 4
 # A full garbage collection pauses the driver's JVM, so it is asked for only if it may free models of this total size.
 BYTES_WORTH_A_COLLECTION = 64 << 20
 
@@ -168,13 +180,20 @@ def temporary_broadcast(spark: SparkSession, resolved: ResolvedModel) -> Iterato
 
 
 def _send_as_broadcast_variables(spark: SparkSession, resolved: ResolvedModel) -> BroadcastModel:
-    blocks_by_file = {}
-    for name in resolved.files:
-        blocks = []
+    block_bytes = min(max(resolved.size // USUAL_MAX_BLOCKS, MIN_BLOCK_BYTES), MAX_BLOCK_BYTES)
+
+    def broadcast_block(name: str, offset: int) -> Broadcast[bytes]:
         with (resolved.folder / name).open("rb") as file:
-            while block := file.read(BLOCK_BYTES):
-                blocks.append(spark.sparkContext.broadcast(block))
-        blocks_by_file[name] = blocks
+            file.seek(offset)
+            return spark.sparkContext.broadcast(file.read(block_bytes))
+
+    # The JVM compresses a block in the thread that broadcasts it, and that takes most of the time.
+    with ThreadPoolExecutor(SENDING_THREADS) as pool:
+        results_by_file = {}
+        for name in resolved.files:
+            offsets = range(0, (resolved.folder / name).stat().st_size, block_bytes)
+            results_by_file[name] = pool.map(broadcast_block, repeat(name), offsets)
+        blocks_by_file = {name: list(results) for name, results in results_by_file.items()}
     return _ModelInBroadcastVariables(resolved.fingerprint, resolved.size, sources=blocks_by_file)
 
 

@@ -56,6 +56,8 @@ def build_udf_and_task(options: dict[str, Any]) -> tuple[Callable[..., Column], 
     settings, task_options = split_settings(UdfSettings, options)
     spark = spark_session()
     model = deploy_model(spark, settings, task_options)
+    # Only a job's summary shows the tip.
+    model = replace(model, predictor=replace(model.predictor, reports_tip=False))
     accumulator = metrics_accumulator(spark)
     model.check_on_executor(spark, accumulator)
     # On Spark Connect the metrics would be an extra field in the user's results, which nothing would collect.
@@ -97,7 +99,7 @@ class DeployedModel:
         def try_to_load(_: int) -> Any:
             """Returns the worker's metrics as JSON, or the message of the UsageError."""
             try:
-                return predictor.load_scorer().report(Counter()).as_json()
+                return predictor.load_scorer().report(Counter(), predictor.reports_tip).as_json()
             except UsageError as error:
                 return str(error)
 

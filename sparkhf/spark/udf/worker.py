@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import gc
 import json
+import sys
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -61,6 +63,7 @@ class Predictor:
         accumulator: The Spark accumulator to which each task adds its WorkerMetrics, if any.
         metrics_in_rows: Whether a task's last result carries the metrics instead, as it must on Spark Connect.
         extra_columns: How many columns sparkhf passes after the user's.
+        reports_tip: Whether the metrics name a faster precision, which a node has to time once.
     """
 
     spec: ModelSpec
@@ -73,6 +76,7 @@ class Predictor:
     accumulator: Any = None
     metrics_in_rows: bool = False
     extra_columns: int = 0
+    reports_tip: bool = True
 
     def predict(self, batches: Iterable[Any]) -> Iterator[pd.DataFrame]:
         """Yields a result for each row of a Spark task's batches, in order. A task without rows loads no model."""
@@ -93,10 +97,10 @@ class Predictor:
             if results:
                 yield self._to_frame(results)
         if held_back:
-            metrics_json = json.dumps(scorer.report(counts).as_json())
+            metrics_json = json.dumps(scorer.report(counts, self.reports_tip).as_json())
             yield self._to_frame([{**held_back[0], METRICS_FIELD: metrics_json}])
         if self.accumulator is not None:
-            self.accumulator.add(scorer.report(counts))
+            self.accumulator.add(scorer.report(counts, self.reports_tip))
 
     def check_column_count(self, count: int) -> None:
         """Raises UsageError unless the model can take that many columns. `count` includes the extra columns."""
@@ -106,7 +110,12 @@ class Predictor:
     def load_scorer(self) -> Scorer:
         """Returns the model's scorer, on the device of the running task. Loads the model unless this worker has it."""
         context = TaskContext.get()
-        set_up_process(threads=context.cpus() if context else 1)
+        with ThreadPoolExecutor(max_workers=1) as pool:
+            # A new worker writes the node's copy of the files while it imports torch. If that fails, `_load_model`
+            # tries again and raises the error.
+            if "torch" not in sys.modules:
+                pool.submit(self.broadcast.fetch_to_node)
+            set_up_process(threads=context.cpus() if context else 1)
         device = choose_device(self.spec.device, address=task_gpu(), share=self.gpu_share)
         # Spark may give a worker's next task another GPU, and the memory of the earlier GPU to another task.
         if device.gpu:

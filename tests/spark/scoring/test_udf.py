@@ -129,7 +129,7 @@ def test_wrong_number_of_columns_is_refused_at_the_call(classify):
 def test_model_of_many_blocks_arrives_whole_and_stays_out_of_the_udf(spark, tiny, monkeypatch):
     # As many blocks as a model of 6 GB has.
     folder = tiny.make(initializer_range=0.25)
-    monkeypatch.setattr(broadcast, "BLOCK_BYTES", (folder / "model.safetensors").stat().st_size // 96)
+    monkeypatch.setattr(broadcast, "MAX_BLOCK_BYTES", (folder / "model.safetensors").stat().st_size // 96)
     classify = sparkhf.predict_udf(folder, token="hf_secret")
     assert_same_scores(results(table(spark, TEXTS), classify("text")), plain_scores(folder, singles(TEXTS)))
     pickled = dumps(classify.func, pickle.HIGHEST_PROTOCOL)

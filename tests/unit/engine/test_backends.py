@@ -5,13 +5,14 @@ import json
 import subprocess
 import sys
 import typing
+from collections import Counter
 
 import pytest
 
 from sparkhf import UsageError
 from sparkhf.engine.backends import BACKENDS
 from sparkhf.settings.model import BackendName
-from tests.helpers.reference import ROOT, spec_of
+from tests.helpers.reference import ROOT, open_scorer, spec_of
 
 # A backend with no files at all, which takes text and gives text, as a remote server would.
 SHOUTING = """
@@ -112,3 +113,17 @@ def test_only_the_backends_compare_a_backends_name():
 def test_driver_refuses_what_a_backend_does_not_support(tiny, model, settings, message):
     with pytest.raises(UsageError, match=message):
         spec_of(tiny.make(*model), **settings)
+
+
+def test_exact_times_lower_precisions_only_for_a_tip_and_once_on_a_node(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("SPARKHF_CACHE_DIR", str(tmp_path))
+    scorer = open_scorer(tiny.make())
+    assert scorer.report(Counter(), with_tip=False).faster_precision == set()
+    assert not list(tmp_path.glob("speedups*/speedups.json"))
+    tip = scorer.report(Counter()).faster_precision
+    (speedups_file,) = tmp_path.glob("speedups*/speedups.json")
+    speedups = json.loads(speedups_file.read_bytes())
+    assert tip == ({max(speedups, key=speedups.get)} if max(speedups.values(), default=0) >= 1.2 else set())
+    written_at = speedups_file.stat().st_mtime_ns
+    assert open_scorer(tiny.make()).report(Counter()).faster_precision == tip
+    assert speedups_file.stat().st_mtime_ns == written_at
