@@ -160,6 +160,11 @@ class Planner:
             plan = self._plan_fast(exact, worthwhile)
             may_use_int8 = self.task.has_fast and self.task.has_fast_int8 and "int8" in possible
             return replace(plan, timed_int8_as_slow=may_use_int8 and not worthwhile)
+        if asked == "int8" and self.task.columns.medium == "audio":
+            self.warnings.append(
+                "int8 is calibrated on tones and not on speech, and can garble every transcript, as it does "
+                'whisper-tiny\'s. Use the precision "exact", or compare the two on a sample.'
+            )
         return Plan(self._fastest_choice(exact, asked), exact, warnings=self.warnings)
 
     def _warn_of_unused_weights(self) -> None:

@@ -126,6 +126,13 @@ def test_beams_that_were_saved_with_the_model_are_followed(whisper, tmp_path):
     assert transcripts_of(open_scorer(folder)) == plain_transcripts(folder)
 
 
+def test_fast_stays_in_fp32_and_int8_by_name_comes_with_a_warning(whisper):
+    assert open_scorer(whisper, precision="fast").plan.choice == open_scorer(whisper).plan.choice
+    plan = open_scorer(whisper, precision="int8").plan
+    assert plan.backend == "equal-shapes"
+    assert "can garble" in plan.warnings[0]
+
+
 def test_own_pass_that_gives_other_logits_is_not_used(whisper, tmp_path, monkeypatch):
     # This is what a later transformers might do: a change to a layer that sparkhf's pass does not know of.
     layer_class = transformers.models.whisper.modeling_whisper.WhisperEncoderLayer
