@@ -7,6 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 from transformers.modeling_outputs import BaseModelOutput
 
+# An output of the convolutions sees five frames. With this many frames of padding, the last but one sees nothing else.
+KEPT_PADDING_FRAMES = 8
+
 
 class WhisperEncoder:
     """Takes the place of the `forward` of a transformers Whisper encoder, whose layers it calls.
@@ -37,15 +40,29 @@ class WhisperEncoder:
 
     def _encode(self, clip: Tensor) -> Tensor:
         """Returns the hidden states, [frames, width], of one clip's input features."""
-        convolved = functional.gelu(self.encoder.conv1(clip))
-        convolved = functional.gelu(self.encoder.conv2(convolved))
-        hidden = convolved.T.contiguous()
+        hidden = self._convolve(clip)
         hidden += self.encoder.embed_positions.weight
         for layer in self.encoder.layers:
             hidden += self._attend(layer.self_attn, layer.self_attn_layer_norm(hidden))
             expanded = layer.fc1(layer.final_layer_norm(hidden))
             hidden += layer.fc2(layer.activation_fn(expanded))
         return self.encoder.layer_norm(hidden)
+
+    def _convolve(self, clip: Tensor) -> Tensor:
+        """Returns the output of the two convolutions, [frames, width]. The second one halves the number of frames.
+
+        A short clip ends in padding, whose frames are all equal. Most of those are cut out, and one output is repeated.
+        """
+        frames = clip.shape[1]
+        differs_from_last = (clip != clip[:, -1:]).any(dim=0)
+        padding_frames = int((differs_from_last.flip(0).cumsum(dim=0) == 0).sum())
+        skipped_outputs = max(0, padding_frames - KEPT_PADDING_FRAMES) // 2
+        convolved = functional.gelu(self.encoder.conv1(clip[:, : frames - 2 * skipped_outputs]))
+        convolved = functional.gelu(self.encoder.conv2(convolved))
+        # The last output also sees the convolutions' own zero padding, so it is the one before it that is repeated.
+        repeats = torch.ones(convolved.shape[1], dtype=torch.long)
+        repeats[-2] += skipped_outputs
+        return convolved.T.contiguous().repeat_interleave(repeats, dim=0)
 
     def _attend(self, attention: Any, hidden: Tensor) -> Tensor:
         queries, keys, values = (

@@ -100,9 +100,23 @@ class SpeechRecognition(Task):
     def _prepare_for_whisper(self, samples: np.ndarray) -> Arrays:
         """Returns a recording as one model input, since Whisper itself moves on to where its last sentence ended."""
         if len(samples) <= self.feature_extractor.n_samples:
-            return self._extract_features(samples, size=WHISPER_CLIP_TOKENS + len(samples) // self.sampling_rate)
+            return self._prepare_clip(samples)
         return self._extract_features(
             samples, size=self._count_frames(samples), truncation=False, padding="longest", return_attention_mask=True
+        )
+
+    def _prepare_clip(self, samples: np.ndarray) -> Arrays:
+        """Returns the features of a recording that Whisper reads at once, padded to its 30 seconds."""
+        extractor = self.feature_extractor
+        size = WHISPER_CLIP_TOKENS + len(samples) // self.sampling_rate
+        # All frames that hold only padding are equal, unless noise is added. So a few are computed, and then repeated.
+        frames = (len(samples) + 2 * extractor.n_fft) // extractor.hop_length
+        if frames >= extractor.nb_max_frames or getattr(extractor, "dither", 0):
+            return self._extract_features(samples, size)
+        short = self._extract_features(samples, size, max_length=frames * extractor.hop_length)
+        all_frames = np.arange(extractor.nb_max_frames)
+        return Arrays(
+            {name: array.take(all_frames, axis=-1, mode="clip") for name, array in short.inputs.items()}, size
         )
 
     def _prepare_for_ctc(self, samples: np.ndarray) -> Prepared:

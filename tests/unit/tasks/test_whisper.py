@@ -120,6 +120,20 @@ def test_arguments_of_generate_are_followed(whisper, generation):
     assert transcripts_of(open_scorer(whisper, generation=generation)) == plain_transcripts(whisper, **generation)
 
 
+def test_features_and_encoder_states_are_transformers_at_any_amount_of_padding(whisper):
+    scorer = open_scorer(whisper)
+    plain_encoder = transformers.WhisperForConditionalGeneration.from_pretrained(whisper).model.encoder
+    extract = transformers.WhisperFeatureExtractor.from_pretrained(whisper)
+    own_encoder = scorer.runner.forward_pass.model.encoder
+    for seconds in (0.001, 0.5, 0.513, *np.arange(1.85, 2, 0.007)):
+        recording = make_recording(0, seconds)
+        expected = extract(open_audio(recording, RATE), sampling_rate=RATE, return_tensors="pt").input_features
+        (prepared,) = scorer.task.prepare([(recording,)])
+        np.testing.assert_allclose(prepared.model_inputs[0].inputs["input_features"], expected[0], atol=1e-6)
+        with torch.inference_mode():
+            np.testing.assert_allclose(own_encoder.forward(expected)[0], plain_encoder(expected)[0], atol=1e-4)
+
+
 def test_beams_that_were_saved_with_the_model_are_followed(whisper, tmp_path):
     folder = shutil.copytree(whisper, tmp_path / "beams")
     edit_json(folder / "generation_config.json", num_beams=2, max_length=8)
