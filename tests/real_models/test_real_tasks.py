@@ -134,7 +134,7 @@ def test_speech_equals_the_pipelines_in_any_format_rate_and_length(name):
 @pytest.mark.parametrize("arguments", [{}, {"language": "de", "task": "translate"}], ids=["detected", "translated"])
 def test_own_whisper_decoder_equals_the_pipeline_on_short_and_long_audio(arguments):
     clips = spoken()
-    clips = [*clips[:2], np.concatenate([*clips, *clips[:3]])]
+    clips = [*clips[:2], np.concatenate([*clips, *clips[:3]]), np.concatenate([*clips[::-1], *clips[:2]])]
     scorer = open_scorer(WHISPER, generation=arguments)
     assert scorer.plan.backend == "whisper"
     plain = pipeline("automatic-speech-recognition", WHISPER, device="cpu")

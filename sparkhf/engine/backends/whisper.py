@@ -18,8 +18,6 @@ if TYPE_CHECKING:
 
     from sparkhf.engine.forward.linear import LinearFactory
 
-# A decode step reads all of the decoder's weights, however few clips it has. This many tokens are about 32 clips.
-GREEDY_TOKEN_BUDGET = 3200
 # The check compares this many decode steps. On a calibration row, Whisper might otherwise make up hundreds of tokens.
 CHECKED_STEPS = 4
 # How far a logit may be from the plain model's, relative to the largest of those.
@@ -56,13 +54,14 @@ class WhisperBackend(PlannedBackend):
     def open(self, model: LocalModel, choice: BackendChoice, make_linear: LinearFactory | None = None) -> Runner:
         from sparkhf.engine.backends import opening
         from sparkhf.engine.forward.arrays import ArrayModel
+        from sparkhf.engine.generation.whisper_batches import WhisperRunner
 
+        assert isinstance(model.task, SpeechRecognition)
         whisper = _accelerate(model)
-        runner = opening.batch_runner(model, choice, ArrayModel(whisper, model.task))
-        # transformers' loop keeps the cross-attention's keys and values, so its batches stay small.
         if whisper.has_own_loop:
-            runner.token_budget = max(runner.token_budget, GREEDY_TOKEN_BUDGET)
-        return runner
+            return WhisperRunner(whisper, model.task)
+        # transformers' loop keeps the cross-attention's keys and values, so its batches stay small.
+        return opening.batch_runner(model, choice, ArrayModel(whisper, model.task))
 
 
 def _accelerate(model: LocalModel) -> Any:

@@ -7,14 +7,15 @@ import pytest
 import torch
 import transformers
 
+from sparkhf.engine.generation.whisper_encoder import WhisperEncoder
 from sparkhf.tasks.inputs.audio import as_wav, open_audio
 from tests.helpers.reference import open_scorer, singles
 from tests.helpers.tiny import VOCABULARY, edit_json, make_tokenizer
 
 RATE = 16_000
-# The tiny model reads two seconds at once, so the last recording is long audio to it.
+# The tiny model reads two seconds at once, so the last three recordings are long audio to it.
 CLIP_SECONDS = 2
-SECONDS = (0.3, 2, 1.1, 0.7, 1.6, 1.9, 5.2)
+SECONDS = (0.3, 2, 1.1, 0.7, 1.6, 1.9, 5.2, 2.31, 3.7)
 CONTROL_TOKENS = ["end", "start", "en", "fr", "de", "translate", "transcribe", "previous", "nospeech", "notimestamps"]
 IDS = {name: len(VOCABULARY) + index for index, name in enumerate(CONTROL_TOKENS)}
 TIMESTAMPS = [f"<|{step / 50:.2f}|>" for step in range(CLIP_SECONDS * 50 + 1)]
@@ -124,7 +125,7 @@ def test_features_and_encoder_states_are_transformers_at_any_amount_of_padding(w
     scorer = open_scorer(whisper)
     plain_encoder = transformers.WhisperForConditionalGeneration.from_pretrained(whisper).model.encoder
     extract = transformers.WhisperFeatureExtractor.from_pretrained(whisper)
-    own_encoder = scorer.runner.forward_pass.model.encoder
+    own_encoder = WhisperEncoder(plain_encoder)
     for seconds in (0.001, 0.5, 0.513, *np.arange(1.85, 2, 0.007)):
         recording = make_recording(0, seconds)
         expected = extract(open_audio(recording, RATE), sampling_rate=RATE, return_tensors="pt").input_features
