@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import gc
 import json
+import sys
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -22,23 +24,24 @@ from sparkhf.log import logger
 from sparkhf.spark.cluster.resources import task_gpu
 from sparkhf.spark.udf.batches import batch_to_rows
 from sparkhf.spark.udf.broadcast import BroadcastModel
+from sparkhf.spark.udf.memory import measure_memory, release_free_memory
 from sparkhf.spark.udf.metrics import METRICS_FIELD
 from sparkhf.tasks.base import Columns, Result
 
 if TYPE_CHECKING:
     from sparkhf.engine.scorer import Cells, Scorer
 
-# A worker unloads its least recently used models once the files of all its models add up to more than this.
+# A worker unloads its least recently used models once all its models take more memory than this.
 MAX_LOADED_MODEL_BYTES = 4 << 30
 # A task's first results leave after this many rows, so that `.show()` need not wait for a whole Arrow batch.
 ROWS_IN_FIRST_RESULTS = 32
 
 
 class _LoadedModel(NamedTuple):
-    """A model in this worker's memory, and the size of its files."""
+    """A model in this worker's memory, and by how many bytes that memory grew when it was loaded."""
 
     scorer: Scorer
-    file_bytes: int
+    memory_bytes: int
 
 
 # These are the models in this worker's memory, the least recently used first.
@@ -60,6 +63,7 @@ class Predictor:
         accumulator: The Spark accumulator to which each task adds its WorkerMetrics, if any.
         metrics_in_rows: Whether a task's last result carries the metrics instead, as it must on Spark Connect.
         extra_columns: How many columns sparkhf passes after the user's.
+        reports_tip: Whether the metrics name a faster precision, which a node has to time once.
     """
 
     spec: ModelSpec
@@ -72,6 +76,7 @@ class Predictor:
     accumulator: Any = None
     metrics_in_rows: bool = False
     extra_columns: int = 0
+    reports_tip: bool = True
 
     def predict(self, batches: Iterable[Any]) -> Iterator[pd.DataFrame]:
         """Yields a result for each row of a Spark task's batches, in order. A task without rows loads no model."""
@@ -92,10 +97,10 @@ class Predictor:
             if results:
                 yield self._to_frame(results)
         if held_back:
-            metrics_json = json.dumps(scorer.report(counts).as_json())
+            metrics_json = json.dumps(scorer.report(counts, self.reports_tip).as_json())
             yield self._to_frame([{**held_back[0], METRICS_FIELD: metrics_json}])
         if self.accumulator is not None:
-            self.accumulator.add(scorer.report(counts))
+            self.accumulator.add(scorer.report(counts, self.reports_tip))
 
     def check_column_count(self, count: int) -> None:
         """Raises UsageError unless the model can take that many columns. `count` includes the extra columns."""
@@ -105,7 +110,12 @@ class Predictor:
     def load_scorer(self) -> Scorer:
         """Returns the model's scorer, on the device of the running task. Loads the model unless this worker has it."""
         context = TaskContext.get()
-        set_up_process(threads=context.cpus() if context else 1)
+        with ThreadPoolExecutor(max_workers=1) as pool:
+            # A new worker writes the node's copy of the files while it imports torch. If that fails, `_load_model`
+            # tries again and raises the error.
+            if "torch" not in sys.modules:
+                pool.submit(self.broadcast.fetch_to_node)
+            set_up_process(threads=context.cpus() if context else 1)
         device = choose_device(self.spec.device, address=task_gpu(), share=self.gpu_share)
         # Spark may give a worker's next task another GPU, and the memory of the earlier GPU to another task.
         if device.gpu:
@@ -144,20 +154,31 @@ def _unload_model(spec: ModelSpec) -> None:
     gc.unfreeze()
     gc.collect()
     torch.cuda.empty_cache()
+    release_free_memory()
+
+
+def _make_room(needed_bytes: int) -> None:
+    """Unloads the least recently used models, until that many more bytes fit within MAX_LOADED_MODEL_BYTES."""
+    while _loaded and sum(model.memory_bytes for model in _loaded.values()) + needed_bytes > MAX_LOADED_MODEL_BYTES:
+        least_recently_used = next(iter(_loaded))
+        _unload_model(least_recently_used)
 
 
 def _load_model(spec: ModelSpec, broadcast: BroadcastModel, device: Device) -> None:
-    """Loads a model into `_loaded`, after unloading as many others as MAX_LOADED_MODEL_BYTES requires."""
+    """Loads a model into `_loaded`, and unloads as many others as MAX_LOADED_MODEL_BYTES requires."""
     from sparkhf.engine.scorer import Scorer
 
-    while _loaded and sum(model.file_bytes for model in _loaded.values()) + broadcast.size > MAX_LOADED_MODEL_BYTES:
-        least_recently_used = next(iter(_loaded))
-        _unload_model(least_recently_used)
+    # Until the model is loaded, the size of its files is the only estimate of its memory.
+    _make_room(broadcast.size)
+    bytes_before = measure_memory(device)
     scorer = Scorer(broadcast.fetch_to_node(), spec, device)
     if device.warning:
         # The driver gets the warning only from a task that runs to its end, and a task under `.show()` does not.
         logger.warning(device.warning)
-    _loaded[spec] = _LoadedModel(scorer, broadcast.size)
-    # Spark collects garbage after every task. That takes a quarter of a second unless torch's objects are frozen.
     gc.collect()
+    # Memory that something else freed meanwhile must not make the model look smaller than its files.
+    memory_bytes = max(measure_memory(device) - bytes_before, broadcast.size)
+    _make_room(memory_bytes)
+    _loaded[spec] = _LoadedModel(scorer, memory_bytes)
+    # Spark collects garbage after every task. That takes a quarter of a second unless torch's objects are frozen.
     gc.freeze()
