@@ -44,7 +44,7 @@ def load(folder: Path, spec: ModelSpec, device: Device, tensor_parallel: TensorP
 
 
 def _load_as_planned(model: LocalModel) -> LoadedModel:
-    from sparkhf.engine.forward.linear import linear_factory
+    from sparkhf.engine.forward.linear import TorchLinears
     from sparkhf.engine.planner import plan_for
     from sparkhf.engine.runner import is_out_of_memory
 
@@ -52,7 +52,7 @@ def _load_as_planned(model: LocalModel) -> LoadedModel:
         plan, statistics = plan_for(model)
         # The fp32 copy is opened first, so that the other's batches are sized by the memory that is left.
         exact_runner = None if plan.precision == "fp32" else BACKENDS[plan.exact.backend].open(model, plan.exact)
-        runner = BACKENDS[plan.backend].open(model, plan.choice, linear_factory(plan.precision, statistics))
+        runner = BACKENDS[plan.backend].open(model, plan.choice, TorchLinears(plan.precision, statistics))
     except RuntimeError as error:
         if model.device.gpu and is_out_of_memory(error):
             raise UsageError(

@@ -21,12 +21,13 @@ from sparkhf.engine.backends.base import PlannedBackend
 from sparkhf.engine.backends.padded import open_reference
 from sparkhf.engine.fingerprints import EXACT_PRECISIONS
 from sparkhf.engine.forward.arrays import is_mostly_linear
+from sparkhf.engine.forward.kernel_support import kernel_support
 from sparkhf.engine.forward.linear import (
     HALF_DTYPES,
     WORTHWHILE_SPEEDUP,
     ActivationObserver,
     ActivationStatistics,
-    linear_factory,
+    TorchLinears,
     measure_speedups,
 )
 from sparkhf.engine.model import CACHE_VERSION, LocalModel
@@ -112,6 +113,10 @@ def _planned_backends() -> list[PlannedBackend]:
     return [backend for backend in BACKENDS.values() if isinstance(backend, PlannedBackend)]
 
 
+def _may_use_kernels(model: LocalModel) -> bool:
+    return model.spec.precision in ("fast", "int8") and model.device.gpu is None and not model.task.generates
+
+
 def _cache_key(model: LocalModel) -> str:
     """Returns a hash of all that a plan depends on: the model's settings, the hardware, and the libraries."""
     gpu = model.device.gpu
@@ -122,6 +127,7 @@ def _cache_key(model: LocalModel) -> str:
         gpu and (gpu.name, gpu.capability, gpu.memory * model.device.share),
         torch.__version__,
         version("transformers"),
+        _may_use_kernels(model) and kernel_support(),
         *(fact for backend in _planned_backends() for fact in backend.environment(model)),
     ]
     return hashlib.sha256(repr(facts).encode()).hexdigest()
@@ -156,6 +162,10 @@ class Planner:
         self._warn_of_unused_weights()
         if "int8" in (worthwhile if asked == "fast" else [asked]):
             self._observe_activations(exact)
+            if _may_use_kernels(self.model) and (problem := kernel_support().problem):
+                self.warnings.append(
+                    f"int8 is slower here, since sparkhf's own kernels cannot be used: {problem}."
+                )
         if asked == "fast":
             plan = self._plan_fast(exact, worthwhile)
             may_use_int8 = self.task.has_fast and self.task.has_fast_int8 and "int8" in possible
@@ -343,7 +353,7 @@ class Planner:
         return relative * max(1.0, np.abs(self._expected).max())
 
     def _open(self, choice: BackendChoice) -> Any:
-        return BACKENDS[choice.backend].open(self.model, choice, linear_factory(choice.precision, self.statistics))
+        return BACKENDS[choice.backend].open(self.model, choice, TorchLinears(choice.precision, self.statistics))
 
     @cached_property
     def _check_inputs(self) -> list[Any]:

@@ -301,6 +301,13 @@ class Task(ABC):
         """Returns how far each row is from another decision, or None. "fast" runs close calls again in fp32."""
         return None
 
+    def deciding_inputs(self, prepared: Prepared, outputs: np.ndarray, close_margin: float) -> list[int] | None:
+        """Returns which model inputs of a close call could change its decision, or None for all of them.
+
+        Only a task whose model inputs each give one vector of outputs may name some.
+        """
+        return None
+
     def margin_errors(self, exact: np.ndarray, rough: np.ndarray) -> np.ndarray:
         """Returns how far a lower precision moved each output vector, in the unit of `margins`."""
         return np.abs(exact - rough).max(axis=1)

@@ -92,11 +92,14 @@ class Classifier(Task):
             ascending = np.sort(logits, axis=1)
             gaps.append(ascending[:, -1] - ascending[:, -2])
         if self.multi_label:
-            threshold_logit = self.threshold
-            if self.function_to_apply == "sigmoid":
-                threshold_logit = np.log(self.threshold / (1 - self.threshold))
-            gaps.append(np.abs(logits - threshold_logit).min(axis=1))
+            gaps.append(np.abs(logits - self.threshold_logit).min(axis=1))
         return np.minimum.reduce(gaps)
+
+    @property
+    def threshold_logit(self) -> float:
+        """The logit from which on a multi-label model gives a label."""
+        is_probability = self.function_to_apply == "sigmoid"
+        return np.log(self.threshold / (1 - self.threshold)) if is_probability else self.threshold
 
     def margin_errors(self, exact: np.ndarray, rough: np.ndarray) -> np.ndarray:
         errors = rough - exact

@@ -27,7 +27,7 @@ class LikelihoodBackend(Backend):
         return Likelihood(task)
 
     def open(self, model: LocalModel, choice: BackendChoice, make_linear: LinearFactory | None = None) -> Runner:
-        from sparkhf.engine.forward.linear import linear_factory
+        from sparkhf.engine.forward.linear import TorchLinears
         from sparkhf.engine.forward.padded import copy_to_device, replace_linears
         from sparkhf.engine.generation.teacher_forcing import TeacherForcingPass
         from sparkhf.engine.runner import TOKENS_PER_THREAD, BatchRunner
@@ -35,5 +35,5 @@ class LikelihoodBackend(Backend):
         assert isinstance(model.task, Likelihood)
         module = copy_to_device(model.plain, model.device.torch_device, None)
         if model.spec.precision == "int8" and model.trained_statistics and not model.device.gpu:
-            module = replace_linears(module, linear_factory("int8", model.trained_statistics), with_head=True)
+            module = replace_linears(module, TorchLinears("int8", model.trained_statistics), with_head=True)
         return BatchRunner(model.task, TeacherForcingPass(module, model.task.task), TOKENS_PER_THREAD)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from sparkhf.engine.forward.kernel_support import kernel_support
-from sparkhf.engine.forward.linear import HALF_DTYPES, LinearBuilder, LinearFactory, linear_factory, onednn_is_faster
+from sparkhf.engine.forward.linear import HALF_DTYPES, LinearFactory, TorchLinears, onednn_is_faster
 from sparkhf.engine.forward.padded import copy_to_device, replace_linears
 from sparkhf.engine.model import LocalModel
 from sparkhf.engine.plan import BackendChoice
@@ -35,17 +35,17 @@ def kernel_target(model: LocalModel, choice: BackendChoice) -> Any:
 
 def linears_for(model: LocalModel, choice: BackendChoice, make_linear: LinearFactory | None) -> LinearFactory | None:
     """Returns what makes the model's linear layers, or None to keep torch's own."""
-    if isinstance(make_linear, LinearBuilder) and (target := kernel_target(model, choice)):
-        from sparkhf.engine.forward.compiled import CompiledLinearBuilder
+    if isinstance(make_linear, TorchLinears) and (target := kernel_target(model, choice)):
+        from sparkhf.engine.forward.compiled import CompiledLinears
 
-        return CompiledLinearBuilder(target, make_linear, keeps_7_bits=bool(model.trained_statistics))
+        return CompiledLinears(target, make_linear, keeps_7_bits=bool(model.trained_statistics))
     if choice.precision != "fp32" and make_linear:
         return make_linear
     if model.task.generates:
         # A decode step has few tokens, so it gains by weights that are laid out in advance.
-        return linear_factory("fp32", {}, prepacks=True)
+        return TorchLinears("fp32", {}, prepacks=True)
     on_cpu = choice.device(model.device).gpu is None
-    return linear_factory("fp32", {}) if on_cpu and onednn_is_faster() else None
+    return TorchLinears("fp32", {}) if on_cpu and onednn_is_faster() else None
 
 
 def transformers_model(model: LocalModel, choice: BackendChoice, make_linear: LinearFactory | None) -> Any:

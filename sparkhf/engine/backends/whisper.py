@@ -66,12 +66,12 @@ class WhisperBackend(PlannedBackend):
 
 def _accelerate(model: LocalModel) -> Any:
     """Returns an `AcceleratedWhisper` that shares its weights with the plain model."""
-    from sparkhf.engine.forward.linear import linear_factory
+    from sparkhf.engine.forward.linear import TorchLinears
     from sparkhf.engine.forward.padded import replace_linears
     from sparkhf.engine.generation.whisper import AcceleratedWhisper, is_plain_greedy
 
     assert isinstance(model.task, SpeechRecognition)
-    model_copy = replace_linears(model.plain, linear_factory("fp32", {}))
+    model_copy = replace_linears(model.plain, TorchLinears("fp32", {}))
     return AcceleratedWhisper(model_copy, is_plain_greedy(model.plain, model.task.generate_arguments))
 
 

@@ -14,9 +14,9 @@ from sparkhf.engine.forward.attention import AttentionPattern, EqualLengthAttent
 from sparkhf.engine.forward.linear import (
     MAX_QUANTIZED_WEIGHT,
     Linear,
-    LinearBuilder,
     OneDnnInt8Product,
     QuantizedLayer,
+    TorchLinears,
 )
 from sparkhf.engine.forward.projections import Fusion, Norm, Projection
 from sparkhf.engine.kernels import attention, projection
@@ -36,7 +36,7 @@ SIZE_MULTIPLE = 32
 
 
 @dataclass(frozen=True)
-class CompiledLinearBuilder:
+class CompiledLinears:
     """A `LinearFactory` that builds int8 layers on the kernels, and leaves those that they cannot take to `others`.
 
     Attributes:
@@ -44,7 +44,7 @@ class CompiledLinearBuilder:
     """
 
     target: Target
-    others: LinearBuilder
+    others: TorchLinears
     keeps_7_bits: bool
 
     def __call__(self, name: str, weight: Tensor, bias: Tensor) -> Linear:

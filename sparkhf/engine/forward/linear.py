@@ -200,7 +200,7 @@ def onednn_is_faster() -> bool:
 
 
 @dataclass(frozen=True)
-class LinearBuilder:
+class TorchLinears:
     """A `LinearFactory` that builds each layer on torch's fastest operator for the precision and the device.
 
     Attributes:
@@ -226,9 +226,6 @@ class LinearBuilder:
         if weight.is_cpu and onednn_is_faster():
             return _make_onednn_linear(weight, bias, self.prepacks)
         return partial(functional.linear, weight=weight, bias=bias)
-
-
-linear_factory = LinearBuilder
 
 
 class ActivationObserver:
@@ -284,7 +281,7 @@ def measure_speedups(against_torch_fp32: bool = False) -> dict[str, float]:
     seconds: dict[str, float] = {}
     for precision in ("fp32", "int8", *HALF_DTYPES):
         try:
-            make_linear = linear_factory(precision, statistics={"": torch.ones(2, 768)})
+            make_linear = TorchLinears(precision, statistics={"": torch.ones(2, 768)})
             linear = make_linear("", weight, torch.zeros(len(weight)))
             if against_torch_fp32 and precision == "fp32":
                 linear = partial(functional.linear, weight=weight)

@@ -5,20 +5,16 @@ rebuilds its linear layers at the chosen precision.
 """
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from sparkhf.engine.forward.families import why_long_texts_differ
 from sparkhf.engine.forward.linear import Linear, LinearFactory
 from sparkhf.engine.forward.padded import named_linears, weight_and_bias
 from sparkhf.engine.forward.projections import ACTIVATIONS
 from sparkhf.engine.generation.transformer import Attention, Layer, Network, Stack, TensorFunction
-
-_SILU = partial(functional.silu, inplace=True)
-_ACTIVATIONS: dict[str, TensorFunction] = {**ACTIVATIONS, "silu": _SILU, "swish": _SILU}
 
 
 @dataclass
@@ -61,7 +57,7 @@ def _read_gpt2(model: Any, build_linear: _LinearBuilder) -> Network:
         num_heads=config.n_head,
         num_kv_heads=config.n_head,
         head_dim=config.n_embd // config.n_head,
-        activation=_ACTIVATIONS[config.activation_function],
+        activation=ACTIVATIONS[config.activation_function],
     )
     return Network(decoder, lm_head=build_linear(model.lm_head))
 
@@ -88,7 +84,7 @@ def _read_llama(model: Any, build_linear: _LinearBuilder) -> Network:
         num_heads=config.num_attention_heads,
         num_kv_heads=config.num_key_value_heads,
         head_dim=last_attention.head_dim,
-        activation=_ACTIVATIONS[config.hidden_act],
+        activation=ACTIVATIONS[config.hidden_act],
         is_gated=True,
         rotary_embedding=rotary_embedding,
     )
@@ -122,7 +118,7 @@ def _read_t5(model: Any, build_linear: _LinearBuilder) -> Network:
             num_heads=config.num_heads,
             num_kv_heads=config.num_heads,
             head_dim=config.d_kv,
-            activation=_ACTIVATIONS[config.dense_act_fn],
+            activation=ACTIVATIONS[config.dense_act_fn],
             is_gated=config.is_gated_act,
             scales_scores=False,
             # Only the first layer has a relative attention bias, and all layers use it.
@@ -198,7 +194,7 @@ def _read_bart(model: Any, build_linear: _LinearBuilder) -> Network:
             num_heads=num_heads,
             num_kv_heads=num_heads,
             head_dim=config.d_model // num_heads,
-            activation=_ACTIVATIONS[config.activation_function],
+            activation=ACTIVATIONS[config.activation_function],
             is_pre_norm=False,
         )
 
@@ -250,19 +246,10 @@ _READER_BY_MODEL_TYPE = {
 
 
 def why_no_network(config: Any) -> str | None:
-    """Returns why a model with this config cannot be run as a `Network`, or None if it can.
-
-    Sliding windows and length-dependent rotary embeddings are refused here because they show only in long texts. The
-    comparison with transformers when the model is loaded would miss them.
-    """
+    """Returns why a model with this config cannot be run as a `Network`, or None if it can."""
     if config.model_type not in _READER_BY_MODEL_TYPE:
         return f"it generates with {', '.join(_READER_BY_MODEL_TYPE)} models, and this one is {config.model_type}"
-    if getattr(config, "sliding_window", None) and getattr(config, "use_sliding_window", True):
-        return "the model has a sliding window"
-    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
-    if rope.get("rope_type", rope.get("type")) in ("dynamic", "longrope"):
-        return "the model's rotary embeddings change with the text's length"
-    return None
+    return why_long_texts_differ(config)
 
 
 def read_network(model: Any, make_linear: LinearFactory) -> Network:

@@ -91,6 +91,15 @@ class ZeroShotClassification(Classifier, TextTask):
             return np.maximum.reduceat(entailment - outputs[:, self.contradiction_id], label_starts)
         return np.add.reduceat(entailment, label_starts) / window_counts.astype(np.float32)
 
+    def deciding_inputs(self, prepared: Prepared, outputs: np.ndarray, close_margin: float) -> list[int] | None:
+        """Returns the model inputs of the labels that are near the best one, or near the threshold."""
+        logits = self.row_logits(prepared, outputs)
+        is_contender = logits > logits.max() - close_margin
+        is_deciding = is_contender if is_contender.sum() > 1 else np.zeros_like(is_contender)
+        if self.multi_label:
+            is_deciding |= np.abs(logits - self.threshold_logit) < close_margin
+        return np.flatnonzero(is_deciding.repeat(prepared.context)).tolist()
+
     def margin_errors(self, exact: np.ndarray, rough: np.ndarray) -> np.ndarray:
         errors = rough - exact
         contradiction_weight = 1 if self.function_to_apply == "sigmoid" else 0

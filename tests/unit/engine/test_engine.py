@@ -14,7 +14,7 @@ from sparkhf import UsageError
 from sparkhf.engine import planner
 from sparkhf.engine.batching import batches_by_tokens
 from sparkhf.engine.forward import projections
-from sparkhf.engine.forward.linear import Int8Linear, linear_factory, measure_speedups
+from sparkhf.engine.forward.linear import Int8Linear, TorchLinears, measure_speedups
 from tests.helpers.reference import assert_same_scores, open_scorer, plain_scores, singles
 from tests.helpers.tiny import TEXTS, WORDS, edit_json
 
@@ -209,4 +209,4 @@ def test_onednn_gives_torchs_own_product(monkeypatch, prepacks, rows):
     monkeypatch.setattr("sparkhf.engine.forward.linear.onednn_is_faster", lambda: True)
     layer = torch.nn.Linear(24, 40).requires_grad_(False)
     x = torch.randn(rows, 48)[:, ::2]
-    torch.testing.assert_close(linear_factory("fp32", {}, prepacks)("", layer.weight, layer.bias)(x), layer(x))
+    torch.testing.assert_close(TorchLinears("fp32", {}, prepacks)("", layer.weight, layer.bias)(x), layer(x))

@@ -16,10 +16,10 @@ if (sys.platform, platform.machine()) != ("linux", "x86_64"):
     pytest.skip("the kernels are for Linux on x86", allow_module_level=True)
 
 from sparkhf.engine.forward.attention import AttentionPattern
-from sparkhf.engine.forward.compiled import CompiledAttention, CompiledInt8Linear, CompiledLinearBuilder
+from sparkhf.engine.forward.compiled import CompiledAttention, CompiledInt8Linear, CompiledLinears
 from sparkhf.engine.forward.families import CAUSAL, WHOLE_SEQUENCE, Window
 from sparkhf.engine.forward.kernel_support import KernelSupport, kernel_support
-from sparkhf.engine.forward.linear import Int8Linear, LinearBuilder
+from sparkhf.engine.forward.linear import Int8Linear, TorchLinears
 from sparkhf.engine.forward.projections import Fusion, Norm
 from sparkhf.engine.kernels import activations, compiler
 from tests.helpers.bare_engine import ROWS, plain_probabilities, probabilities
@@ -49,8 +49,8 @@ def random_tensors(seed, *shapes):
 
 def compiled_layer(target, weight, bias, peak=None, keeps_7_bits=False):
     peak = torch.full((weight.shape[1],), 3.0) if peak is None else peak
-    others = LinearBuilder("int8", {"layer": torch.stack([peak, torch.zeros_like(peak)])})
-    return CompiledLinearBuilder(target, others, keeps_7_bits)("layer", weight, bias)
+    others = TorchLinears("int8", {"layer": torch.stack([peak, torch.zeros_like(peak)])})
+    return CompiledLinears(target, others, keeps_7_bits)("layer", weight, bias)
 
 
 def relative_error(actual, expected):
