@@ -147,9 +147,8 @@ def _make_sparkhf_contender(precision, embeds):
 
 # The first classifier and the first embedder are the references that the others' results are compared with.
 CONTENDERS = [
-    Contender("pipeline UDF, batch 1", partial(_build_pipeline_udf, batch_size=1)),
-    Contender("pipeline UDF, batch 32", partial(_build_pipeline_udf, batch_size=32)),
     Contender("pipeline UDF, best batch", partial(_build_pipeline_udf, batch_size=None)),
+    Contender("pipeline UDF, batch 32", partial(_build_pipeline_udf, batch_size=32)),
     Contender("predict_batch_udf", _build_predict_batch_udf),
     Contender("mlflow.pyfunc.spark_udf", _build_mlflow_udf),
     _make_graph_contender("ONNX Runtime fp32", "fp32.onnx"),

@@ -163,9 +163,7 @@ class Planner:
         if "int8" in (worthwhile if asked == "fast" else [asked]):
             self._observe_activations(exact)
             if _may_use_kernels(self.model) and (problem := kernel_support().problem):
-                self.warnings.append(
-                    f"int8 is slower here, since sparkhf's own kernels cannot be used: {problem}."
-                )
+                self.warnings.append(f"int8 is slower here, since sparkhf's own kernels cannot be used: {problem}.")
         if asked == "fast":
             plan = self._plan_fast(exact, worthwhile)
             may_use_int8 = self.task.has_fast and self.task.has_fast_int8 and "int8" in possible

@@ -179,18 +179,29 @@ class Scorer:
     ) -> list[np.ndarray]:
         """Returns the outputs, with those that a lower precision left in doubt or overflowed run again in fp32."""
         if inputs and self.exact_runner is not self.runner:
-            is_doubtful = np.array([not _is_finite(row_outputs) for row_outputs in outputs])
-            margins = self.task.margins(inputs, outputs)
-            if margins is not None:
-                is_doubtful |= margins < self.plan.close_margin
-            doubtful = np.flatnonzero(is_doubtful).tolist()
-            counts["rescored"] += len(doubtful)
-            fetch = _start_rows(self.exact_runner, [inputs[index] for index in doubtful])
-            for index, exact_outputs in zip(doubtful, fetch(), strict=True):
-                outputs[index] = exact_outputs
+            indices_by_row = self._find_doubtful_inputs(inputs, outputs)
+            counts["rescored"] += len(indices_by_row)
+            parts = [_select_inputs(inputs[row], indices) for row, indices in indices_by_row.items()]
+            fetch = _start_rows(self.exact_runner, parts)
+            for (row, indices), exact_outputs in zip(indices_by_row.items(), fetch(), strict=True):
+                if indices is None:
+                    outputs[row] = exact_outputs
+                else:
+                    outputs[row][indices] = exact_outputs
         if not all(map(_is_finite, outputs)):
             raise FloatingPointError("The model gave NaN or infinity in fp32. Some of its weights are broken.")
         return outputs
+
+    def _find_doubtful_inputs(self, inputs: list[Prepared], outputs: list[np.ndarray]) -> dict[int, list[int] | None]:
+        """Returns, for each row that must run again, which of its model inputs must. None means all of them."""
+        indices_by_row: dict[int, list[int] | None] = {}
+        margins = self.task.margins(inputs, outputs)
+        for row, (prepared, row_outputs) in enumerate(zip(inputs, outputs, strict=True)):
+            if not _is_finite(row_outputs):
+                indices_by_row[row] = None
+            elif margins is not None and margins[row] < self.plan.close_margin:
+                indices_by_row[row] = self.task.deciding_inputs(prepared, row_outputs, self.plan.close_margin) or None
+        return indices_by_row
 
     def _decode(self, part: _Slice, outputs: list[np.ndarray]) -> list[Result]:
         decoded = self.task.decode(part.inputs, outputs) if part.inputs else []
@@ -199,6 +210,12 @@ class Scorer:
             if "error" not in fields:
                 result["truncated"] = prepared.truncated
         return part.results
+
+
+def _select_inputs(prepared: Prepared, indices: list[int] | None) -> Prepared:
+    if indices is None:
+        return prepared
+    return Prepared([prepared.model_inputs[index] for index in indices], prepared.truncated)
 
 
 def _start_rows(runner: Runner, inputs: Sequence[Prepared]) -> FetchOutputs:

@@ -16,6 +16,7 @@ from sparkhf.engine.batching import batches_by_tokens
 from sparkhf.engine.forward import projections
 from sparkhf.engine.forward.linear import Int8Linear, TorchLinears, measure_speedups
 from tests.helpers.reference import assert_same_scores, open_scorer, plain_scores, singles
+from tests.helpers.text_tasks import NLI
 from tests.helpers.tiny import TEXTS, WORDS, edit_json
 
 _chance = random.Random(0)
@@ -138,21 +139,38 @@ def test_a_named_precision_is_used_and_stays_near(tiny, architecture, precision)
     assert 1e-5 < np.mean(errors) < 0.03
 
 
+def decisions(results):
+    return [(result["label"], set(result.get("labels", []))) for result in results]
+
+
 @pytest.mark.parametrize("problem_type", [None, "multi_label_classification"])
 def test_fast_keeps_the_labels_that_int8_alone_loses(tiny, hardware, problem_type):
     hardware(int8=2.0, bf16=1.5)
     folder = tiny.make(problem_type=problem_type, num_labels=6)
     counts = Counter()
     fast = open_scorer(folder, precision="fast")
-
-    def decisions(results):
-        return [(result["label"], set(result.get("labels", []))) for result in results]
-
     exact = decisions(open_scorer(folder).score(MANY))
     assert fast.plan.precision == "int8"
     assert decisions(fast.score(MANY, counts)) == exact
     assert decisions(open_scorer(folder, precision="int8").score(MANY)) != exact
     assert 0 < counts["rescored"] < counts["scored"]
+
+
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_zero_shot_keeps_its_labels_and_scores_only_the_contenders_again(tiny, hardware, monkeypatch, multi_label):
+    hardware(int8=2.0)
+    folder = tiny.make(id2label=NLI)
+    how = {"labels": WORDS[:8], "multi_label": multi_label, "hypothesis_template": "it is {} ."}
+    fast = open_scorer(folder, precision="fast", **how)
+    rescored_pairs = []
+    start = fast.exact_runner.start
+    monkeypatch.setattr(fast.exact_runner, "start", lambda pairs: rescored_pairs.extend(pairs) or start(pairs))
+    counts = Counter()
+
+    exact = decisions(open_scorer(folder, **how).score(MANY[:200]))
+    assert decisions(fast.score(MANY[:200], counts)) == exact
+    assert decisions(open_scorer(folder, precision="int8", **how).score(MANY[:200])) != exact
+    assert counts["rescored"] < len(rescored_pairs) < 0.75 * 8 * counts["rescored"]
 
 
 def test_what_counts_as_close_follows_the_models_own_error(tiny, tmp_path, hardware):
