@@ -46,6 +46,10 @@ class PackedBackend(PlannedBackend):
         is_known_on_gpu = model.task.generates or model.parts.config.model_type in BERT_LIKE
         return is_known_on_gpu or model.device.gpu is None or model.spec.backend == self.name
 
+    def convert_weights(self, model: LocalModel) -> None:
+        if not model.task.generates:
+            _ = model.packed
+
     def open(self, model: LocalModel, choice: BackendChoice, make_linear: LinearFactory | None = None) -> Runner:
         if isinstance(model.task, GenerationTask):
             return _open_generator(model, model.task, choice, make_linear)
