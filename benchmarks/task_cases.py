@@ -16,6 +16,7 @@ from sparkhf.tasks.objectives.entities import Entities
 from sparkhf.tasks.objectives.metrics import entity_metrics
 
 SENTIMENTS = ["negative", "positive"]
+TOPICS = ["world politics", "sports", "business", "science and technology"]
 PASSAGES_PER_QUESTION = 4
 
 
@@ -138,6 +139,10 @@ def read_sentences(path):
     return [(text,) for text in read_sample(path, 128)["sentence"]], None
 
 
+def read_news(path):
+    return [(text,) for text in read_sample(path, 32)["text"]], None
+
+
 def accuracy(results, labels):
     return np.mean([result["label"] == label for result, label in zip(results, labels, strict=True)])
 
@@ -251,11 +256,20 @@ CASES = {
         model="facebook/bart-large-mnli",
         files=SST2,
         read=read_reviews,
-        timed_rows=16,
+        timed_rows=32,
         load_peer=pipeline_loader("zero-shot-classification", candidate_labels=SENTIMENTS),
         metric=accuracy,
         options={"labels": SENTIMENTS},
         batch_sizes=(2, 4, 8, 32),
+    ),
+    "zero-shot-topics": Case(
+        model="facebook/bart-large-mnli",
+        files=("ag_news/test.parquet",),
+        read=read_news,
+        timed_rows=12,
+        load_peer=pipeline_loader("zero-shot-classification", candidate_labels=TOPICS),
+        options={"labels": TOPICS},
+        batch_sizes=(4, 8, 32),
     ),
     "ranking": Case(
         model="cross-encoder/ms-marco-MiniLM-L6-v2",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -106,6 +107,10 @@ class LocalModel:
         from sparkhf.engine.forward.packed_weights import packed_weights
 
         def write(folder: Path) -> None:
+            # A write that fails halfway would first fill the disk that Spark shuffles to.
+            size = sum(weight.nbytes for weight in self.plain.parameters())
+            if shutil.disk_usage(folder).free < size:
+                raise OSError(f"{folder.parent} lacks {size / 2**20:,.0f} MiB of free space for the weights")
             save_file(packed_weights(self.plain, self.task.reads), folder / "weights.safetensors")
 
         folder = node_cache.get_or_create(f"packed{CACHE_VERSION}-{self.spec.files}-{self.task.auto_class}", write)

@@ -97,7 +97,7 @@ def test_next_slice_is_tokenized_before_the_last_is_fetched(tiny, device):
 def test_variable_length_attention_that_fails_steps_aside_for_sdpa(tiny):
     # It has no kernel for a CPU.
     scorer = open_engine(tiny.make(), GpuOnCpu(capability=8), precision="bf16")
-    assert (scorer.plan.backend, scorer.runner.forward_pass.layout) == ("packed", PaddedGroupAttention)
+    assert (scorer.plan.backend, scorer.runner.forward_pass.make_layout) == ("packed", PaddedGroupAttention)
     assert len(scorer.plan.warnings) == bool(variable_length_attention())
 
 

@@ -167,6 +167,8 @@ class CompiledAttention(EqualLengthAttention):
 
     def __init__(self, target: Target, lengths: Sequence[int], device: torch.device) -> None:
         super().__init__(lengths, device)
+        # The kernel's loops run at least once.
+        assert min(lengths) > 0
         self.target = target
         self.borders = torch.from_numpy(np.cumsum([0, *lengths]))
         self.max_length = max(lengths)

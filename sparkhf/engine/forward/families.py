@@ -335,6 +335,9 @@ def why_not_packed(config: Any, reads: Reads) -> str | None:
         return f"it runs {', '.join(FAMILIES)} models, and this one is {config.model_type}"
     if reads not in (*HEADLESS, *FAMILIES[config.model_type].heads):
         return f"it lacks this task's head for {config.model_type} models"
+    # Such code often changes the masks or the positions, which may show only in long texts.
+    if getattr(config, "auto_map", None) and config.model_type not in BERT_LIKE:
+        return "the model has code of its own"
     if getattr(config, "is_decoder", False):
         return "the model is set up as a decoder"
     if getattr(config, "position_embedding_type", None) not in (None, "absolute"):

@@ -1,6 +1,7 @@
 """The families that differ from BERT, on the packed encoder, held against the plain transformers model."""
 
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -36,8 +37,8 @@ VARIANTS = {
     ),
     "llama": ("llama", {"rope_scaling": {**LLAMA_3_ROPE, "original_max_position_embeddings": 64}}),
     "llama-without-padding": ("llama", {"pad_token_id": None}),
-    "qwen2": ("qwen2", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}),
-    "qwen3": ("qwen3", {"head_dim": 16}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {"head_dim": 16, "rope_scaling": {"rope_type": "yarn", "factor": 4.0}}),
     "qwen3-bidirectional": ("qwen3", {"is_causal": False}),
 }
 DEVICES = {"cpu": CPU, "gpu-layout": GpuOnCpu()}
@@ -87,6 +88,7 @@ def test_hidden_states_of_every_token(tiny, variant):
         ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 0}, "sliding window"),
         ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "change with the text's length"),
         ("deberta-v2", {"embedding_size": 16}, "narrower than its layers"),
+        ("qwen2", {"auto_map": {"AutoModelForTextEncoding": "code.Model"}}, "code of its own"),
         ("modernbert", {"classifier_activation": "mish"}, "lacks the activation mish"),
     ],
 )
@@ -95,6 +97,14 @@ def test_variant_that_the_packed_encoder_lacks_is_padded(tiny, architecture, cha
     assert open_scorer(folder).plan.backend == "padded"
     with pytest.raises(UsageError, match=reason):
         open_scorer(folder, backend="packed")
+
+
+def test_model_whose_packed_weights_would_fill_the_disk_is_padded(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("SPARKHF_CACHE_DIR", str(tmp_path))
+    nearly_full = shutil.disk_usage(tmp_path)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: nearly_full)
+    plan = open_scorer(tiny.make("qwen3")).plan
+    assert (plan.backend, "of free space" in plan.warnings[0]) == ("padded", True)
 
 
 def test_gpu_packs_the_newer_families_only_on_request(tiny):

@@ -104,7 +104,10 @@ def assert_quantized_alike(simulated, engine, exact):
 )
 @torch.no_grad()
 def test_simulated_quantization_is_the_engines(tiny, tmp_path, architecture, head, task):
-    folder = tiny.make(architecture, f"AutoModelFor{head}", **WIDE)
+    # The kernels approximate GELU, and attention for heads of 32 channels or more. Either would move many activations
+    # across the border between two quantized values, which hides whether the quantization itself is the same.
+    exact_in_kernels = {"hidden_act": "relu", "activation": "relu", "num_attention_heads": 8}
+    folder = tiny.make(architecture, f"AutoModelFor{head}", **WIDE, **exact_in_kernels)
     # Observed on other rows than the engine's calibration rows.
     learner = qat_learner(tmp_path, folder, task, calibration.ambiguous_inputs)
     rows = calibration.typical_inputs(learner.task)
