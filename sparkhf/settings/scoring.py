@@ -23,6 +23,12 @@ class InferSettings(CsvSettings, ModelSettings):
     output_column: str = Field("prediction", min_length=1, description="the name of the result's column")
     flatten: bool = Field(False, description="write a column for each field of the result, as in prediction_label")
     overwrite: bool = Field(False, description="allow the run to replace rows and drop columns that others wrote")
+    deletion_vectors: bool = Field(
+        False, description="turn on the output's deletion vectors, so that an update does not rewrite whole files"
+    )
+    cluster_by_key: bool = Field(
+        False, description="write the output in ranges of the key, and have OPTIMIZE keep it so (liquid clustering)"
+    )
     where: str | None = Field(
         None, min_length=1, description="a SQL condition; only the rows that meet it are brought up to date"
     )
@@ -74,6 +80,8 @@ class InferSettings(CsvSettings, ModelSettings):
     def _check_combinations(self) -> "InferSettings":
         if self.stream and (self.limit or self.dry_run):
             raise ValueError('"stream" does not go with "limit" or "dry_run".')
+        if self.cluster_by_key and not self.key:
+            raise ValueError('"cluster_by_key" needs a "key".')
         for name in ("workers", "interfaces"):
             if not self.on_ranks and getattr(self, name):
                 raise ValueError(f'"{name}" applies only with a "launcher". The UDF runs in every task slot.')

@@ -44,6 +44,8 @@ def score_table(
     output_column: str = "prediction",
     flatten: bool = False,
     overwrite: bool = False,
+    deletion_vectors: bool = False,
+    cluster_by_key: bool = False,
     where: str | None = None,
     limit: int | None = None,
     dry_run: bool = False,
@@ -119,6 +121,8 @@ def score_table(
         output_column: The name of the result's column.
         flatten: Write a column for each field of the result, as in prediction_label.
         overwrite: Allow the run to replace rows and drop columns that others wrote.
+        deletion_vectors: Turn on the output's deletion vectors, so that an update does not rewrite whole files.
+        cluster_by_key: Write the output in ranges of the key, and have OPTIMIZE keep it so (liquid clustering).
         where: A SQL condition; only the rows that meet it are brought up to date.
         limit: Bring only this many rows up to date.
         dry_run: Count what would be scored, time a sample, and write nothing.

@@ -120,13 +120,17 @@ def check_name_is_free(source: Input, name: str, setting: str = "--output-column
         raise UsageError(f'There is a column "{name}" in {source.name} already. Name the result with {setting}.')
 
 
+def check_key_types(key_types: Sequence[str], names: Sequence[str]) -> None:
+    """Raises UsageError if Spark cannot join on a key whose columns have these SQL types and these names."""
+    if any("map<" in key_type for key_type in key_types):
+        raise UsageError(f"The key ({', '.join(names)}) holds a map, and Spark cannot join on maps.")
+
+
 def check_key(keys: DataFrame, names: Sequence[str], table_name: str) -> None:
     """Raises UsageError unless the key is unique and not null.
 
     `keys` has only the key's columns. Messages call those columns `names`, and their table `table_name`.
     """
-    if any("map<" in field.dataType.simpleString() for field in keys.schema):
-        raise UsageError(f"The key ({', '.join(names)}) holds a map, and Spark cannot join on maps.")
     aliases = [f"key{index}" for index in range(len(names))]
     is_invalid = sql.col("count") > 1
     for alias in aliases:

@@ -60,6 +60,17 @@ class Commit:
         return bool(re.match(OPERATIONS_IN_FEED, self.operation))
 
     @property
+    def is_maintenance(self) -> bool:
+        """Whether the commit left both the rows and the columns as they were."""
+        return bool(re.match(MAINTENANCE_OPERATIONS, self.operation))
+
+    @property
+    def may_only_append(self) -> bool:
+        """Whether the commit may have left all earlier rows as they were. Only the log's actions can confirm it."""
+        edits_rows = self.operation in ("UPDATE", "DELETE") or self.discards_old_rows
+        return self.is_shown_in_feed and not edits_rows
+
+    @property
     def discards_old_rows(self) -> bool:
         """Whether the commit overwrote, replaced or emptied the table."""
         overwrites = self.parameters.get("mode") == "Overwrite" or self.parameters.get("outputMode") == "Complete"

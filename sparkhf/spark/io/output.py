@@ -122,33 +122,40 @@ class Output(Table):
                 self.run_sql("ALTER TABLE", f"UNSET TBLPROPERTIES ('{CHANGE_FEED}')")
 
         writer = rows.write.mode("overwrite").options(overwriteSchema=True, **needed, **(transaction or {}))
-        clustering_columns: list[str] = []
         if self.delta:
-            clustering_columns = self.detail.asDict().get("clusteringColumns") or []
             self.set_needed_properties(needed)
             if partition_columns := [name for name in self.detail.partitionColumns if name in rows.columns]:
                 writer = writer.partitionBy(partition_columns)
         self._write(writer, record)
 
-        self._restore_clustering(clustering_columns, rows)
+        # Delta forgets the clustering when it takes a new schema.
+        self.cluster_by(self.clustering_columns, rows.columns)
         if pauses_feed:
             self.run_sql("ALTER TABLE", f"SET TBLPROPERTIES ('{CHANGE_FEED}' = 'true')")
 
-    def _restore_clustering(self, clustering_columns: list[str], rows: DataFrame) -> None:
-        """Clusters by those of the columns that `rows` has. Delta forgets the clustering when it takes a new schema."""
+    @property
+    def clustering_columns(self) -> list[str]:
+        """The columns and nested fields that the table was clustered by when it was opened."""
+        if not self.delta:
+            return []
+        return self.detail.asDict().get("clusteringColumns") or []
+
+    def cluster_by(self, clustering_columns: list[str], table_columns: list[str]) -> None:
+        """Clusters the table by those of the columns and nested fields that are among, or in, the `table_columns`."""
+        known_names = [name.lower() for name in table_columns]
         identifiers = []
         for name in clustering_columns:
-            field_path = [name] if name in rows.columns else name.split(".")
-            if field_path[0] in rows.columns:
+            field_path = [name] if name.lower() in known_names else name.split(".")
+            if field_path[0].lower() in known_names:
                 identifiers.append(".".join(map(in_backticks, field_path)))
         if identifiers:
             self.run_sql("ALTER TABLE", f"CLUSTER BY ({', '.join(identifiers)})")
 
-    def append(self, rows: DataFrame, record: dict[str, Any]) -> None:
+    def append(self, rows: DataFrame, record: dict[str, Any], transaction: Mapping[str, str] | None = None) -> None:
         """Adds rows, and any new columns, in one commit that carries `record`. Creates the table if there is none."""
         # A catalog table that does not exist yet is created by "overwrite", since "append" would drop the record.
         mode = "append" if self.path or self.exists else "overwrite"
-        self._write(rows.write.mode(mode).option("mergeSchema", True), record)
+        self._write(rows.write.mode(mode).options(mergeSchema=True, **(transaction or {})), record)
 
     def _write(self, writer: DataFrameWriter, record: dict[str, Any]) -> None:
         writer = writer.format("delta").option("userMetadata", record_as_user_metadata(record))
@@ -202,8 +209,9 @@ class Output(Table):
         A write's options set properties and turn features on only for a new table.
         """
         present = {f"delta.feature.{feature}" for feature in self.detail.tableFeatures}
-        if _has_column_mapping(self.detail.properties):
+        if has_column_mapping(self.detail.properties):
             present.add(COLUMN_MAPPING)
+        present |= {name for name, value in needed.items() if self.detail.properties.get(name) == value}
         assignments = [f"'{name}' = '{value}'" for name, value in needed.items() if name not in present]
         if assignments:
             self.run_sql("ALTER TABLE", f"SET TBLPROPERTIES ({', '.join(assignments)})")
@@ -214,14 +222,14 @@ def record_as_user_metadata(record: Mapping[str, Any]) -> str:
     return json.dumps({"sparkhf": {"format": FORMAT_VERSION, **record}})
 
 
-def _has_column_mapping(properties: Mapping[str, str]) -> bool:
+def has_column_mapping(properties: Mapping[str, str]) -> bool:
     return properties.get(COLUMN_MAPPING, "none") != "none"
 
 
 def _must_pause_feed(properties: Mapping[str, str]) -> bool:
     """Returns whether the change data feed must be off while a table with these properties is replaced."""
     # Delta refuses to write mapped columns anew in a commit that has a change feed.
-    return _has_column_mapping(properties) and properties.get(CHANGE_FEED, "").lower() == "true"
+    return has_column_mapping(properties) and properties.get(CHANGE_FEED, "").lower() == "true"
 
 
 def _paths_overlap(first: str, second: str) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from py4j.protocol import Py4JJavaError
@@ -23,7 +24,8 @@ class Ownership:
 
     Attributes:
         sparkhf_commit: sparkhf's last write to the table, or None if the history has none.
-        later_writes: The commits by which others have changed the rows since then, the newest first.
+        later_writes: The commits by which others have changed the rows since then, the newest first. An append of
+            sparkhf's that came on top of a write that it had not seen counts among them.
     """
 
     def __init__(self, table: Table) -> None:
@@ -31,7 +33,7 @@ class Ownership:
         self.sparkhf_commit: Commit | None = None
         self.later_writes: list[Commit] = []
         for commit in lineage(table.commits()):
-            if commit.record:
+            if commit.record and not _passed_another_write(table, commit):
                 self.sparkhf_commit = commit
                 break
             if commit.changes_rows:
@@ -113,13 +115,25 @@ class Ownership:
 
     def edit_warnings(self) -> list[str]:
         """Returns the warning, if any, for a job that has written over others' edits to the rows."""
-        edit = next((commit for commit in self.later_writes if commit.writes_values), None)
+        edit = next((commit for commit in self.later_writes if commit.writes_values and not commit.record), None)
         if not (self.sparkhf_commit and edit):
             return []
         return [
             f"Someone's {edit.operation} changed {self.table.name} in version {edit.version}, and this run has made "
             f"its rows follow the input again. Version {self.table.version} has the rows as they were."
         ]
+
+
+def _passed_another_write(table: Table, commit: Commit) -> bool:
+    """Returns whether someone changed the rows after the run of this commit had read the table, and before it appended.
+
+    Delta refuses a MERGE whose rows have changed meanwhile, but it lets an append through.
+    """
+    read_version = (commit.record or {}).get("appended_to")
+    if read_version is None or read_version == commit.version - 1:
+        return False
+    later_commits = takewhile(lambda other: other.version > read_version, table.commits())
+    return any(other.changes_rows for other in later_commits if other.version < commit.version)
 
 
 def _row_digests(rows: DataFrame, columns: list[str]) -> DataFrame:

@@ -13,13 +13,13 @@ from typing import Any
 from py4j.protocol import Py4JJavaError
 from pyspark.errors import AnalysisException, IllegalArgumentException, ParseException
 from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql import functions as sql
 
 from sparkhf.errors import UsageError, did_you_mean, first_line
 from sparkhf.spark.cluster.connect import is_dataframe, is_remote
 from sparkhf.spark.cluster.executors import send_code
 from sparkhf.spark.cluster.file_systems import file_system
 from sparkhf.spark.cluster.overrides import override_conf
+from sparkhf.spark.cluster.planning import without_adaptive_execution
 from sparkhf.spark.cluster.session import get_or_start_session, require_delta
 from sparkhf.spark.io.commits import Commit, read_commits
 from sparkhf.spark.io.readers.listing import SkippedFiles
@@ -70,17 +70,15 @@ class Input:
         """The commit of the version that is read, if the input is a Delta table and its history has that commit."""
         return self.table.commit(self.version) if self.table and self.version is not None else None
 
-    def feed_has_all_changes(self, since: int) -> bool:
-        """Returns whether the change data feed shows every commit after version `since`, up to `version`."""
+    def commits_since(self, since: int) -> list[Commit]:
+        """Returns the commits after version `since`, up to `version`, the newest first."""
         assert self.table and self.version is not None
         commits = takewhile(lambda commit: commit.version > since, self.table.commits())
-        return all(commit.is_shown_in_feed for commit in commits if commit.version <= self.version)
+        return [commit for commit in commits if commit.version <= self.version]
 
     def read_change_feed(self, since: int) -> DataFrame:
         """Returns the change data feed after version `since`, up to `version`."""
         assert self.table and self.version is not None
-        if since == self.version:
-            return self.rows.limit(0).withColumn("_change_type", sql.lit(""))
         return self.table.load(readChangeFeed=True, startingVersion=since + 1, endingVersion=self.version)
 
     def folders(self) -> list[str]:
@@ -187,7 +185,8 @@ class Table:
     @cached_property
     def detail(self) -> Any:
         """The row that DESCRIBE DETAIL gives for a Delta table."""
-        return self.delta.detail().first()
+        with without_adaptive_execution(self.spark):
+            return self.delta.detail().first()
 
     @cached_property
     def _known_commits(self) -> list[Commit]:

@@ -1,44 +1,34 @@
-"""Step 1 of a run: finds its changes from the input's change data feed if that can be trusted, else by comparison."""
+"""Step 1 of a run: finds its changes in the cheapest way that is sure to give what a comparison of the tables would."""
 
-from collections import Counter
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from py4j.protocol import Py4JJavaError
 from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame
-from pyspark.sql import functions as sql
 
+from sparkhf.errors import RunStopped
 from sparkhf.log import logger
 from sparkhf.spark.cluster.caching import cached
+from sparkhf.spark.cluster.planning import Planner
+from sparkhf.spark.io.appended_rows import read_appended_rows
 from sparkhf.spark.io.columns import check_key
 from sparkhf.spark.io.output import CHANGE_FEED
 from sparkhf.spark.io.tables import Input
-from sparkhf.spark.jobs.infer.changes import (
-    CONFLICT,
-    changes_by_comparison,
-    changes_from_feed,
-    filter_input,
-    insert_all,
-    net_feed_changes,
-)
+from sparkhf.spark.jobs.infer import comparison, logged_changes
+from sparkhf.spark.jobs.infer.changes import CONFLICT, ChangeCounts, Changes, count_changes, filter_input, insert_all
 from sparkhf.spark.jobs.infer.layout import OutputLayout
+from sparkhf.spark.jobs.infer.record import LastRun
+from sparkhf.spark.jobs.infer.stored_matches import find_matches
 
 
-@dataclass(frozen=True)
-class Changes:
-    """The rows to insert, update and delete, so that the output matches the input.
+class _NetChanges(NamedTuple):
+    """Net changes as logged_changes.py describes them, their number, and where they were read."""
 
-    Attributes:
-        rows: A row for each change, with the columns that changes.py describes.
-        read_from: "change feed", or "table" if all of the input's rows were read.
-        action_counts: The number of changes for each action. An update that only tries a stored error again counts as
-            "retry". They are counted only if there is a table to merge into.
-    """
-
-    rows: DataFrame
-    read_from: str = "table"
-    action_counts: Counter[str] = field(default_factory=Counter)
+    rows: DataFrame | None
+    row_count: int
+    read_from: str
 
 
 @dataclass(frozen=True)
@@ -51,65 +41,138 @@ class ChangeDetector:
 
     source: Input
     layout: OutputLayout
+    planner: Planner
     cleanup: ExitStack
 
     def input_rows(self) -> DataFrame:
         """Returns the input's rows that "where" and "limit" pick, as `OutputLayout.to_comparable_rows` gives them."""
         settings = self.layout.settings
-        rows = self.layout.to_comparable_rows(filter_input(self.source, settings.where))
+        rows = self.layout.to_comparable_rows(self.planner.gather(filter_input(self.source, settings.where)))
         return rows.orderBy(*self.layout.id_names).limit(settings.limit) if settings.limit else rows
 
-    def find_changes(self, stored: DataFrame | None, last_input_version: int | None) -> Changes:
-        """Returns the changes to the output's `stored` rows. With none to merge into, every input row is an insert.
-
-        `last_input_version` is the version of the input that the `stored` rows reflect, if that is known.
-        """
-        source = self.source
-        layout = self.layout
-        if stored is not None and last_input_version is not None:
-            changes = self._find_in_feed(stored, last_input_version)
+    def find_changes(self, stored: DataFrame | None, last_run: LastRun | None) -> Changes:
+        """Returns the changes to the output's `stored` rows. With none to merge into, every input row is an insert."""
+        if stored is not None and last_run is not None:
+            changes = self._find_in_log(stored, last_run)
             if changes is not None:
                 return changes
         rows = self.input_rows()
-        if source.version is None or layout.reads_files:
-            # These rows could change during the run, and caching them is as near as it gets to pinning a version.
-            rows = self.cleanup.enter_context(cached(rows))
-        if layout.keys:
-            keys = filter_input(source, layout.settings.where).select(*layout.keys)
-            check_key(keys, layout.settings.key, source.name)
-        if stored is None:
-            return Changes(insert_all(rows))
-        return self._cache_and_count(changes_by_comparison(layout, rows, stored, source), read_from="table")
+        # Later queries read these rows again. Unless they are all of one Delta version, they might not get the same.
+        may_vary = self.source.version is None or self.layout.reads_files or self.layout.settings.narrows
+        if may_vary or self.planner.is_small:
+            rows = self._cache(rows)
+        # A comparison checks the keys on its way, but with "limit" it sees only some of them.
+        if stored is None or self.layout.settings.limit:
+            self._check_keys(rows)
+        return Changes(insert_all(rows), self.planner) if stored is None else self._compare(rows, stored)
 
-    def _find_in_feed(self, stored: DataFrame, last_input_version: int) -> Changes | None:
-        """Returns the changes that the feed shows after that version, or None if the tables must be compared."""
+    def _compare(self, rows: DataFrame, stored: DataFrame) -> Changes:
+        layout = self.layout
+        planner = self.planner
+        differences = self._cache(comparison.find_differences(layout, rows, stored, self.source, planner))
+        counts = count_changes(differences, planner)
+        if counts.actions[CONFLICT]:
+            self._check_keys(rows)
+            raise RunStopped(
+                f"Nothing was published, since {self.source.name} changed while the job ran. Run it again."
+            )
+        change_count = counts.actions.total()
+        if not change_count:
+            return self._no_changes("table")
+        changes = self._cache(comparison.fetch_changes(layout, rows, differences, change_count, planner))
+        # Without a key, an insert stands for any number of copies, which are all in `changes`.
+        distinct_changes = changes if layout.keys else planner.gather(changes.select("hash")).distinct()
+        matches = self._cache(find_matches(layout, stored, distinct_changes, change_count, planner, by_key=False))
+        return Changes(changes, planner, counts=counts, stored_matches=matches)
+
+    def _check_keys(self, rows: DataFrame) -> None:
+        """Raises UsageError unless the key is unique and not null among `rows`, and those that "limit" left out."""
+        layout = self.layout
+        if not layout.keys:
+            return
+        if layout.settings.limit:
+            keys = filter_input(self.source, layout.settings.where).select(*layout.keys)
+        else:
+            keys = rows.select(*layout.id_names)
+        check_key(self.planner.gather(keys), layout.settings.key, self.source.name)
+
+    def _find_in_log(self, stored: DataFrame, last_run: LastRun) -> Changes | None:
+        """Returns the changes that the input's commits since that run call for, or None to compare the tables."""
+        layout = self.layout
+        planner = self.planner
+        net_changes = self._read_net_changes(last_run)
+        if net_changes is not None and last_run.may_have_left_errors:
+            net_changes = self._add_retries(net_changes, stored)
+        if net_changes is None:
+            return None
+        rows, row_count, read_from = net_changes
+        if rows is None:
+            return self._no_changes(read_from)
+        matches = self._cache(find_matches(layout, stored, rows, row_count, planner, by_key=bool(layout.keys)))
+        changes = logged_changes.choose_actions(layout, rows, matches, planner)
+        if layout.keys:
+            changes = self._cache(changes)
+        counts = count_changes(changes, planner)
+        if counts.actions[CONFLICT]:
+            return None
+        return Changes(changes.drop("old_rows", "old_truncated"), planner, read_from, counts, matches)
+
+    def _read_net_changes(self, last_run: LastRun) -> _NetChanges | None:
+        """Returns the net changes since that run, or None if the input's log does not tell them."""
         source = self.source
         layout = self.layout
-        has_feed = source.table and source.table.detail.properties.get(CHANGE_FEED, "").lower() == "true"
-        run_can_use_feed = layout.keys and not layout.settings.narrows and not layout.reads_files
-        if not (has_feed and run_can_use_feed):
-            return None
-        if not source.feed_has_all_changes(last_input_version):
+        assert source.table
+        since = last_run.input_version
+        uses_feed = bool(layout.keys) and source.table.detail.properties.get(CHANGE_FEED, "").lower() == "true"
+        read_from = "change feed" if uses_feed else "log"
+        if not last_run.input_has_changed:
+            return _NetChanges(None, 0, read_from)
+        if uses_feed and not all(commit.is_shown_in_feed for commit in source.commits_since(since)):
             logger.info(
                 f"The change feed of {source.name} may not show all that has changed: comparing the whole table."
             )
             return None
+        if layout.numbers_rows:
+            return None
         try:
-            net_changes = self.cleanup.enter_context(
-                cached(net_feed_changes(layout, source.read_change_feed(last_input_version)))
-            )
-            # A feed whose files are gone fails only when it is read.
-            net_changes.count()
+            if uses_feed:
+                rows = logged_changes.net_changes_of_feed(layout, source.read_change_feed(since), self.planner)
+            elif (appended := read_appended_rows(source, since)) is not None:
+                rows = logged_changes.net_changes_of_appends(layout, appended, self.planner)
+            else:
+                return None
+            # Files that are gone may fail only when they are read.
+            rows, row_count = self._cache_and_count(rows)
         except (PySparkException, Py4JJavaError):
             logger.info(
-                f"The change feed of {source.name} does not reach back to the last run: comparing the whole table."
+                f"The {read_from} of {source.name} cannot be read back to the last run: comparing the whole table."
             )
             return None
-        changes = self._cache_and_count(changes_from_feed(layout, net_changes, stored, source), read_from="change feed")
-        return None if changes.action_counts[CONFLICT] else changes
+        return _NetChanges(rows if row_count else None, row_count, read_from)
 
-    def _cache_and_count(self, rows: DataFrame, read_from: str) -> Changes:
-        rows = self.cleanup.enter_context(cached(rows))
-        is_retry = rows["old_error"].isNotNull() & (rows["action"] == "update")
-        action = sql.when(is_retry, "retry").otherwise(rows["action"])
-        return Changes(rows, read_from, action_counts=Counter(dict(rows.groupBy(action).count().collect())))
+    def _add_retries(self, net_changes: _NetChanges, stored: DataFrame) -> _NetChanges | None:
+        """Returns the net changes with one more for each stored error, or None if only a comparison can find those."""
+        layout = self.layout
+        if layout.numbers_rows:
+            return None
+        failed_ids = logged_changes.find_failed_ids(layout, stored, net_changes.rows, self.planner)
+        failed_ids, failed_count = self._cache_and_count(failed_ids)
+        if not failed_count:
+            return net_changes
+        rows = self._cache(
+            logged_changes.fetch_retries(layout, failed_ids, failed_count, stored, self.source, self.planner)
+        )
+        if net_changes.rows is not None:
+            rows = rows.unionByName(net_changes.rows)
+        return net_changes._replace(rows=rows, row_count=net_changes.row_count + failed_count)
+
+    def _no_changes(self, read_from: str) -> Changes:
+        no_rows = self.layout.to_comparable_rows(self.source.rows.limit(0))
+        return Changes(insert_all(no_rows), self.planner, read_from, ChangeCounts())
+
+    def _cache(self, rows: DataFrame) -> DataFrame:
+        return self.cleanup.enter_context(cached(rows))
+
+    def _cache_and_count(self, rows: DataFrame) -> tuple[DataFrame, int]:
+        rows = self._cache(rows)
+        return rows, self.planner.gather(rows).count()

@@ -23,6 +23,7 @@ from sparkhf.spark.io.cells import (
     type_of,
 )
 from sparkhf.spark.io.columns import (
+    check_key_types,
     check_name_is_free,
     column_or_none,
     digest_of,
@@ -74,11 +75,14 @@ class OutputLayout:
 
     Attributes:
         fields: The Spark SQL type of each field of the result.
+        has_wide_results: Whether results are so large that the stored ones are read only if one can be reused.
         fingerprints: The fingerprints that stand for this model and these options. New results get the first.
         prediction_key_prefix: What comes before the input hash in the prediction key of a new result.
         cells: The cells, as expressions on the input.
         reads_files: Whether the cells are paths. Then a row can change although the table does not.
         may_differ_from_first_release: Whether some rows may have another input hash than release 0.1.0 gave them.
+        numbers_rows: Whether a row's input hash depends on the other rows.
+        depends_on_time_zone: Whether an input hash may depend on the session's time zone.
         keys: The columns of the user's "key", as expressions that work on the input and on the output.
         carried: The carried columns as expressions on the input, by their names in the output.
         text_names: `text0`, `text1`, ...: the cells in `to_comparable_rows`, which may also be images or audio.
@@ -92,6 +96,7 @@ class OutputLayout:
         self.settings = settings
         self.task = model.task
         self.fields = model.fields
+        self.has_wide_results = "embedding" in model.fields
         self.result_type = model.result_type
         self.fingerprints = model.spec.accepted_fingerprints
         self.prediction_key_prefix = f"{self.fingerprints[0][:FINGERPRINT_DIGITS]}:"
@@ -105,7 +110,13 @@ class OutputLayout:
         self.may_differ_from_first_release = bool(self.task.corrected_inputs) or has_rich_messages
         self.keys = [find_column(source, name) for name in settings.key]
         self.key_types = [type_of(source, key).simpleString() for key in self.keys]
+        check_key_types(self.key_types, settings.key)
         self.carried = _find_carried_columns(source, settings)
+        # Such a task numbers the rows that have the same prompt, so a new row can change the input of an old one.
+        self.numbers_rows = self.task.samples and not self.keys and not self.task.repeats
+        # A template writes a timestamp in the session's time zone.
+        read_types = (type_of(source, find_column(source, name)).simpleString() for name in settings.column)
+        self.depends_on_time_zone = self.task.columns.by_name and any("timestamp" in name for name in read_types)
         # A task that samples gets one more cell, from `_sampling_cell`.
         cell_count = len(self.cells) + (1 if self.task.samples else 0)
         self.text_names = [f"text{index}" for index in range(cell_count)]

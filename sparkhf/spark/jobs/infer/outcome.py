@@ -32,6 +32,21 @@ class ErrorCause:
         return f"{self.rows:,} row(s), such as {' and '.join(self.examples)}: {self.error}"
 
 
+@dataclass(frozen=True)
+class Totals:
+    """The counts of a whole output table. A run's commit records them, so that no run need count the rows again.
+
+    Attributes:
+        rows: The number of rows.
+        truncated: The number of rows whose input was cut to fit the model.
+        has_errors: Whether a row may have an error. If it is false, none has.
+    """
+
+    rows: int = 0
+    truncated: int = 0
+    has_errors: bool = False
+
+
 @dataclass
 class Outcome:
     """What one run did. The run fills it in step by step, and the job makes a `ScoreSummary` of it.
@@ -89,6 +104,12 @@ def count_rows_and_errors(rows: DataFrame, result: Column, keys: list[Column]) -
         if error is not None:
             causes.append(ErrorCause(error, row_count, sorted({text[:MAX_EXAMPLE_LENGTH] for text in examples})))
     return total_rows, total_truncated, causes
+
+
+def count_totals(rows: DataFrame, result: Column) -> Totals:
+    counts = rows.agg(sql.count("*"), sql.count_if(result["truncated"]), sql.count(result["error"]))
+    row_count, truncated_count, error_count = counts.collect()[0]
+    return Totals(row_count, truncated_count, has_errors=error_count > 0)
 
 
 def has_too_many_errors(failed: int, new: int, max_rate: float | None) -> bool:

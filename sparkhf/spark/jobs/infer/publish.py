@@ -1,13 +1,9 @@
-"""Step 4 of a run: the one commit by which it changes its output, and the check that no other run came first.
+"""Step 4 of a run: the one commit by which it changes its output, and the check that no other run came first."""
 
-The commit carries a *record* in its userMetadata, from which the next run learns what the output reflects.
-"""
-
-import hashlib
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import reduce
 from operator import and_
 from typing import Any
@@ -19,36 +15,22 @@ from sparkhf.errors import RunStopped
 from sparkhf.spark.cluster import compat
 from sparkhf.spark.cluster.connect import is_remote
 from sparkhf.spark.cluster.overrides import override_conf
+from sparkhf.spark.cluster.planning import ADAPTIVE_EXECUTION, Planner
 from sparkhf.spark.io.columns import in_backticks
 from sparkhf.spark.io.commits import Commit
 from sparkhf.spark.io.output import CHANGE_FEED, Output, needed_properties, record_as_user_metadata
-from sparkhf.spark.io.tables import Input, Table
+from sparkhf.spark.io.tables import Table
+from sparkhf.spark.jobs.infer import storage
 from sparkhf.spark.jobs.infer.layout import OutputLayout
-from sparkhf.spark.udf.predict import CheckedModel
+from sparkhf.spark.jobs.infer.outcome import Totals
 
 CHANGE_FEED_COLUMNS = {"_change_type", "_commit_version", "_commit_timestamp"}
-# If any of these differs from the last run's, rows that the change feed does not show may need work.
-HASHED_SETTINGS = {"column", "key", "select", "output_column", "flatten", "on_model_change", "where", "limit"}
-
-
-def build_commit_record(source: Input, layout: OutputLayout, model: CheckedModel) -> dict[str, Any]:
-    """Returns what a run's commit says about its model, its input and its settings."""
-    settings = layout.settings
-    hashed = [model.spec.fingerprint, layout.schema.simpleString(), settings.model_dump_json(include=HASHED_SETTINGS)]
-    if layout.may_differ_from_first_release:
-        # So the first run after an upgrade compares the whole table, and finds the rows whose hashes have changed.
-        hashed.append("corrected inputs")
-    return {
-        "model": model.resolved.name,
-        "fingerprint": model.spec.fingerprint,
-        "task": model.spec.task,
-        "input": source.location,
-        "input_id": source.table.detail.id if source.table else None,
-        "input_version": source.version,
-        "input_timestamp": source.commit.timestamp if source.commit else None,
-        **settings.model_dump(include={"column", "key", "output_column"}),
-        "settings": hashlib.sha256(repr(hashed).encode()).hexdigest()[:16],
-    }
+# With these, each query of a MERGE is one job.
+SMALL_MERGE_CONF = {
+    ADAPTIVE_EXECUTION: "false",
+    "spark.sql.autoBroadcastJoinThreshold": "-1",
+    "spark.sql.shuffle.partitions": "1",
+}
 
 
 @dataclass(frozen=True)
@@ -71,32 +53,13 @@ class Publisher:
         has_published: Whether this run's commit has been seen in the output's history.
     """
 
-    def __init__(self, output: Output, layout: OutputLayout, record: dict[str, Any]) -> None:
+    def __init__(self, output: Output, layout: OutputLayout, planner: Planner, record: dict[str, Any]) -> None:
         self.output = output
         self.layout = layout
+        self.planner = planner
         self.record = {**record, "run": uuid.uuid4().hex}
         self.previous_write = output.last_write()
         self.has_published = False
-
-    def last_input_version(self, source: Input) -> int | None:
-        """Returns the input's version that the output reflects, if a run like this one last wrote the output.
-
-        Raises RunStopped if the output reflects a newer version than the one that this run reads.
-        """
-        last_record = (self.previous_write and self.previous_write.record) or {}
-        table = source.table
-        if table is None or last_record.get("input_id") != self.record["input_id"]:
-            return None
-        last_version = last_record["input_version"]
-        if last_version > self.record["input_version"]:
-            if Table(table.spark, table.name).version < last_version:
-                return None  # The input has been put back from a backup.
-            raise RunStopped(f"Another run published newer input to {self.output.name}, so this one published nothing.")
-        if last_record["settings"] != self.record["settings"]:
-            return None
-        # After a backup was put back, the version's number belongs to another commit. sparkhf 0.1.0 recorded no time.
-        commit = table.commit(last_version)
-        return commit.version if commit and commit.timestamp == last_record.get("input_timestamp") else None
 
     def find_competing_write(self) -> Commit | None:
         """Returns the output's last write, if someone else has made it since this run began."""
@@ -116,27 +79,38 @@ class Publisher:
                 "nothing. Run it again if it has newer input or other settings."
             )
 
-    def replace(self, changes: DataFrame) -> Published:
+    def replace(self, changes: DataFrame, totals: Totals | None) -> Published:
         """Writes the table anew, which a new table needs, and one whose columns no longer fit.
 
-        `changes` has `row`, `key` and `result` for every row of the new table.
+        `changes` has the ids, `row`, `key` and `result` for every row of the new table. Here and below, `totals` are
+        the table's counts after the commit, if they are known.
         """
-        columns = self.layout.output_columns(sql.col("change"))
-        rows = changes.select(sql.struct("row", "key", "result").alias("change")).select(
-            *(columns[field.name].alias(field.name, metadata=field.metadata) for field in self.layout.schema)
-        )
+        rows = self._to_output_rows(changes)
         self.stop_if_overtaken()
-        self.output.replace(rows, self.record, self._change_feed_property(), self._idempotent_write_options())
+        properties = {**self._change_feed_property(), **storage.requested_properties(self.layout)}
+        with self.planner.running(self.output.spark):
+            self.output.replace(rows, self._record_with(totals), properties, self._idempotent_write_options())
         return self._confirm_commit()
 
-    def merge(self, changes: DataFrame, stored: DataFrame) -> Published:
+    def append(self, changes: DataFrame, totals: Totals | None) -> Published:
+        """Publishes changes that are all inserts and add no column. Unlike a MERGE, this reads none of the output."""
+        rows = self._to_output_rows(changes)
+        self._prepare_table()
+        record = {**self._record_with(totals), "appended_to": self.output.version}
+        with self.planner.running(self.output.spark):
+            self.output.append(rows, record, self._idempotent_write_options())
+        return self._confirm_commit()
+
+    def merge(
+        self, changes: DataFrame, actions: Collection[str], stored: DataFrame, totals: Totals | None
+    ) -> Published:
         """Applies the changes to the output, whose rows are `stored`, in one MERGE.
 
-        `changes` has `action`, the ids, `row`, `key` and `result`.
+        `changes` has `action`, the ids, `row`, `key` and `result`. The MERGE has no clause that `actions` do not call
+        for: with one for inserts, Delta shuffles all rows of the files that it rewrites.
         """
         layout = self.layout
-        self.stop_if_overtaken()
-        self.output.set_needed_properties({**needed_properties(layout.schema), **self._change_feed_property()})
+        self._prepare_table()
 
         # `source` has each change as one struct, named as no column of the table can be, so that every other name is
         # the table's. It also has the input's new columns: Delta adds one only if the source has a column of its name.
@@ -152,32 +126,54 @@ class Publisher:
         is_delete = change["action"] == "delete"
         is_insert = change["action"] == "insert"
         values = {in_backticks(name): value for name, value in layout.output_columns(change).items()}
-        with self.output.guard_write(), self._session_for_merge() as spark:
+        with self.output.guard_write(), self._session_for_merge(self._record_with(totals)) as spark:
             if is_remote(spark) and hasattr(source, "mergeInto"):
                 merge: Any = source.mergeInto(self.output.sql_identifier, matches)
-                merge = merge.whenMatched(is_delete).delete().whenMatched().update(values)
-                merge.whenNotMatched(is_insert).insert(values).withSchemaEvolution().merge()
+                merge = merge.whenMatched(is_delete).delete() if "delete" in actions else merge
+                merge = merge.whenMatched().update(values)
+                merge = merge.whenNotMatched(is_insert).insert(values) if "insert" in actions else merge
+                merge.withSchemaEvolution().merge()
             else:
                 merge = Table(spark, self.output.name).as_delta_table().merge(source, matches)
-                merge = merge.whenMatchedDelete(is_delete).whenMatchedUpdate(set=values)
-                merge.whenNotMatchedInsert(is_insert, values).withSchemaEvolution().execute()
+                merge = merge.whenMatchedDelete(is_delete) if "delete" in actions else merge
+                merge = merge.whenMatchedUpdate(set=values)
+                merge = merge.whenNotMatchedInsert(is_insert, values) if "insert" in actions else merge
+                merge.withSchemaEvolution().execute()
         return self._confirm_commit()
 
+    def _to_output_rows(self, changes: DataFrame) -> DataFrame:
+        columns = self.layout.output_columns(sql.col("change"))
+        arranged = storage.arrange_rows(changes, self.layout, self.planner)
+        return arranged.select(sql.struct("row", "key", "result").alias("change")).select(
+            *(columns[field.name].alias(field.name, metadata=field.metadata) for field in self.layout.schema)
+        )
+
+    def _record_with(self, totals: Totals | None) -> dict[str, Any]:
+        return {**self.record, "totals": totals and asdict(totals)}
+
+    def _prepare_table(self) -> None:
+        """Stops if someone has written the output, and otherwise sets the properties that the run's write needs."""
+        self.stop_if_overtaken()
+        properties = {**self._change_feed_property(), **storage.requested_properties(self.layout)}
+        self.output.set_needed_properties({**needed_properties(self.layout.schema), **properties})
+
     @contextmanager
-    def _session_for_merge(self) -> Iterator[SparkSession]:
-        """Yields a session whose writes carry this run's record and transaction.
+    def _session_for_merge(self, record: dict[str, Any]) -> Iterator[SparkSession]:
+        """Yields a session whose writes carry the record and this run's transaction.
 
         A MERGE takes those from the session, where they would reach other threads' writes too. So it runs in a clone,
         except on Spark Connect, where a DataFrame cannot move to a clone.
         """
         spark = self.output.spark
+        write_options = {f"write.{option}": value for option, value in self._idempotent_write_options().items()}
+        delta_conf = {"commitInfo.userMetadata": record_as_user_metadata(record), **write_options}
+        conf = {f"spark.databricks.delta.{name}": value for name, value in delta_conf.items()}
         if not is_remote(spark):
             spark = SparkSession(spark.sparkContext, compat.java_session(spark).cloneSession())
-        write_options = {f"write.{option}": value for option, value in self._idempotent_write_options().items()}
-        delta_conf = {"commitInfo.userMetadata": record_as_user_metadata(self.record), **write_options}
+            conf |= SMALL_MERGE_CONF if self.planner.is_small else {}
         with ExitStack() as overrides:
-            for name, value in delta_conf.items():
-                overrides.enter_context(override_conf(spark, f"spark.databricks.delta.{name}", value))
+            for name, value in conf.items():
+                overrides.enter_context(override_conf(spark, name, value))
             yield spark
 
     def _change_feed_property(self) -> dict[str, str]:

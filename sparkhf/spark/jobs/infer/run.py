@@ -3,28 +3,34 @@
 import re
 from contextlib import ExitStack
 
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
 from sparkhf.errors import RunStopped
 from sparkhf.log import logger
 from sparkhf.settings.scoring import InferSettings
 from sparkhf.spark.cluster.overrides import override_conf
+from sparkhf.spark.cluster.planning import Planner
 from sparkhf.spark.io.output import Output
 from sparkhf.spark.io.tables import Input
-from sparkhf.spark.jobs.infer import guards
-from sparkhf.spark.jobs.infer.change_detector import ChangeDetector, Changes
+from sparkhf.spark.jobs.infer import guards, storage
+from sparkhf.spark.jobs.infer.change_detector import ChangeDetector
+from sparkhf.spark.jobs.infer.changes import ChangeCounts, Changes
 from sparkhf.spark.jobs.infer.layout import OutputLayout, with_aliases
 from sparkhf.spark.jobs.infer.on_ranks import RankScoring
 from sparkhf.spark.jobs.infer.on_udf import UdfScoring, select_hash_range
-from sparkhf.spark.jobs.infer.outcome import Outcome, count_rows_and_errors
-from sparkhf.spark.jobs.infer.publish import Published, Publisher, build_commit_record
+from sparkhf.spark.jobs.infer.outcome import Outcome, Totals, count_rows_and_errors, count_totals
+from sparkhf.spark.jobs.infer.publish import Published, Publisher
+from sparkhf.spark.jobs.infer.record import build_commit_record, find_last_run
 from sparkhf.spark.jobs.infer.staging import Staging
 from sparkhf.spark.jobs.infer.work import MISSING_RESULT_ERROR, Work, attach_results, find_work
 from sparkhf.spark.udf.predict import CheckedModel
 
 # A dry run times this many inputs for each task slot or tensor-parallel group.
 SAMPLE_ROWS_PER_SCORER = 64
+# Up to these sizes, a run's queries have a single task. Only the model runs in all task slots.
+MAX_SMALL_INPUT_BYTES = 1 << 20
+MAX_SMALL_OUTPUT_BYTES = 16 << 20
 CONSTRAINT_PROPAGATION = "spark.sql.constraintPropagation.enabled"
 DELTA_WRITE_CONFLICT = re.compile(
     r"(Concurrent(Append|Delete\w+|Transaction|Write)|ProtocolChanged|MetadataChanged)Exception"
@@ -40,6 +46,7 @@ class ScoringRun:
         stored: The output's rows as the run found them, or None if there is no output table yet.
         can_merge: Whether the changes can be merged into those rows. If not, the table is written anew.
         earlier_staged: What earlier runs left in the staging table, as `Staging.open` gives it. Step 2 sets it.
+        last_run: The run that this one builds on, if its commit can be trusted.
         cleanup: Unpersists the cached DataFrames and restores the session's settings when the run ends.
         outcome: The counts and warnings, which each step adds to.
     """
@@ -53,18 +60,23 @@ class ScoringRun:
         self.output = Output(source.rows.sparkSession, settings.output)
         self.output.check(source, settings.overwrite)
         self.layout = OutputLayout(source, settings, model)
-        self.publisher = Publisher(self.output, self.layout, build_commit_record(source, self.layout, model))
-        self.staging = Staging(self.output, model.result_type)
+        storage.check_clustering(self.output, self.layout)
         self.stored = self.output.read().rows if self.output.delta else None
-        self.earlier_staged: DataFrame | None = None
-        self.cleanup = ExitStack()
-        self.change_detector = ChangeDetector(source, self.layout, self.cleanup)
         self.outcome = Outcome(input_version=source.version, version=self.output.version)
         self.can_merge = False
         if self.stored is not None and self.output.is_written_by("infer"):
             dropped_column_warnings = guards.check_columns(self.output, self.stored, self.layout, source.rows.columns)
             self.outcome.warnings += dropped_column_warnings
             self.can_merge = not dropped_column_warnings and self.layout.can_merge_into(self.stored.schema)
+        record = build_commit_record(source, self.layout, model)
+        last_run = find_last_run(source, self.output, self.layout, record)
+        self.last_run = last_run if self.can_merge else None
+        self.planner = Planner(is_small=self._has_small_queries())
+        self.publisher = Publisher(self.output, self.layout, self.planner, record)
+        self.staging = Staging(self.output, model.result_type, self.planner)
+        self.earlier_staged: DataFrame | None = None
+        self.cleanup = ExitStack()
+        self.change_detector = ChangeDetector(source, self.layout, self.planner, self.cleanup)
 
     def execute(self) -> Outcome:
         """Takes the run's steps, and returns what they did."""
@@ -86,16 +98,18 @@ class ScoringRun:
             self._report_dry_run(work)
             return
         published = None
+        totals = self._stored_totals()
         if work is not None:
-            results = self._score(changes, work)  # Step 3
-            published = self._publish(changes, results)  # Step 4
-        self._report(published)
+            staged_results = self._score(work)  # Step 3
+            totals = self._totals_after(totals, changes, work, staged_results)
+            published = self._publish(changes, work, staged_results, totals)  # Step 4
+        self._report(published, totals)
 
     def _find_changes(self) -> Changes:
         """Step 1: returns the rows to insert, update and delete, so that the output matches the input."""
         self._check_stored_rows()
-        last_input_version = self.publisher.last_input_version(self.source)
-        changes = self.change_detector.find_changes(self.stored if self.can_merge else None, last_input_version)
+        with self.planner.running(self.output.spark):
+            changes = self.change_detector.find_changes(self.stored if self.can_merge else None, self.last_run)
         self.outcome.read = changes.read_from
         self._check_embeddings_stay_comparable(changes)
         return changes
@@ -106,36 +120,49 @@ class ScoringRun:
         Work with nothing to score is not None: its changes must still be published, with the results that exist.
         """
         staged_results = self._open_staging()
-        is_up_to_date = self.can_merge and not self._adds_columns() and not changes.action_counts.total()
-        if is_up_to_date:
+        if changes.is_empty and not self._adds_columns():
             return None
-        work = self.cleanup.enter_context(find_work(self.layout, changes.rows, self._stored_results(), staged_results))
+        with self.planner.running(self.output.spark):
+            work = self.cleanup.enter_context(find_work(self.layout, changes, self._stored_results(), staged_results))
         self.outcome.to_score = work.to_score
         return work
 
-    def _score(self, changes: Changes, work: Work) -> DataFrame:
-        """Step 3: scores into the staging table, and returns `hash`, `key` and `result` for each input of the work."""
+    def _score(self, work: Work) -> DataFrame | None:
+        """Step 3: scores into the staging table, and returns the `key` and `result` of all that is there, if any."""
         guards.check_max_rows_to_score(self.settings, work)
-        staged_results = work.staged_results
-        if work.to_score:
-            self.outcome.worker_metrics = self.scoring.score(work.unscored(), work.to_score, self._save_checkpoint)
-            staged_results = self.staging.read()
+        if not work.to_score:
+            return work.staged_results
+        self.outcome.worker_metrics = self.scoring.score(work.unscored(), work.to_score, self._save_checkpoint)
+        return self.staging.read()
+
+    def _publish(
+        self, changes: Changes, work: Work, staged_results: DataFrame | None, totals: Totals | None
+    ) -> Published | None:
+        """Step 4: writes the changes and their results in one commit. Returns None if there is nothing to write."""
         results = work.best_results(staged_results)
         guards.check_error_rate(work, changes.rows, results, self.outcome.worker_metrics)
-        return results
-
-    def _publish(self, changes: Changes, results: DataFrame) -> Published | None:
-        """Step 4: writes the changes and their results in one commit. Returns None if there is nothing to write."""
-        scored_changes = attach_results(self.layout, changes.rows, results)
-        if self.stored is None or not self.can_merge:
-            return self.publisher.replace(scored_changes)
-        # A retry that fails as before is no change, so only a run of nothing but retries can come up empty.
-        has_more_than_retries = changes.action_counts.total() > changes.action_counts["retry"]
-        if self._adds_columns() or has_more_than_retries or not scored_changes.isEmpty():
-            return self.publisher.merge(scored_changes, self.stored)
-        return None
+        scored_changes = attach_results(self.layout, changes, results)
+        if self.stored is None or changes.counts is None:
+            return self.publisher.replace(scored_changes, totals)
+        actions = set(changes.counts.actions)
+        # A retry that fails as before is no change.
+        if actions - {"insert"} == {"retry"} and scored_changes.where("action = 'update'").isEmpty():
+            actions.remove("retry")
+        if self._adds_columns() or actions - {"insert"}:
+            return self.publisher.merge(scored_changes, actions, self.stored, totals)
+        return self.publisher.append(scored_changes, totals) if actions else None
 
     # Helpers of the steps
+
+    def _has_small_queries(self) -> bool:
+        """Returns whether the tables are so small that a single task is the quickest way to query them."""
+        # A run without queries need not have Delta work the output's size out.
+        if self.last_run and self.last_run.leaves_nothing_to_do:
+            return False
+        table = self.source.table
+        if table is None or self.layout.reads_files or table.detail.sizeInBytes > MAX_SMALL_INPUT_BYTES:
+            return False
+        return not self.output.delta or self.output.detail.sizeInBytes <= MAX_SMALL_OUTPUT_BYTES
 
     def _adds_columns(self) -> bool:
         """Returns whether the run writes columns that the output lacks, which takes a commit even if no row changes."""
@@ -149,6 +176,38 @@ class ScoringRun:
         if columns is None:
             return None
         return self.stored.select(columns.key.alias("key"), columns.result.alias("result"))
+
+    def _stored_totals(self) -> Totals | None:
+        """Returns the counts of the rows that the run's changes apply to, or None if it covers only some of those."""
+        if self.settings.narrows:
+            return None
+        if self.stored is None or not self.can_merge:
+            return Totals()
+        if self.last_run and self.last_run.totals:
+            return self.last_run.totals
+        rows = self.planner.gather(self.stored)
+        return count_totals(rows, self.layout.result_columns(rows.schema).result)
+
+    def _totals_after(
+        self, stored_totals: Totals | None, changes: Changes, work: Work, staged_results: DataFrame | None
+    ) -> Totals | None:
+        """Returns the counts that the output has once the changes are published."""
+        if stored_totals is None:
+            return None
+        worker_counts = self.outcome.worker_metrics.counts
+        # A worker may count a row twice, but no result is staged that no worker has counted.
+        has_all_counts = worker_counts["rows"] >= work.to_score
+        new_truncated = work.reused_truncated_rows
+        if staged_results is not None and (worker_counts["truncated"] or not has_all_counts):
+            with self.planner.running(self.output.spark):
+                new_truncated += work.count_scored_truncated_rows(staged_results)
+        counts = changes.counts or ChangeCounts()
+        return Totals(
+            rows=stored_totals.rows - counts.old_rows + work.new_rows,
+            truncated=stored_totals.truncated - counts.old_truncated + new_truncated,
+            # Every stored error was tried again or replaced.
+            has_errors=bool(worker_counts["errors"]) or not has_all_counts,
+        )
 
     def _open_staging(self) -> DataFrame | None:
         """Takes over what earlier runs have scored, and returns its `key` and `result` if any has this run's type."""
@@ -169,7 +228,8 @@ class ScoringRun:
     def _check_stored_rows(self) -> None:
         """Raises UsageError if the settings forbid this model, or these columns, in a table that the job wrote."""
         if self.stored is not None and self.output.is_written_by("infer"):
-            guards.check_model_change(self.output.name, self.stored, self.layout)
+            if self.last_run is None:
+                guards.check_model_change(self.output.name, self.stored, self.layout)
             guards.check_rewrite_covers_all_rows(self.output.name, self.settings, self.can_merge)
 
     def _check_embeddings_stay_comparable(self, changes: Changes) -> None:
@@ -216,7 +276,7 @@ class ScoringRun:
         seconds_per_row = counts["microseconds"] / 1e6 / max(counts["rows"], 1)
         return round(work.to_score * seconds_per_row / parallel_scorers, 1)
 
-    def _report(self, published: Published | None) -> None:
+    def _report(self, published: Published | None, totals: Totals | None) -> None:
         """Records the commit, clears the staging table away, and counts the run's rows in the output."""
         outcome = self.outcome
         if published:
@@ -224,22 +284,36 @@ class ScoringRun:
             outcome.written = published.written
             outcome.deleted = published.deleted
             outcome.warnings += self.output.ownership.edit_warnings()
-        rows = self.output.load(versionAsOf=outcome.version)
+        self._clean_up_staging(published_all_rows=bool(published) and not self.settings.narrows)
+        if self.settings.deletion_vectors or self.settings.cluster_by_key:
+            outcome.warnings += storage.apply_storage_settings(Output(self.output.spark, self.output.name), self.layout)
+        if totals is not None:
+            outcome.rows = totals.rows
+            outcome.truncated = totals.truncated
+            if not totals.has_errors:
+                return
+        rows = self._read_published()
         key, result = self.layout.result_columns(rows.schema)
-        self._clean_up_staging(rows, key, published_all_rows=bool(published) and not self.settings.narrows)
-        if self.settings.narrows:
-            model_name = self.publisher.record["model"]
-            outcome.warnings += guards.mixed_model_warnings(self.output, rows, self.layout, model_name)
-            rows = self._select_rows_of_this_run(rows)
-        outcome.rows, outcome.truncated, outcome.causes = count_rows_and_errors(rows, result, self.layout.keys or [key])
+        example_columns = self.layout.keys or [key]
+        if totals is not None:
+            failed = self.planner.gather(rows.where(result["error"].isNotNull()))
+            _, _, outcome.causes = count_rows_and_errors(failed, result, example_columns)
+            return
+        outcome.warnings += guards.mixed_model_warnings(self.output, rows, self.layout, self.publisher.record["model"])
+        own_rows = self._select_rows_of_this_run(rows)
+        outcome.rows, outcome.truncated, outcome.causes = count_rows_and_errors(own_rows, result, example_columns)
 
-    def _clean_up_staging(self, output_rows: DataFrame, prediction_key: Column, published_all_rows: bool) -> None:
+    def _read_published(self) -> DataFrame:
+        return self.output.load(versionAsOf=self.outcome.version)
+
+    def _clean_up_staging(self, published_all_rows: bool) -> None:
         """Removes the staging table, unless it holds another run's results that the output may still need."""
         if self.earlier_staged is None and not self.staging.has_appended:
             return
         if self.earlier_staged is not None and not published_all_rows:
-            unpublished = self.earlier_staged.join(output_rows.select(prediction_key.alias("key")), "key", "anti")
-            if not unpublished.isEmpty():
+            output_rows = self._read_published()
+            prediction_keys = output_rows.select(self.layout.result_columns(output_rows.schema).key.alias("key"))
+            if not self.earlier_staged.join(prediction_keys, "key", "anti").isEmpty():
                 return
         self.staging.remove()
 

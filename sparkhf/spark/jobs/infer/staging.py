@@ -9,6 +9,7 @@ from pyspark.sql import functions as sql
 
 from sparkhf.errors import UsageError
 from sparkhf.spark.cluster.connect import is_remote
+from sparkhf.spark.cluster.planning import Planner
 from sparkhf.spark.io.output import Output
 from sparkhf.spark.io.tables import Table
 
@@ -27,9 +28,10 @@ class Staging:
         result_name: The column for this run's type of result.
     """
 
-    def __init__(self, output: Table, result_type: str) -> None:
+    def __init__(self, output: Table, result_type: str, planner: Planner) -> None:
         self.spark = output.spark
         self.name = output.sibling_name(STAGING_SUFFIX)
+        self.planner = planner
         self.has_appended = False
         self.result_name = f"result_{hashlib.sha256(result_type.encode()).hexdigest()[:8]}"
 
@@ -67,8 +69,10 @@ class Staging:
     def append(self, results: DataFrame) -> None:
         """Adds `results`, which has `key` and `result`, in one commit."""
         self.has_appended = True
-        # Without the hint, each task would leave a small file.
-        rows = results.toDF("key", self.result_name).hint("rebalance")
+        rows = results.toDF("key", self.result_name)
+        if not self.planner.is_small:
+            # Without the hint, each of many tasks would leave a small file.
+            rows = rows.hint("rebalance")
         Output(self.spark, self.name).append(rows, {"job": "staging"})
 
     def is_broken(self) -> bool:

@@ -24,7 +24,8 @@ class ScoreSummary:
         truncated: Those of `rows` whose input was cut to fit the model.
         written: The rows that the commit inserted or updated.
         deleted: The rows that the commit deleted. It is 0 if the table was written anew.
-        read: How the changes were found: "change feed", or "table" if all of the input's rows were read.
+        read: How the changes were found: "change feed"; "log" if the input's Delta log showed that rows were only
+            appended, or that none changed; or "table" if all of the input's rows were read.
         version: The output's Delta version that has this run's rows. It is None after a dry run with no output table.
         seconds: The time of the whole job.
         estimated_seconds: A dry run's estimate of the time for scoring, without start-up and publishing. It is None
