@@ -10,6 +10,10 @@ export PYSPARK_DRIVER_PYTHON=$root/.venv/bin/python
 export PYSPARK_PYTHON=${PYSPARK_PYTHON:-$PYSPARK_DRIVER_PYTHON}
 # Another installation's Spark would have neither the pinned version nor the Delta JARs.
 unset SPARK_HOME
+# These keep the JVM's optimizing compiler from taking a core while Spark starts. sparkhf.spark_session sets them too.
+jvm_options="-XX:Tier4InvocationThreshold=100000 -XX:Tier4MinInvocationThreshold=20000"
+jvm_options+=" -XX:Tier4CompileThreshold=300000 -XX:Tier4BackEdgeThreshold=400000 -XX:MetaspaceSize=512m"
+export SPARK_SUBMIT_OPTS=${SPARK_SUBMIT_OPTS-$jvm_options}
 
 if (($# == 0)); then
   export SPARK_LOCAL_IP=${SPARK_LOCAL_IP:-127.0.0.1}

@@ -1,13 +1,14 @@
 """Counts the Spark jobs, shuffled bytes, rows read and seconds of the scoring job's runs, with a tiny model.
 
 small:    200 short rows, which show the fixed cost
-long:     1,000,000 short rows
+long:     1,000,000 short rows, with 100,000 distinct texts
 wide:     10,000 rows of 20 KB
 updates:  eleven scattered updates of the wide table, with and without deletion vectors and clustering
 start:    the README's job, with its real model, from the start of spark-submit to its end
 """
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -21,9 +22,11 @@ from tests.helpers.spark.costs import counting_costs
 
 SESSION = {**common.QUIET_SPARK, "spark.master": "local[*]", "spark.driver.memory": "3g"}
 TEXT = "concat('the film was good ', id) AS text"
+# Each of the first million rows shares its text with nine others. So a first run shuffles little but the rows.
+REPEATED_TEXT = "concat('the film was good ', if(id < 1000000, id % 100000, id)) AS text"
 # These 20 KB are hashes, which no codec shrinks by much.
 PAYLOAD = "array_join(transform(sequence(1, 156), part -> sha2(concat(id, ' ', part), 512)), '') AS payload"
-TABLES = {"small": (200, [TEXT]), "long": (1_000_000, [TEXT]), "wide": (10_000, [TEXT, PAYLOAD])}
+TABLES = {"small": (200, [TEXT]), "long": (1_000_000, [REPEATED_TEXT]), "wide": (10_000, [TEXT, PAYLOAD])}
 # For each kind of job: its key, and whether its input has a change data feed.
 KINDS = {"key and feed": (["id"], True), "key only": (["id"], False), "no key": ([], False)}
 HEADER = ["Run", "Read from", "Spark jobs", "MB shuffled", "Rows read", "MB written", "Seconds"]
@@ -102,6 +105,9 @@ def measure_start(folder, checkout):
     command = ["spark-submit", checkout / "jobs/infer.py", "--model", CLASSIFIER, "--input", "./reviews"]
     command += ["--output", "./reviews_scored", "--key", "id", "--precision", "fast"]
     environment = {**os.environ, "SPARKHF_CACHE_DIR": str(folder / "node"), "PYSPARK_PYTHON": sys.executable}
+    # The checkout's spark-submit.sh would first install packages, so only its options for the JVM are taken.
+    script = (checkout / "spark-submit.sh").read_text()
+    environment["SPARK_SUBMIT_OPTS"] = " ".join(re.findall(r"-XX:[\w=+-]+", script))
     for title in ("first run", "nothing changed"):
         started = time.perf_counter()
         subprocess.run(command, cwd=folder, env=environment, check=True, capture_output=True)

@@ -1,11 +1,11 @@
-"""Plans joins and aggregations by what is known of their size, which Spark's optimizer can only guess.
+"""Plans queries by what is known of their size, which Spark's optimizer can only guess.
 
-On a few thousand rows, a query's time goes into planning stages and starting jobs, one for each shuffle and broadcast.
-A DataFrame with a single partition needs neither, so such a query is one job with one task.
+On a few thousand rows, a query's time goes into compiling code, and into a job for each shuffle and each broadcast. So
+a *small query* is interpreted, and has a single partition, which needs neither shuffle nor broadcast.
 """
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 from pyspark.errors import PySparkException
@@ -13,7 +13,17 @@ from pyspark.sql import Column, DataFrame, SparkSession
 
 from sparkhf.spark.cluster.overrides import override_conf
 
-ADAPTIVE_EXECUTION = "spark.sql.adaptive.enabled"
+# Adaptive execution starts a job for each stage, and for each cached DataFrame that a query fills.
+ONE_JOB_CONF = {"spark.sql.adaptive.enabled": "false"}
+INTERPRETED_CONF = {"spark.sql.codegen.wholeStage": "false", "spark.sql.codegen.factoryMode": "NO_CODEGEN"}
+SMALL_QUERY_CONF = {
+    **ONE_JOB_CONF,
+    **INTERPRETED_CONF,
+    # Spark would shuffle a single partition that it takes for large, as it does the result of any join.
+    "spark.sql.maxSinglePartitionBytes": str(2**63 - 1),
+    # Every query's plan is written out for Spark's UI, by default at length.
+    "spark.sql.ui.explainMode": "simple",
+}
 # Up to this many keys or hashes are broadcast, whatever size Spark estimates for the rows that they come from.
 MAX_BROADCAST_KEYS = 200_000
 
@@ -31,8 +41,10 @@ class Planner:
     def join(self, left: DataFrame, right: DataFrame, on: Column | str | list[str], how: str) -> DataFrame:
         if not self.is_small:
             return left.join(right, on, how)
+        # A limit that no rows reach keeps the optimizer from moving a semi or anti join below `coalesce`.
+        single_partition = left.coalesce(1).limit(2**31 - 1)
         # Without the hint, Spark would broadcast one side, in a job of its own.
-        return left.coalesce(1).join(right.coalesce(1).hint("merge"), on, how)
+        return single_partition.join(right.coalesce(1).hint("merge"), on, how)
 
     def look_up(
         self, table: DataFrame, keys: DataFrame, key_count: int, on: Column | str | list[str], how: str
@@ -44,17 +56,18 @@ class Planner:
 
     def running(self, spark: SparkSession) -> AbstractContextManager[None]:
         """Returns the context in which to run these queries."""
-        return without_adaptive_execution(spark) if self.is_small else nullcontext()
+        return tuned(spark, SMALL_QUERY_CONF if self.is_small else {})
 
 
 @contextmanager
-def without_adaptive_execution(spark: SparkSession) -> Iterator[None]:
-    """Makes each query in the block a single job. Adaptive execution starts one for each stage and each cached input.
+def tuned(spark: SparkSession, conf: Mapping[str, str]) -> Iterator[None]:
+    """Changes settings that affect only speed while the block runs, as far as the session allows.
 
-    Other threads of the session see the setting too, so it is only for queries that end within seconds.
+    Other threads of the session see them too, so the block should end within seconds.
     """
-    with ExitStack() as stack:
-        # Serverless Databricks does not let the setting be changed.
-        with suppress(PySparkException):
-            stack.enter_context(override_conf(spark, ADAPTIVE_EXECUTION, "false"))
+    with ExitStack() as overrides:
+        for name, value in conf.items():
+            # Serverless Databricks lets few settings be changed.
+            with suppress(PySparkException):
+                overrides.enter_context(override_conf(spark, name, value))
         yield

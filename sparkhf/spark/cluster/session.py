@@ -17,6 +17,7 @@ from sparkhf.errors import UsageError
 from sparkhf.spark.cluster import compat, delta_jars
 from sparkhf.spark.cluster.connect import is_remote
 from sparkhf.spark.cluster.executors import send_code
+from sparkhf.spark.cluster.start_up import JVM_OPTIONS
 
 EXTENSIONS_SETTING = "spark.sql.extensions"
 DELTA_EXTENSION = "io.delta.sql.DeltaSparkSessionExtension"
@@ -29,6 +30,12 @@ SNAPSHOT_PARTITIONS_SETTING = "spark.databricks.delta.snapshotPartitions"
 # A Python worker sends nothing until this many bytes wait. At Spark's 64 KB, `.show(5)` waits for a thousand rows.
 UDF_BUFFER_SETTING = "spark.sql.execution.pandas.udf.buffer.size"
 UDF_BUFFER_BYTES = "256"
+QUICK_START_DEFAULTS = {
+    # A job's queries need more generated classes than the 100 that Spark keeps, so each run would compile them again.
+    "spark.sql.codegen.cache.maxEntries": "1000",
+    # Spark 4 otherwise gives each session a class loader, and so compiles all again in the clone that a MERGE runs in.
+    "spark.sql.artifact.isolation.enabled": "false",
+}
 
 
 def spark_session(conf: Mapping[str, str] | None = None) -> SparkSession:
@@ -82,7 +89,7 @@ def _start_classic_session(conf: Mapping[str, str], defaults: Mapping[str, str])
     jvm_conf = conf if compat.is_jvm_running() else _prepare_jvm_launch(conf, spark_home)
     compat.start_jvm(jvm_conf)
 
-    settings = {**defaults, **dict(SparkConf().getAll()), **conf}
+    settings = {**QUICK_START_DEFAULTS, **defaults, **dict(SparkConf().getAll()), **conf}
     if _has_delta_classes():
         settings = _add_delta_settings(settings)
     spark = SparkSession.builder.config(map={**settings}).getOrCreate()
@@ -99,6 +106,7 @@ def _prepare_jvm_launch(conf: Mapping[str, str], spark_home: Path) -> dict[str, 
     """Checks for Java, chooses the workers' Python and fetches Delta if need be. Returns the JVM's settings."""
     _require_java(spark_home)
     os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
+    os.environ.setdefault("SPARK_SUBMIT_OPTS", JVM_OPTIONS)
     jvm_conf = dict(conf)
     if "ipykernel" in sys.modules:
         # In a notebook, Spark's progress bar would draw over a job's, on the same line of the cell.

@@ -19,8 +19,8 @@ from sparkhf.spark.cluster.connect import is_dataframe, is_remote
 from sparkhf.spark.cluster.executors import send_code
 from sparkhf.spark.cluster.file_systems import file_system
 from sparkhf.spark.cluster.overrides import override_conf
-from sparkhf.spark.cluster.planning import without_adaptive_execution
-from sparkhf.spark.cluster.session import get_or_start_session, require_delta
+from sparkhf.spark.cluster.planning import INTERPRETED_CONF, ONE_JOB_CONF, tuned
+from sparkhf.spark.cluster.session import get_or_start_session, is_local, require_delta
 from sparkhf.spark.io.commits import Commit, read_commits
 from sparkhf.spark.io.readers.listing import SkippedFiles
 from sparkhf.spark.io.table_names import is_path, join_name, split_name
@@ -185,13 +185,18 @@ class Table:
     @cached_property
     def detail(self) -> Any:
         """The row that DESCRIBE DETAIL gives for a Delta table."""
-        with without_adaptive_execution(self.spark):
+        # Delta replays the table's log for this. Compiled code pays only on a log that takes a cluster.
+        with tuned(self.spark, {**ONE_JOB_CONF, **(INTERPRETED_CONF if is_local(self.spark) else {})}):
             return self.delta.detail().first()
 
     @cached_property
     def _known_commits(self) -> list[Commit]:
         """The newest commits, as they were when first asked for. `commits` adds older ones when it needs them."""
-        return read_commits(self.delta.history(RECENT_COMMITS)) if self.delta else []
+        return self._read_history(RECENT_COMMITS) if self.delta else []
+
+    def _read_history(self, limit: int) -> list[Commit]:
+        with tuned(self.spark, INTERPRETED_CONF):
+            return read_commits(self.delta.history(limit))
 
     def commits(self) -> Iterator[Commit]:
         """Yields the table's history, the newest commit first, and reads little more of it than is asked for."""
@@ -202,7 +207,7 @@ class Table:
             yielded += 1
             may_have_older = len(known) >= RECENT_COMMITS and known[-1].version > 0
             if yielded == len(known) and may_have_older:
-                longer_history = read_commits(self.delta.history(len(known) * HISTORY_GROWTH_FACTOR))
+                longer_history = self._read_history(len(known) * HISTORY_GROWTH_FACTOR)
                 known += [commit for commit in longer_history if commit.version < known[-1].version]
 
     def commit(self, version: int) -> Commit | None:

@@ -14,6 +14,7 @@ from sparkhf.errors import UsageError
 from sparkhf.log import log_warnings, logger
 from sparkhf.settings.scoring import InferSettings
 from sparkhf.spark.cluster.connect import require_classic
+from sparkhf.spark.cluster.start_up import import_transformers_in_background
 from sparkhf.spark.cluster.work_dir import scratch_folder, shared_folder
 from sparkhf.spark.io.cells import default_columns, holds_messages
 from sparkhf.spark.io.readers.for_scoring import open_input, resolve_bare_file_name
@@ -36,13 +37,20 @@ def run_infer(**given: Any) -> ScoreSummary:
     started = time.monotonic()
     settings, task_options = split_settings(InferSettings, given)
     requested_backend(settings)  # This refuses settings that do not suit the backend before Spark starts.
-    spark = job_session(resolve_bare_file_name(settings.input), settings.output)
-    if settings.on_ranks:
-        require_classic(spark, 'A "launcher"')
+    wait_for_imports = import_transformers_in_background()
     total = Outcome()
     with ExitStack() as cleanup:
+        cleanup.callback(wait_for_imports)
+        spark = job_session(resolve_bare_file_name(settings.input), settings.output)
+        if settings.on_ranks:
+            require_classic(spark, 'A "launcher"')
+
+        @cache
+        def get_model() -> CheckedModel:
+            wait_for_imports()
+            return cleanup.enter_context(open_model(settings, task_options))
+
         # The input is opened first, so that a mistake in it shows before a model is downloaded.
-        get_model = cache(lambda: cleanup.enter_context(open_model(settings, task_options)))
         source = _open_source(spark, settings, cleanup, find_medium=lambda: get_model().task.columns.medium)
         model = get_model()
         settings = _with_default_columns(settings, source, model)

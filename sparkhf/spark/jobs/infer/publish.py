@@ -15,7 +15,7 @@ from sparkhf.errors import RunStopped
 from sparkhf.spark.cluster import compat
 from sparkhf.spark.cluster.connect import is_remote
 from sparkhf.spark.cluster.overrides import override_conf
-from sparkhf.spark.cluster.planning import ADAPTIVE_EXECUTION, Planner
+from sparkhf.spark.cluster.planning import SMALL_QUERY_CONF, Planner
 from sparkhf.spark.io.columns import in_backticks
 from sparkhf.spark.io.commits import Commit
 from sparkhf.spark.io.output import CHANGE_FEED, Output, needed_properties, record_as_user_metadata
@@ -27,7 +27,7 @@ from sparkhf.spark.jobs.infer.outcome import Totals
 CHANGE_FEED_COLUMNS = {"_change_type", "_commit_version", "_commit_timestamp"}
 # With these, each query of a MERGE is one job.
 SMALL_MERGE_CONF = {
-    ADAPTIVE_EXECUTION: "false",
+    **SMALL_QUERY_CONF,
     "spark.sql.autoBroadcastJoinThreshold": "-1",
     "spark.sql.shuffle.partitions": "1",
 }

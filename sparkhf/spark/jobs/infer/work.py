@@ -177,17 +177,19 @@ def _preference() -> Column:
 def attach_results(layout: OutputLayout, changes: Changes, results: DataFrame) -> DataFrame:
     """Returns the changes with their results, less the retries that failed as before.
 
-    `results` has `hash`, `key` and `result`. The returned columns are `action`, the ids, `row`, `hash`, `old_error`,
+    `results` has `hash`, `key` and `result`. The returned columns are `action`, the ids, `row`, `old_error`,
     `key` and `result`. A delete or a null input gets a null key, and a result whose fields are null. Any other change
     that has no result fails the query, and so the commit.
     """
     null_fields = [sql.lit(None).cast(field_type).alias(name) for name, field_type in layout.fields.items()]
     rows = changes.rows.drop("new_rows", *layout.text_names)
-    # Null inputs bypass the join, where they would all meet in one task.
-    without_input = rows.where("hash IS NULL").withColumns(
-        {"key": sql.lit(None).cast("string"), "result": sql.struct(*null_fields)}
-    )
-    with_input = changes.planner.join(rows.where("hash IS NOT NULL"), results, "hash", "left")
-    with_input = with_input.withColumn("key", sql.coalesce("key", sql.raise_error(MISSING_RESULT_ERROR)))
+    # Null inputs are joined on values that match nothing and differ, so that they do not all meet in one task.
+    spread = sql.xxhash64(*layout.id_names).cast("string")
+    has_input = sql.col("has_input")
+    rows = rows.withColumns({"has_input": sql.col("hash").isNotNull(), "hash": sql.coalesce("hash", spread)})
+    joined = changes.planner.join(rows, results, "hash", "left")
+    key = sql.when(has_input, sql.coalesce("key", sql.raise_error(MISSING_RESULT_ERROR)))
+    result = sql.when(has_input, sql.col("result")).otherwise(sql.struct(*null_fields))
+    scored_changes = joined.withColumns({"key": key, "result": result}).drop("hash", "has_input")
     fails_as_before = sql.col("old_error").isNotNull() & sql.col("old_error").eqNullSafe(sql.col("result.error"))
-    return changes.planner.gather(with_input.where(~fails_as_before).unionByName(without_input))
+    return scored_changes.where(~fails_as_before)
