@@ -47,6 +47,12 @@ def test_job_scores_only_what_changed_and_guards_its_input(spark, tiny, tmp_path
     assert_same_scores(
         [row.prediction.asDict() for row in rows], plain_scores(tiny.make(), singles(r.text for r in rows))
     )
+    edit(spark, source, "ALTER TABLE {t} UNSET TBLPROPERTIES (delta.enableChangeDataFeed)")
+    edit(spark, source, "INSERT INTO {t} VALUES (10, 'good', NULL)")
+    appended = sparkhf.score_table(**job)
+    assert (appended.read, appended.written, appended.rows, read(spark, job["output"]).count()) == ("log", 1, 6, 6)
+    edit(spark, source, "UPDATE {t} SET note = 'newer' WHERE id = 10")
+    assert sparkhf.score_table(**job).written == read(spark, job["output"]).where("note = 'newer'").count() == 1
     assert not list(tmp_path.glob("out_*/*.parquet"))
     assert spark.conf.get("spark.databricks.delta.write.txnAppId", None) is None
 
@@ -62,6 +68,9 @@ def test_job_scores_only_what_changed_and_guards_its_input(spark, tiny, tmp_path
 def test_job_by_name_from_a_dataframe(spark, tiny):
     ran = sparkhf.score_table(tiny.make(), input=spark.sql("SELECT 'good' AS text"), output="scored")
     assert (ran.scored, [table.name for table in spark.catalog.listTables()]) == (1, ["scored"])
+    longer = spark.sql("SELECT explode(array('good', NULL)) AS text")
+    assert sparkhf.score_table(tiny.make(), input=longer, output="scored").written == 1
+    assert spark.table("scored").count() == 2
 
 
 def test_users_column_is_guarded_and_a_stale_split_is_emptied(spark, tmp_path):

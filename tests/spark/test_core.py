@@ -9,7 +9,7 @@ from pyspark.ml.feature import SQLTransformer
 import sparkhf
 from sparkhf import UsageError
 from tests.helpers.reference import assert_same_scores, plain_scores, singles
-from tests.helpers.spark.tables import read, save
+from tests.helpers.spark.tables import edit, read, save
 from tests.helpers.tiny import TEXTS
 from tests.helpers.training import base_model, examples
 
@@ -31,8 +31,12 @@ def test_job_merges_what_changed(spark, tiny, tmp_path):
     spark.sql(f"UPDATE delta.`{source}` SET text = 'great' WHERE id = 1")
     again = sparkhf.score_table(**job)
     assert (again.scored, again.written, again.read) == (1, 1, "change feed")
+    edit(spark, source, "ALTER TABLE {t} UNSET TBLPROPERTIES (delta.enableChangeDataFeed)")
+    edit(spark, source, "INSERT INTO {t} VALUES (9, 'great')")
+    appended = sparkhf.score_table(**job, cluster_by_key=True)
+    assert (appended.scored, appended.written, appended.rows, appended.read) == (0, 1, 5, "log")
     rows = read(spark, job["output"]).orderBy("id").collect()
-    expected = plain_scores(tiny.make(), singles([TEXTS[0], "great", *TEXTS[2:4]]))
+    expected = plain_scores(tiny.make(), singles([TEXTS[0], "great", *TEXTS[2:4], "great"]))
     assert_same_scores([row.prediction.asDict() for row in rows], expected)
 
 

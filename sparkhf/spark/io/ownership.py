@@ -24,8 +24,8 @@ class Ownership:
 
     Attributes:
         sparkhf_commit: sparkhf's last write to the table, or None if the history has none.
-        later_writes: The commits by which others have changed the rows since then, the newest first. An append of
-            sparkhf's that came on top of a write that it had not seen counts among them.
+        later_writes: The commits by which others have changed the rows since then, the newest first. A commit of
+            sparkhf's that came on top of a write that its run had not seen counts among them.
     """
 
     def __init__(self, table: Table) -> None:
@@ -125,11 +125,11 @@ class Ownership:
 
 
 def _passed_another_write(table: Table, commit: Commit) -> bool:
-    """Returns whether someone changed the rows after the run of this commit had read the table, and before it appended.
+    """Returns whether someone changed the rows after the run of this commit had read the table, and before it wrote.
 
-    Delta refuses a MERGE whose rows have changed meanwhile, but it lets an append through.
+    A run looks for such a write just before its own. After that, Delta stops only a write that conflicts with it.
     """
-    read_version = (commit.record or {}).get("appended_to")
+    read_version = (commit.record or {}).get("output_version")
     if read_version is None or read_version == commit.version - 1:
         return False
     later_commits = takewhile(lambda other: other.version > read_version, table.commits())

@@ -7,20 +7,21 @@ from pyspark.errors import PySparkException
 
 from sparkhf.spark.cluster.overrides import override_conf
 from sparkhf.spark.io.output import LISTING_PARALLELISM, RETENTION_CHECK
-from tests.helpers.spark.tables import edit, history, read, save_with_column_mapping
+from tests.helpers.spark.tables import edit, history, read, save, save_with_column_mapping
 from tests.helpers.tiny import WORDS
 
 
 class TableChanges:
     """Each public method makes one change, with values from `chance`. The input always keeps its id and text."""
 
-    def __init__(self, spark, source, output, chance, keyed, feed):
+    def __init__(self, spark, source, output, chance, keyed, feed, mapped):
         self.spark = spark
         self.source = source
         self.output = output
         self.chance = chance
         self.keyed = keyed
         self.feed = feed
+        self.mapped = mapped
         self.next_id = 1000
         self.backup = shutil.copytree(source, source.with_name("backup"))
         # For each table, the first version whose files no VACUUM has removed.
@@ -65,12 +66,16 @@ class TableChanges:
     def restore_input(self):
         self._restore(self.source)
 
+    def optimize_input(self):
+        edit(self.spark, self.source, "OPTIMIZE {t}")
+
     def vacuum_input(self):
         self._vacuum(self.source)
 
     def recreate_input(self):
         rows = read(self.spark, self.source).where(f"NOT {self._some_rows()}")
-        self._replace_input(save_with_column_mapping(rows, self.source.with_name("recreated"), self.feed))
+        write = save_with_column_mapping if self.mapped else save
+        self._replace_input(write(rows, self.source.with_name("recreated"), self.feed))
 
     def put_input_back_from_backup(self):
         self._replace_input(shutil.copytree(self.backup, self.source.with_name("copy")))
@@ -91,6 +96,10 @@ class TableChanges:
         if self.output.exists():
             self._restore(self.output)
 
+    def optimize_output(self):
+        if self.output.exists():
+            edit(self.spark, self.output, "OPTIMIZE {t}")
+
     def vacuum_output(self):
         if self.output.exists():
             self._vacuum(self.output)
@@ -100,7 +109,9 @@ class TableChanges:
         self._forget(self.output)
 
     def _text(self):
-        return self.chance.choice(["NULL", "'film 3'", f"'{' '.join(self.chance.sample(WORDS, 3))}'"])
+        return self.chance.choice(
+            ["NULL", "'film 3'", "repeat('film ', 600)", f"'{' '.join(self.chance.sample(WORDS, 3))}'"]
+        )
 
     def _some_rows(self):
         return f"id % 7 = {self.chance.randrange(7)}"
@@ -126,7 +137,7 @@ class TableChanges:
 
     def _first_version(self, table):
         """The input's version 0 has no column mapping, without which no column can be dropped or renamed."""
-        return 1 if table == self.source else 0
+        return 1 if table == self.source and self.mapped else 0
 
     def _forget(self, table):
         self.restorable_from[table] = self._first_version(table)
@@ -134,3 +145,4 @@ class TableChanges:
 
 
 CHANGES = [name for name in vars(TableChanges) if not name.startswith("_")]
+CHANGES_OF_MAPPED_COLUMNS = ["drop_column", "drop_and_add_column", "swap_column_names"]

@@ -52,3 +52,10 @@ def assert_in_step(spark, model, source, output):
         [row.prediction.asDict() for row in scored], plain_scores(model, singles(r.text for r in scored))
     )
     assert all(set(row.prediction) == {None} for row in got if row.text is None)
+
+
+def assert_counts_match(spark, summary):
+    """Asserts that a run's summary has the counts of the whole output, which the job works out without reading it."""
+    results = [row.prediction for row in read(spark, summary.output).select("prediction").collect()]
+    counts = (len(results), sum(bool(each.truncated) for each in results), sum(bool(each.error) for each in results))
+    assert (summary.rows, summary.truncated, summary.errors) == counts

@@ -79,10 +79,10 @@ class ChangeDetector:
         change_count = counts.actions.total()
         if not change_count:
             return self._no_changes("table")
-        changes = self._cache(comparison.fetch_changes(layout, rows, differences, change_count, planner))
-        # Without a key, an insert stands for any number of copies, which are all in `changes`.
-        distinct_changes = changes if layout.keys else planner.gather(changes.select("hash")).distinct()
-        matches = self._cache(find_matches(layout, stored, distinct_changes, change_count, planner, by_key=False))
+        changes, row_count = self._cache_and_count(
+            comparison.fetch_changes(layout, rows, differences, change_count, planner)
+        )
+        matches = self._cache(find_matches(layout, stored, changes, row_count, planner, by_key=False))
         return Changes(changes, planner, counts=counts, stored_matches=matches)
 
     def _check_keys(self, rows: DataFrame) -> None:
@@ -159,7 +159,7 @@ class ChangeDetector:
         failed_ids, failed_count = self._cache_and_count(failed_ids)
         if not failed_count:
             return net_changes
-        rows = self._cache(
+        rows, _ = self._cache_and_count(
             logged_changes.fetch_retries(layout, failed_ids, failed_count, stored, self.source, self.planner)
         )
         if net_changes.rows is not None:

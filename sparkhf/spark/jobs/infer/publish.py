@@ -96,9 +96,8 @@ class Publisher:
         """Publishes changes that are all inserts and add no column. Unlike a MERGE, this reads none of the output."""
         rows = self._to_output_rows(changes)
         self._prepare_table()
-        record = {**self._record_with(totals), "appended_to": self.output.version}
         with self.planner.running(self.output.spark):
-            self.output.append(rows, record, self._idempotent_write_options())
+            self.output.append(rows, self._record_of_changes(totals), self._idempotent_write_options())
         return self._confirm_commit()
 
     def merge(
@@ -126,7 +125,7 @@ class Publisher:
         is_delete = change["action"] == "delete"
         is_insert = change["action"] == "insert"
         values = {in_backticks(name): value for name, value in layout.output_columns(change).items()}
-        with self.output.guard_write(), self._session_for_merge(self._record_with(totals)) as spark:
+        with self.output.guard_write(), self._session_for_merge(self._record_of_changes(totals)) as spark:
             if is_remote(spark) and hasattr(source, "mergeInto"):
                 merge: Any = source.mergeInto(self.output.sql_identifier, matches)
                 merge = merge.whenMatched(is_delete).delete() if "delete" in actions else merge
@@ -150,6 +149,10 @@ class Publisher:
 
     def _record_with(self, totals: Totals | None) -> dict[str, Any]:
         return {**self.record, "totals": totals and asdict(totals)}
+
+    def _record_of_changes(self, totals: Totals | None) -> dict[str, Any]:
+        """Returns the record of a commit that builds on the output's rows. It names the version that the run read."""
+        return {**self._record_with(totals), "output_version": self.output.version}
 
     def _prepare_table(self) -> None:
         """Stops if someone has written the output, and otherwise sets the properties that the run's write needs."""

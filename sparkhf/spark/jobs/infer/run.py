@@ -44,6 +44,7 @@ class ScoringRun:
 
     Attributes:
         stored: The output's rows as the run found them, or None if there is no output table yet.
+        planner: Plans the run's queries, in a single task each if both tables are small.
         can_merge: Whether the changes can be merged into those rows. If not, the table is written anew.
         earlier_staged: What earlier runs left in the staging table, as `Staging.open` gives it. Step 2 sets it.
         last_run: The run that this one builds on, if its commit can be trusted.
@@ -150,7 +151,7 @@ class ScoringRun:
             actions.remove("retry")
         if self._adds_columns() or actions - {"insert"}:
             return self.publisher.merge(scored_changes, actions, self.stored, totals)
-        return self.publisher.append(scored_changes, totals) if actions else None
+        return self.publisher.append(scored_changes.where("action = 'insert'"), totals) if actions else None
 
     # Helpers of the steps
 

@@ -112,7 +112,7 @@ def find_work(
         is_done.alias("done"),
         is_stored.alias("stored"),
         (~is_null & ~is_stored & ~has_failed).alias("new"),
-        (sql.min("preference") % 2 == 1).alias("truncated"),
+        (is_done & (sql.min("preference") % 2 == 1)).alias("truncated"),
         sql.sum("new_rows").alias("new_rows"),
     )
     wanted = by_hash.where("new_rows IS NOT NULL")
