@@ -3,6 +3,8 @@
 rerun:        a run after 1% of the rows have changed, beside a full run
 checkpoints:  the time that one checkpoint adds
 scale:        the time and the driver's memory for up to a million rows
+
+benchmarks.job_costs counts the same job's Spark jobs, shuffled bytes and rows read.
 """
 
 import tempfile

@@ -3,7 +3,8 @@
 small:    200 short rows, which show the fixed cost
 long:     1,000,000 short rows, with 100,000 distinct texts
 wide:     10,000 rows of 20 KB
-updates:  eleven scattered updates of the wide table, with and without deletion vectors and clustering
+updates:  eleven scattered or neighbouring updates of the wide table, with and without deletion vectors and clustering
+warm:     120,000 rows with so few distinct texts that a rerun with a real model is all outside that model
 start:    the README's job, with its real model, from the start of spark-submit to its end
 """
 
@@ -42,14 +43,17 @@ class Runs:
         self.options = options
 
     def write_rows(self, path, columns, start, end, feed=False, files=None):
-        rows = self.spark.range(start, end, numPartitions=files).selectExpr("id", *columns)
-        writer = rows.write.format("delta").mode("append")
+        """Appends rows with these ids. With a number of `files`, the ids are dealt out to them in no order."""
+        ids = self.spark.range(start, end)
+        writer = (
+            (ids.repartition(files) if files else ids).selectExpr("id", *columns).write.format("delta").mode("append")
+        )
         (writer.option("delta.enableChangeDataFeed", "true") if feed else writer).save(str(path))
 
-    def measure(self, title, **settings):
+    def measure(self, title, model=None, **settings):
         with counting_costs(self.spark) as costs:
             started = time.time()
-            summary = sparkhf.score_table(self.options.model, **settings)
+            summary = sparkhf.score_table(model or self.options.model, **settings)
             seconds = time.time() - started
         cells = [title, summary.read, len(costs.jobs), f"{costs.total('bytes_shuffled') / 1e6:.1f}"]
         cells += [f"{costs.total('rows_read'):,}", f"{costs.total('bytes_written') / 1e6:.1f}", f"{seconds:.1f}"]
@@ -75,6 +79,21 @@ class Runs:
             self.measure(f"{case}, {kind}: 1% appended", **job)
             self.spark.sql(f"UPDATE delta.`{source}` SET text = concat(text, ' again') WHERE id % 100 = 0")
             self.measure(f"{case}, {kind}: 1% updated", **job)
+
+    def measure_warm_reruns(self):
+        """Measures reruns as a scheduler starts them: in a new Spark context with new workers, on a used node."""
+        source = self.folder / "warm"
+        job = {"model": CLASSIFIER, "input": source, "output": self.folder / "warm scored", "key": "id"}
+        columns = ["concat('the film was good ', id % 100) AS text", "sha2(string(id), 384) AS payload"]
+        self.write_rows(source, columns, 0, self.options.rows or 120_000, feed=True)
+        self.measure("warm: first run", **job)
+        for remainder in range(2):
+            self.spark.stop()
+            self.spark = sparkhf.spark_session(SESSION)
+            # Two new texts give two workers something to load the model for.
+            text = "concat(text, if(id % 200 < 100, ' again', ' once more'))"
+            self.spark.sql(f"UPDATE delta.`{source}` SET text = {text} WHERE id % 100 = {remainder}")
+            self.measure("warm: 1% updated", **job)
 
     def measure_updates(self):
         """Measures how much of the wide table's output a run writes again for eleven updates."""
@@ -124,13 +143,13 @@ def run_again_with(checkout, folder, model):
 
 
 def main():
-    cases = [*TABLES, "updates", "start"]
+    cases = [*TABLES, "updates", "warm", "start"]
     parser = common.make_parser("benchmarks.job_costs", __doc__)
     common.add_cases_argument(parser, cases)
     parser.add_argument("--checkout", type=Path, help="measure the sparkhf in this folder, such as an older commit's")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS), help="the kinds of job to measure")
     parser.add_argument("--rows", type=int, help="the rows of the table, in place of the case's own number")
-    parser.add_argument("--model", help="the model for all cases but start (default: a tiny random one)")
+    parser.add_argument("--model", help="the model for all cases but warm and start (default: a tiny random one)")
     parser.add_argument("--profile", action="store_true", help="list each run's Spark jobs")
     options = parser.parse_args()
     case_names = common.selected_cases(parser, options, cases)
@@ -148,6 +167,8 @@ def main():
         for case in case_names:
             if case == "start":
                 measure_start(folder, checkout)
+            elif case == "warm":
+                Runs(folder, options).measure_warm_reruns()
             elif case == "updates":
                 Runs(folder, options).measure_updates()
             else:

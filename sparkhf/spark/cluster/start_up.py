@@ -18,6 +18,8 @@ MODEL_MODULES = ("transformers.models.auto.configuration_auto", "transformers.mo
 # After each call to the JVM, the calling thread waits this long for an importing thread to let it go on.
 SWITCH_SECONDS = 0.0001
 
+_import_lock = threading.Lock()
+
 
 def import_transformers_in_background() -> Callable[[], None]:
     """Starts to import transformers in a thread, and returns the function that waits for that.
@@ -25,18 +27,17 @@ def import_transformers_in_background() -> Callable[[], None]:
     Call that function before anything else imports torch or transformers: Python can hand a half-imported module to
     the second of two threads.
     """
-    if all(name in sys.modules for name in MODEL_MODULES):
-        return lambda: None
     thread = threading.Thread(target=_import_model_modules, name="sparkhf-imports")
     thread.start()
     return thread.join
 
 
 def _import_model_modules() -> None:
-    usual_seconds = sys.getswitchinterval()
-    sys.setswitchinterval(SWITCH_SECONDS)
-    # An import that fails here fails again where the module is needed, and is reported there.
-    with suppress(Exception):
-        for name in MODEL_MODULES:
-            import_module(name)
-    sys.setswitchinterval(usual_seconds)
+    with _import_lock:
+        usual_seconds = sys.getswitchinterval()
+        sys.setswitchinterval(SWITCH_SECONDS)
+        # An import that fails here fails again where the module is needed, and is reported there.
+        with suppress(Exception):
+            for name in MODEL_MODULES:
+                import_module(name)
+        sys.setswitchinterval(usual_seconds)

@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame
 
 from sparkhf.errors import RunStopped
 from sparkhf.log import logger
-from sparkhf.spark.cluster.caching import cached
+from sparkhf.spark.cluster.caching import cached_step
 from sparkhf.spark.cluster.planning import Planner
 from sparkhf.spark.io.appended_rows import read_appended_rows
 from sparkhf.spark.io.columns import check_key
@@ -109,7 +109,7 @@ class ChangeDetector:
         if rows is None:
             return self._no_changes(read_from)
         matches = self._cache(find_matches(layout, stored, rows, row_count, planner, by_key=bool(layout.keys)))
-        changes = logged_changes.choose_actions(layout, rows, matches, planner)
+        changes = logged_changes.choose_actions(layout, rows, row_count, matches, planner)
         if layout.keys:
             changes = self._cache(changes)
         counts = count_changes(changes, planner)
@@ -171,7 +171,7 @@ class ChangeDetector:
         return Changes(insert_all(no_rows), self.planner, read_from, ChangeCounts())
 
     def _cache(self, rows: DataFrame) -> DataFrame:
-        return self.cleanup.enter_context(cached(rows))
+        return self.cleanup.enter_context(cached_step(rows))
 
     def _cache_and_count(self, rows: DataFrame) -> tuple[DataFrame, int]:
         rows = self._cache(rows)

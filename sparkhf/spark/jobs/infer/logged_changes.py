@@ -81,7 +81,9 @@ def _select_failed(layout: OutputLayout, stored: DataFrame) -> DataFrame:
     return stored.where(layout.result_columns(stored.schema).result["error"].isNotNull())
 
 
-def choose_actions(layout: OutputLayout, net_changes: DataFrame, matches: DataFrame, planner: Planner) -> DataFrame:
+def choose_actions(
+    layout: OutputLayout, net_changes: DataFrame, change_count: int, matches: DataFrame, planner: Planner
+) -> DataFrame:
     """Returns the changes, with the `old_rows` and `old_truncated` of each. `matches` come from `find_matches`.
 
     A key that would end up null or repeated, or that lost other rows than the output has, gets the action CONFLICT.
@@ -95,7 +97,7 @@ def choose_actions(layout: OutputLayout, net_changes: DataFrame, matches: DataFr
     old_ids = old_id_names(layout)
     was_truncated = sql.col("result.truncated").cast("int").alias("old_truncated")
     previous = matches.where(sql.col(old_ids[0]).isNotNull()).select(*old_ids, "old_copies", was_truncated)
-    joined = planner.join(net_changes, previous, has_same_id(layout), "left")
+    joined = planner.look_up(net_changes, previous, change_count, has_same_id(layout), "left")
     is_conflict = has_null_id(layout) | (new_rows > 1) | (old_rows != sql.coalesce("old_copies", sql.lit(0)))
     changes = joined.withColumn("action", sql.when(is_conflict, CONFLICT).otherwise(action))
     return changes.drop(*old_ids, "old_copies")

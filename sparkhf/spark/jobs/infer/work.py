@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 
-from sparkhf.spark.cluster.caching import cached
+from sparkhf.spark.cluster.caching import cached_step
 from sparkhf.spark.cluster.planning import Planner
 from sparkhf.spark.jobs.infer.changes import Changes
 from sparkhf.spark.jobs.infer.layout import OutputLayout, extract_input_hash
@@ -116,7 +116,7 @@ def find_work(
         sql.sum("new_rows").alias("new_rows"),
     )
     wanted = by_hash.where("new_rows IS NOT NULL")
-    with cached(wanted.select("hash", "texts.*", "done", "stored", "new", "truncated", "new_rows")) as inputs:
+    with cached_step(wanted.select("hash", "texts.*", "done", "stored", "new", "truncated", "new_rows")) as inputs:
         counts = [sql.count_if(sql.expr(condition)) for condition in ("true", "NOT done", "stored", "new")]
         sums = [sql.sum("new_rows"), sql.sum(sql.when(sql.col("truncated"), sql.col("new_rows")))]
         numbers = [number or 0 for number in planner.gather(inputs).agg(*counts, *sums).collect()[0]]
