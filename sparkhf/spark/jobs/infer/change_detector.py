@@ -159,9 +159,11 @@ class ChangeDetector:
         failed_ids, failed_count = self._cache_and_count(failed_ids)
         if not failed_count:
             return net_changes
-        rows, _ = self._cache_and_count(
+        rows, retry_count = self._cache_and_count(
             logged_changes.fetch_retries(layout, failed_ids, failed_count, stored, self.source, self.planner)
         )
+        if retry_count != failed_count:
+            return None
         if net_changes.rows is not None:
             rows = rows.unionByName(net_changes.rows)
         return net_changes._replace(rows=rows, row_count=net_changes.row_count + failed_count)

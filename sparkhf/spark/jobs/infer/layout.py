@@ -82,7 +82,7 @@ class OutputLayout:
         reads_files: Whether the cells are paths. Then a row can change although the table does not.
         may_differ_from_first_release: Whether some rows may have another input hash than release 0.1.0 gave them.
         numbers_rows: Whether a row's input hash depends on the other rows.
-        depends_on_time_zone: Whether an input hash may depend on the session's time zone.
+        read_types: The Spark SQL types of the columns that the model reads.
         keys: The columns of the user's "key", as expressions that work on the input and on the output.
         carried: The carried columns as expressions on the input, by their names in the output.
         text_names: `text0`, `text1`, ...: the cells in `to_comparable_rows`, which may also be images or audio.
@@ -114,9 +114,7 @@ class OutputLayout:
         self.carried = _find_carried_columns(source, settings)
         # Such a task numbers the rows that have the same prompt, so a new row can change the input of an old one.
         self.numbers_rows = self.task.samples and not self.keys and not self.task.repeats
-        # A template writes a timestamp in the session's time zone.
-        read_types = (type_of(source, find_column(source, name)).simpleString() for name in settings.column)
-        self.depends_on_time_zone = self.task.columns.by_name and any("timestamp" in name for name in read_types)
+        self.read_types = [type_of(source, find_column(source, name)).simpleString() for name in settings.column]
         # A task that samples gets one more cell, from `_sampling_cell`.
         cell_count = len(self.cells) + (1 if self.task.samples else 0)
         self.text_names = [f"text{index}" for index in range(cell_count)]

@@ -14,7 +14,7 @@ from pyspark.sql import functions as sql
 from sparkhf.spark.cluster.planning import Planner
 from sparkhf.spark.io.tables import Input
 from sparkhf.spark.jobs.infer.changes import CONFLICT, has_null_id, has_same_id, insert_all, old_id_names
-from sparkhf.spark.jobs.infer.layout import OutputLayout, with_aliases
+from sparkhf.spark.jobs.infer.layout import OutputLayout, extract_input_hash, with_aliases
 
 
 def net_changes_of_appends(layout: OutputLayout, appended: DataFrame, planner: Planner) -> DataFrame:
@@ -51,11 +51,12 @@ def _sum_by_key(layout: OutputLayout, input_rows: DataFrame, sign: Column, plann
 def find_failed_ids(
     layout: OutputLayout, stored: DataFrame, net_changes: DataFrame | None, planner: Planner
 ) -> DataFrame:
-    """Returns the ids, `new_rows`, `old_rows` and `old_error` of the stored errors that no net change replaces."""
+    """Returns the ids, `hash`, `new_rows`, `old_rows` and `old_error` of stored errors that no net change replaces."""
     key, result = layout.result_columns(stored.schema)
     old_error = sql.when(layout.is_from_this_model(key), result["error"]).alias("old_error")
     ids = with_aliases(layout.stored_ids(stored.schema), layout.id_names)
-    by_id = planner.gather(_select_failed(layout, stored).select(*ids, old_error)).groupBy(*layout.id_names)
+    rows = _select_failed(layout, stored).select(*ids, extract_input_hash(key).alias("hash"), old_error)
+    by_id = planner.gather(rows).groupBy(*layout.id_names, "hash")
     copies = sql.count("*")
     failed = by_id.agg(copies.alias("new_rows"), copies.alias("old_rows"), sql.max("old_error").alias("old_error"))
     # Without a key, a net change only adds a copy.
@@ -67,12 +68,15 @@ def find_failed_ids(
 def fetch_retries(
     layout: OutputLayout, failed_ids: DataFrame, id_count: int, stored: DataFrame, source: Input, planner: Planner
 ) -> DataFrame:
-    """Returns a net change for each row of `find_failed_ids`, which updates it with the values that it has."""
+    """Returns a net change for each row of `find_failed_ids`, which updates it with the values that it has.
+
+    There is none for a row whose values no longer give its stored hash.
+    """
     if layout.carries_model_inputs():
         rows = layout.to_comparable_rows(_select_failed(layout, stored), stored=True)
     else:
         rows = layout.to_comparable_rows(source.rows)
-    retries = planner.look_up(rows.drop("digest"), failed_ids, id_count, layout.id_names, "inner")
+    retries = planner.look_up(rows.drop("digest"), failed_ids, id_count, [*layout.id_names, "hash"], "inner")
     return planner.gather(retries).dropDuplicates(layout.id_names)
 
 

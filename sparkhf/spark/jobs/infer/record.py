@@ -47,7 +47,10 @@ def build_commit_record(source: Input, layout: OutputLayout, model: CheckedModel
     if layout.may_differ_from_first_release:
         # So the first run after an upgrade compares the whole table, and finds the rows whose hashes have changed.
         hashed.append("corrected inputs")
-    if layout.depends_on_time_zone:
+    if not layout.carries_model_inputs():
+        hashed += layout.read_types
+    if model.task.columns.by_name and any("timestamp" in read_type for read_type in layout.read_types):
+        # A template writes a timestamp in the session's time zone.
         hashed.append(str(source.rows.sparkSession.conf.get("spark.sql.session.timeZone")))
     return {
         "model": model.resolved.name,

@@ -44,8 +44,8 @@ class ScoringRun:
 
     Attributes:
         stored: The output's rows as the run found them, or None if there is no output table yet.
-        planner: Plans the run's queries, in a single task each if both tables are small.
         can_merge: Whether the changes can be merged into those rows. If not, the table is written anew.
+        planner: Plans the run's queries, in a single task each if both tables are small.
         earlier_staged: What earlier runs left in the staging table, as `Staging.open` gives it. Step 2 sets it.
         last_run: The run that this one builds on, if its commit can be trusted.
         cleanup: Unpersists the cached DataFrames and restores the session's settings when the run ends.
