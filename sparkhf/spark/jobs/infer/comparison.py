@@ -11,8 +11,11 @@ from pyspark.sql import functions as sql
 from sparkhf.errors import UsageError
 from sparkhf.spark.cluster.planning import Planner
 from sparkhf.spark.io.tables import Input
-from sparkhf.spark.jobs.infer.changes import CONFLICT, has_null_id, has_same_id, old_id_names
+from sparkhf.spark.jobs.infer.changes import CONFLICT, has_null_id
 from sparkhf.spark.jobs.infer.layout import OutputLayout, with_aliases
+
+# Among the rows with one id, these columns are counted where they are 1. Of any other, the greatest value is taken.
+COUNTED_COLUMNS = ("copies", "old_copies", "old_truncated")
 
 
 def find_differences(
@@ -22,19 +25,17 @@ def find_differences(
 
     The columns are `action`, the ids, `old_error`, and the `old_rows` and `old_truncated` that the action takes out.
     """
-    by_id = planner.gather(rows).groupBy(*layout.id_names)
     # Without a key, the id is the digest, which need not travel twice.
-    digests = [sql.max("digest").alias("digest")] if layout.keys else []
-    current = by_id.agg(sql.count("*").alias("copies"), *digests)
-    previous = _group_stored_by_id(layout, stored, planner)
+    current = rows.select(*layout.id_names, sql.lit(1).alias("copies"), *(["digest"] if layout.keys else []))
+    # A union needs one shuffle, where grouping each table and joining them on nullable ids would need two.
+    facts = current.unionByName(_describe_stored(layout, stored), allowMissingColumns=True)
     if layout.keys and layout.settings.where:
         # A row that is in the input but no longer meets the condition is not the run's, and stays.
-        # `input_ids` has the ids of the whole input, and `stays`, which the left join leaves null for other ids.
-        input_ids = planner.gather(source.rows).select(*layout.keys).toDF(*layout.id_names).distinct()
-        input_ids = input_ids.withColumn("stays", sql.lit(True))
-        previous = planner.join(previous, input_ids, has_same_id(layout), "left").drop(*layout.id_names)
-        previous = previous.withColumn("may_go", sql.col("may_go") & sql.col("stays").isNull())
-    return _choose_actions(layout, planner.join(current, previous, has_same_id(layout), "full"))
+        input_ids = source.rows.select(*layout.keys).toDF(*layout.id_names)
+        facts = facts.unionByName(input_ids.withColumn("must_stay", sql.lit(True)), allowMissingColumns=True)
+    counts = [sql.count_if(sql.col(name) == 1).alias(name) for name in COUNTED_COLUMNS]
+    others = [sql.max(name).alias(name) for name in facts.columns if name not in (*layout.id_names, *COUNTED_COLUMNS)]
+    return _choose_actions(layout, planner.gather(facts).groupBy(*layout.id_names).agg(*counts, *others))
 
 
 def fetch_changes(
@@ -68,47 +69,37 @@ def _may_delete(layout: OutputLayout, stored: DataFrame) -> Column:
     return sql.lit(False) if layout.settings.limit else sql.expr(where or "true")
 
 
-def _group_stored_by_id(layout: OutputLayout, stored: DataFrame, planner: Planner) -> DataFrame:
-    """Returns a row for each id in the output, with these columns:
+def _describe_stored(layout: OutputLayout, stored: DataFrame) -> DataFrame:
+    """Returns a row for each row of the output, with its id and these columns:
 
-    - `old_id0`, `old_id1`, ...: the id.
-    - `old_copies`: the number of rows that have it.
-    - `old_truncated`: the number of them whose input was truncated.
-    - `fresh`: whether none of them needs scoring, because each has a null input or a reusable result with no error.
-    - `old_digest`: the digest of the carried columns and the input hash, if there is a key.
+    - `old_copies`: 1.
+    - `old_truncated`: 1 if its input was truncated.
+    - `stale`: whether it needs scoring, because it has an input but no reusable result without an error.
     - `old_error`: the error that this run's model gave, if any.
-    - `may_go`: whether the run may delete the rows, should the input lack them.
+    - `must_stay`: whether the run must leave the row, should the input lack it.
+    - `old_digest`: the digest of the carried columns and the input hash, if there is a key.
     """
     key, result = layout.result_columns(stored.schema)
-    is_fresh = key.isNull() | (layout.is_reusable(key) & result["error"].isNull())
-    values = {
+    columns = {
+        "old_copies": sql.lit(1),
+        "old_truncated": result["truncated"].cast("int"),
+        "stale": key.isNotNull() & ~(layout.is_reusable(key) & result["error"].isNull()),
         "old_error": sql.when(layout.is_from_this_model(key), result["error"]),
-        "may_go": _may_delete(layout, stored),
+        "must_stay": ~_may_delete(layout, stored).eqNullSafe(True),
     }
     if layout.keys:
-        values["old_digest"] = layout.stored_digest(stored.schema)
-    rows = stored.select(
-        *with_aliases(layout.stored_ids(stored.schema), old_id_names(layout)),
-        is_fresh.alias("fresh"),
-        result["truncated"].alias("truncated"),
-        *(value.alias(name) for name, value in values.items()),
-    )
-    by_id = planner.gather(rows).groupBy(*old_id_names(layout))
-    return by_id.agg(
-        sql.count("*").alias("old_copies"),
-        sql.count_if("truncated").alias("old_truncated"),
-        sql.min("fresh").alias("fresh"),
-        *(sql.max(name).alias(name) for name in values),
-    )
+        columns["old_digest"] = layout.stored_digest(stored.schema)
+    ids = with_aliases(layout.stored_ids(stored.schema), layout.id_names)
+    return stored.select(*ids, *(column.alias(name) for name, column in columns.items()))
 
 
-def _choose_actions(layout: OutputLayout, joined: DataFrame) -> DataFrame:
-    """Returns the differences for the input's ids, with their `copies`, joined with `_group_stored_by_id`.
+def _choose_actions(layout: OutputLayout, by_id: DataFrame) -> DataFrame:
+    """Returns the differences for a row for each id, with its `copies`, its `digest` and what `_describe_stored` gives.
 
     Rows with one id are updated together while their number holds, and else deleted and inserted anew.
     """
-    copies = sql.coalesce("copies", sql.lit(0))
-    old_copies = sql.coalesce("old_copies", sql.lit(0))
+    copies = sql.col("copies")
+    old_copies = sql.col("old_copies")
     is_in_input = copies > 0
     is_in_output = old_copies > 0
     # A limit may take only some of a row's copies.
@@ -117,17 +108,17 @@ def _choose_actions(layout: OutputLayout, joined: DataFrame) -> DataFrame:
     is_unchanged = count_holds & (sql.col("digest") == sql.col("old_digest")) if layout.keys else count_holds
 
     needs_insert = is_in_input & ~count_holds
-    needs_update = is_in_input & ~(is_unchanged & sql.col("fresh"))
-    needs_delete = is_in_output & sql.when(is_in_input, ~count_holds).otherwise(sql.col("may_go"))
+    needs_update = is_in_input & (~is_unchanged | sql.col("stale"))
+    needs_delete = is_in_output & sql.when(is_in_input, ~count_holds).otherwise(~sql.col("must_stay"))
     actions = [sql.when(needs_insert, "insert").when(needs_update, "update"), sql.when(needs_delete, "delete")]
     if layout.keys:
         actions.append(sql.when((copies > 1) | (is_in_input & has_null_id(layout)), CONFLICT))
-    # A joined row appears once for each of its actions, and so not at all if it needs none.
-    differences = joined.withColumn("action", sql.explode(sql.array_compact(sql.array(*actions))))
+    # An id appears once for each of its actions, and so not at all if it needs none.
+    differences = by_id.withColumn("action", sql.explode(sql.array_compact(sql.array(*actions))))
     takes_rows_out = sql.col("action") != "insert"
     return differences.select(
         "action",
-        *(sql.coalesce(name, f"old_{name}").alias(name) for name in layout.id_names),
+        *layout.id_names,
         sql.when(is_unchanged, sql.col("old_error")).alias("old_error"),
         sql.when(takes_rows_out, old_copies).alias("old_rows"),
         sql.when(takes_rows_out, sql.col("old_truncated")).alias("old_truncated"),

@@ -38,6 +38,8 @@ from sparkhf.tasks.base import MESSAGES, ROW_KEY
 
 # A prediction key starts with this many digits of the model's fingerprint.
 FINGERPRINT_DIGITS = 16
+# Digests are most of what a comparison shuffles. Among a trillion rows, two share this many bytes once in 10^15 tables.
+DIGEST_BYTES = 16
 CORRECTION_MARK = "corrected"
 HEADER_BYTES = 256
 
@@ -200,7 +202,8 @@ class OutputLayout:
         return self.keys or [self.stored_digest(schema)]
 
     def _digest(self, carried: Sequence[Column], cells_hash: Column) -> Column:
-        return digest_of(sql.struct(*carried, cells_hash.alias(self.prediction_key_name)))
+        digest = digest_of(sql.struct(*carried, cells_hash.alias(self.prediction_key_name)))
+        return sql.substring(digest, 1, DIGEST_BYTES)
 
     def can_merge_into(self, schema: StructType) -> bool:
         """Returns whether a table with this schema has the output's columns, but for new ones of the input."""
