@@ -13,14 +13,14 @@ from typing import Any
 from py4j.protocol import Py4JJavaError
 from pyspark.errors import AnalysisException, IllegalArgumentException, ParseException
 from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql import functions as sql
 
 from sparkhf.errors import UsageError, did_you_mean, first_line
 from sparkhf.spark.cluster.connect import is_dataframe, is_remote
 from sparkhf.spark.cluster.executors import send_code
 from sparkhf.spark.cluster.file_systems import file_system
 from sparkhf.spark.cluster.overrides import override_conf
-from sparkhf.spark.cluster.session import get_or_start_session, require_delta
+from sparkhf.spark.cluster.planning import INTERPRETED_CONF, ONE_JOB_CONF, tuned
+from sparkhf.spark.cluster.session import get_or_start_session, is_local, require_delta
 from sparkhf.spark.io.commits import Commit, read_commits
 from sparkhf.spark.io.readers.listing import SkippedFiles
 from sparkhf.spark.io.table_names import is_path, join_name, split_name
@@ -70,17 +70,15 @@ class Input:
         """The commit of the version that is read, if the input is a Delta table and its history has that commit."""
         return self.table.commit(self.version) if self.table and self.version is not None else None
 
-    def feed_has_all_changes(self, since: int) -> bool:
-        """Returns whether the change data feed shows every commit after version `since`, up to `version`."""
+    def commits_since(self, since: int) -> list[Commit]:
+        """Returns the commits after version `since`, up to `version`, the newest first."""
         assert self.table and self.version is not None
         commits = takewhile(lambda commit: commit.version > since, self.table.commits())
-        return all(commit.is_shown_in_feed for commit in commits if commit.version <= self.version)
+        return [commit for commit in commits if commit.version <= self.version]
 
     def read_change_feed(self, since: int) -> DataFrame:
         """Returns the change data feed after version `since`, up to `version`."""
         assert self.table and self.version is not None
-        if since == self.version:
-            return self.rows.limit(0).withColumn("_change_type", sql.lit(""))
         return self.table.load(readChangeFeed=True, startingVersion=since + 1, endingVersion=self.version)
 
     def folders(self) -> list[str]:
@@ -187,12 +185,18 @@ class Table:
     @cached_property
     def detail(self) -> Any:
         """The row that DESCRIBE DETAIL gives for a Delta table."""
-        return self.delta.detail().first()
+        # Delta replays the table's log for this. Compiled code pays only on a log that takes a cluster.
+        with tuned(self.spark, {**ONE_JOB_CONF, **(INTERPRETED_CONF if is_local(self.spark) else {})}):
+            return self.delta.detail().first()
 
     @cached_property
     def _known_commits(self) -> list[Commit]:
         """The newest commits, as they were when first asked for. `commits` adds older ones when it needs them."""
-        return read_commits(self.delta.history(RECENT_COMMITS)) if self.delta else []
+        return self._read_history(RECENT_COMMITS) if self.delta else []
+
+    def _read_history(self, limit: int) -> list[Commit]:
+        with tuned(self.spark, INTERPRETED_CONF):
+            return read_commits(self.delta.history(limit))
 
     def commits(self) -> Iterator[Commit]:
         """Yields the table's history, the newest commit first, and reads little more of it than is asked for."""
@@ -203,7 +207,7 @@ class Table:
             yielded += 1
             may_have_older = len(known) >= RECENT_COMMITS and known[-1].version > 0
             if yielded == len(known) and may_have_older:
-                longer_history = read_commits(self.delta.history(len(known) * HISTORY_GROWTH_FACTOR))
+                longer_history = self._read_history(len(known) * HISTORY_GROWTH_FACTOR)
                 known += [commit for commit in longer_history if commit.version < known[-1].version]
 
     def commit(self, version: int) -> Commit | None:
