@@ -5,6 +5,7 @@ from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame
 
 from sparkhf.errors import UsageError, first_line, quote_names
+from sparkhf.log import logger
 from sparkhf.spark.cluster.planning import Planner
 from sparkhf.spark.io.output import Output
 from sparkhf.spark.jobs.infer.layout import OutputLayout
@@ -54,6 +55,8 @@ def apply_storage_settings(output: Output, layout: OutputLayout) -> list[str]:
     Returns a warning if Delta refuses the clustering.
     """
     settings = layout.settings
+    if settings.deletion_vectors and output.detail.properties.get(DELETION_VECTORS) != "true":
+        logger.info(f"Turning on deletion vectors for {output.name}. All its readers must support them from now on.")
     output.set_needed_properties(requested_properties(layout))
     if not settings.cluster_by_key or _is_clustered_by_key(output, layout):
         return []
@@ -64,4 +67,5 @@ def apply_storage_settings(output: Output, layout: OutputLayout) -> list[str]:
             f'"cluster_by_key" sorts the rows that are added to {output.name}, but OPTIMIZE will not keep that order, '
             f"since Delta refuses to cluster the table: {first_line(error)}"
         ]
+    logger.info(f"{output.name} is now clustered by its key, which all its writers must support.")
     return []
