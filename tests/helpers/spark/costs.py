@@ -3,6 +3,8 @@
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from py4j.protocol import Py4JJavaError
+
 
 @dataclass(frozen=True)
 class SparkJob:
@@ -40,6 +42,16 @@ def counting_costs(spark):
         costs.jobs.append(_read_job(context.statusStore(), job_id, counted_stages))
 
 
+def _read_stage(store, stage_id):
+    """Returns a stage's last attempt, or None if the store has dropped it."""
+    try:
+        return store.lastStageAttempt(stage_id)
+    except Py4JJavaError as error:
+        if "No stage with id" not in str(error):
+            raise
+        return None
+
+
 def _read_job(store, job_id, counted_stages):
     """Returns a job, with the costs of its stages but for those that an earlier job ran."""
     job_and_query = store.jobWithAssociatedSql(job_id)
@@ -47,7 +59,9 @@ def _read_job(store, job_id, counted_stages):
     query = job_and_query._2()
     stage_ids = {job.stageIds().apply(index) for index in range(job.stageIds().size())} - counted_stages
     counted_stages |= stage_ids
-    stages = [store.lastStageAttempt(stage_id) for stage_id in stage_ids]
+    stages = [stage for stage_id in stage_ids if (stage := _read_stage(store, stage_id))]
+    # Once the store holds 1,000 stages, it drops the skipped ones first, however new they are. Those cost nothing.
+    assert len(stage_ids) - len(stages) <= job.numSkippedStages()
     started = job.submissionTime().get().getTime() / 1000
     ended = job.completionTime().get().getTime() / 1000 if job.completionTime().isDefined() else started
     description = job.description().get() if job.description().isDefined() else job.name()
