@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 
 INPUT_NAMES = ["input_ids", "attention_mask"]
-# In a sweep from 128 to 2,048, no budget of tokens for a batch was faster than this in either engine.
+# This was ONNX Runtime's fastest budget in a sweep. OpenVINO is equally fast from 256 to 1,024, within the noise.
 MAX_BATCH_TOKENS = 512
 
 
@@ -58,13 +58,13 @@ def export_onnx(model_name, embeds, folder):
     quantize_dynamic(folder / "fp32.onnx", folder / "int8-by-channel.onnx", per_channel=True, reduce_range=True)
 
 
-def export_openvino(model_name, embeds, folder, calibration_texts, attention="sdpa"):
+def export_openvino(model_name, embeds, folder, calibration_texts):
     """Writes the model into the folder as fp32.xml, and as int8.xml with NNCF's static ranges and SmoothQuant."""
     import nncf
     import openvino
 
     shapes = [(name, [-1, -1]) for name in INPUT_NAMES]
-    module = _load_torch_model(model_name, embeds, attention)
+    module = _load_torch_model(model_name, embeds, "sdpa")
     model = openvino.convert_model(module, example_input=_example_inputs(), input=shapes)
     openvino.save_model(model, folder / "fp32.xml", compress_to_fp16=False)
 
