@@ -10,10 +10,9 @@ Where oneDNN computes the integer product, each step is a kernel of its own.
 
 from dataclasses import dataclass
 
+from sparkhf.engine.forward.linear import MAX_QUANTIZED_ACTIVATION
 from sparkhf.engine.kernels.builder import INT8, INT64, Array, KernelBuilder, Value
 from sparkhf.engine.kernels.product import ProductSpec, ProductWriter, tile_rows
-
-MAX_QUANTIZED_ACTIVATION = 255.0
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ def _quantize(builder: KernelBuilder, spec: ProjectionSpec, first_token: Value, 
             _normalize(builder, "norm_before", spec.norm_before, width, row, normalized)
             row = normalized
         minimum, maximum = _find_range(builder, row, factors, width)
-        scale = ((maximum - minimum) / MAX_QUANTIZED_ACTIVATION).maximum(1e-12)
+        scale = ((maximum - minimum) / float(MAX_QUANTIZED_ACTIVATION)).maximum(1e-12)
         inverse_scale = 1.0 / scale
         with builder.loop(0, width, builder.lanes) as channel:
             next_row.prefetch(channel)
