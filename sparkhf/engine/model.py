@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from sparkhf.compat import INT8_STATISTICS, load_weights
 from sparkhf.engine.runtime import node_cache
 from sparkhf.engine.runtime.devices import Device
+from sparkhf.engine.runtime.resident_memory import release_free_memory, release_library_pages
 from sparkhf.engine.spec import ModelSpec
 from sparkhf.errors import UsageError
 from sparkhf.tasks.base import Task
@@ -86,7 +87,15 @@ class LocalModel:
     @cached_property
     def plain(self) -> Any:
         """The transformers model as `load` gives it. Backends share this copy, and must not change its weights."""
-        return self.load()
+        model = self.load()
+        # The first load imports transformers' model code, and much else with it.
+        release_library_pages()
+        release_free_memory()
+        return model
+
+    def unload_plain(self) -> bool:
+        """Drops `plain` if the packed weights stand in for it, and returns whether it has. It can be loaded again."""
+        return "packed" in vars(self) and vars(self).pop("plain", None) is not None
 
     @cached_property
     def trained_statistics(self) -> dict[str, Tensor]:

@@ -1,10 +1,12 @@
 """Chooses, once on each node, the backend and precision that run a model, by trying them against the plain model."""
 
+import gc
 import hashlib
 import json
 import platform
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cached_property
 from importlib.metadata import version
@@ -35,6 +37,7 @@ from sparkhf.engine.model import CACHE_VERSION, LocalModel
 from sparkhf.engine.plan import BackendChoice, Plan
 from sparkhf.engine.runner import is_out_of_memory
 from sparkhf.engine.runtime import node_cache
+from sparkhf.engine.runtime.resident_memory import release_free_memory
 from sparkhf.errors import UsageError, first_line
 
 # How far a backend's values may be from the plain model's, relative to the largest of those.
@@ -55,6 +58,8 @@ class _ProvisionalPlan(Exception):
     """A plan that does without a backend whose failure may pass. This worker follows it, and the next plans anew."""
 
     def __init__(self, plan: Plan, statistics: ActivationStatistics) -> None:
+        # The message leaves out the plan's warnings, or the node's cache would take this for the failure they quote.
+        super().__init__("This plan is not kept.")
         self.plan = plan
         self.statistics = statistics
 
@@ -190,6 +195,7 @@ class Planner:
         model_inputs = self._precision_inputs() if precisions else []
         exact_values = self._open(exact)(model_inputs) if model_inputs else np.empty(0)
         for precision in precisions:
+            release_free_memory()
             earlier_warnings = list(self.warnings)
             choice = self._fastest_choice(exact, precision)
             values = self._open(choice)(model_inputs)
@@ -247,6 +253,7 @@ class Planner:
         observer = ActivationObserver()
         runner: Any = BACKENDS[exact.backend].open(self.model, replace(exact, precision="int8"), observer)
         runner(calibration.typical_inputs(self.task))
+        release_free_memory()
         trained = self.model.trained_statistics
         self.statistics = {name: trained.get(name, observed) for name, observed in observer.statistics().items()}
 
@@ -260,17 +267,29 @@ class Planner:
             choice = BackendChoice(backend.name, side=backend.side, on_cpu=on_cpu)
             if not backend.is_checked:
                 return choice
-            # The plain model is loaded before the thread starts, so that both threads find the one copy.
-            _ = self.model.plain
-            with ThreadPoolExecutor(max_workers=1) as pool:
-                # If the conversion fails, it fails again when the backend is opened, and is reported then.
-                pool.submit(backend.convert_weights, self.model)
-                tolerance = self._tolerance("fp32")
-            problem = self._why_incorrect(choice, tolerance)
+            self._prepare_check(backend)
+            problem = self._why_incorrect(choice, self._tolerance("fp32"))
             if problem is None:
                 return choice
             self._report_failure(backend, choice, problem)
         raise UsageError(f"No backend can run the model, even in batches of equally long rows: {problem}.")
+
+    def _prepare_check(self, backend: PlannedBackend) -> None:
+        """Has the backend convert its weights while the plain model runs, and then frees what neither needs."""
+        # The plain model is loaded before the thread starts, so that both threads find the one copy.
+        self.model.plain  # noqa: B018
+        # The conversion stays in this thread, since glibc would keep the memory that it frees in any other.
+        with ThreadPoolExecutor(max_workers=1) as pool:
+            reference_run = pool.submit(lambda: self._expected)
+            # If the conversion fails, it fails again when the backend is opened, and is reported then.
+            with suppress(Exception):
+                backend.convert_weights(self.model)
+            reference_run.result()
+        if self.model.unload_plain():
+            vars(self).pop("_reference", None)
+            # The model has cycles, and a worker loads it with the collector paused. Its weights would stay mapped.
+            gc.collect()
+            release_free_memory()
 
     def _rescores_on_cpu(self) -> bool:
         """Returns whether the fp32 copy of the model, which scores close calls again, must stay off the GPU."""

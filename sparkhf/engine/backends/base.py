@@ -110,7 +110,7 @@ class PlannedBackend(Backend):
     def convert_weights(self, model: LocalModel) -> None:
         """Writes what `open` needs into the node's cache, if anything. It may only read `model.plain`.
 
-        The planner calls it in another thread, while it runs the plain model.
+        The planner calls it while another thread runs the plain model.
         """
 
     def why_unavailable(self, model: LocalModel) -> str | None:

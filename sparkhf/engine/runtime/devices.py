@@ -89,6 +89,7 @@ def choose_device(
     address: str | None = None,
     share: float = 1.0,
     local_rank_and_size: tuple[int, int] | None = None,
+    workers_on_node: int = 1,
 ) -> Device:
     """Returns the device for this process. Raises UsageError if a GPU is required and torch cannot see it.
 
@@ -100,6 +101,7 @@ def choose_device(
         share: The fraction of that GPU that Spark assigned.
         local_rank_and_size: This process's local rank and the number of ranks on its node. Spark's Python workers have
             no rank, so they pass None and claim a number by a lock.
+        workers_on_node: How many Python workers Spark runs at once on this node, for a process that is one of them.
     """
     if device_setting == "cpu":
         return CPU
@@ -113,8 +115,7 @@ def choose_device(
         process_number, process_count = local_rank_and_size
     else:
         process_number, _ = _claim_process_number()
-        # Spark may start a Python worker for every core.
-        process_count = os.cpu_count() or 1
+        process_count = workers_on_node
     index = process_number % len(gpus)
     processes_per_gpu = math.ceil(process_count / len(gpus))
     return Device(index, gpus[index], share=1 / processes_per_gpu)

@@ -4,9 +4,11 @@ Each folder has a manifest, which lists its files so that damage can be noticed.
 NAME.lock, and while it is being written, NAME.partial.
 """
 
+import errno
 import json
 import os
 import shutil
+import socket
 import tempfile
 import time
 from collections.abc import Callable
@@ -51,13 +53,22 @@ def get_or_create(name: str, fill: Callable[[Path], None]) -> Path:
             _remove_unused_folders(folder.parent)
             partial_folder = folder.with_suffix(".partial")
             partial_folder.mkdir()
-            fill(partial_folder)
-            manifest = _write_manifest(partial_folder)
+            manifest = _fill_folder(partial_folder, fill)
             partial_folder.rename(folder)
         # A folder's modification time records its last use.
         os.utime(folder)
     _opened_folders[folder] = manifest
     return folder
+
+
+def remove_all(prefix: str) -> None:
+    """Deletes the folders whose names begin so, with their locks. Nobody may use them any longer."""
+    for path in cache_root().glob(f"{prefix}*"):
+        _opened_folders.pop(path, None)
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
 
 
 def forget_damaged_folders() -> bool:
@@ -75,6 +86,22 @@ def forget_damaged_folders() -> bool:
 def _lock_for(folder: Path, timeout: float = -1) -> FileLock:
     """Returns the lock of a folder, not yet acquired. With the default timeout, acquiring it waits for ever."""
     return FileLock(folder.with_suffix(".lock"), timeout=timeout)
+
+
+def _fill_folder(folder: Path, fill: Callable[[Path], None]) -> Manifest:
+    """Has `fill` write a new folder, and returns its manifest. If that fails, the folder takes no space."""
+    try:
+        fill(folder)
+        return _write_manifest(folder)
+    except Exception as error:
+        # Libraries report a full disk in errors of their own, but all of them quote the system's words.
+        no_space_left = os.strerror(errno.ENOSPC)
+        shutil.rmtree(folder, ignore_errors=True)
+        if no_space_left in str(error):
+            cure = "Free some space there, or set SPARKHF_CACHE_DIR to a folder on a larger disk."
+            where = f"{folder.parent} on {socket.gethostname()}"
+            raise OSError(errno.ENOSPC, f"{no_space_left}, for {where}. {cure}") from error
+        raise
 
 
 def _size_and_mtime(file: Path) -> list[int]:

@@ -1,13 +1,12 @@
 """Measures the memory that a Python worker holds, so that its growth can be charged to the model that it loads."""
 
-import ctypes
-import platform
 from pathlib import Path
 
 import psutil
 
 from sparkhf.engine.runtime.devices import Device
 from sparkhf.engine.runtime.node_cache import cache_root
+from sparkhf.engine.runtime.resident_memory import release_free_memory
 
 # Linux lists a process's memory mappings here, one on each line, which starts with its addresses: "7f00-7f80 r--p".
 MAPPINGS_FILE = Path("/proc/self/maps")
@@ -29,13 +28,6 @@ def measure_memory(device: Device) -> int:
     import torch
 
     return host_bytes + torch.cuda.memory_allocated(device.index)
-
-
-def release_free_memory() -> None:
-    """Returns the heap's free pages to the operating system. Otherwise glibc keeps them, and they count as in use."""
-    libc_name, _ = platform.libc_ver()
-    if libc_name == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _count_mapped_bytes(folder: Path) -> int:

@@ -58,6 +58,13 @@ def test_gpu_shares_and_local_ranks(monkeypatch):
     assert choose_device("cpu", "3") == CPU
 
 
+def test_unscheduled_workers_share_the_gpus_by_their_number_and_not_by_the_cores(monkeypatch, tmp_path):
+    monkeypatch.setenv("SPARKHF_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(devices, "visible_gpus", lambda: gpus(2))
+    monkeypatch.setattr(devices, "_claim_process_number", lambda: (0, None))
+    assert [choose_device("auto", workers_on_node=workers).share for workers in (1, 2, 8)] == [1, 1, 0.25]
+
+
 def _report_gpu(answers, release):
     answers.put(choose_device("auto").index)
     release.wait(60)

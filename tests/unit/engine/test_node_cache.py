@@ -76,3 +76,14 @@ def test_folder_with_a_file_cut_short_is_made_again(damaged, length):
     for _ in range(2):
         folder = node_cache.get_or_create("model", lambda folder: fills.append(write_one(folder)))
     assert ((folder / "file").read_text(), len(fills)) == ("content", 1)
+
+
+def test_full_disk_is_named_and_leaves_nothing_behind(root):
+    def fill(folder):
+        (folder / "first").write_text("1")
+        with open("/dev/full", "w") as full_disk:
+            full_disk.write("2")
+
+    with pytest.raises(OSError, match=r"No space left on device, for .*\. Free some .* SPARKHF_CACHE_DIR"):
+        node_cache.get_or_create("model", fill)
+    assert not list(root.rglob("first"))
