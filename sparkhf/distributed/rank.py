@@ -11,6 +11,7 @@ import time
 import traceback
 
 from sparkhf.distributed.messages import write_message
+from sparkhf.distributed.shared_paths import poll_seconds
 from sparkhf.engine.runtime.devices import choose_device
 from sparkhf.engine.runtime.process import gc_paused, set_up_process
 from sparkhf.errors import UsageError
@@ -39,7 +40,7 @@ def main() -> None:
         # Scoring ranks may end hours apart, so a barrier in torch.distributed or Horovod would time out.
         write_message(assignment.message_path(rank_info.rank, "worked"), True)
         while len(assignment.message_paths("worked")) < assignment.size:
-            time.sleep(0.1)
+            time.sleep(poll_seconds(assignment.folder))
         group.leave()
     except UsageError as error:
         assignment.report_failure(rank_info.rank, str(error), is_usage_error=True)

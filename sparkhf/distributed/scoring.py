@@ -10,13 +10,13 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 import pyarrow as pa
 
 from sparkhf.distributed.messages import read_message, write_message
+from sparkhf.distributed.shared_paths import SharedPath, local_copy, open_shared, poll_seconds, writing_file
 from sparkhf.engine.spec import ModelSpec
 from sparkhf.engine.worker_metrics import WorkerMetrics, count_results
 
@@ -29,35 +29,34 @@ DEFAULT_CHECKPOINT_SECONDS = 60
 DEFAULT_CHECKPOINT_ROWS = 100_000
 
 
-def write_batches(path: Path, batches: Iterable[pa.RecordBatch]) -> int:
+def write_batches(path: SharedPath, batches: Iterable[pa.RecordBatch]) -> int:
     """Writes the batches as an Arrow stream, and returns the number of rows.
 
     The file gets its name only once it is complete. Without any batch, no file is written.
     """
-    partial_path = path.with_name(f".{uuid4().hex}.partial")
     rows = 0
     writer = None
-    for batch in batches:
-        if writer is None:
-            writer = pa.ipc.new_stream(str(partial_path), batch.schema)
-        writer.write_batch(batch)
-        rows += batch.num_rows
-    if writer is not None:
-        writer.close()
-        partial_path.replace(path)
+    with writing_file(path) as local_file:
+        for batch in batches:
+            if writer is None:
+                writer = pa.ipc.new_stream(str(local_file), batch.schema)
+            writer.write_batch(batch)
+            rows += batch.num_rows
+        if writer is not None:
+            writer.close()
     return rows
 
 
-def read_batches(path: Path) -> Iterator[pa.RecordBatch]:
+def read_batches(path: SharedPath) -> Iterator[pa.RecordBatch]:
     """Yields the batches of a file that `write_batches` wrote."""
-    with pa.OSFile(str(path)) as file:
+    with open_shared(path) as file:
         yield from pa.ipc.open_stream(file)
 
 
 class _ResultWriter:
     """Collects batches of results, and saves them as a new file in `folder` whenever a checkpoint is due."""
 
-    def __init__(self, folder: Path, checkpoint_rows: int | None) -> None:
+    def __init__(self, folder: SharedPath, checkpoint_rows: int | None) -> None:
         self.folder = folder
         self.checkpoint_rows = checkpoint_rows
         self.unsaved: list[pa.RecordBatch] = []
@@ -98,10 +97,10 @@ class RankScoringSpec:
     """
 
     spec: ModelSpec
-    model: Path
-    inputs: list[Path]
-    results: Path
-    message_folder: Path
+    model: SharedPath
+    inputs: list[SharedPath]
+    results: SharedPath
+    message_folder: SharedPath
     schema: pa.Schema
     tensor_parallel_size: int
     fail_on_error: bool
@@ -111,7 +110,7 @@ class RankScoringSpec:
         """Scores the input files that fall to this rank's tensor-parallel group."""
         from sparkhf.engine.scorer import Scorer
 
-        scorer = Scorer(self.model, self.spec, group.model_device, self._join_tensor_parallel_group(group))
+        scorer = Scorer(local_copy(self.model), self.spec, group.model_device, self._join_tensor_parallel_group(group))
         group_index, rank_in_group = divmod(group.rank, self.tensor_parallel_size)
         group_count = group.size // self.tensor_parallel_size
         # The ranks of a tensor-parallel group all have the same results, so only the first writes them.
@@ -119,6 +118,7 @@ class RankScoringSpec:
         writer = _ResultWriter(self.results, self.checkpoint_rows)
         counts: Counter[str] = Counter()
         pending_keys: deque[str] = deque()
+        next_report_time = 0.0
 
         def report_metrics() -> None:
             write_message(self.message_folder / f"group-{group_index}.metrics", scorer.report(counts).as_json())
@@ -129,7 +129,9 @@ class RankScoringSpec:
             keys = [pending_keys.popleft() for _ in results]
             if writes_results:
                 writer.add(pa.RecordBatch.from_pydict({"key": keys, "result": results}, self.schema))
-                report_metrics()
+                if time.monotonic() >= next_report_time:
+                    report_metrics()
+                    next_report_time = time.monotonic() + poll_seconds(self.message_folder)
         if writes_results:
             writer.save()
             report_metrics()
@@ -139,7 +141,7 @@ class RankScoringSpec:
         reports = (WorkerMetrics.from_json(read_message(path)) for path in self.message_folder.glob("group-*.metrics"))
         return sum(reports, WorkerMetrics())
 
-    def _read_inputs(self, paths: list[Path], pending_keys: deque[str]) -> Iterator[list[Any]]:
+    def _read_inputs(self, paths: list[SharedPath], pending_keys: deque[str]) -> Iterator[list[Any]]:
         """Yields batches of at most `checkpoint_rows` rows without their keys, which it appends to `pending_keys`."""
         for path in paths:
             for stored_batch in read_batches(path):

@@ -25,11 +25,11 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from sparkhf.distributed.messages import read_message, write_message
 from sparkhf.distributed.rank_info import RankInfo
+from sparkhf.distributed.shared_paths import SharedPath, list_folder
 from sparkhf.errors import RankError, UsageError
 from sparkhf.log import logger
 
@@ -58,7 +58,7 @@ class Assignment:
     """
 
     work: Callable[[ProcessGroup], None]
-    folder: Path
+    folder: SharedPath
     size: int
     threads: int
     device: str = "auto"
@@ -66,14 +66,14 @@ class Assignment:
     interfaces: Sequence[str] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
 
-    def message_path(self, rank: int | str, event: str) -> Path:
+    def message_path(self, rank: int | str, event: str) -> SharedPath:
         """Returns the path of the message in which a rank reports an event."""
         return self.folder / f"rank-{rank}.{event}"
 
-    def message_paths(self, event: str) -> list[Path]:
+    def message_paths(self, event: str) -> list[SharedPath]:
         """Returns the path of a message for each rank that has reported the event."""
         pattern = self.message_path("*", event).name
-        return sorted(self.folder.glob(pattern))
+        return list_folder(self.folder, pattern)
 
     def report_failure(self, rank: int, message: str, is_usage_error: bool = False, was_killed: bool = False) -> None:
         """Records a rank's failure, which makes every supervisor stop its rank. Does nothing if the folder is gone."""

@@ -53,7 +53,7 @@ class ModelSettings(ModelChoice):
     )
     work_dir: Reference = Field(
         None,
-        description="a folder that the driver and all executors share; on a cluster, launchers and CSV files need one",
+        description="the path or URI of a folder that all nodes share; on a cluster, launchers and CSV files need one",
     )
     on_error: Literal["record", "fail"] = Field(
         "record", description='whether a row that cannot be scored gets an "error" in its result, or fails the query'

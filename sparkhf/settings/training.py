@@ -165,7 +165,7 @@ class TrainSettings(LoopSettings, PromptSettings, LabelSettings, ModelChoice):
     )
     interfaces: Names = Field([], description=INTERFACES_HELP)
     work_dir: Reference = Field(
-        None, description="a folder that all nodes share, for shards and checkpoints; required on a cluster"
+        None, description="the path or URI of a folder that all nodes share, for checkpoints; required on a cluster"
     )
     checkpoint_steps: int | None = Field(
         None, gt=0, description="how many steps lie between checkpoints; by default 5 minutes' worth"
@@ -264,7 +264,7 @@ class PrepareSettings(CsvSettings):
     """Turns a Hugging Face dataset or files into Delta tables, one for each split."""
 
     input: Reference = Field(
-        description="a hub dataset's id; a Parquet, JSON, CSV or TSV file, folder or pattern; in Python, a DataFrame"
+        description="a hub dataset's id; a Parquet, JSON or CSV file, folder or pattern; schema.table; or a DataFrame"
     )
     output: OutputLocation = Field(
         min_length=1, description="a folder, for OUTPUT/train and so on; or a catalog name, for OUTPUT_train and so on"
@@ -290,7 +290,7 @@ class PrepareSettings(CsvSettings):
     seed: int = Field(42, ge=0, lt=2**32, description="the seed for the splits")
     decimal: Literal[".", ","] | None = Field(None, description="the decimal mark of the labels in CSV files")
     work_dir: Reference = Field(
-        None, description="a folder that all nodes share; on a cluster, CSV files and hub datasets need one"
+        None, description="the path or URI of a folder that all nodes share; on a cluster, CSV and hub input need one"
     )
     overwrite: bool = Field(False, description="allow the run to replace rows and drop columns that others wrote")
 

@@ -6,22 +6,20 @@ the next attempt at the same run resumes from the last checkpoint.
 
 import hashlib
 import json
-import shutil
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
 from sparkhf.distributed.messages import read_message, write_message
+from sparkhf.distributed.shared_paths import SharedPath, list_folder, poll_seconds, remove_tree
 from sparkhf.errors import UsageError
 
 FORMAT_VERSION = 1
 STATE_FILE = "state.json"
 PROGRESS_FILE = "progress.json"
-VERDICT_POLL_SECONDS = 0.05
 
 
 @dataclass
@@ -78,8 +76,8 @@ class RunFolder:
         attempt: The subfolder for what is of no use once this attempt ends: shards, the starting model and messages.
     """
 
-    path: Path
-    attempt: Path
+    path: SharedPath
+    attempt: SharedPath
 
     def state(self) -> TrainingState:
         """Returns the state at the last checkpoint, or that of a new run if there is no checkpoint."""
@@ -100,12 +98,17 @@ class RunFolder:
 
         If the process is killed at any point, either the old state or the new one is left whole.
         """
-        # The file is first written in the attempt's folder, so that an attempt that was taken over cannot commit.
-        write_message(self.attempt / STATE_FILE, {"format": FORMAT_VERSION, **asdict(state)})
-        (self.attempt / STATE_FILE).replace(self.path / STATE_FILE)
+        self.write_state_file({"format": FORMAT_VERSION, **asdict(state)})
         for folder in self.path.glob("saved-*"):
             if folder.name not in (state.checkpoint, state.best):
-                shutil.rmtree(folder, ignore_errors=True)
+                remove_tree(folder)
+
+    def write_state_file(self, content: dict[str, Any]) -> None:
+        """Replaces the run's state.json. Raises FileNotFoundError if another attempt has taken the run over."""
+        # That attempt has removed this one's folder, which is why the file passes through there.
+        staged_file: Any = self.attempt / STATE_FILE
+        write_message(staged_file, content)
+        staged_file.replace(self.path / STATE_FILE)
 
     def report_progress(self, state: TrainingState) -> None:
         """Publishes the current state for the driver to show. Unlike a committed state, it is never resumed from."""
@@ -123,22 +126,22 @@ class RunFolder:
     def wait_for_verdict(self, epochs: int) -> bool:
         """Waits until the driver has called `send_verdict`, and returns whether the trial is to run another epoch."""
         while (should_continue := read_message(self._verdict_file(epochs))) is None:
-            time.sleep(VERDICT_POLL_SECONDS)
+            time.sleep(poll_seconds(self.attempt))
         return should_continue
 
-    def _verdict_file(self, epochs: int) -> Path:
+    def _verdict_file(self, epochs: int) -> SharedPath:
         return self.attempt / f"after-epoch-{epochs}.json"
 
 
 @contextmanager
-def open_run(work_dir: Path, key: str) -> Iterator[RunFolder]:
+def open_run(work_dir: SharedPath, key: str) -> Iterator[RunFolder]:
     """Starts a new attempt at the run with this key, and takes the run over from any earlier attempts.
 
     The run's folder is deleted when the block ends. Only if the block fails is its checkpoint kept, to resume from.
     """
     path = work_dir / f"run-{key}"
-    for earlier_attempt in list(path.glob("attempt-*")):
-        shutil.rmtree(earlier_attempt, ignore_errors=True)
+    for earlier_attempt in list_folder(path, "attempt-*"):
+        remove_tree(earlier_attempt)
     run = RunFolder(path, attempt=path / f"attempt-{uuid.uuid4().hex}")
     run.attempt.mkdir(parents=True)
     succeeded = False
@@ -149,4 +152,4 @@ def open_run(work_dir: Path, key: str) -> Iterator[RunFolder]:
         # If the attempt's folder is gone, a later attempt has taken the run over, and the files belong to that one.
         if run.attempt.exists():
             can_resume = not succeeded and (path / STATE_FILE).exists()
-            shutil.rmtree(run.attempt if can_resume else path, ignore_errors=True)
+            remove_tree(run.attempt if can_resume else path)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from sparkhf.distributed.network import bytes_sent
 from sparkhf.distributed.process_groups import ProcessGroup
+from sparkhf.distributed.shared_paths import local_copy, writing_folder
 from sparkhf.errors import UsageError
 from sparkhf.tasks.objectives.base import ValidationTotals
 from sparkhf.tasks.objectives.metrics import Metrics, improvement
@@ -86,7 +87,7 @@ class TrainingLoop:
             self.stepper = DeepSpeedStepper(self.learner, group, spec, precision)
         self.state.precision = self.stepper.precision
         if self.state.checkpoint:
-            self.stepper.load(spec.run.path / self.state.checkpoint)
+            self.stepper.load(local_copy(spec.run.path / self.state.checkpoint))
         self.recent_losses: list[float] = []
         self.throughput = Throughput()
         self.last_checkpoint_time = time.monotonic()
@@ -257,7 +258,8 @@ class TrainingLoop:
             # Every rank must make this call, because DeepSpeed gathers the weights from all of them.
             weights = self.stepper.weights()
             if self.group.rank == 0:
-                self.learner.save(self.spec.run.path / state.best, weights)
+                with writing_folder(self.spec.run.path / state.best) as folder:
+                    self.learner.save(folder, weights)
 
     def _save_checkpoint(self) -> None:
         """Commits the state. Unless the run is finished, it first saves the weights and the optimizer's state."""
@@ -265,7 +267,9 @@ class TrainingLoop:
         run = self.spec.run
         state.checkpoint = None if state.finished else run.saved_folder_name("checkpoint", state.step)
         if state.checkpoint:
-            self.stepper.save(run.path / state.checkpoint)
+            with writing_folder(run.path / state.checkpoint) as folder:
+                self.stepper.save(folder)
+        # This is a barrier too: the state is committed only once every rank's files are in the shared folder.
         bytes_by_rank = self.group.gather(bytes_sent() if self.group.size > 1 else 0)
         state.bytes_sent = None if None in bytes_by_rank else sum(bytes_by_rank)
         if self.group.rank == 0:

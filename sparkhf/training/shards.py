@@ -11,12 +11,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from sparkhf.distributed.shared_paths import SharedPath, local_copy, writing_file
 from sparkhf.errors import RowError
 from sparkhf.tasks.base import Encoded, Prepared, Row, Task
 from sparkhf.tasks.objectives.base import Objective
@@ -72,7 +72,7 @@ class ShardWriter:
     objective: Objective
     for_validation: bool
 
-    def write(self, batches: Iterable[pa.RecordBatch], folder: Path) -> tuple[str, Counter[str]]:
+    def write(self, batches: Iterable[pa.RecordBatch], folder: SharedPath) -> tuple[str, Counter[str]]:
         """Writes one shard in `folder`, from batches that have the input columns and, last, the label.
 
         Returns the file's name, and counts: the "rows" that were kept, the "truncated" ones among them, the "errors"
@@ -82,7 +82,7 @@ class ShardWriter:
         name = f"{uuid.uuid4().hex}.arrow"
         counts = Counter[str]()
         writer = None
-        with (folder / name).open("wb") as file:
+        with writing_file(folder / name) as local_file, local_file.open("wb") as file:
             for batch in batches:
                 for start in range(0, len(batch), CONVERSION_ROWS):
                     examples = self._to_examples(batch.slice(start, CONVERSION_ROWS), counts)
@@ -148,7 +148,7 @@ class Shards:
         files: The path of each shard, and its number of examples.
     """
 
-    files: Sequence[tuple[Path, int]]
+    files: Sequence[tuple[SharedPath, int]]
 
     def __len__(self) -> int:
         return sum(count for _, count in self.files)
@@ -189,7 +189,7 @@ class Shards:
             start_in_file = max(start - file_offset, 0)
             stop_in_file = stop - file_offset
             if start_in_file < min(stop_in_file, count):
-                table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+                table = pa.ipc.open_file(pa.memory_map(str(local_copy(path)))).read_all()
                 yield table.slice(start_in_file, stop_in_file - start_in_file)
             file_offset += count
 

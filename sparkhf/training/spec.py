@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sparkhf.distributed.shared_paths import SharedPath, local_copy, writing_folder
 from sparkhf.models import ResolvedModel
 from sparkhf.models.files import SENTENCE_TRANSFORMERS_FILES, TOOL_TEMPLATE_FILE, edit_json
 from sparkhf.settings.training import LoopSettings
@@ -35,31 +36,39 @@ class StartingModel:
     """A copy of the model to fine-tune, with the run's labels in its config and the length limit in its tokenizer's.
 
     Attributes:
-        folder: Where the copy is. Every rank can read it.
+        location: Where the copy is, in the folder that all nodes share.
         task: The name of the task to train for.
         trust_remote_code: Whether the Python code that comes with the model may run.
         columns: How many input columns the model is trained on.
     """
 
-    folder: Path
+    location: SharedPath
     task: str
     trust_remote_code: bool
     columns: int = 1
 
+    @property
+    def folder(self) -> Path:
+        """The model's folder on this node."""
+        return local_copy(self.location)
+
     def write(self, resolved: ResolvedModel, objective: Objective, max_length: int) -> None:
         """Creates the folder from the resolved model's files. If `max_length` is 0, the tokenizer keeps its limit."""
-        self.folder.mkdir()
+        with writing_folder(self.location) as folder:
+            self._fill(folder, resolved, objective, max_length)
+
+    def _fill(self, folder: Path, resolved: ResolvedModel, objective: Objective, max_length: int) -> None:
         for file in resolved.files:
             is_of_a_module = file in SENTENCE_TRANSFORMERS_FILES or ("/" in file and file != TOOL_TEMPLATE_FILE)
             if not is_of_a_module:
-                (self.folder / file).parent.mkdir(exist_ok=True)
-                shutil.copyfile(resolved.folder / file, self.folder / file)
-        config_path = self.folder / "config.json"
+                (folder / file).parent.mkdir(exist_ok=True)
+                shutil.copyfile(resolved.folder / file, folder / file)
+        config_path = folder / "config.json"
         earlier_entries = [name for name in json.loads(config_path.read_bytes()) if name.startswith("sparkhf_")]
         new_entries = {"sparkhf_task": self.task, "sparkhf_columns": self.columns, **objective.config()}
         edit_json(config_path, without=(*OLD_HEAD_ENTRIES, *earlier_entries), **new_entries)
         if max_length:
-            edit_json(self.folder / "tokenizer_config.json", model_max_length=max_length)
+            edit_json(folder / "tokenizer_config.json", model_max_length=max_length)
 
     def dropout_config_keys(self) -> list[str]:
         """Returns the names of the entries in the model's config that are dropout rates."""
@@ -77,9 +86,10 @@ class StartingModel:
 
     def copy_supporting_files(self, trained: Path) -> None:
         """Adds the tokenizer or processor and any code to a folder of trained weights and their config."""
-        for path in self.folder.rglob("*"):
+        folder = self.folder
+        for path in folder.rglob("*"):
             if path.is_file() and path.name != "config.json" and ".safetensors" not in path.name:
-                target = trained / path.relative_to(self.folder)
+                target = trained / path.relative_to(folder)
                 target.parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, target)
 

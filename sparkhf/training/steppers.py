@@ -43,7 +43,7 @@ class Stepper(Protocol):
         """Returns the model's state dict in fp32. Only on rank 0 is it sure to be complete."""
 
     def save(self, folder: Path) -> None:
-        """Saves a checkpoint with everything that the next step needs."""
+        """Saves this rank's part of a checkpoint, with all that the next step needs, in a folder that exists."""
 
     def load(self, folder: Path) -> None:
         """Restores a checkpoint that `save` wrote."""
@@ -106,7 +106,6 @@ class PlainStepper:
         return self.model.state_dict()
 
     def save(self, folder: Path) -> None:
-        folder.mkdir(exist_ok=True)
         self.exchange.save(folder)
         if self.group.rank == 0:
             with (folder / CHECKPOINT_FILE).open("wb") as file:

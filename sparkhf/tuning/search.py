@@ -5,11 +5,11 @@ called *rungs*, and lets only the best go on.
 """
 
 import math
-import shutil
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from sparkhf.distributed.messages import read_message, write_message
+from sparkhf.distributed.messages import read_message
+from sparkhf.distributed.shared_paths import remove_tree
 from sparkhf.errors import UsageError
 from sparkhf.tasks.objectives.metrics import is_lower_better
 from sparkhf.training.checkpoints import RunFolder, TrainingState
@@ -142,7 +142,7 @@ class Search:
             name_to_keep = folder.state().best if trial is best_trial else None
             for saved in folder.path.glob("saved-*"):
                 if saved.name != name_to_keep:
-                    shutil.rmtree(saved, ignore_errors=True)
+                    remove_tree(saved)
 
     def _replay(self, trial: Trial) -> None:
         """Tells the new study all that is known of a trial from an earlier attempt."""
@@ -197,11 +197,7 @@ class Search:
             self.study.tell(trial.number, trial.cost() if trial.status == "finished" else math.inf)
 
     def _save(self) -> None:
-        record = {"format": FORMAT_VERSION, "trials": [asdict(trial) for trial in self.trials]}
-        # The file passes through the attempt's folder, so that a search that was taken over cannot write it.
-        staged_path = self.run.attempt / "state.json"
-        write_message(staged_path, record)
-        staged_path.replace(self.run.path / "state.json")
+        self.run.write_state_file({"format": FORMAT_VERSION, "trials": [asdict(trial) for trial in self.trials]})
 
 
 def _load_trials(run: RunFolder) -> list[Trial]:
