@@ -7,7 +7,7 @@ from typing import Any
 
 from sparkhf.compat import INT8_STATISTICS
 from sparkhf.errors import UsageError, first_line
-from sparkhf.models.sources import ADAPTER_CONFIG, MODULES_FILE, Source, SubfolderSource, open_source
+from sparkhf.models.sources import ADAPTER_CONFIG, MODULES_FILE, Source, SubfolderSource, check_model_size, open_source
 
 VOCABULARY_FILES = (
     "tokenizer.json",
@@ -217,6 +217,7 @@ class FileGatherer:
     def _add_weights(self, source: Source, prefix: str) -> bool:
         """Adds the weights whose file names start with `prefix`, a subfolder, and returns whether there are any."""
         for weights_file in (f"{prefix}model.safetensors", f"{prefix}pytorch_model.bin"):
+            check_model_size(source.name, source.size(weights_file) or 0)
             if source.fetch(weights_file):
                 self._add_weights_file(source, weights_file, f"{prefix}model.safetensors")
                 return True
@@ -229,6 +230,9 @@ class FileGatherer:
         """Adds each shard that an index names under a numbered name, and writes an index of those new names."""
         index = read_json(index_path, source.name)
         shards = sorted(set(index["weight_map"].values()))
+        for shard in shards:
+            _check_inside_folder(prefix + shard)
+        check_model_size(source.name, sum(source.size(prefix + shard) or 0 for shard in shards))
         new_names = {shard: f"model-{number:05}.safetensors" for number, shard in enumerate(shards)}
         for shard, new_name in new_names.items():
             self._add_weights_file(source, prefix + shard, prefix + new_name)

@@ -93,6 +93,20 @@ class HubSource:
         self._note_answer(file, exists=True)
         return Path(path)
 
+    def size(self, file: str) -> int | None:
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+
+        cached_path = try_to_load_from_cache(self.repository, file, revision=self.commit)
+        if isinstance(cached_path, str):
+            return Path(cached_path).stat().st_size
+        is_absent = cached_path is not None or (self.listing is not None and file not in self.listing)
+        if is_absent or self.cache_only:
+            return None
+        # Whatever keeps the hub from answering, `fetch` reports it.
+        with suppress(Exception):
+            return get_hf_file_metadata(hf_hub_url(self.repository, file, revision=self.commit), token=self.token).size
+        return None
+
     def unknown_files(self) -> set[str]:
         """Returns the files that were asked for and are not cached, and about which no server has answered."""
         return self._unknown_files

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,10 +23,11 @@ from sparkhf.models.in_memory import (
 from sparkhf.models.mlflow.logged import is_mlflow_uri, open_logged_model
 from sparkhf.models.opened import OpenedModel
 from sparkhf.models.pipeline_arguments import SavedSettings
-from sparkhf.models.sources import FolderSource, open_source
+from sparkhf.models.sources import FolderSource, Source, check_model_size, open_source
 from sparkhf.settings.model import ModelChoice
 
-MAX_MODEL_BYTES = 64 << 30
+# It takes the URI of a folder, and a local folder for the files that it downloads.
+OpenRemoteFolder = Callable[[str, Path], Source]
 
 
 @dataclass(frozen=True)
@@ -59,19 +61,21 @@ class ResolvedModel:
 
 
 @contextmanager
-def resolve_model(settings: ModelChoice) -> Iterator[ResolvedModel]:
-    """Yields the model that the settings name. Its folder lasts as long as the `with` block."""
+def resolve_model(settings: ModelChoice, open_remote: OpenRemoteFolder | None = None) -> Iterator[ResolvedModel]:
+    """Yields the model that the settings name. Its folder lasts as long as the `with` block.
+
+    Only with `open_remote` may the model and the tokenizer lie in an object store.
+    """
     with tempfile.TemporaryDirectory(prefix="sparkhf-model-") as temporary_folder:
         folder = Path(temporary_folder, "model")
         unknown_files: set[str] = set()
         if _needs_pickling(settings):
             model = _pickle_model(settings, folder)
         else:
-            model, unknown_files = _gather_files(settings, folder)
+            model, unknown_files = _gather_files(settings, folder, open_remote)
         name = model.name
         size = sum((folder / file).stat().st_size for file in _list_files(folder))
-        if size > MAX_MODEL_BYTES:
-            raise UsageError(f"{name} is {size >> 30} GiB, and at most {MAX_MODEL_BYTES >> 30} GiB are broadcast.")
+        check_model_size(name, size)
         warnings = list(model.settings.warnings)
         if unknown_files:
             warnings.append(
@@ -101,10 +105,12 @@ def _needs_pickling(settings: ModelChoice) -> bool:
     return not builtin_task_for(settings.model) or settings.task == PIPELINE_TASK
 
 
-def _gather_files(settings: ModelChoice, folder: Path) -> tuple[OpenedModel, set[str]]:
+def _gather_files(
+    settings: ModelChoice, folder: Path, open_remote: OpenRemoteFolder | None
+) -> tuple[OpenedModel, set[str]]:
     """Fills `folder` with the model's and the tokenizer's files. Returns the model, and its unknown files."""
     token = settings.token.get_secret_value() if settings.token else None
-    model = _open_model(settings, folder, token)
+    model = _open_model(settings, folder, token, open_remote)
     source = merge_adapter(model.source, folder.with_name("adapted"), token, settings.trust_remote_code, model.base)
     gatherer = FileGatherer(folder, token, settings.trust_remote_code)
     gatherer.add_model(source)
@@ -112,6 +118,8 @@ def _gather_files(settings: ModelChoice, folder: Path) -> tuple[OpenedModel, set
 
     if settings.tokenizer is None:
         tokenizer = model.tokenizer or transformer_source(source)
+    elif open_remote and _is_in_store(settings.tokenizer):
+        tokenizer = open_remote(settings.tokenizer, folder.with_name("tokenizer"))
     elif isinstance(settings.tokenizer, str):
         tokenizer = open_source(settings.tokenizer, revision=None, token=token, required_file="tokenizer_config.json")
     else:
@@ -127,8 +135,10 @@ def _add_config_entries(config_path: Path, entries: dict[str, Any]) -> None:
         edit_json(config_path, **{name: {**saved, **value} if isinstance(saved, dict) else value})
 
 
-def _open_model(settings: ModelChoice, folder: Path, token: str | None) -> OpenedModel:
-    """Opens the model that the settings name. One from MLflow or from memory is first written beside `folder`."""
+def _open_model(
+    settings: ModelChoice, folder: Path, token: str | None, open_remote: OpenRemoteFolder | None
+) -> OpenedModel:
+    """Opens the model that the settings name. One from MLflow, a store or memory is first written beside `folder`."""
     model = settings.model
     if not isinstance(model, str):
         if settings.revision:
@@ -142,8 +152,18 @@ def _open_model(settings: ModelChoice, folder: Path, token: str | None) -> Opene
         if settings.revision:
             raise UsageError('"revision" is for hub models. Put the version in the URI: models:/name/3.')
         return open_logged_model(model, folder.with_name("logged"), token)
-    source = open_source(model, settings.revision, token)
+    if open_remote and _is_in_store(model):
+        if settings.revision:
+            raise UsageError('"revision" is for hub models, and this model is a folder.')
+        source = open_remote(model, folder.with_name("downloaded"))
+    else:
+        source = open_source(model, settings.revision, token)
     return OpenedModel(source.name, source)
+
+
+def _is_in_store(reference: Any) -> bool:
+    """Returns whether a model or a tokenizer is a URI such as s3a://bucket/folder, and no web address."""
+    return isinstance(reference, str) and bool(re.match(r"(?!https?:)[A-Za-z][\w+.-]+:/", reference))
 
 
 def _pickle_model(settings: ModelChoice, folder: Path) -> OpenedModel:

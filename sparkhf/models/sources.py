@@ -9,6 +9,7 @@ from sparkhf.models.hub import MISSING_FILE_STATUSES, HubSource, http_status
 
 ADAPTER_CONFIG = "adapter_config.json"
 MODULES_FILE = "modules.json"
+MAX_MODEL_BYTES = 64 << 30
 
 
 class Source(Protocol):
@@ -18,6 +19,9 @@ class Source(Protocol):
 
     def fetch(self, file: str) -> Path | None:
         """Returns the local path of one of the model's files, or None if the model is not known to have it."""
+
+    def size(self, file: str) -> int | None:
+        """Returns the size of a file in bytes without downloading it, or None if it is absent or nobody tells."""
 
     def unknown_files(self) -> set[str]:
         """Returns the files that `fetch` did not find, although the model may have them."""
@@ -36,6 +40,10 @@ class FolderSource:
                 return folder / file
         return None
 
+    def size(self, file: str) -> int | None:
+        path = self.fetch(file)
+        return path.stat().st_size if path else None
+
     def unknown_files(self) -> set[str]:
         return set()
 
@@ -51,8 +59,17 @@ class SubfolderSource:
     def fetch(self, file: str) -> Path | None:
         return self.source.fetch(f"{self.subfolder}/{file}")
 
+    def size(self, file: str) -> int | None:
+        return self.source.size(f"{self.subfolder}/{file}")
+
     def unknown_files(self) -> set[str]:
         return {file.removeprefix(f"{self.subfolder}/") for file in self.source.unknown_files()}
+
+
+def check_model_size(name: str, size: int) -> None:
+    """Raises UsageError if a model's files, or just some of them, are too large to send to the executors."""
+    if size > MAX_MODEL_BYTES:
+        raise UsageError(f"{name} is {size / 2**30:.1f} GiB, and at most {MAX_MODEL_BYTES >> 30} GiB are broadcast.")
 
 
 def open_source(reference: str, revision: str | None, token: str | None, required_file: str = "config.json") -> Source:

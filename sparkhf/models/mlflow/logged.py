@@ -1,5 +1,7 @@
 """Opens a model that is logged in MLflow, by sparkhf or by anyone else, as a source of model files."""
 
+import posixpath
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from sparkhf.models.mlflow.logged_settings import read_sentence_transformers_set
 from sparkhf.models.mlflow.registry import pin_version
 from sparkhf.models.opened import OpenedModel
 from sparkhf.models.pipeline_arguments import SavedSettings
-from sparkhf.models.sources import ADAPTER_CONFIG, MODULES_FILE, FolderSource, Source, open_source
+from sparkhf.models.sources import ADAPTER_CONFIG, MODULES_FILE, FolderSource, Source, check_model_size, open_source
 
 # A folder with one of these files holds a model.
 MODEL_FILES = ("config.json", ADAPTER_CONFIG, MODULES_FILE)
@@ -28,6 +30,7 @@ def open_logged_model(uri: str, folder: Path, token: str | None) -> OpenedModel:
     uri = pin_version(uri)
     folder.mkdir()
     with mlflow_errors(f"fetch {uri}"):
+        check_model_size(uri, _measure_weights(uri))
         root = Path(mlflow.artifacts.download_artifacts(uri, dst_path=str(folder)))
 
     mlmodel_path = root / "MLmodel"
@@ -43,6 +46,24 @@ def open_logged_model(uri: str, folder: Path, token: str | None) -> OpenedModel:
     training_record = (mlmodel.get("metadata") or {}).get("sparkhf", {})
     model.settings.defaults |= {name: training_record.get(name) for name in ("column", "label")}
     return model
+
+
+def _measure_weights(uri: str) -> int:
+    """Returns the size of a logged model's weights, from the list of its files. Two formats of them count as one."""
+    from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+    repository = get_artifact_repository(uri)
+    sizes = Counter[str]()
+    folders = [""]
+    while folders:
+        folder = folders.pop()
+        for entry in repository.list_artifacts(folder or None):
+            if entry.is_dir:
+                # Under a runs:/ URI, an entry's path begins with the model's name, which a listing does not take.
+                folders.append(posixpath.join(folder, posixpath.basename(entry.path)))
+            else:
+                sizes[Path(entry.path).suffix] += entry.file_size or 0
+    return max(sizes[".safetensors"], sizes[".bin"])
 
 
 def _open_transformers_flavor(root: Path, uri: str, flavor: dict[str, Any], token: str | None) -> OpenedModel:

@@ -16,8 +16,9 @@ COMMITS = {"main": "a" * 40, "v1": "b" * 40, "adapter": "c" * 40, "embedder": "d
 RESOLVE = """
 import json, sys
 from sparkhf.engine.specify import build_spec
-from sparkhf.models import resolve_model
+from sparkhf.models import resolve_model, sources
 from sparkhf.settings.model import ModelSettings
+sources.MAX_MODEL_BYTES = int(sys.argv[2])
 try:
     settings = ModelSettings(model="team/private", **json.loads(sys.argv[1]))
     with resolve_model(settings) as resolved:
@@ -56,12 +57,12 @@ def hub(tiny, tmp_path):
 
     with serve(answer) as url:
 
-        def resolve(offline="0", breaking=(), lists_badly=False, **settings):
+        def resolve(offline="0", breaking=(), lists_badly=False, max_bytes=1 << 30, **settings):
             garbled.update([True] * lists_badly)
             broken.update(breaking)
             environment = {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": offline, "HF_TOKEN": ""}
             environment["HF_HUB_CACHE"] = str(tmp_path / "hub")
-            command = [sys.executable, "-c", RESOLVE, json.dumps(settings)]
+            command = [sys.executable, "-c", RESOLVE, json.dumps(settings), str(max_bytes)]
             return json.loads(subprocess.check_output(command, env={**os.environ, **environment}).splitlines()[-1])
 
         yield resolve
@@ -72,6 +73,12 @@ def test_revision_is_pinned_to_its_commit_and_then_works_offline(hub, tiny):
     assert online["name"] == f"team/private@{COMMITS['v1']}"
     assert online["weights"] == (tiny.make("distilbert") / "model.safetensors").stat().st_size
     assert hub(offline="1", revision="v1") == online
+
+
+def test_model_past_the_limit_is_refused_before_its_weights_are_downloaded(hub, tmp_path):
+    assert "GiB are broadcast" in hub(token="hf_secret", max_bytes=10_000)["error"]
+    downloaded = [path.name for path in tmp_path.glob("hub/*/snapshots/*/*")]
+    assert "config.json" in downloaded and "model.safetensors" not in downloaded
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sparkhf import UsageError
-from sparkhf.models import resolve_model
+from sparkhf.models import resolve_model, sources
 from sparkhf.settings.model import ModelChoice
 from tests.helpers.reference import assert_same_scores, embeddings, open_scorer, plain_scores, singles
 from tests.helpers.tiny import TEXTS
@@ -38,6 +38,15 @@ def test_every_form_of_uri_gives_that_models_answers(foreign):
     uris = dict.fromkeys(["models:/foreign/1", "models:/foreign@champion", f"runs:/{run}/model", logged], first)
     for uri, folder in {**uris, "models:/foreign/latest": second}.items():
         assert_same_scores(open_scorer(uri).score(singles(TEXTS)), plain_scores(folder, singles(TEXTS)))
+
+
+def test_model_past_the_limit_is_refused_before_it_is_downloaded(foreign, mlflow, monkeypatch):
+    monkeypatch.setattr(sources, "MAX_MODEL_BYTES", 10_000)
+    monkeypatch.setattr(mlflow.artifacts, "download_artifacts", lambda *_, **__: pytest.fail("It is downloaded."))
+    run, logged, _ = foreign[0]
+    for uri in ("models:/foreign@champion", f"runs:/{run}/model", logged):
+        with pytest.raises(UsageError, match="GiB are broadcast"):
+            name_of(uri)
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
