@@ -5,22 +5,41 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pyspark import StorageLevel
+from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame
 
 from sparkhf.spark.cluster.connect import is_remote
-from sparkhf.spark.cluster.overrides import override_conf
+from sparkhf.spark.cluster.overrides import override_if_allowed
+from sparkhf.spark.cluster.scratch_tables import scratch_table
 
 
 @contextmanager
 def cached(rows: DataFrame) -> Iterator[DataFrame]:
-    """Yields `rows`, which Spark computes once and keeps on the executors' disks until the block ends."""
-    # Without this setting, rows that come from a shuffle stay in 200 partitions, however few they are.
-    with override_conf(rows.sparkSession, "spark.sql.optimizer.canChangeCachedPlanOutputPartitioning", "true"):
-        rows.persist(StorageLevel.DISK_ONLY)
+    """Yields a DataFrame of these rows, which Spark computes once and keeps on disk until the block ends.
+
+    Use only that DataFrame. Where caching is refused, as on serverless Databricks, it reads a scratch table.
+    """
+    if not _persist(rows):
+        with scratch_table(rows) as stored:
+            yield stored
+        return
     try:
         yield rows
     finally:
         rows.unpersist()
+
+
+def _persist(rows: DataFrame) -> bool:
+    """Marks the rows to be cached. Returns False if the Spark Connect server refuses that."""
+    # Without this setting, rows that come from a shuffle stay in 200 partitions, however few they are.
+    with override_if_allowed(rows.sparkSession, "spark.sql.optimizer.canChangeCachedPlanOutputPartitioning", "true"):
+        try:
+            rows.persist(StorageLevel.DISK_ONLY)
+        except PySparkException as error:
+            if is_remote(rows) and "NOT_SUPPORTED" in str(error):
+                return False
+            raise
+    return True
 
 
 @contextmanager
@@ -31,8 +50,8 @@ def cached_step(rows: DataFrame) -> Iterator[DataFrame]:
     there the DataFrame reads a temporary view, and the server keeps the plan.
     """
     if not is_remote(rows):
-        with cached(rows):
-            yield rows
+        with cached(rows) as cached_rows:
+            yield cached_rows
         return
     spark = rows.sparkSession
     view_name = f"sparkhf_{uuid.uuid4().hex}"
@@ -41,4 +60,5 @@ def cached_step(rows: DataFrame) -> Iterator[DataFrame]:
         with cached(spark.table(view_name)) as view:
             yield view
     finally:
-        spark.catalog.dropTempView(view_name)
+        # `catalog.dropTempView` would also uncache the view, which serverless Databricks refuses.
+        spark.sql(f"DROP VIEW IF EXISTS {view_name}")

@@ -68,9 +68,26 @@ def parse_ddl(ddl: str) -> DataType:
 
 
 def release_value(broadcast: Broadcast[Any]) -> None:
-    """Frees the copy that a worker would keep for its whole life. The value can be read from the disk again."""
-    if broadcast._path is not None:
-        del broadcast._value
+    """Frees the copy of a broadcast variable's value that a worker would keep for its whole life."""
+    vars(broadcast).pop("_value", None)
+
+
+def take_value(broadcast: Broadcast[Any]) -> Any:
+    """Returns the value of a broadcast variable, and frees the worker's copy of it.
+
+    A worker can read the value again from a file. With spark.io.encryption.enabled it has no file, and gets the value
+    only once, before its first task that needs it.
+    """
+    if not {"_path", "_value"} & vars(broadcast).keys():
+        raise RuntimeError("The model has left this node's cache. Another try gets it again, in a new Python worker.")
+    value = broadcast.value
+    release_value(broadcast)
+    return value
+
+
+def temporary_folder(spark: SparkSession) -> Path:
+    """Returns a folder on the driver that lasts as long as Spark's JVM, which may outlive this process."""
+    return Path(spark.sparkContext._temp_dir)
 
 
 def param_placeholder() -> Any:

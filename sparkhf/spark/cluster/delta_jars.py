@@ -86,12 +86,12 @@ class MavenRepository:
         required = {artifact.name: artifact}
         while pending := [each for each in required.values() if each.file_name not in jars]:
             for pending_artifact in pending:
-                jars[pending_artifact.file_name] = self._download_jar(pending_artifact)
+                jars[pending_artifact.file_name] = self.download_jar(pending_artifact)
                 for dependency in self._read_dependencies(pending_artifact):
                     required.setdefault(dependency.name, dependency)
         return jars
 
-    def _download_jar(self, artifact: Artifact) -> bytes:
+    def download_jar(self, artifact: Artifact) -> bytes:
         """Returns the content of a JAR. Raises OSError if it does not match the repository's checksum."""
         jar = self._download(f"{artifact.path}.jar")
         checksum = hashlib.sha1(jar).hexdigest().encode()

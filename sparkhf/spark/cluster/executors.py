@@ -1,12 +1,13 @@
 """Runs small Python functions on the executors, and sends sparkhf's code to them."""
 
 import json
+import shutil
 import sys
 import tempfile
+import uuid
 import zipfile
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -15,6 +16,7 @@ from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 from pyspark.sql.functions import udf
 
+from sparkhf.spark.cluster import compat
 from sparkhf.spark.cluster.connect import is_remote
 
 # The Spark contexts and the Spark Connect sessions that `send_code` has dealt with.
@@ -46,12 +48,14 @@ def send_code(spark: SparkSession) -> None:
         return
     if is_remote(spark):
         # A platform that takes no artifacts installs libraries on all nodes.
-        with suppress(PySparkException):
-            archive_path, _ = _zip_package()
-            spark.addArtifacts(archive_path, pyfile=True)
+        with suppress(PySparkException), tempfile.TemporaryDirectory() as folder:
+            spark.addArtifacts(str(_zip_package(Path(folder))), pyfile=True)
     elif not _workers_use_driver_python(spark):
-        archive_path, _ = _zip_package()
-        spark.sparkContext.addPyFile(archive_path)
+        # An executor that starts later fetches every file of the context, also those of a notebook that has closed.
+        archive = _zip_package(compat.temporary_folder(spark))
+        spark.sparkContext.addPyFile(str(archive))
+        # Spark reuses a worker only for tasks with equal variables. Another notebook's may have imported its version.
+        spark.sparkContext.environment["SPARKHF_CODE"] = archive.name
     _contexts_with_code.add(context)
 
 
@@ -61,20 +65,18 @@ def _workers_use_driver_python(spark: SparkSession) -> bool:
     return str(context.master).startswith("local") and context.pythonExec == sys.executable
 
 
-@cache
-def _zip_package() -> tuple[str, tempfile.TemporaryDirectory[str] | None]:
-    """Returns the path of a zip file of sparkhf, and the temporary folder that it is in, if any.
+def _zip_package(folder: Path) -> Path:
+    """Writes sparkhf's code to a zip file in the folder, and returns its path.
 
-    The folder is returned so that the cache keeps it from being deleted until this process ends.
+    The name is a new one each time, because a context that several processes share takes each name only once.
     """
     package = Path(__file__).parents[2]
+    archive_path = folder / f"sparkhf-code-{uuid.uuid4().hex[:12]}.zip"
     if not package.is_dir():
         # The package came by --py-files, so its parent is a zip file already.
-        return str(package.parent), None
-    folder = tempfile.TemporaryDirectory(prefix="sparkhf-code-")
-    archive_path = Path(folder.name, "sparkhf-code.zip")
+        return shutil.copyfile(package.parent, archive_path)
     with zipfile.ZipFile(archive_path, "w", strict_timestamps=False) as archive:
         for file in package.rglob("*"):
             if file.suffix in (".py", ".txt"):
                 archive.write(file, file.relative_to(package.parent))
-    return str(archive_path), folder
+    return archive_path

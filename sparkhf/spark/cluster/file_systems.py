@@ -1,18 +1,23 @@
-"""Lists and deletes the files of tables: through Hadoop on a classic session, and through queries on Spark Connect."""
+"""Lists, downloads and deletes files: through Hadoop on a classic session, and through queries on Spark Connect."""
 
 import os
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from pyspark.errors import AnalysisException
+from py4j.protocol import Py4JJavaError
+from pyspark.errors import AnalysisException, PySparkException
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
-from sparkhf.errors import UsageError
+from sparkhf.distributed.shared_paths import download_file
+from sparkhf.distributed.stores import open_store
+from sparkhf.errors import UsageError, first_line, without_password
 from sparkhf.spark.cluster import compat
 from sparkhf.spark.cluster.connect import is_remote
+from sparkhf.spark.cluster.session import cluster_setting
 
 # This matches the start of a URI, such as "s3://bucket" or "file:".
 SCHEME_AND_HOST = r"^\w+:(//[^/]*)?"
@@ -27,7 +32,7 @@ class HadoopFileSystem:
     def qualify(self, path: str) -> str:
         """Returns the path as a full URI, with local symbolic links resolved."""
         hadoop_fs, hadoop_path = self._open(_to_spark_path(path))
-        return _resolve_local_links(hadoop_fs.makeQualified(hadoop_path).toString())
+        return resolve_local_links(hadoop_fs.makeQualified(hadoop_path).toString())
 
     def exists(self, path: str) -> bool:
         hadoop_fs, hadoop_path = self._open(path)
@@ -53,6 +58,17 @@ class HadoopFileSystem:
         entries = hadoop_fs.listStatus(folder) if hadoop_fs.exists(folder) else []
         return [entry.getPath().getName() for entry in entries if entry.isDirectory()]
 
+    def download(self, uri: str, target: Path) -> None:
+        """Copies a file to a path on the driver, whose folders it makes."""
+        hadoop_fs, source = self._open(uri)
+        _, local_path = self._open(f"file:{target}")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # The first flag keeps the source, and the last one keeps Hadoop from writing a file of checksums.
+        hadoop_fs.copyToLocalFile(False, source, local_path, True)
+
+    def hadoop_setting(self, name: str) -> str | None:
+        return compat.java_session(self.spark).sessionState().newHadoopConf().get(name)
+
     def delete(self, path: str, marker: str) -> None:
         """Deletes a folder. A file named `marker` stays in it until all else is gone, to show an unfinished delete."""
         hadoop_fs, folder = self._open(path)
@@ -77,7 +93,7 @@ class HadoopFileSystem:
         for relation in relations:
             if file_relation_class.isInstance(relation):
                 root_paths += _scala_seq_to_list(relation.location().rootPaths())
-        return [_resolve_local_links(path.toString()) for path in root_paths]
+        return [resolve_local_links(path.toString()) for path in root_paths]
 
     def _open(self, path: str) -> tuple[Any, Any]:
         """Returns the JVM's FileSystem that serves a path, and the JVM's Path for it."""
@@ -101,7 +117,7 @@ class ConnectFileSystem:
         is_absolute_or_uri = re.match(r"/|[A-Za-z][\w+.-]*:/", path)
         if not is_absolute_or_uri:
             raise UsageError(f'On Spark Connect a path is the server\'s, so write "{path}" in full, or as a URI.')
-        return _resolve_local_links(path)
+        return resolve_local_links(path)
 
     def exists(self, path: str) -> bool:
         return self._list_files(escape_glob(path)) is not None
@@ -132,7 +148,16 @@ class ConnectFileSystem:
 
     def paths_read_by(self, rows: DataFrame) -> list[str]:
         """Returns the folders of the files that a DataFrame reads."""
-        return sorted({_resolve_local_links(file.rpartition("/")[0]) for file in rows.inputFiles()})
+        return sorted({resolve_local_links(file.rpartition("/")[0]) for file in rows.inputFiles()})
+
+    def download(self, uri: str, target: Path) -> None:
+        """Copies a file to a path on the client, with the client's own credentials. A row could not hold a model."""
+        download_file(*open_store(uri, self.hadoop_setting), target)
+
+    def hadoop_setting(self, name: str) -> str | None:
+        """Returns one of the server's Hadoop settings, unless it is a key, which the server hides."""
+        value = cluster_setting(self.spark, name) or cluster_setting(self.spark, f"spark.hadoop.{name}")
+        return None if name.endswith((".key", ".token")) else value
 
     def _list_files(self, pattern: str) -> DataFrame | None:
         """Returns a DataFrame of the files' paths and sizes, or None if nothing matches the pattern."""
@@ -150,7 +175,31 @@ def file_system(spark: SparkSession) -> HadoopFileSystem | ConnectFileSystem:
     return ConnectFileSystem(spark) if is_remote(spark) else HadoopFileSystem(spark)
 
 
-def _resolve_local_links(uri: str) -> str:
+@contextmanager
+def explain_unreachable(reference: str) -> Iterator[None]:
+    """Turns a failure of the file system or the catalog in the block into a UsageError that names the cause."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except (PySparkException, Py4JJavaError, OSError, ValueError) as error:
+        cause = first_line(error.java_exception if isinstance(error, Py4JJavaError) else error)
+        raise UsageError(without_password(f"{reference} cannot be reached: {cause}{hint_for_scheme(cause)}")) from None
+
+
+def hint_for_scheme(cause: str) -> str:
+    """Returns the cure, with a leading space, if the error says that Spark cannot read S3, and otherwise ""."""
+    if re.search(r'No FileSystem for scheme:? "?s3n?\b', cause):
+        return " Outside EMR and Databricks, Spark calls S3 s3a://. Write the URI with that scheme."
+    if re.search(r"S3AFileSystem not found", cause):
+        return (
+            " Start Spark with --packages org.apache.hadoop:hadoop-aws:VERSION, where VERSION is that of the "
+            "hadoop-client JARs in Spark's jars folder."
+        )
+    return ""
+
+
+def resolve_local_links(uri: str) -> str:
     """Follows the symbolic links in a "file:" URI, so that two names for the same folder compare equal."""
     if not uri.startswith("file:"):
         return uri

@@ -2,12 +2,14 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-from pyspark.sql import SparkSession
+from pyspark.errors import PySparkException
+from pyspark.sql import DataFrame, SparkSession
 
+from sparkhf.errors import UsageError
 from sparkhf.spark.cluster import compat
 from sparkhf.spark.cluster.connect import is_remote
 
@@ -49,6 +51,32 @@ def override_conf(spark: SparkSession, name: str, value: str) -> Iterator[None]:
                 spark.conf.unset(name)
             else:
                 spark.conf.set(name, restored)
+
+
+@contextmanager
+def override_if_allowed(spark: SparkSession, name: str, value: str) -> Iterator[bool]:
+    """Is `override_conf` for a setting that one can do without. It yields whether the session has taken it.
+
+    Serverless Databricks lets few settings be read or changed.
+    """
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(override_conf(spark, name, value))
+        except PySparkException:
+            is_set = False
+        else:
+            is_set = True
+        yield is_set
+
+
+def run_sql_verbatim(spark: SparkSession, statement: str) -> DataFrame:
+    """Runs a statement that holds a user's names. Spark would replace ${...} in it, even inside a quoted path."""
+    if "${" not in statement:
+        return spark.sql(statement)
+    with override_if_allowed(spark, "spark.sql.variable.substitute", "false") as is_verbatim:
+        if not is_verbatim:
+            raise UsageError('This Spark takes "${" in the name or path of a table for a variable. Rename the table.')
+        return spark.sql(statement)
 
 
 def one_write_at_a_time(spark: SparkSession) -> AbstractContextManager[Any]:

@@ -5,13 +5,12 @@ a *small query* is interpreted, and has a single partition, which needs neither 
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 
-from pyspark.errors import PySparkException
 from pyspark.sql import Column, DataFrame, SparkSession
 
-from sparkhf.spark.cluster.overrides import override_conf
+from sparkhf.spark.cluster.overrides import override_if_allowed
 
 # Adaptive execution starts a job for each stage, and for each cached DataFrame that a query fills.
 ONE_JOB_CONF = {"spark.sql.adaptive.enabled": "false"}
@@ -67,7 +66,5 @@ def tuned(spark: SparkSession, conf: Mapping[str, str]) -> Iterator[None]:
     """
     with ExitStack() as overrides:
         for name, value in conf.items():
-            # Serverless Databricks lets few settings be changed.
-            with suppress(PySparkException):
-                overrides.enter_context(override_conf(spark, name, value))
+            overrides.enter_context(override_if_allowed(spark, name, value))
         yield

@@ -17,6 +17,8 @@ from sparkhf.spark.cluster.session import allocates_dynamically, cluster_setting
 TASK_GPUS_SETTING = "spark.task.resource.gpu.amount"
 EXECUTOR_GPUS_SETTING = "spark.executor.resource.gpu.amount"
 EXECUTOR_WAIT_SECONDS = 20
+# Under dynamic allocation, a stage has tasks for this many times the slots that the cluster has when it starts.
+GROWTH_PER_STAGE = 4
 # Several tasks for each slot give progress to report and even out slow nodes, but too many give tiny files.
 DEFAULT_MAX_WAVES = 32
 MIN_TASK_ROWS = 200
@@ -41,24 +43,38 @@ def task_gpu() -> str | None:
     return gpus.addresses[0] if gpus and gpus.addresses else None
 
 
-def task_slots(spark: SparkSession) -> int:
-    """Returns the number of task slots, including those of executors that dynamic allocation may still add."""
-    cpus_per_task = task_cpus(spark)
-    gpus_per_task = _numeric_setting(spark, TASK_GPUS_SETTING, default=0)
+def present_slots(spark: SparkSession) -> int:
+    """Returns the number of task slots that the cluster has now, or that dynamic allocation is sure to give it."""
     # GPUs may allow fewer tasks than the cores do. The scheduler knows, but Spark Connect cannot ask it.
-    asks_scheduler = gpus_per_task and not is_remote(spark)
+    asks_scheduler = _numeric_setting(spark, TASK_GPUS_SETTING, default=0) and not is_remote(spark)
     if not allocates_dynamically(spark):
-        slots = scheduled_slots(spark) if asks_scheduler else _count_cores(spark) // cpus_per_task
-        return max(1, slots)
-    current_slots = _count_registered_slots(spark) if asks_scheduler else _count_cores(spark) // cpus_per_task
-    executor_slots = slots_per_executor(
-        cores=_numeric_setting(spark, "spark.executor.cores", default=0),
-        task_cores=cpus_per_task,
-        gpus=_numeric_setting(spark, EXECUTOR_GPUS_SETTING, default=0),
-        task_gpus=gpus_per_task,
-    )
-    max_executors = int(_numeric_setting(spark, "spark.dynamicAllocation.maxExecutors", default=0))
-    return max(1, current_slots, max_executors * executor_slots)
+        return max(1, scheduled_slots(spark) if asks_scheduler else _count_cores(spark) // task_cpus(spark))
+    slots = _count_registered_slots(spark) if asks_scheduler else _count_cores(spark) // task_cpus(spark)
+    min_executors = int(_numeric_setting(spark, "spark.dynamicAllocation.minExecutors", default=0))
+    return max(1, slots, max(1, min_executors) * _count_executor_slots(spark))
+
+
+def task_slots(spark: SparkSession) -> int:
+    """Returns the number of task slots to plan a stage for.
+
+    Dynamic allocation adds executors only for tasks that wait, so there this is more than the cluster has now. It is
+    not all that the cluster may grow to, since platforms allow thousands of executors by default.
+    """
+    slots = present_slots(spark)
+    if not allocates_dynamically(spark):
+        return slots
+    return max(slots, min(slots * GROWTH_PER_STAGE, _count_allowed_slots(spark)))
+
+
+def node_cores(spark: SparkSession) -> int | None:
+    """Returns how many cores Spark uses beside one set of GPUs, or None if it may use all of a node's."""
+    master = cluster_setting(spark, "spark.master") or ""
+    if is_local(spark):
+        return _count_registered_slots(spark) * task_cpus(spark)
+    if master.startswith("k8s:"):
+        # A pod sees all cores of its machine, and only its own GPUs.
+        return int(_numeric_setting(spark, "spark.executor.cores", default=1))
+    return None
 
 
 def slots_per_executor(cores: float, task_cores: int, gpus: float, task_gpus: float) -> int:
@@ -74,10 +90,10 @@ def scheduled_slots(spark: SparkSession, wanted: int = 1) -> int:
     """Returns the number of task slots as Spark's scheduler counts them, whatever spark.default.parallelism says.
 
     A cluster's executors may still be starting, so this waits up to EXECUTOR_WAIT_SECONDS for `wanted` slots. Under
-    dynamic allocation, it returns `task_slots` at once.
+    dynamic allocation, it counts on getting them if the cluster may grow that far.
     """
     if allocates_dynamically(spark):
-        return task_slots(spark)
+        return max(present_slots(spark), min(wanted, _count_allowed_slots(spark)))
     deadline = time.monotonic() + (0 if is_local(spark) else EXECUTOR_WAIT_SECONDS)
     slots = _count_registered_slots(spark)
     while slots < wanted and time.monotonic() < deadline:
@@ -100,6 +116,21 @@ def task_count(rows: int, slots: int, max_waves: int = DEFAULT_MAX_WAVES) -> int
 
 def _numeric_setting(spark: SparkSession, name: str, default: float) -> float:
     return float(cluster_setting(spark, name) or default)
+
+
+def _count_executor_slots(spark: SparkSession) -> int:
+    return slots_per_executor(
+        cores=_numeric_setting(spark, "spark.executor.cores", default=0),
+        task_cores=task_cpus(spark),
+        gpus=_numeric_setting(spark, EXECUTOR_GPUS_SETTING, default=0),
+        task_gpus=_numeric_setting(spark, TASK_GPUS_SETTING, default=0),
+    )
+
+
+def _count_allowed_slots(spark: SparkSession) -> int:
+    """Returns the number of task slots that dynamic allocation may grow the cluster to."""
+    max_executors = _numeric_setting(spark, "spark.dynamicAllocation.maxExecutors", default=2**31 - 1)
+    return int(max_executors) * _count_executor_slots(spark)
 
 
 def _count_cores(spark: SparkSession) -> int:

@@ -5,12 +5,14 @@ import shutil
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
 import pyspark
+from py4j.protocol import Py4JJavaError
 from pyspark import SparkConf
-from pyspark.errors import PySparkException
+from pyspark.errors import ParseException, PySparkException
 from pyspark.sql import SparkSession
 
 from sparkhf.errors import UsageError
@@ -70,6 +72,8 @@ def get_or_start_session(conf: Mapping[str, str], defaults: Mapping[str, str]) -
     # A session is active only in its thread. A notebook's other threads find it as the default session.
     if spark is None and compat.has_default_session():
         spark = SparkSession.builder.getOrCreate()
+    if spark is None and _has_databricks_connect():
+        spark = import_module("databricks.connect").DatabricksSession.builder.getOrCreate()
     if spark is None and ("spark.remote" in conf or "SPARK_REMOTE" in os.environ):
         spark = SparkSession.builder.config(map={**conf}).getOrCreate()
     if spark is None:
@@ -80,6 +84,11 @@ def get_or_start_session(conf: Mapping[str, str], defaults: Mapping[str, str]) -
             spark.conf.set(UDF_BUFFER_SETTING, UDF_BUFFER_BYTES)
     send_code(spark)
     return spark
+
+
+def _has_databricks_connect() -> bool:
+    """Returns whether this PySpark is Databricks Connect's, which starts its own kind of session and no other."""
+    return find_spec("databricks") is not None and find_spec("databricks.connect") is not None
 
 
 def _start_classic_session(conf: Mapping[str, str], defaults: Mapping[str, str]) -> SparkSession:
@@ -150,6 +159,8 @@ def require_delta(spark: SparkSession) -> None:
         return
     flags = " ".join(_missing_delta_flags(spark))
     if flags and is_remote(spark):
+        if _parses_delta_sql(spark):
+            return
         raise UsageError(f"This Spark has no Delta Lake. Add to the Connect server's start: {flags}")
     if flags:
         raise UsageError(
@@ -160,13 +171,22 @@ def require_delta(spark: SparkSession) -> None:
         raise UsageError("Delta's Python package is missing. Install it: pip install --no-deps delta-spark")
 
 
+def _parses_delta_sql(spark: SparkSession) -> bool:
+    """Returns whether the server knows Delta's statements. Databricks does, and names no extension for them."""
+    try:
+        spark.sql("DESCRIBE HISTORY sparkhf_no_such_table LIMIT 1")
+    except PySparkException as error:
+        return not isinstance(error, ParseException)
+    return True
+
+
 def _missing_delta_flags(spark: SparkSession) -> list[str]:
     """Returns the command-line flags that Spark should have been started with for Delta, and was not."""
     flags = []
     if not is_remote(spark) and not _has_delta_classes():
         best_artifact = delta_jars.compatible_artifacts(spark.version)[0]
         flags.append(f"--packages {':'.join(best_artifact)}")
-    extensions = spark.conf.get(EXTENSIONS_SETTING, None) or ""
+    extensions = session_setting(spark, EXTENSIONS_SETTING) or ""
     if DELTA_EXTENSION not in extensions:
         flags += [f"--conf {name}={value}" for name, value in DELTA_SETTINGS.items()]
     return flags
@@ -194,4 +214,12 @@ def cluster_setting(spark: SparkSession, name: str) -> str | None:
         return compat.context_setting(spark, name)
     with suppress(PySparkException):
         return spark.conf.get(name, None)
+    return None
+
+
+def session_setting(spark: SparkSession, name: str) -> str | None:
+    """Returns a setting of the session, which may be its default, or None if it is not set or the server hides it."""
+    # Given a default, Spark would return that in place of its own. For a setting that it does not know, it raises.
+    with suppress(PySparkException, Py4JJavaError):
+        return spark.conf.get(name)
     return None

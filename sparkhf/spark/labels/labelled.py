@@ -131,7 +131,7 @@ def open_labelled(
     selected: DataFrame, settings: LabelSettings, task: type[Task] | Task, table_name: str
 ) -> Iterator[LabelledRows]:
     """Reads the labels of what `select_labelled` returned. The rows stay cached while the block runs."""
-    with cached(selected):
+    with cached(selected) as selected:
         labels = label_reader_for(task).read(selected, settings, f'Column "{settings.label}" of {table_name}')
         rows = selected.withColumn("label", labels.value)
         input_columns = [name for name in selected.columns if name.startswith("text")]

@@ -1,5 +1,6 @@
 """Scores labelled rows with a model, and returns its metrics. Training, evaluation and promotion all measure so."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from pyspark.sql import Column
@@ -55,8 +56,9 @@ def measure(
     result = reader.predict(model, [sql.col(name) for name in labelled.input_columns], accumulator)
     balanced = labelled.rows.repartition(task_count(total, task_slots(spark)))
     results = balanced.select(true_label.alias("true"), result.alias("result")).select("true", "result.*")
-    with cached(results) as scored:
+    with ExitStack() as cleanup:
         with progress("Evaluating", total, lambda: accumulator.value.counts["rows"]), unwrap_worker_errors():
+            scored = cleanup.enter_context(cached(results))
             errors, truncated = scored.agg(sql.count("error"), sql.count_if("truncated")).collect()[0]
             collect_metrics(accumulator, scored)
         if errors == total:

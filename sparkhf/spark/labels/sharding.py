@@ -4,13 +4,13 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 import pyarrow as pa
 from pyspark import TaskContext
 from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as sql
 
+from sparkhf.distributed.shared_paths import SharedPath
 from sparkhf.spark.cluster.resources import task_slots
 from sparkhf.spark.labels.labelled import LabelledRows
 from sparkhf.spark.udf.worker_errors import unwrap_worker_errors
@@ -44,7 +44,7 @@ def write_shards(
     row_count: int,
     model: StartingModel,
     objective: Objective,
-    folder: Path,
+    folder: SharedPath,
     for_validation: bool,
 ) -> tuple[Shards, Counter[str]]:
     """Writes the rows as shards, in a random order that only their content decides.

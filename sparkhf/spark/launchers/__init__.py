@@ -8,7 +8,6 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from py4j.protocol import Py4JJavaError
@@ -16,6 +15,7 @@ from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 
 from sparkhf.distributed.network import why_interfaces_unusable
+from sparkhf.distributed.shared_paths import SharedPath
 from sparkhf.distributed.supervisor import Assignment
 from sparkhf.errors import RankError, UsageError, first_line
 from sparkhf.spark.cluster.executors import run_on_executors
@@ -43,7 +43,7 @@ class Launch:
     threads: int
     interfaces: tuple[str, ...] = ()
 
-    def run(self, spark: SparkSession, work: Callable[[Any], None], folder: Path, device: str = "auto") -> None:
+    def run(self, spark: SparkSession, work: Callable[[Any], None], folder: SharedPath, device: str = "auto") -> None:
         """Calls `work` on every rank with that rank's process group, and raises the first failure.
 
         `folder` takes the ranks' messages. All nodes must share it, and no earlier launch may have used it.

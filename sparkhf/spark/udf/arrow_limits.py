@@ -1,5 +1,8 @@
 """Limits the Arrow batches that Spark hands a Python worker, for columns that hold whole files."""
 
+from contextlib import suppress
+
+from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 
 from sparkhf.log import logger
@@ -18,6 +21,12 @@ def limit_arrow_batches(spark: SparkSession) -> None:
 
     At the default, Spark would hand a worker 10,000 image or audio files at once.
     """
+    # Serverless Databricks sets its own limits, and refuses others.
+    with suppress(PySparkException):
+        _lower_limit(spark)
+
+
+def _lower_limit(spark: SparkSession) -> None:
     major_version = int(spark.version.split(".")[0])
     if major_version >= 4:
         max_bytes = spark.sql(f"SET {MAX_BYTES_SETTING}").collect()[0].value

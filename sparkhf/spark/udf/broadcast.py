@@ -5,7 +5,6 @@ from __future__ import annotations
 import shutil
 import tempfile
 import threading
-import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from pyspark import Broadcast
 from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 
+from sparkhf.distributed.shared_paths import SharedPath, copy_from_shared, file_size, writing_file
 from sparkhf.engine.runtime import node_cache
 from sparkhf.errors import UsageError, first_line
 from sparkhf.spark.cluster import compat
@@ -58,7 +58,12 @@ class BroadcastModel:
 
     def fetch_to_node(self) -> Path:
         """Returns the model's folder in this node's cache. The first worker to ask for it writes it."""
-        return node_cache.get_or_create(f"files-{self.fingerprint}", self._write_files)
+        folder = node_cache.get_or_create(f"files-{self.fingerprint}", self._write_files)
+        self._release_memory()
+        return folder
+
+    def _release_memory(self) -> None:
+        """Frees any copy of the files that Spark has put into this worker's memory, now that the node has them."""
 
     def _write_files(self, folder: Path) -> None:
         for name, source in self.sources.items():
@@ -68,7 +73,7 @@ class BroadcastModel:
 
     def _fetch_file(self, source: Any, target: Path) -> None:
         """Writes the file that a value of `sources` stands for to `target`."""
-        shutil.copyfile(source, target)
+        copy_from_shared(source, target)
 
 
 class _ModelInBroadcastVariables(BroadcastModel):
@@ -77,7 +82,11 @@ class _ModelInBroadcastVariables(BroadcastModel):
     def _fetch_file(self, source: Any, target: Path) -> None:
         with target.open("wb") as file:
             for block in source:
-                file.write(block.value)
+                file.write(compat.take_value(block))
+
+    def _release_memory(self) -> None:
+        for blocks in self.sources.values():
+            for block in blocks:
                 compat.release_value(block)
 
 
@@ -231,11 +240,10 @@ def _send_through_folder(spark: SparkSession, resolved: ResolvedModel, work_dir:
     return BroadcastModel(resolved.fingerprint, resolved.size, sources=shared_paths)
 
 
-def _copy_unless_present(source: Path, target: Path) -> None:
+def _copy_unless_present(source: Path, target: SharedPath) -> None:
     """Copies a file, unless `target` exists and has the same size. No reader ever sees a partial copy."""
-    if target.exists() and target.stat().st_size == source.stat().st_size:
+    if file_size(target) == source.stat().st_size:
         return
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial_copy = target.with_name(f".{uuid.uuid4().hex}.partial")
-    shutil.copyfile(source, partial_copy)
-    partial_copy.replace(target)
+    with writing_file(target) as local_file:
+        shutil.copyfile(source, local_file)

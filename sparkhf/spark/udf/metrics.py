@@ -79,6 +79,6 @@ def collecting_metrics(accumulator: Any, rows: DataFrame) -> Iterator[DataFrame]
     if not isinstance(accumulator, ConnectAccumulator):
         yield rows
         return
-    with cached(rows):
-        collect_metrics(accumulator, rows.select("result.*"))
-        yield rows.withColumn("result", sql.col("result").dropFields(METRICS_FIELD))
+    with cached(rows) as scored:
+        collect_metrics(accumulator, scored.select("result.*"))
+        yield scored.withColumn("result", sql.col("result").dropFields(METRICS_FIELD))

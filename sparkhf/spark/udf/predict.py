@@ -31,7 +31,8 @@ from sparkhf.models.pipeline_arguments import generates_text
 from sparkhf.settings.model import ModelSettings, UdfSettings
 from sparkhf.spark.cluster import compat
 from sparkhf.spark.cluster.executors import run_on_executors
-from sparkhf.spark.cluster.resources import gpu_share
+from sparkhf.spark.cluster.remote_models import RemoteFolderSource
+from sparkhf.spark.cluster.resources import gpu_share, node_cores
 from sparkhf.spark.cluster.session import spark_session
 from sparkhf.spark.udf.arrow_limits import limit_arrow_batches
 from sparkhf.spark.udf.broadcast import BroadcastModel, broadcast_model
@@ -206,6 +207,7 @@ class CheckedModel:
             trained_columns=self.task.trained_columns,
             fail_on_error=self.fail_on_error,
             gpu_share=gpu_share(spark),
+            node_cores=node_cores(spark),
         )
         return DeployedModel(
             name=self.resolved.name,
@@ -225,7 +227,7 @@ def open_model(settings: ModelSettings, task_options: Mapping[str, Any]) -> Iter
     if _needs_generic_pipeline_task(settings, task_options):
         settings = settings.model_copy(update={"task": AnyPipeline.name})
     requested_backend(settings)  # This refuses settings that do not suit the backend before any file is fetched.
-    with resolve_model(settings) as resolved:
+    with resolve_model(settings, RemoteFolderSource) as resolved:
         spec, task = build_spec(resolved, settings, task_options)
         warnings = log_warnings([*resolved.warnings, *task.warnings])
         yield CheckedModel(resolved, spec, task, settings.on_error == "fail", settings.work_dir, warnings)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import gc
 import json
+import os
 import sys
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,13 +20,15 @@ from pyspark import TaskContext
 from sparkhf.engine.runtime import node_cache
 from sparkhf.engine.runtime.devices import Device, choose_device
 from sparkhf.engine.runtime.process import gc_paused, set_up_process
+from sparkhf.engine.runtime.resident_memory import release_free_memory, release_library_pages
 from sparkhf.engine.spec import ModelSpec
 from sparkhf.engine.worker_metrics import count_results
+from sparkhf.errors import UsageError
 from sparkhf.log import logger
 from sparkhf.spark.cluster.resources import task_gpu
 from sparkhf.spark.udf.batches import batch_to_rows
 from sparkhf.spark.udf.broadcast import BroadcastModel
-from sparkhf.spark.udf.memory import measure_memory, release_free_memory
+from sparkhf.spark.udf.memory import measure_memory
 from sparkhf.spark.udf.metrics import METRICS_FIELD
 from sparkhf.spark.udf.task_overhead import forget_zip_importers
 from sparkhf.tasks.base import Columns, Result
@@ -61,6 +65,7 @@ class Predictor:
         trained_columns: How many columns the model was trained on, if sparkhf trained it.
         fail_on_error: Whether a row that cannot be scored fails the query.
         gpu_share: The fraction of a GPU that Spark gives each task.
+        node_cores: The cores that Spark uses on a node, or None if it may use all. Their tasks share the node's GPUs.
         accumulator: The Spark accumulator to which each task adds its WorkerMetrics, if any.
         metrics_in_rows: Whether a task's last result carries the metrics instead, as it must on Spark Connect.
         extra_columns: How many columns sparkhf passes after the user's.
@@ -74,6 +79,7 @@ class Predictor:
     trained_columns: int | None
     fail_on_error: bool
     gpu_share: float
+    node_cores: int | None = None
     accumulator: Any = None
     metrics_in_rows: bool = False
     extra_columns: int = 0
@@ -112,13 +118,15 @@ class Predictor:
     def load_scorer(self) -> Scorer:
         """Returns the model's scorer, on the device of the running task. Loads the model unless this worker has it."""
         context = TaskContext.get()
+        task_cpus = context.cpus() if context else 1
         with ThreadPoolExecutor(max_workers=1) as pool:
             # A new worker writes the node's copy of the files while it imports torch. If that fails, `_load_model`
             # tries again and raises the error.
             if "torch" not in sys.modules:
                 pool.submit(self.broadcast.fetch_to_node)
-            set_up_process(threads=context.cpus() if context else 1)
-        device = choose_device(self.spec.device, address=task_gpu(), share=self.gpu_share)
+            set_up_process(threads=task_cpus)
+        workers = max(1, (self.node_cores or os.cpu_count() or 1) // task_cpus)
+        device = choose_device(self.spec.device, address=task_gpu(), share=self.gpu_share, workers_on_node=workers)
         # Spark may give a worker's next task another GPU, and the memory of the earlier GPU to another task.
         if device.gpu:
             for spec in _list_models_on_other_gpus(device):
@@ -173,11 +181,18 @@ def _load_model(spec: ModelSpec, broadcast: BroadcastModel, device: Device) -> N
     # Until the model is loaded, the size of its files is the only estimate of its memory.
     _make_room(broadcast.size)
     bytes_before = measure_memory(device)
-    scorer = Scorer(broadcast.fetch_to_node(), spec, device)
+    release_library_pages()
+    try:
+        scorer = Scorer(broadcast.fetch_to_node(), spec, device)
+    except OSError as error:
+        if error.errno == errno.ENOSPC:
+            raise UsageError(error.strerror) from error
+        raise
     if device.warning:
         # The driver gets the warning only from a task that runs to its end, and a task under `.show()` does not.
         logger.warning(device.warning)
     gc.collect()
+    release_library_pages()
     # Memory that something else freed meanwhile must not make the model look smaller than its files.
     memory_bytes = max(measure_memory(device) - bytes_before, broadcast.size)
     _make_room(memory_bytes)
