@@ -16,6 +16,7 @@ from tests.helpers.tiny import TinyModels
 HELPERS_THAT_ASSERT = [
     "generating",
     "images",
+    "platforms.processes",
     "rank_work",
     "reference",
     "saved.sentence",

@@ -153,7 +153,7 @@ class Transformer(_Stage, ml.Model):
             device: Where the model runs; "auto" takes a GPU where a Spark task has one.
             kernel_inject: True demands DeepSpeed's fused kernels, and false forbids them; by default the backend
                 "deepspeed" uses them where they work.
-            work_dir: A folder that the driver and all executors share; on a cluster, launchers and CSV files need one.
+            work_dir: The path or URI of a folder that all nodes share; on a cluster, launchers and CSV files need one.
             on_error: Whether a row that cannot be scored gets an "error" in its result, or fails the query.
             deterministic: False keeps Spark from running the model twice on a row, as it may for a filter.
             schema: For text-generation, summarization and translation: the structure that the model must write, as a
@@ -340,7 +340,7 @@ class Estimator(_Stage, HasLabelCol, ml.Estimator):
             launcher: What starts the ranks; "auto" is single for one worker, else horovod if installed, else torch.
             deepspeed: Train with DeepSpeed: zero1, zero2, zero3, or a DeepSpeed config as a file or a mapping.
             interfaces: The network interfaces that ranks talk over, such as eth1; by default the one that Spark uses.
-            work_dir: A folder that all nodes share, for shards and checkpoints; required on a cluster.
+            work_dir: The path or URI of a folder that all nodes share, for checkpoints; required on a cluster.
             checkpoint_steps: How many steps lie between checkpoints; by default 5 minutes' worth.
             experiment: The MLflow experiment, which is made if it is new.
             register: The registered model to add a version to.

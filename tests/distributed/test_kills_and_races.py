@@ -14,7 +14,7 @@ from sparkhf.spark.jobs.infer import job as infer
 from sparkhf.spark.jobs.infer.publish import Publisher
 from tests.helpers.reference import ROOT
 from tests.helpers.spark.commands import assert_all_end, command_of, users_environment
-from tests.helpers.spark.tables import edit, history, read, save
+from tests.helpers.spark.tables import edit, read, save, writes
 from tests.helpers.tiny import edit_json, numbered
 
 ROWS = 400
@@ -166,7 +166,7 @@ def test_of_two_runs_at_once_one_wins_whole(spark, tiny, job):
         ends = list(threads.map(run, ["bert", "roberta"], [400, 40]))
     assert sorted(isinstance(end, RunStopped) for end in ends) == [False, True]
     assert spark.conf.getAll == settings
-    (commit,) = history(spark, job["output"])
+    (commit,) = writes(spark, job["output"])
     keys = read(spark, job["output"]).selectExpr("substring(prediction_key, 1, 16)").distinct().collect()
     assert keys == [(json.loads(commit.userMetadata)["sparkhf"]["fingerprint"][:16],)]
     assert_whole(spark, job["output"])

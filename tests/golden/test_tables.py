@@ -7,7 +7,7 @@ from sparkhf.spark.io.label_metadata import names_in_metadata
 from sparkhf.tasks.builtin.token_classification import TokenClassification
 from tests.golden import scenarios
 from tests.helpers.reference import assert_same_scores, plain_scores, singles
-from tests.helpers.spark.tables import edit, history, read, save
+from tests.helpers.spark.tables import edit, read, save, writes
 from tests.helpers.training import MOODS
 
 ROWS = 13
@@ -23,12 +23,14 @@ def assert_right_results(rows, model):
 
 def test_keyed_output_is_up_to_date_and_takes_a_merge(spark, stores, tmp_path):
     job = {**scenarios.keyed_job(stores), "input": shutil.copytree(stores / "reviews", tmp_path / "reviews")}
-    ran = sparkhf.score_table(**job, on_model_change="fail")
-    assert (ran.rows, ran.to_score, ran.scored, ran.written, ran.version) == (ROWS, FAILING, 0, 0, 0)
+    # The first run adds the property with the record, after which Delta no longer opens the old version.
+    for _ in range(2):
+        ran = sparkhf.score_table(**job, on_model_change="fail")
+        assert (ran.rows, ran.to_score, ran.scored, ran.written, ran.version) == (ROWS, FAILING, 0, 0, 0)
 
     edit(spark, job["input"], "UPDATE {t} SET text = 'not bad' WHERE id = 2")
     ran = sparkhf.score_table(**job)
-    assert (ran.scored, ran.written, history(spark, job["output"])[-1].operation) == (1, 1, "MERGE")
+    assert (ran.scored, ran.written, writes(spark, job["output"])[-1].operation) == (1, 1, "MERGE")
     assert_right_results(read(spark, job["output"]), job["model"])
 
 

@@ -1,4 +1,4 @@
-"""The main paths through Spark, once each. `make test-oldest` runs them on the oldest stack too."""
+"""The main paths through Spark, once each. `make test-oldest` and `make test-17.3` run them on older stacks too."""
 
 import os
 

@@ -3,7 +3,7 @@
 import pytest
 
 from sparkhf.errors import UsageError
-from sparkhf.spark.io.readers.delimited import _encoding_of
+from sparkhf.spark.io.readers.delimited import CsvFile, _encoding_of
 
 TEXTS = {
     "starts like an Arrow file": "ARROW1,text\n1,café crème\n",
@@ -19,11 +19,11 @@ TEXTS = {
 def test_file_is_decoded_to_the_text_that_was_saved(case, encoding, tmp_path):
     file = tmp_path / "rows.csv"
     file.write_text(TEXTS[case], encoding=encoding)
-    assert file.read_text(encoding=_encoding_of(str(file))) == TEXTS[case]
+    assert file.read_text(encoding=_encoding_of(CsvFile(file.name, file))) == TEXTS[case]
 
 
 def test_image_with_the_name_of_a_csv_file_is_refused(tmp_path):
     file = tmp_path / "rows.csv"
     file.write_bytes(b"\xff\xd8\xff\xe0\x00\x10JFIF\x00")
     with pytest.raises(UsageError, match=r"rows\.csv is not a text file"):
-        _encoding_of(str(file))
+        _encoding_of(CsvFile(file.name, file))

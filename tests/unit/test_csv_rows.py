@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from sparkhf import UsageError
 from sparkhf.settings.files import CsvSettings
 from sparkhf.spark.io.readers.csv_layout import ExpectedColumn
-from sparkhf.spark.io.readers.delimited import convert_file
+from sparkhf.spark.io.readers.delimited import CsvFile, convert_file
 
 REVIEWS = ['"Best buy ever', "works well", 'the screen is 27"']
 ONE_COLUMN = "text\n" + "\n".join(REVIEWS)
@@ -21,7 +21,7 @@ def read(folder, name, content, **settings):
     """Returns the texts that are read from a file with this content, and the warnings."""
     (folder / name).write_text(content, newline="")
     _, warnings = convert_file(
-        str(folder / name), CsvSettings(**settings), ExpectedColumn("text", "column"), folder / "rows"
+        CsvFile(name, folder / name), CsvSettings(**settings), ExpectedColumn("text", "column"), folder / "rows"
     )
     table = pq.read_table(folder / "rows")
     return table[[name.lower() for name in table.column_names].index("text")].to_pylist(), warnings

@@ -57,7 +57,7 @@ def evaluate(
         device: Where the model runs; "auto" takes a GPU where a Spark task has one.
         kernel_inject: True demands DeepSpeed's fused kernels, and false forbids them; by default the backend
             "deepspeed" uses them where they work.
-        work_dir: A folder that the driver and all executors share; on a cluster, launchers and CSV files need one.
+        work_dir: The path or URI of a folder that all nodes share; on a cluster, launchers and CSV files need one.
         on_error: Whether a row that cannot be scored gets an "error" in its result, or fails the query.
         column: The column to read, or two for a pair of texts; if it is left out, the task's usual name is taken.
         label: The column of labels or target texts; if it is left out, the task's usual name is taken.

@@ -74,7 +74,7 @@ def predict_udf(
         device: Where the model runs; "auto" takes a GPU where a Spark task has one.
         kernel_inject: True demands DeepSpeed's fused kernels, and false forbids them; by default the backend
             "deepspeed" uses them where they work.
-        work_dir: A folder that the driver and all executors share; on a cluster, launchers and CSV files need one.
+        work_dir: The path or URI of a folder that all nodes share; on a cluster, launchers and CSV files need one.
         on_error: Whether a row that cannot be scored gets an "error" in its result, or fails the query.
         deterministic: False keeps Spark from running the model twice on a row, as it may for a filter.
         schema: For text-generation, summarization and translation: the structure that the model must write, as a JSON

@@ -32,7 +32,7 @@ def prepare(
     """Turns a Hugging Face dataset, files or a DataFrame into Delta tables, one for each split.
 
     Args:
-        input: A hub dataset's id; a Parquet, JSON, CSV or TSV file, folder or pattern; in Python, a DataFrame.
+        input: A hub dataset's id; a Parquet, JSON or CSV file, folder or pattern; schema.table; or a DataFrame.
         output: A folder, for OUTPUT/train and so on; or a catalog name, for OUTPUT_train and so on.
         header: The column names, for CSV files that have no header line.
         delimiter: The delimiter of CSV files; by default it is found among comma, semicolon, pipe and tab.
@@ -51,7 +51,7 @@ def prepare(
         test_fraction: The share of the training rows to split off for testing.
         seed: The seed for the splits.
         decimal: The decimal mark of the labels in CSV files.
-        work_dir: A folder that all nodes share; on a cluster, CSV files and hub datasets need one.
+        work_dir: The path or URI of a folder that all nodes share; on a cluster, CSV and hub input need one.
         overwrite: Allow the run to replace rows and drop columns that others wrote.
 
     Returns:

@@ -108,7 +108,7 @@ def score_table(
         device: Where the model runs; "auto" takes a GPU where a Spark task has one.
         kernel_inject: True demands DeepSpeed's fused kernels, and false forbids them; by default the backend
             "deepspeed" uses them where they work.
-        work_dir: A folder that the driver and all executors share; on a cluster, launchers and CSV files need one.
+        work_dir: The path or URI of a folder that all nodes share; on a cluster, launchers and CSV files need one.
         on_error: Whether a row that cannot be scored gets an "error" in its result, or fails the query.
         header: The column names, for CSV files that have no header line.
         delimiter: The delimiter of CSV files; by default it is found among comma, semicolon, pipe and tab.

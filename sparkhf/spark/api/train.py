@@ -120,7 +120,7 @@ def train(
         launcher: What starts the ranks; "auto" is single for one worker, else horovod if installed, else torch.
         deepspeed: Train with DeepSpeed: zero1, zero2, zero3, or a DeepSpeed config as a file or a mapping.
         interfaces: The network interfaces that ranks talk over, such as eth1; by default the one that Spark uses.
-        work_dir: A folder that all nodes share, for shards and checkpoints; required on a cluster.
+        work_dir: The path or URI of a folder that all nodes share, for checkpoints; required on a cluster.
         checkpoint_steps: How many steps lie between checkpoints; by default 5 minutes' worth.
         experiment: The MLflow experiment, which is made if it is new.
         register: The registered model to add a version to.

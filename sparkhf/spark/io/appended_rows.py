@@ -29,10 +29,12 @@ FAIL_ON_BAD_FILES = {"ignoreMissingFiles": "false", "ignoreCorruptFiles": "false
 def read_appended_rows(source: Input, since: int) -> DataFrame | None:
     """Returns the rows that a Delta table gained after version `since`, or None if its log cannot tell them.
 
-    It cannot if a row was changed or deleted. Spark raises an error, here or when the rows are read, if a file of the
-    log or of the table is gone or may not be read directly.
+    It cannot if a row was changed or deleted, or if the table's files are its catalog's to give. Spark raises an error,
+    here or when the rows are read, if a file of the log or of the table is gone.
     """
     assert source.table and source.version is not None
+    if source.table.is_governed:
+        return None
     commits = source.commits_since(since)
     # With column mapping, the files have other names for the columns.
     is_plain_parquet = not has_column_mapping(source.table.detail.properties)

@@ -17,7 +17,7 @@ from pyspark.sql.types import ArrayType, DataType, MapType, StructType
 
 from sparkhf.errors import UsageError, first_line, quote_names
 from sparkhf.spark.cluster.file_systems import SCHEME_AND_HOST, HadoopFileSystem
-from sparkhf.spark.cluster.overrides import one_write_at_a_time, override_conf
+from sparkhf.spark.cluster.overrides import one_write_at_a_time, override_if_allowed
 from sparkhf.spark.io.columns import in_backticks
 from sparkhf.spark.io.commits import Commit
 from sparkhf.spark.io.ownership import Ownership
@@ -45,12 +45,26 @@ class Output(Table):
         if not self.exists:
             self._check_schema_exists()
         elif not (self.delta or self.is_unfinished()):
+            self._check_history_is_open()
             raise UsageError(f"The output {self.name} exists and is not a Delta table. Choose another, or remove it.")
         elif self.delta and not self.is_written_by(job) and not overwrite:
             raise UsageError(
                 f"The output {self.name} {self._why_not_ours(job)}. Choose another output, or replace its rows with "
                 "--overwrite (in Python, overwrite=True)."
             )
+
+    def _check_history_is_open(self) -> None:
+        if self.hides_history:
+            raise UsageError(
+                f"The output {self.name} has a row filter or a column mask, so a job cannot see what it holds. Drop "
+                "those from the table, and give its readers a view that has them."
+            )
+
+    def read(self, version: int | None = None) -> Input:
+        """Returns all of the table's rows. Raises UsageError if the catalog may leave some out."""
+        source = super().read(version)
+        self._check_history_is_open()
+        return source
 
     def _check_schema_exists(self) -> None:
         schema = "" if self.path else self.name.rpartition(".")[0]
@@ -185,21 +199,22 @@ class Output(Table):
     def remove(self) -> None:
         """Deletes the table and its files, if it exists."""
         if not self.path:
-            self.run_sql("DROP TABLE IF EXISTS", "PURGE")
+            # Unity Catalog refuses PURGE, and deletes a dropped table's files by itself.
+            self.run_sql("DROP TABLE IF EXISTS", "" if self.is_governed else "PURGE")
         elif self.exists and isinstance(self.file_system, HadoopFileSystem):
             self.file_system.delete(self.path, marker=DELETION_MARKER)
         elif self.delta:
-            # Spark Connect cannot delete a folder. The table stays, with no rows and no data files.
+            # Spark Connect cannot delete a folder. The table stays, with no rows and, if allowed, no data files.
             self.run_sql("DELETE FROM")
             with (
-                override_conf(self.spark, RETENTION_CHECK, "false"),
-                override_conf(self.spark, LISTING_PARALLELISM, "2"),
+                override_if_allowed(self.spark, RETENTION_CHECK, "false") as may_vacuum_at_once,
+                override_if_allowed(self.spark, LISTING_PARALLELISM, "2"),
             ):
-                self.run_sql("VACUUM", "RETAIN 0 HOURS")
+                self.run_sql("VACUUM", "RETAIN 0 HOURS" if may_vacuum_at_once else "")
 
     def run_sql(self, before: str, after: str = "") -> DataFrame:
         """Runs the SQL `before` + the table's name + `after`. On Spark Connect, a write waits for other writes."""
-        only_reads = before.startswith("DESCRIBE")
+        only_reads = before.startswith(("DESCRIBE", "SHOW"))
         with nullcontext() if only_reads else one_write_at_a_time(self.spark):
             return super().run_sql(before, after)
 

@@ -13,6 +13,7 @@ from pyspark.sql.types import ArrayType, DataType, MapType, StructType
 
 from sparkhf.spark.io.columns import digest_of, exact_column
 from sparkhf.spark.io.commits import Commit, lineage
+from sparkhf.spark.io.record_property import read_record_property
 from sparkhf.spark.io.tables import Table
 
 # The names that lead to a column or nested field, the column's name first.
@@ -39,12 +40,21 @@ class Ownership:
             if commit.changes_rows:
                 self.later_writes.append(commit)
 
-    @property
+    @cached_property
     def record(self) -> dict[str, Any]:
-        """What sparkhf stored in the userMetadata of its last write. It is empty if there is no such commit."""
-        if self.sparkhf_commit is None:
+        """What sparkhf stored with its last write, or if that has left the history, in the table's properties.
+
+        It is empty if sparkhf has not written the table.
+        """
+        if self.sparkhf_commit:
+            return self.sparkhf_commit.record or {}
+        # A clone has the properties too, and a history that shows that sparkhf never wrote it.
+        if self.table.version is None or self.table.commit(0):
             return {}
-        return self.sparkhf_commit.record or {}
+        record = read_record_property(self.table)
+        # The properties outlast an overwrite with someone's own rows, and the prediction key does not.
+        has_results = f"{record.get('output_column')}_key".lower() in map(str.lower, self.table.load().columns)
+        return record if has_results else {}
 
     @cached_property
     def overwritten_by(self) -> Commit | None:
@@ -53,7 +63,7 @@ class Ownership:
         A table that was only emptied, or overwritten with its own rows to compact it or to add a column, has none.
         """
         overwrite = next((commit for commit in self.later_writes if commit.discards_old_rows), None)
-        if self.sparkhf_commit and overwrite and self._holds_other_rows():
+        if self.record and overwrite and self._holds_other_rows():
             return overwrite
         return None
 
@@ -75,7 +85,8 @@ class Ownership:
     @cached_property
     def _sparkhf_rows(self) -> DataFrame | None:
         """The table as sparkhf left it, or None if Delta can no longer open that version."""
-        assert self.sparkhf_commit
+        if self.sparkhf_commit is None:
+            return None
         try:
             rows = self.table.load(versionAsOf=self.sparkhf_commit.version)
             rows.schema  # noqa: B018 - Spark Connect opens the table only when it is asked for something.
@@ -89,7 +100,8 @@ class Ownership:
         The job writes the columns `written`. If Delta no longer has the schema that sparkhf left, all columns but those
         and the `expected` ones count as added.
         """
-        if not (self.sparkhf_commit and self.later_writes):
+        is_as_written = self.sparkhf_commit and not self.later_writes
+        if is_as_written or not self.record:
             return []
         current_rows = self.table.read().rows
         added_paths = self._added_paths(current_rows.schema, assumed_columns={*written, *expected})
@@ -116,7 +128,7 @@ class Ownership:
     def edit_warnings(self) -> list[str]:
         """Returns the warning, if any, for a job that has written over others' edits to the rows."""
         edit = next((commit for commit in self.later_writes if commit.writes_values and not commit.record), None)
-        if not (self.sparkhf_commit and edit):
+        if not (self.record and edit):
             return []
         return [
             f"Someone's {edit.operation} changed {self.table.name} in version {edit.version}, and this run has made "

@@ -11,16 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from py4j.protocol import Py4JJavaError
-from pyspark.errors import AnalysisException, IllegalArgumentException, ParseException
+from pyspark.errors import AnalysisException, ParseException, PySparkException
 from pyspark.sql import DataFrame, SparkSession
 
 from sparkhf.errors import UsageError, did_you_mean, first_line
 from sparkhf.spark.cluster.connect import is_dataframe, is_remote
 from sparkhf.spark.cluster.executors import send_code
-from sparkhf.spark.cluster.file_systems import file_system
-from sparkhf.spark.cluster.overrides import override_conf
+from sparkhf.spark.cluster.file_systems import explain_unreachable, file_system, resolve_local_links
+from sparkhf.spark.cluster.overrides import run_sql_verbatim
 from sparkhf.spark.cluster.planning import INTERPRETED_CONF, ONE_JOB_CONF, tuned
 from sparkhf.spark.cluster.session import get_or_start_session, is_local, require_delta
+from sparkhf.spark.io import catalogs
 from sparkhf.spark.io.commits import Commit, read_commits
 from sparkhf.spark.io.readers.listing import SkippedFiles
 from sparkhf.spark.io.table_names import is_path, join_name, split_name
@@ -33,12 +34,8 @@ IN_MEMORY_CATALOG_WARNING = (
 # A history is read in steps. The first reads this many commits, and each later one this many times as many.
 RECENT_COMMITS = 10
 HISTORY_GROWTH_FACTOR = 10
-# With this setting on, Spark replaces ${...} anywhere in a statement, even inside a quoted path.
-VARIABLE_SUBSTITUTION = "spark.sql.variable.substitute"
-
-
-def has_in_memory_catalog(spark: SparkSession) -> bool:
-    return spark.conf.get("spark.sql.catalogImplementation") == "in-memory"
+# Delta gives these errors for a folder whose log has no commit, as when a first write has failed.
+NO_COMMIT = re.compile(r"DELTA_MISSING_DELTA_TABLE|DELTA_TABLE_NOT_FOUND|DELTA_NOT_A_DELTA_TABLE")
 
 
 @dataclass(frozen=True)
@@ -87,7 +84,7 @@ class Input:
 
 
 class _SqlDeltaTable:
-    """Stands in for DeltaTable on Spark Connect, where that class needs a server plugin and SQL statements do not."""
+    """Stands in for DeltaTable, in SQL. That class needs a plugin on Spark Connect, and may go around a catalog."""
 
     def __init__(self, table: Table) -> None:
         self.table = table
@@ -106,6 +103,7 @@ class Table:
         name: The catalog name or the path, as the user wrote it.
         path: The absolute path, or None for a table in the catalog.
         exists: Whether the catalog had the table, or the path held files, when this object was made.
+        hides_history: Whether the catalog has refused the table's history, as for a table with a row filter.
     """
 
     def __init__(self, spark: SparkSession, reference: str) -> None:
@@ -114,17 +112,24 @@ class Table:
         self.spark = spark
         self.name = reference
         self.file_system = file_system(spark)
-        try:
+        self.hides_history = False
+        with explain_unreachable(reference):
             self.path = self.file_system.qualify(reference) if is_path(reference) else None
-            self.exists = self.file_system.holds_files(self.path) if self.path else spark.catalog.tableExists(reference)
+            self.exists = self.file_system.holds_files(self.path) if self.path else self._is_in_catalog()
+
+    def _is_in_catalog(self) -> bool:
+        try:
+            return self.spark.catalog.tableExists(self.name)
         except ParseException:
             raise UsageError(
-                f'"{reference}" is not a table name. If it is a path, write it as "./{reference}"; if it is a name '
+                f'"{self.name}" is not a table name. If it is a path, write it as "./{self.name}"; if it is a name '
                 "with unusual characters, put it in backticks."
             ) from None
-        except (AnalysisException, IllegalArgumentException, Py4JJavaError) as error:
-            cause = error.java_exception.getMessage() if isinstance(error, Py4JJavaError) else first_line(error)
-            raise UsageError(f"{reference} cannot be reached: {cause}") from None
+
+    @cached_property
+    def is_governed(self) -> bool:
+        """Whether the table's files may be reached only through its catalog, as those in Unity Catalog."""
+        return not self.path and not catalogs.is_in_session_catalog(self.spark, self.name)
 
     def has_file(self, path: str) -> bool:
         """Returns whether there is a file or folder at this full path."""
@@ -142,14 +147,18 @@ class Table:
         """The table's name without its folder or schema."""
         return self.path.rpartition("/")[2] if self.path else split_name(self.name)[-1]
 
+    @property
+    def schema_name(self) -> str:
+        """The catalog and the schema as far as the table's name gives them, spelled for SQL. A path has ""."""
+        return "" if self.path else join_name(split_name(self.name)[:-1])
+
     def list_siblings(self) -> list[str]:
         """Returns the names in the folder or schema that holds this table, or would hold it."""
         if self.path:
             return self.file_system.list_folders(self.path.rpartition("/")[0])
-        schema = join_name(split_name(self.name)[:-1])
         # `catalog.listTables` would open every table of the schema.
-        with override_conf(self.spark, VARIABLE_SUBSTITUTION, "false"):
-            listing = self.spark.sql(f"SHOW TABLES IN {schema}" if schema else "SHOW TABLES")
+        statement = f"SHOW TABLES IN {self.schema_name}" if self.schema_name else "SHOW TABLES"
+        listing = run_sql_verbatim(self.spark, statement)
         return [entry.tableName for entry in listing.collect()]
 
     @property
@@ -160,21 +169,33 @@ class Table:
     def run_sql(self, before: str, after: str = "") -> DataFrame:
         """Runs the statement that has the table's identifier between `before` and `after`."""
         # Delta's parser takes no parameter markers for a table.
-        with override_conf(self.spark, VARIABLE_SUBSTITUTION, "false"):
-            return self.spark.sql(f"{before} {self.sql_identifier} {after}")
+        return run_sql_verbatim(self.spark, f"{before} {self.sql_identifier} {after}")
 
     @cached_property
     def delta(self) -> Any:
-        """An object with DeltaTable's `detail` and `history`, or None if there is no Delta table here."""
+        """An object with DeltaTable's `detail` and `history`, or None if there is no Delta table with a history here.
+
+        Raises UsageError if there is a Delta table that cannot be opened, as for lack of a permission.
+        """
         if not self.exists:
             return None
-        try:
-            if is_remote(self.spark):
-                table = _SqlDeltaTable(self)
-                return table if table.history(1).take(1) else None
-            return self.as_delta_table()
-        except AnalysisException:
-            return None
+        with explain_unreachable(self.name):
+            try:
+                if is_remote(self.spark) or self.is_governed:
+                    table = _SqlDeltaTable(self)
+                    return table if table.history(1).take(1) else None
+                return self.as_delta_table()
+            except (PySparkException, Py4JJavaError) as error:
+                self.hides_history = catalogs.refuses_history(error)
+                if self.hides_history or self._is_not_delta(error):
+                    return None
+                raise
+
+    def _is_not_delta(self, error: Exception) -> bool:
+        """Returns whether Delta has failed with this error because what lies here is something else."""
+        if not self.path:
+            return catalogs.is_surely_not_delta(self.spark, self.name)
+        return bool(NO_COMMIT.search(str(error))) or not self.has_file(f"{self.path}/_delta_log")
 
     def as_delta_table(self) -> Any:
         """Returns the table as a `delta.tables.DeltaTable`."""
@@ -234,7 +255,7 @@ class Table:
         path_has_scheme = self.path and not self.path.startswith("/")
         if not self.delta or path_has_scheme:
             return self.path
-        return self.file_system.qualify(self.detail.location)
+        return resolve_local_links(self.detail.location)
 
     def read(self, version: int | None = None) -> Input:
         """Returns the table as a job's input. A Delta table is held at `version`, by default its present one."""
@@ -243,7 +264,7 @@ class Table:
         if self.delta:
             return self._read_delta(self.version if version is None else version)
         if not self.path:
-            return Input(self.spark.table(self.name), self.name, reference=self.name)
+            return self._read_as_view()
         if self.has_file(f"{self.path}/train/_delta_log"):
             raise UsageError(f"{self.name} holds a table for each split. Name one, as in {self.name}/train.")
         raise UsageError(
@@ -255,10 +276,22 @@ class Table:
         try:
             rows = self.load(versionAsOf=version)
             rows.schema  # noqa: B018 - Spark Connect opens the table only when it is asked for something.
-        except AnalysisException as error:
+        except (PySparkException, Py4JJavaError) as error:
+            if not self.path and catalogs.refuses_history(error):
+                self.hides_history = True
+                return self._read_as_view()
+            if not isinstance(error, AnalysisException):
+                raise
             raise UsageError(f"Version {version} of {self.name} cannot be read: {first_line(error)}") from None
         reference = self.path or self.name
         return Input(rows, self.name, location=self.location, version=version, reference=reference, table=self)
+
+    def _read_as_view(self) -> Input:
+        """Returns the rows that the catalog gives now, of which no version is known."""
+        with explain_unreachable(self.name):
+            rows = self.spark.table(self.name)
+            rows.schema  # noqa: B018 - Spark Connect opens the table only when it is asked for something.
+        return Input(rows, self.name, reference=self.name)
 
     def _why_absent(self) -> str:
         """Returns the message for a table that does not exist, with the likeliest cause."""
@@ -268,9 +301,9 @@ class Table:
             return f"{self.name} is a file. Make a Delta table of it first, with the prepare job."
         if Path(self.name).exists():
             return f'The catalog has no table "{self.name}". For the path of that name, write "./{self.name}".'
-        *schema_parts, base_name = split_name(self.name)
-        schema = join_name(schema_parts)
-        catalog_hint = f" {IN_MEMORY_CATALOG_WARNING}" if has_in_memory_catalog(self.spark) else ""
+        base_name = self.base_name
+        schema = self.schema_name
+        catalog_hint = f" {IN_MEMORY_CATALOG_WARNING}" if catalogs.has_in_memory_catalog(self.spark) else ""
         if schema and not self.spark.catalog.databaseExists(schema):
             return f'The catalog has no schema "{schema}", so no table "{self.name}".{catalog_hint}'
         siblings = self.list_siblings()

@@ -14,7 +14,7 @@ from sparkhf.settings.doctor import DoctorSettings
 from sparkhf.spark.cluster.connect import is_remote
 from sparkhf.spark.cluster.executors import run_on_executors
 from sparkhf.spark.cluster.node_report import REQUIRED_PACKAGES, describe_node
-from sparkhf.spark.cluster.resources import task_slots
+from sparkhf.spark.cluster.resources import present_slots
 from sparkhf.spark.cluster.session import require_delta, spark_session
 
 # The driver pickles objects of these packages for the executors, or checks settings with them. So every node must have
@@ -62,7 +62,7 @@ def doctor(**settings: Any) -> DoctorSummary:
     except UsageError as error:
         has_delta = False
         problems.append(str(error))
-    slots = task_slots(spark)
+    slots = present_slots(spark)
     executors = []
     try:
         executors = _describe_executors(spark, slots)

@@ -7,7 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from py4j.protocol import Py4JJavaError
+from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
+from pyspark.sql import functions as sql
 
 from sparkhf.errors import UsageError
 from sparkhf.log import log_warnings, logger
@@ -15,6 +18,7 @@ from sparkhf.models.mlflow.registry import MODEL_URI, RegisteredModel, check_ali
 from sparkhf.settings.base import parse_settings
 from sparkhf.settings.model import ModelSettings
 from sparkhf.settings.training import PromoteSettings, TrainSettings
+from sparkhf.spark.io.columns import exact_column
 from sparkhf.spark.io.tables import Input, Table, job_session, read_input
 from sparkhf.spark.labels.labelled import (
     LabelledRows,
@@ -212,6 +216,12 @@ def _replaced_table_warnings(source: Input, recorded_validation: Mapping[str, An
 
     A table that was created anew, or restored from a backup, has other commits under the same version numbers.
     """
+    recorded_version = recorded_validation.get("version")
+    if recorded_version is not None and source.version != recorded_version:
+        return [
+            f"The model was validated on version {recorded_version} of {source.name}, which can no longer be read, as "
+            'after a VACUUM. Both models are measured on the rows that the table has now. "validation" names another.'
+        ]
     recorded_timestamp = recorded_validation.get("timestamp")
     if not recorded_timestamp or not source.commit or source.commit.timestamp == recorded_timestamp:
         return []
@@ -227,7 +237,7 @@ def _read_validation_table(
     """Returns the table to compare the versions on, and what the model's record says about it.
 
     If the user named a table, the second is empty. Otherwise the table is the one that the model was validated on in
-    training, at the version that it had then.
+    training, at the version that it had then if that can still be read.
     """
     if settings.validation is not None:
         return read_input(job_session(settings.validation), settings.validation), {}
@@ -236,4 +246,14 @@ def _read_validation_table(
     if not table_name:
         raise UsageError(f'{uri} has no record of a table that it was validated on. Name one with "validation".')
     table = Table(job_session(table_name), table_name)
-    return table.read(recorded_validation["version"]), recorded_validation
+    current = table.read()
+    version = recorded_validation["version"]
+    if version is None or version == current.version:
+        return current, recorded_validation
+    try:
+        source = table.read(version)
+        # The log may still have a version whose files are gone.
+        source.rows.agg(sql.max(exact_column(source.rows.columns[0]).isNull())).collect()
+    except (UsageError, PySparkException, Py4JJavaError):
+        source = current
+    return source, recorded_validation

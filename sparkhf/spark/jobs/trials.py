@@ -4,13 +4,13 @@ Each trial is an ordinary training run, except that its ranks wait after each ep
 to go on.
 """
 
-import shutil
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from sparkhf.distributed.shared_paths import remove_tree
 from sparkhf.errors import RankError, UsageError, first_line
 from sparkhf.log import logger
 from sparkhf.spark.cluster.resources import scheduled_slots
@@ -131,7 +131,7 @@ class TrialRunner:
     def _interrupt_running_trials(self) -> None:
         for number in self.running:
             # Removing the attempt's folder stops the trial's ranks.
-            shutil.rmtree(self.specs[number].run.attempt, ignore_errors=True)
+            remove_tree(self.specs[number].run.attempt)
             with suppress(UsageError):
                 self.trial_loggers[number].end_trial("interrupted", mlflow_status="KILLED")
 

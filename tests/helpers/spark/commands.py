@@ -39,10 +39,10 @@ def users_environment(**changes):
     return {**environment, "PATH": f"{BIN}:{os.environ['PATH']}", "SPARK_SUBMIT_OPTS": QUICK_OPTIONS, **changes}
 
 
-def run(command, folder, expect=0, **environment):
+def run(command, folder, expect=0, timeout=900, **environment):
     """Runs a command in a folder, asserts that its exit code is `expect`, and returns the finished process."""
     environment = users_environment(**environment)
-    finished = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900)
+    finished = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=timeout)
     assert finished.returncode == expect, finished.stdout + finished.stderr
     return finished
 

@@ -31,6 +31,15 @@ def history(spark, path):
     return DeltaTable.forPath(spark, str(path)).history().orderBy("version").collect()
 
 
+def writes(spark, path):
+    """Returns a Delta table's commits without those that only copy a run's record into its properties."""
+    return [commit for commit in history(spark, path) if "sparkhf.record" not in _properties_set_by(commit)]
+
+
+def _properties_set_by(commit):
+    return commit.operationParameters["properties"] if commit.operation == "SET TBLPROPERTIES" else ""
+
+
 def edit(spark, path, *statements):
     """Runs SQL statements in which `{t}` stands for the Delta table at the path."""
     for statement in statements:

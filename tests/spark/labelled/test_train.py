@@ -209,7 +209,7 @@ def test_loss_that_is_not_finite_stops_the_run_and_registers_nothing(spark, trai
         ({"workers": 2, "batch_size": 2, "gradient_accumulation": 2}, "2 is too few"),
         ({"workers": 2, "launcher": "single"}, "runs one worker"),
         ({"deepspeed": "zero4"}, "zero4 cannot be read"),
-        ({"work_dir": "s3://bucket/work"}, "no URI"),
+        ({"work_dir": "nosuch://bucket/work"}, "cannot write in .*nosuch://"),
         ({"work_dir": "/dev/null/work"}, "cannot write"),
         ({"validation_fraction": 1e-6}, "0 to validate on"),
     ],

@@ -22,7 +22,7 @@ def test_runs_after_random_edits_score_only_new_texts_and_match_the_input(spark,
     job = {"model": tiny.make(), "input": source, "output": output, "key": key}
     assert score_table(**job).scored == 20
     again = score_table(**job)
-    assert (again.rows, again.scored, again.written, len(history(spark, output))) == (30, 0, 0, 1)
+    assert (again.rows, again.scored, again.written, len(history(spark, output))) == (30, 0, 0, 2)
     rows = [tuple(row) for row in read(spark, source).collect()]
     for round_ in range(2):
         known = {row[1] for row in rows}
@@ -48,7 +48,8 @@ def test_ten_edits_make_ten_changes_and_the_table_keeps_its_identity(spark, tiny
     spark.sql("ALTER TABLE vectors CLUSTER BY (id)")
 
     def identity():
-        return DeltaTable.forName(spark, "vectors").detail().select("id", "properties", "clusteringColumns").first()
+        properties = "map_filter(properties, (name, value) -> name != 'sparkhf.record') AS properties"
+        return DeltaTable.forName(spark, "vectors").detail().selectExpr("id", properties, "clusteringColumns").first()
 
     before = identity()
     edit(spark, source, "UPDATE {t} SET text = concat('new ', id) WHERE id < 10")
@@ -111,7 +112,7 @@ def test_what_makes_a_model_new_and_what_the_user_can_do_about_it(spark, tiny, t
     with pytest.raises(RunStopped, match="would score 20 inputs"):
         score_table(tiny.make(), **job, top_k=1, max_rows_to_score=19)
     dry = score_table(other, **job, dry_run=True)
-    assert (dry.rows, dry.to_score, dry.written, len(history(spark, output))) == (30, 20, 0, 1)
+    assert (dry.rows, dry.to_score, dry.written, len(history(spark, output))) == (30, 20, 0, 2)
     assert dry.estimated_seconds is not None and not list(tmp_path.glob("*staging"))
 
     edit(spark, source, "INSERT INTO {t} VALUES (50, 'good', 1), (51, 'film 1', 1)")

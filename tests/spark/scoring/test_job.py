@@ -29,7 +29,8 @@ def test_delta_in_delta_out_in_one_commit_with_all_columns(spark, tiny, reviews,
     assert (summary.rows, summary.scored, summary.errors, summary.truncated) == (11, 10, 0, 1)
     assert (summary.backend, summary.precision, summary.model) == ("packed", "fp32", str(tiny.make()))
     assert "10/10 rows" in (progress := capsys.readouterr().err) and "rows/s" in progress and "left" in progress
-    (commit,) = history(spark, output)
+    commit, copy_of_record = history(spark, output)
+    assert copy_of_record.operation == "SET TBLPROPERTIES"
     record = json.loads(commit.userMetadata)["sparkhf"]
     assert (record["format"], record["model"], record["input_version"]) == (1, summary.model, 0)
 
@@ -92,12 +93,12 @@ def test_empty_table_gives_an_empty_table(spark, tiny, reviews, tmp_path):
 def test_bad_row_is_counted_or_fails_the_run_and_leaves_the_output_as_it_was(spark, tiny, tmp_path):
     frame = spark.sql("SELECT cast(unhex(hex) AS string) AS text FROM VALUES ('61'), ('FF') AS t(hex)")
     job = {"model": tiny.make(), "input": frame, "output": tmp_path / "out"}
-    for versions in (0, 1):
+    for versions, scored in [(0, 1), (2, 0)]:
         with pytest.raises(UsageError, match=r"^A row cannot be scored.*not valid UTF-8\.$"):
             sparkhf.score_table(**job, on_error="fail")
         assert len(list(tmp_path.glob("out/_delta_log/*.json"))) == versions
         summary = sparkhf.score_table(**job)
-        assert (summary.rows, summary.scored, summary.errors) == (2, 1 - versions, 1)
+        assert (summary.rows, summary.scored, summary.errors) == (2, scored, 1)
 
 
 def test_fault_that_only_a_worker_sees_gets_one_message_and_does_not_block_the_next_run(spark, tiny, reviews, tmp_path):

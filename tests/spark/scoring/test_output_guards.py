@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from sparkhf import UsageError, score_table
-from tests.helpers.spark.tables import edit, history, read, save
+from tests.helpers.spark.tables import edit, read, save, writes
 
 COLUMNS = ["id", "text", "title", "meta", "mood", "mood_key"]
 
@@ -88,14 +88,14 @@ def test_column_that_came_by_writing_the_table_back_is_named(spark, job):
 )
 def test_users_own_rows_in_a_former_output_are_refused(spark, job, statements):
     edit(spark, job["output"], *statements)
-    assert_refused(job, r"holds rows that sparkhf did not write, since a .* in version 1\. .*--overwrite")
+    assert_refused(job, r"holds rows that sparkhf did not write, since a .* in version 2\. .*--overwrite")
 
 
 def test_restored_or_compacted_output_is_still_the_jobs_own(spark, job):
     edit(spark, job["output"], "INSERT OVERWRITE {t} (id) VALUES (1)", "RESTORE TABLE {t} TO VERSION AS OF 0")
     save(read(spark, job["output"]), job["output"], mode="overwrite")
     ran = score_table(**job)
-    assert (ran.scored, ran.written, len(history(spark, job["output"]))) == (0, 0, 4)
+    assert (ran.scored, ran.written, len(writes(spark, job["output"]))) == (0, 0, 4)
 
 
 def test_narrowed_run_of_another_model_warns_with_the_rows_of_each(tiny, job):

@@ -15,7 +15,7 @@ from sparkhf.spark.jobs.infer.layout import OutputLayout
 from sparkhf.spark.jobs.infer.publish import Publisher
 from tests.helpers.generating import GREEDY, SAMPLED, writer
 from tests.helpers.spark.costs import counting_costs
-from tests.helpers.spark.tables import assert_counts_match, assert_in_step, edit, history, read, reviews, save
+from tests.helpers.spark.tables import assert_counts_match, assert_in_step, edit, read, reviews, save, writes
 
 BAD = "cast(unhex('FF') AS string)"
 LONG = "repeat('film ', 600)"
@@ -193,7 +193,7 @@ def test_write_that_slips_in_before_an_append_is_not_taken_for_the_jobs_own(spar
     monkeypatch.setattr(Publisher, "_idempotent_write_options", edit_meanwhile)
     edit(spark, job["input"], "INSERT INTO {t} VALUES (-1, 'film 1', 1)")
     score_table(**job)
-    assert [commit.operation for commit in history(spark, job["output"])] == ["WRITE", "DELETE", "WRITE"]
+    assert [commit.operation for commit in writes(spark, job["output"])] == ["WRITE", "DELETE", "WRITE"]
     ran = score_and_check(spark, job)
     assert (ran.read, ran.written, ran.scored) == ("table", 1, 0)
 

@@ -5,7 +5,7 @@ import csv
 import gzip
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import IO
@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyspark.sql import DataFrame
 
-from sparkhf.errors import UsageError
+from sparkhf.errors import UsageError, without_password
 from sparkhf.settings.files import CsvSettings
 from sparkhf.settings.training import PrepareSettings
 from sparkhf.spark.io.readers.csv_layout import (
@@ -43,6 +43,29 @@ DETECTED_BYTES = 16 << 20
 # ASCII bytes do not tell those encodings apart, and they can mislead chardet. It calls a file binary if it has many
 # control characters, as logs do, or if its first column's name is a file signature, such as "ARROW1".
 ASCII_TO_SPACES = bytes.maketrans(bytes(range(128)), b" " * 128)
+
+
+@dataclass(frozen=True)
+class CsvFile:
+    """A plain or gzipped file. Messages call it by `name`, its path or URI, and the driver has it at `path`."""
+
+    name: str
+    path: Path
+
+    @contextmanager
+    def open(self, encoding: str) -> Iterator[IO[str]]:
+        """Opens the file as text. A failure to read or decode it in the block raises UsageError."""
+        open_file = gzip.open if self.name.lower().endswith(".gz") else open
+        try:
+            with open_file(self.path, "rt", encoding=encoding, newline="") as text:
+                yield text
+        except UnicodeError:
+            raise UsageError(
+                f'{self.name} is not {encoding.removesuffix("-sig")} text. Name its "encoding", such as cp1252 or '
+                "utf-16."
+            ) from None
+        except (OSError, EOFError) as error:
+            raise UsageError(f"{self.name} cannot be read: {error}.") from None
 
 
 def read_splits(
@@ -84,14 +107,16 @@ def read_files(
     delimiters = set()
     spellings: dict[str, str] = {}
     for file, parquet_file in zip(files, parquet_files, strict=True):
-        delimiter, warnings = convert_file(file, settings, expected, parquet_file, spellings)
+        with reading.on_driver(file) as path:
+            csv_file = CsvFile(without_password(file), path)
+            delimiter, warnings = convert_file(csv_file, settings, expected, parquet_file, spellings)
         delimiters.add(delimiter)
         reading.warnings += warnings
     return read_parquet(reading, list(map(str, parquet_files))), delimiters
 
 
 def convert_file(
-    file: str,
+    file: CsvFile,
     settings: CsvSettings,
     expected: ExpectedColumn,
     parquet_file: Path,
@@ -110,86 +135,74 @@ def convert_file(
 
 
 def _convert_with_right_quoting(
-    file: str, layout: CsvLayout, encoding: str, quoting: bool | None, parquet_file: Path
+    file: CsvFile, layout: CsvLayout, encoding: str, quoting: bool | None, parquet_file: Path
 ) -> list[str]:
     """Converts a file, with its quotes read as the setting "quoting" says or as they seem meant. Returns warnings."""
     plain_layout = replace(layout, quoting=csv.QUOTE_NONE)
     if quoting is not None:
-        return _convert_to_parquet(RowReader(file, layout if quoting else plain_layout), encoding, parquet_file)
+        return _convert_to_parquet(
+            file, RowReader(file.name, layout if quoting else plain_layout), encoding, parquet_file
+        )
 
     # Plain TSV has no quoting: a quote at the start of a cell is part of the text.
-    is_tsv = layout.delimiter == "\t" or (layout.has_one_column and suffix_of(file) != ".csv")
-    reader = RowReader(file, layout)
+    is_tsv = layout.delimiter == "\t" or (layout.has_one_column and suffix_of(file.name) != ".csv")
+    reader = RowReader(file.name, layout)
     try:
-        warnings = _convert_to_parquet(reader, encoding, parquet_file)
+        warnings = _convert_to_parquet(file, reader, encoding, parquet_file)
     except MalformedRowError:
         if not is_tsv:
             raise
-        return _convert_to_parquet(RowReader(file, plain_layout), encoding, parquet_file)
+        return _convert_to_parquet(file, RowReader(file.name, plain_layout), encoding, parquet_file)
     if reader.doubtful_quote_line is None or (layout.has_one_column and not is_tsv):
         return warnings
     doubt = (
-        f'A quote at line {reader.doubtful_quote_line} of {file} joins lines that could each be a row. Set "quoting" '
-        "to false if each line is a row, and to true if the quote opens a text of several lines."
+        f"A quote at line {reader.doubtful_quote_line} of {file.name} joins lines that could each be a row. Set "
+        '"quoting" to false if each line is a row, and to true if the quote opens a text of several lines.'
     )
     if layout.has_one_column:
         raise UsageError(doubt)
-    return _convert_to_parquet(RowReader(file, plain_layout), encoding, parquet_file) if is_tsv else [*warnings, doubt]
+    if is_tsv:
+        return _convert_to_parquet(file, RowReader(file.name, plain_layout), encoding, parquet_file)
+    return [*warnings, doubt]
 
 
-def _encoding_of(file: str) -> str:
+def _encoding_of(file: CsvFile) -> str:
     """Returns the codec for the file's encoding, as chardet detects it."""
     detector = chardet.UniversalDetector(max_bytes=DETECTED_BYTES, include_encodings=CODECS, compat_names=False)
-    with _open(file, "latin-1") as text:
+    with file.open("latin-1") as text:
         while not detector.done and (block := text.read(1 << 20)):
             detector.feed(block.encode("latin-1").translate(ASCII_TO_SPACES))
     encoding = detector.close()["encoding"]
     if encoding is None:
-        raise UsageError(f'{file} is not a text file. If it is one, name its "encoding".')
+        raise UsageError(f'{file.name} is not a text file. If it is one, name its "encoding".')
     return CODECS[encoding]
 
 
-@contextmanager
-def _open(file: str, encoding: str) -> Iterator[IO[str]]:
-    """Opens a plain or gzipped file as text. A failure to read or decode it in the block raises UsageError."""
-    open_file = gzip.open if file.lower().endswith(".gz") else open
-    try:
-        with open_file(file, "rt", encoding=encoding, newline="") as text:
-            yield text
-    except UnicodeError:
-        raise UsageError(
-            f'{file} is not {encoding.removesuffix("-sig")} text. Name its "encoding", such as cp1252 or utf-16.'
-        ) from None
-    except (OSError, EOFError) as error:
-        raise UsageError(f"{file} cannot be read: {error}.") from None
-
-
-def _find_layout(file: str, encoding: str, settings: CsvSettings, expected: ExpectedColumn) -> CsvLayout:
+def _find_layout(file: CsvFile, encoding: str, settings: CsvSettings, expected: ExpectedColumn) -> CsvLayout:
     delimiters = candidate_delimiters(settings)
     first_lines = _read_first_lines(file, encoding)
     if not first_lines:
-        raise UsageError(f"{file} is empty.")
+        raise UsageError(f"{file.name} is empty.")
     if settings.header:
         return layout_without_header(first_lines, delimiters, names=settings.header)
-    return layout_from_header(file, first_lines, delimiters, expected)
+    return layout_from_header(file.name, first_lines, delimiters, expected)
 
 
-def _read_first_lines(file: str, encoding: str) -> list[NumberedLine]:
+def _read_first_lines(file: CsvFile, encoding: str) -> list[NumberedLine]:
     """Returns the lines that may be the header, without blank lines and byte order marks."""
-    with _open(file, encoding) as text:
+    with file.open(encoding) as text:
         lines = (line.removeprefix("\ufeff") for line in islice(text, MAX_HEADER_LINE))
         return [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
 
 
-def _convert_to_parquet(reader: RowReader, encoding: str, parquet_file: Path) -> list[str]:
+def _convert_to_parquet(file: CsvFile, reader: RowReader, encoding: str, parquet_file: Path) -> list[str]:
     """Writes the file's rows as Parquet, and returns the reader's warnings."""
-    file = reader.file
     names = [name or f"column_{number}" for number, name in enumerate(reader.layout.names, 1)]
     folded_names = [name.casefold() for name in names]
     if repeated := [name for name in names if folded_names.count(name.casefold()) > 1]:
-        raise UsageError(f'The header of {file} has the column "{repeated[0]}" twice. Rename one.')
+        raise UsageError(f'The header of {file.name} has the column "{repeated[0]}" twice. Rename one.')
     schema = pa.schema([(name, pa.string()) for name in names])
-    with _open(file, encoding) as text, pq.ParquetWriter(parquet_file, schema) as writer:
+    with file.open(encoding) as text, pq.ParquetWriter(parquet_file, schema) as writer:
         rows = reader.read(text)
         while batch := list(islice(rows, ROWS_PER_BATCH)):
             columns = [list(column) for column in zip(*batch, strict=True)]

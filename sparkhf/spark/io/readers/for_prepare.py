@@ -5,13 +5,15 @@ from pathlib import Path
 
 from pyspark.sql import DataFrame, SparkSession
 
-from sparkhf.errors import UsageError, quote_names
+from sparkhf.distributed.stores import is_uri
+from sparkhf.errors import UsageError, quote_names, without_password
 from sparkhf.settings.training import PrepareSettings
 from sparkhf.spark.cluster.connect import is_dataframe
+from sparkhf.spark.cluster.file_systems import escape_glob
 from sparkhf.spark.io.readers import delimited, hub
-from sparkhf.spark.io.readers.formats import format_of
+from sparkhf.spark.io.readers.formats import TABULAR_FORMATS, format_of
 from sparkhf.spark.io.readers.json_files import read_json
-from sparkhf.spark.io.readers.listing import SkippedFiles, list_local_files
+from sparkhf.spark.io.readers.listing import SkippedFiles, list_local_files, list_remote_files
 from sparkhf.spark.io.readers.parquet import read_parquet
 from sparkhf.spark.io.readers.reading import Reading
 from sparkhf.spark.io.readers.splits import files_by_split
@@ -19,6 +21,8 @@ from sparkhf.spark.io.table_names import is_path
 from sparkhf.spark.io.tables import Table
 
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+QUALIFIED_NAME = re.compile(r"(\w+|`[^/]+`)(\.(\w+|`[^/]+`)){1,2}")
+REMOTE_FORMATS = {suffix: name for suffix, name in TABULAR_FORMATS.items() if name != "Arrow"}
 # Each of these settings applies to only one type of input.
 SETTINGS_BY_INPUT_TYPE = {
     "hub datasets": {"subset", "revision"},
@@ -31,11 +35,19 @@ def is_hub_id(reference: str) -> bool:
     return bool(HUB_ID.fullmatch(reference)) and not Path(reference).exists() and format_of(reference) is None
 
 
+def may_be_catalog_name(reference: str) -> bool:
+    """Returns whether the reference is spelled as schema.table, and is no file. A name of one part is a hub id."""
+    return bool(QUALIFIED_NAME.fullmatch(reference)) and not Path(reference).exists() and format_of(reference) is None
+
+
 def read_splits(reading: Reading, settings: PrepareSettings) -> tuple[dict[str, DataFrame], list[SkippedFiles]]:
     """Returns the rows of each split of the job's input, and the files in it that are not read."""
     if is_dataframe(settings.input):
         _check_settings_apply(settings, input_type=None)
         return {"train": settings.input}, []
+    if catalog_table := _table_in_catalog(reading.spark, settings.input):
+        _check_settings_apply(settings, input_type=None)
+        return {"train": catalog_table.read().rows}, []
     if is_hub_id(settings.input):
         _check_settings_apply(settings, input_type="hub datasets")
         return hub.read_dataset(reading, settings), []
@@ -43,9 +55,8 @@ def read_splits(reading: Reading, settings: PrepareSettings) -> tuple[dict[str, 
     if table and table.delta:
         _check_settings_apply(settings, input_type=None)
         return {"train": table.read().rows}, []
-    if re.match(r"\w+:/", settings.input):
-        _check_uri_has_format(settings.input)
-        return _read_files(reading, settings, {"train": [settings.input]}), []
+    if table and is_uri(settings.input):
+        return _read_remote_files(reading, settings, table)
     listing = list_local_files(settings.input)
     # The datasets library keeps the results of `map` and `filter` in such files.
     listing.skip_where(lambda file: "dataset cache" if re.fullmatch(r"(.*/)?cache-[^/]*\.arrow", file.name) else None)
@@ -55,12 +66,32 @@ def read_splits(reading: Reading, settings: PrepareSettings) -> tuple[dict[str, 
     return _read_files(reading, settings, files_by_split(listing.paths)), listing.skipped
 
 
-def _check_uri_has_format(uri: str) -> None:
-    if format_of(uri) not in ("Parquet", "JSON"):
+def _read_remote_files(
+    reading: Reading, settings: PrepareSettings, table: Table
+) -> tuple[dict[str, DataFrame], list[SkippedFiles]]:
+    """Reads the files at the URI of `table`, which is no Delta table."""
+    # Spark expands such a pattern itself, however many files it has. They are all one split.
+    if format_of(settings.input) in ("Parquet", "JSON"):
+        return _read_files(reading, settings, {"train": [settings.input]}), []
+    assert table.path
+    listing = list_remote_files(table.path, table.file_system.list_sizes(table.path), REMOTE_FORMATS)
+    listing.check_is_complete()
+    if not listing.files:
+        others = f" It has {listing.describe_skipped()}." if listing.skipped else ""
         raise UsageError(
-            f"Of {uri}, sparkhf reads a Delta table, or files that end in .parquet or .jsonl, as in "
-            "FOLDER/*.parquet. Copy or mount other files, or read them yourself and pass the DataFrame."
+            f"There is no table or data file at {without_password(settings.input)}.{others} Of a URI, sparkhf reads "
+            f"files that end in {', '.join(REMOTE_FORMATS)}."
         )
+    reading.warnings += listing.list_warnings(without_password(settings.input))
+    paths = [path if format_of(path) == "CSV" else escape_glob(path) for path in listing.paths]
+    return _read_files(reading, settings, files_by_split(paths)), listing.skipped
+
+
+def _table_in_catalog(spark: SparkSession, reference: str) -> Table | None:
+    if not may_be_catalog_name(reference):
+        return None
+    table = Table(spark, reference)
+    return table if table.exists else None
 
 
 def _table_at(spark: SparkSession, reference: str) -> Table | None:

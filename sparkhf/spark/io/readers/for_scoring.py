@@ -7,12 +7,13 @@ from pathlib import Path
 
 from pyspark.sql import DataFrame, SparkSession
 
+from sparkhf.distributed.shared_paths import SharedPath
 from sparkhf.errors import UsageError, quote_names
 from sparkhf.log import log_warnings
 from sparkhf.settings.base import dbfs_to_local_path
 from sparkhf.settings.scoring import InferSettings
 from sparkhf.spark.cluster.file_systems import escape_glob
-from sparkhf.spark.cluster.overrides import override_conf
+from sparkhf.spark.cluster.overrides import override_if_allowed
 from sparkhf.spark.io.readers import delimited
 from sparkhf.spark.io.readers.csv_layout import ExpectedColumn
 from sparkhf.spark.io.readers.documents import read_documents
@@ -29,6 +30,7 @@ SCORING_FORMATS = {
     **DOCUMENT_FORMATS,
 }
 MEDIA_FORMATS = {"image", "audio"}
+PARTITION_TYPE_INFERENCE = "spark.sql.sources.partitionColumnTypeInference.enabled"
 
 
 def resolve_bare_file_name(given: DataFrame | str | None) -> DataFrame | str | None:
@@ -45,7 +47,7 @@ def resolve_bare_file_name(given: DataFrame | str | None) -> DataFrame | str | N
 def open_input(
     spark: SparkSession,
     settings: InferSettings,
-    make_scratch_folder: Callable[[], Path],
+    make_scratch_folder: Callable[[], SharedPath],
     find_medium: Callable[[], str] | None = None,
 ) -> Input:
     """Opens the job's input, and logs a warning for any files and lines in it that are not read.
@@ -124,8 +126,7 @@ def _check_no_csv_settings(settings: InferSettings) -> None:
 
 
 def _read_csv(reading: Reading, listing: Listing, settings: InferSettings) -> DataFrame:
-    if not listing.is_local:
-        raise UsageError(f"CSV files are read on the driver. Copy or mount {settings.input}, or pass a DataFrame.")
+    listing.check_is_complete()
     expected = ExpectedColumn(settings.column[0], setting="column")
     rows, _ = delimited.read_files(reading, listing.paths, settings, expected)
     return rows
@@ -137,9 +138,11 @@ def _read_structured(reading: Reading, listing: Listing, file_format: str) -> Da
         paths = listing.paths
     else:
         paths = list(map(escape_glob, listing.paths)) if listing.is_complete else [listing.path]
-    # With type inference, the partition folder id=007 would give the number 7.
-    with override_conf(reading.spark, "spark.sql.sources.partitionColumnTypeInference.enabled", "false"):
-        return read(reading, paths, base_path=listing.path if _is_partitioned(listing, reading) else None)
+    is_partitioned = _is_partitioned(listing, reading)
+    with override_if_allowed(reading.spark, PARTITION_TYPE_INFERENCE, "false") as keeps_text:
+        if is_partitioned and not keeps_text:
+            reading.warnings.append("This Spark infers the types of partition columns, so id=007 gives the number 7.")
+        return read(reading, paths, base_path=listing.path if is_partitioned else None)
 
 
 def _is_partitioned(listing: Listing, reading: Reading) -> bool:

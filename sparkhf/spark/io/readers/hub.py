@@ -30,8 +30,8 @@ def read_dataset(reading: Reading, settings: PrepareSettings) -> dict[str, DataF
     except Exception as error:
         cause = " ".join(str(error).split())[:400]
         raise UsageError(
-            f'"{settings.input}" is no file or folder, and cannot be loaded as a hub dataset. Check the name and '
-            f'"subset", and give a token (HF_TOKEN) if it is private. The hub said: {cause}'
+            f'"{settings.input}" is no file, folder or schema.table, and cannot be loaded as a hub dataset. Check the '
+            f'name and "subset", and give a token (HF_TOKEN) if it is private. The hub said: {cause}'
         ) from error
     rows_by_split = {}
     for split, dataset in splits.items():

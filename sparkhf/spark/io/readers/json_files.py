@@ -14,14 +14,14 @@ from pathlib import Path
 from typing import IO, Any
 from urllib.parse import unquote
 
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 from pyspark.sql.types import ArrayType, DataType, StringType, StructField, StructType
 
 from sparkhf.errors import UsageError
-from sparkhf.spark.cluster.overrides import override_conf
+from sparkhf.spark.cluster.overrides import override_if_allowed
 from sparkhf.spark.io.columns import exact_column, is_conversation_type, raw_json_name
-from sparkhf.spark.io.readers.reading import Reading, explain_read_errors, is_local, make_reader, spark_path
+from sparkhf.spark.io.readers.reading import Reading, explain_read_errors, is_local
 
 # A file that does not have a value on each line is held in the driver's memory whole.
 MAX_DOCUMENT_BYTES = 2 << 30
@@ -40,7 +40,6 @@ def read_json(
     Below the folder `base_path`, a partition folder such as day=2024-01-31 gives its files a column. With
     `keeps_raw_messages`, each column of conversations has a second one beside it, with their JSON as it was written.
     """
-    spark = reading.spark
     with explain_read_errors(files):
         documents = {file for file in files if is_local(file) and _starts_as_document(file)}
         is_multiline = len(documents) == len(files) and all(map(_holds_one_value, files))
@@ -48,16 +47,16 @@ def read_json(
         converters = dict.fromkeys(() if is_multiline else documents, _write_lines)
         paths, base_path = reading.convert(files, converters, base_path)
         unchecked_paths = [path for path, file in zip(paths, files, strict=True) if file not in documents]
-        irregular_paths = _find_irregular_files(spark, unchecked_paths)
+        irregular_paths = _find_irregular_files(reading, unchecked_paths)
         paths, base_path = reading.convert(paths, dict.fromkeys(irregular_paths, _write_lines), base_path)
 
-        schema = _infer_schema(spark, paths, is_multiline)
+        schema = _infer_schema(reading, paths, is_multiline)
         if spellings := _find_other_spellings(schema):
             _check_is_local(paths, f'has the key "{next(iter(spellings))}" in several letter cases')
             respell = partial(_write_lines, spellings=spellings)
             paths, base_path = reading.convert(paths, dict.fromkeys(paths, respell), base_path)
             is_multiline = False
-            schema = _infer_schema(spark, paths, is_multiline)
+            schema = _infer_schema(reading, paths, is_multiline)
 
     replaced_names = reading.warn_of_replaced_columns(schema.names, paths, base_path)
     fields = [field for field in schema if field.name not in replaced_names]
@@ -71,8 +70,8 @@ def read_json(
     as_read = StructType(
         [StructField(field.name, StringType()) if field.name in conversations else field for field in fields]
     )
-    rows = make_reader(spark, base_path).json(
-        list(map(spark_path, paths)), as_read, multiLine=is_multiline, mode="FAILFAST"
+    rows = reading.make_reader(base_path).json(
+        list(map(reading.spark_path, paths)), as_read, multiLine=is_multiline, mode="FAILFAST"
     )
     for name, data_type in conversations.items():
         rows = rows.withColumn(raw_json_name(name), exact_column(name))
@@ -80,10 +79,13 @@ def read_json(
     return rows
 
 
-def _infer_schema(spark: SparkSession, paths: Sequence[str], is_multiline: bool) -> StructType:
+def _infer_schema(reading: Reading, paths: Sequence[str], is_multiline: bool) -> StructType:
     """Returns the files' schema, with a field for each spelling of a key. Spark would merge them, and read one."""
-    with override_conf(spark, "spark.sql.caseSensitive", "true"):
-        return spark.read.json(list(map(spark_path, paths)), multiLine=is_multiline, mode="FAILFAST").schema
+    spark = reading.spark
+    with override_if_allowed(spark, "spark.sql.caseSensitive", "true") as tells_spellings_apart:
+        if not tells_spellings_apart:
+            reading.warnings.append("This Spark reads only one of any two JSON keys that differ just in letter case.")
+        return spark.read.json(list(map(reading.spark_path, paths)), multiLine=is_multiline, mode="FAILFAST").schema
 
 
 def _find_other_spellings(data_type: DataType) -> dict[str, str]:
@@ -128,19 +130,29 @@ def _holds_one_value(file: str) -> bool:
     return len(list(islice(_split_values(file), 2))) == 1
 
 
-def _find_irregular_files(spark: SparkSession, files: Sequence[str]) -> list[str]:
+def _find_irregular_files(reading: Reading, files: Sequence[str]) -> list[str]:
     """Returns the files that have a line which is not one object or array. Raises UsageError if one is remote."""
     if not files:
         return []
     # Spark's reader takes these two words for numbers, and its function does not.
     line = sql.regexp_replace("value", "NaN|Infinity", "0")
     value_count = sql.expr("json_array_length(concat('[', line, ']'))")
-    lines = spark.read.text(list(map(spark_path, files))).select(line.alias("line"), "_metadata.file_path")
+    spark_paths = list(map(reading.spark_path, files))
+    lines = reading.spark.read.text(spark_paths).select(line.alias("line"), "_metadata.file_path")
     irregular_lines = lines.where((sql.coalesce(value_count, sql.lit(2)) > 1) | sql.col("line").rlike(r"^\s*[^\s{\[]"))
     uris = sorted(uri for (uri,) in irregular_lines.select("file_path").distinct().collect())
     if uris:
         _check_is_local(files, "does not have one JSON object on each line", example=uris[0])
-    return [unquote(re.sub("^file:/*", "/", uri)) for uri in uris]
+    # Spark names a file by its URI, which for a converted one may be that of its copy in a store.
+    files_by_path = {
+        _bare_path(re.sub(r"\\(.)", r"\1", path)): file for path, file in zip(spark_paths, files, strict=True)
+    }
+    paths = [_bare_path(unquote(uri)) for uri in uris]
+    return [files_by_path.get(path, path) for path in paths]
+
+
+def _bare_path(uri: str) -> str:
+    return re.sub("^file:/*", "/", uri)
 
 
 def _write_lines(file: str, target: Path, spellings: Mapping[str, str] | None = None) -> None:

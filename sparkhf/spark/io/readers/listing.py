@@ -111,6 +111,11 @@ class Listing:
             kinds.append(f"{other_count:,} of other kinds")
         return "; ".join(kinds)
 
+    def check_is_complete(self) -> None:
+        """Raises UsageError if some files are not listed, for a reader that must open each of them."""
+        if not self.is_complete:
+            raise UsageError(f"{self.path} has over {MAX_REMOTE_FILES:,} files. Choose fewer with a pattern.")
+
     def list_warnings(self, input_name: str) -> list[str]:
         warnings = []
         if count := sum(group.files for group in self.skipped):
@@ -151,8 +156,12 @@ def list_remote_files(path: str, sizes: Iterable[tuple[str, int]], formats: Mapp
     root = path if is_folder else re.split(r"[][{}*?]", path)[0].rpartition("/")[0]
     for uri, size in found:
         _add_file(listing, ListedFile(uri, uri.removeprefix(f"{root}/"), size))
+    tables = sorted({uri.partition("/_delta_log/")[0] for uri, _ in found if "/_delta_log/" in uri})
     listing.skip_where(lambda file: "with a leading underscore" if file.has_underscore else None)
     _skip_all_but_data(listing, formats)
+    for table in tables:
+        if any(file.startswith(f"{table}/") for file in listing.paths):
+            raise UsageError(f"{table} is a Delta table. Give its own path, and not its files or a folder above it.")
     return listing
 
 

@@ -14,7 +14,7 @@ from pyspark.sql import DataFrame
 
 from sparkhf.errors import UsageError
 from sparkhf.spark.io.label_metadata import names_as_metadata
-from sparkhf.spark.io.readers.reading import Reading, explain_read_errors, is_local, make_reader, spark_path
+from sparkhf.spark.io.readers.reading import Reading, explain_read_errors, is_local
 
 ROWS_PER_BATCH = 10_000
 
@@ -35,7 +35,7 @@ def read_parquet(reading: Reading, files: Sequence[str], base_path: str | None =
             if _has_nanoseconds(pq.read_metadata(file).schema) or _with_types(schema, new_types) != schema
         }
         paths, base_path = reading.convert(files, converters, base_path)
-        rows = make_reader(reading.spark, base_path).option("mergeSchema", True).parquet(*map(spark_path, paths))
+        rows = reading.make_reader(base_path).option("mergeSchema", True).parquet(*map(reading.spark_path, paths))
     names = dict.fromkeys(name for schema in schemas.values() for name in schema.names)
     reading.warn_of_replaced_columns(names, paths, base_path)
     for column, class_names in _read_class_names(schemas).items():

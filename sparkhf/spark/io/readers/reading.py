@@ -3,6 +3,7 @@
 import re
 import shutil
 import tempfile
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,8 +15,9 @@ from py4j.protocol import Py4JJavaError
 from pyspark.errors import PySparkException
 from pyspark.sql import DataFrameReader, SparkSession
 
+from sparkhf.distributed.shared_paths import ObjectPath, SharedPath
 from sparkhf.errors import UsageError, first_line, quote_names
-from sparkhf.spark.cluster.file_systems import escape_glob
+from sparkhf.spark.cluster.file_systems import escape_glob, explain_unreachable, file_system, hint_for_scheme
 
 # Writes the content of the file at the first path, in a form that Spark reads, to the second path.
 Converter = Callable[[str, Path], None]
@@ -32,18 +34,62 @@ class Reading:
     """
 
     spark: SparkSession
-    make_scratch_folder: Callable[[], Path]
+    make_scratch_folder: Callable[[], SharedPath]
     warnings: list[str] = field(default_factory=list)
+    _uploaded_files: set[str] = field(default_factory=set, init=False)
 
     @cached_property
-    def _scratch_folder(self) -> Path:
+    def _scratch_folder(self) -> SharedPath:
         return self.make_scratch_folder()
 
+    @cached_property
+    def _driver_folder(self) -> tempfile.TemporaryDirectory[str]:
+        """A folder on the driver's own disk, which is deleted with this object."""
+        return tempfile.TemporaryDirectory(prefix="sparkhf-input-")
+
     def new_folder(self) -> Path:
-        """Returns a new, empty folder that the executors can read."""
-        folder = Path(tempfile.mkdtemp(dir=self._scratch_folder))
-        folder.chmod(0o755)
+        """Returns a new, empty folder for converted files. `spark_path` makes those readable for the executors."""
+        scratch = self._scratch_folder
+        folder = (scratch if isinstance(scratch, Path) else Path(self._driver_folder.name)) / uuid.uuid4().hex
+        folder.mkdir()
         return folder
+
+    def spark_path(self, file: str) -> str:
+        """Returns a file as Spark must be given it. A converted file is first uploaded, if "work_dir" is a store."""
+        shared_file = self._place_in_store(file)
+        if shared_file is None:
+            return spark_path(file)
+        if file not in self._uploaded_files:
+            shared_file.parent.mkdir(parents=True)
+            shared_file.upload(Path(file))
+            self._uploaded_files.add(file)
+        return spark_path(str(shared_file)) if is_local(str(shared_file)) else escape_glob(str(shared_file))
+
+    def make_reader(self, base_path: str | None) -> DataFrameReader:
+        """Returns a reader for which, below `base_path`, a folder such as day=2024-01-31 gives its files a column."""
+        if not base_path:
+            return self.spark.read
+        base_path = str(self._place_in_store(base_path) or base_path)
+        return self.spark.read.option("basePath", f"file://{base_path}" if is_local(base_path) else base_path)
+
+    def _place_in_store(self, path: str) -> ObjectPath | None:
+        """Returns where in the store a path of `new_folder` belongs, or None if the executors can read it as it is."""
+        if "_driver_folder" not in vars(self) or not Path(path).is_relative_to(self._driver_folder.name):
+            return None
+        assert isinstance(self._scratch_folder, ObjectPath)
+        return self._scratch_folder / Path(path).relative_to(self._driver_folder.name).as_posix()
+
+    @contextmanager
+    def on_driver(self, file: str) -> Iterator[Path]:
+        """Yields the path of a local file, or of a copy of a remote one that lasts while the block runs."""
+        if is_local(file):
+            yield Path(file)
+            return
+        with tempfile.TemporaryDirectory(prefix="sparkhf-input-") as folder:
+            copy = Path(folder, "file")
+            with explain_unreachable(file):
+                file_system(self.spark).download(file, copy)
+            yield copy
 
     def convert(
         self, files: Sequence[str], converters: Mapping[str, Converter], base_path: str | None
@@ -102,13 +148,6 @@ def spark_path(file: str) -> str:
     return f"file://{escape_glob(file)}" if is_local(file) else file
 
 
-def make_reader(spark: SparkSession, base_path: str | None) -> DataFrameReader:
-    """Returns a reader for which, below `base_path`, a folder such as day=2024-01-31 gives its files a column."""
-    if not base_path:
-        return spark.read
-    return spark.read.option("basePath", f"file://{base_path}" if is_local(base_path) else base_path)
-
-
 @contextmanager
 def explain_read_errors(files: Sequence[str]) -> Iterator[None]:
     """Turns a failure to read the files in the block into a UsageError that names the cause."""
@@ -119,4 +158,4 @@ def explain_read_errors(files: Sequence[str]) -> Iterator[None]:
         causes = re.findall(r"^Caused by: [\w.$]+: (.*)", str(error), re.MULTILINE)
         cause = causes[-1][:300] if causes else first_line(getattr(error, "java_exception", error))
         subject = files[0] if len(files) == 1 else f"{files[0]}, or a file beside it,"
-        raise UsageError(f"{subject} cannot be read: {cause}") from None
+        raise UsageError(f"{subject} cannot be read: {cause}{hint_for_scheme(cause)}") from None

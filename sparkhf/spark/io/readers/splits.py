@@ -18,8 +18,8 @@ def files_by_split(paths: Sequence[str]) -> dict[str, list[str]]:
     files = list(map(Path, paths))
     root = os.path.commonpath([file.parent for file in files])
     splits = defaultdict(list)
-    for file in files:
-        splits[_split_of(file.relative_to(root))].append(str(file))
+    for path, file in zip(paths, files, strict=True):
+        splits[_split_of(file.relative_to(root))].append(path)
     if None in splits and len(splits) > 1:
         unassigned = quote_names((Path(file).name for file in splits[None]), 3)
         raise UsageError(

@@ -15,7 +15,6 @@ import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
 
 import pyarrow as pa
 from pyspark import TaskContext
@@ -23,6 +22,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.pandas.types import to_arrow_schema
 
 from sparkhf.distributed.scoring import RankScoringSpec, read_batches, write_batches
+from sparkhf.distributed.shared_paths import SharedPath, list_folder, remove_tree, writing_folder
 from sparkhf.engine.specify import requested_backend
 from sparkhf.engine.worker_metrics import WorkerMetrics
 from sparkhf.errors import RunStopped, UsageError
@@ -68,7 +68,7 @@ class RankScoring:
     """
 
     def __init__(
-        self, spark: SparkSession, model: CheckedModel, settings: InferSettings, work_dir: Path, output_id: str
+        self, spark: SparkSession, model: CheckedModel, settings: InferSettings, work_dir: SharedPath, output_id: str
     ) -> None:
         self.spark = spark
         self.model = model
@@ -89,10 +89,10 @@ class RankScoring:
 
         Returns whether there was anything to save.
         """
-        for attempt_folder in list(self.folder.glob("attempt-*")):
+        for attempt_folder in list_folder(self.folder, "attempt-*"):
             (attempt_folder / CLAIM_FILE).unlink(missing_ok=True)
             # The ranks of an attempt stop when its folder is gone.
-            shutil.rmtree(attempt_folder, ignore_errors=True)
+            remove_tree(attempt_folder)
         folders = [folder for folder in self.folder.glob("results*") if folder.name.startswith(self.result_prefixes)]
         return self._save_result_files(folders, save)
 
@@ -115,16 +115,18 @@ class RankScoring:
         else:
             self._stop_if_taken_over(attempt_folder)
         finally:
-            shutil.rmtree(attempt_folder, ignore_errors=True)
+            remove_tree(attempt_folder)
             self._remove_empty_folders([result_folder])
         return worker_metrics
 
     def _run_ranks(
-        self, inputs: DataFrame, input_count: int, attempt_folder: Path, result_folder: Path
+        self, inputs: DataFrame, input_count: int, attempt_folder: SharedPath, result_folder: SharedPath
     ) -> WorkerMetrics:
         """Puts the model and the inputs into the attempt's folder, starts the ranks, and waits for them."""
         settings = self.settings
-        model_folder = shutil.copytree(self.model.resolved.folder, attempt_folder / "model")
+        model_folder = attempt_folder / "model"
+        with writing_folder(model_folder) as local_folder:
+            shutil.copytree(self.model.resolved.folder, local_folder, dirs_exist_ok=True)
         file_count = task_count(input_count, self.parallel_scorers)
         input_files = _write_input_files(inputs.repartition(file_count), attempt_folder)
         checkpoint_rows_per_scorer = None
@@ -145,25 +147,26 @@ class RankScoring:
             self.launch.run(self.spark, spec.run, attempt_folder, settings.device)
         return spec.worker_metrics()
 
-    def _stop_if_taken_over(self, attempt_folder: Path) -> None:
+    def _stop_if_taken_over(self, attempt_folder: SharedPath) -> None:
         if not (attempt_folder / CLAIM_FILE).exists():
             raise RunStopped(
                 f"Another run on {self.settings.output} took over this one's ranks and their results, so this one "
                 "published nothing. Run it again if it has newer input or other settings."
             ) from None
 
-    def _save_result_files(self, folders: list[Path], save: SaveResults) -> bool:
+    def _save_result_files(self, folders: list[SharedPath], save: SaveResults) -> bool:
         """Saves the results in these folders and then deletes their files. Returns whether there were any."""
+        output_folder = self.folder
 
         def read_files(path_batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             for batch in path_batches:
                 for path in batch["path"].to_pylist():
                     with suppress(FileNotFoundError):  # Another run has staged the file meanwhile.
-                        yield from read_batches(Path(path))
+                        yield from read_batches(output_folder / path)
 
-        files = sorted(file for folder in folders for file in folder.glob("*.arrow"))
+        files = sorted((file for folder in folders for file in folder.glob("*.arrow")), key=str)
         if files:
-            paths = self.spark.createDataFrame([(str(path),) for path in files], "path string")
+            paths = self.spark.createDataFrame([(f"{file.parent.name}/{file.name}",) for file in files], "path string")
             paths = paths.repartition(min(len(files), task_slots(self.spark)))
             save(paths.mapInArrow(read_files, self.result_schema))
         half_written_files = [file for folder in folders for file in folder.glob(".*.partial")]
@@ -172,14 +175,14 @@ class RankScoring:
         self._remove_empty_folders(folders)
         return bool(files)
 
-    def _remove_empty_folders(self, result_folders: list[Path]) -> None:
+    def _remove_empty_folders(self, result_folders: list[SharedPath]) -> None:
         """Removes these folders, and then the one that holds them, as far as they are empty."""
         for folder in [*result_folders, self.folder]:
             with suppress(OSError):  # The folder still holds results.
                 folder.rmdir()
 
 
-def _write_input_files(inputs: DataFrame, folder: Path) -> list[Path]:
+def _write_input_files(inputs: DataFrame, folder: SharedPath) -> list[SharedPath]:
     """Has the executors write an Arrow file for each partition that has rows, and returns the files in order."""
 
     def write_partition(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -189,4 +192,5 @@ def _write_input_files(inputs: DataFrame, folder: Path) -> list[Path]:
         if write_batches(folder / name, batches):
             yield pa.RecordBatch.from_pydict({"name": [name]})
 
-    return sorted(folder / row.name for row in inputs.mapInArrow(write_partition, "name string").collect())
+    names = sorted(row.name for row in inputs.mapInArrow(write_partition, "name string").collect())
+    return [folder / name for name in names]

@@ -8,7 +8,7 @@ from pyspark.sql import functions as sql
 
 from sparkhf.engine.worker_metrics import WorkerMetrics
 from sparkhf.progress import progress
-from sparkhf.spark.cluster.resources import task_count, task_slots
+from sparkhf.spark.cluster.resources import present_slots, task_count, task_slots
 from sparkhf.spark.jobs.infer.layout import extract_input_hash
 from sparkhf.spark.udf.metrics import collecting_metrics, metrics_accumulator
 from sparkhf.spark.udf.predict import CheckedModel
@@ -61,7 +61,7 @@ class UdfScoring:
     @property
     def parallel_scorers(self) -> int:
         """The number of copies of the model that score at once."""
-        return task_slots(self.spark)
+        return present_slots(self.spark)
 
     def recover(self, save: SaveResults) -> bool:
         """Returns False, for nothing to save: all that a killed run finished is in the staging table already."""
@@ -81,7 +81,7 @@ class UdfScoring:
                 started_at = time.monotonic()
                 end = self._checkpoint_end(start, size, input_count)
                 checkpoint = select_hash_range(inputs, start / input_count, end / input_count)
-                checkpoint = checkpoint.repartition(task_count(end - start, self.parallel_scorers, CHECKPOINT_WAVES))
+                checkpoint = checkpoint.repartition(task_count(end - start, task_slots(self.spark), CHECKPOINT_WAVES))
                 with collecting_metrics(accumulator, checkpoint.select("key", result.alias("result"))) as results:
                     save(results)
                 size = self._next_checkpoint_size(last_size=end - start, seconds=time.monotonic() - started_at)

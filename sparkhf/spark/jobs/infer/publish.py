@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from functools import reduce
+from itertools import takewhile
 from operator import and_
 from typing import Any
 
@@ -14,8 +15,8 @@ from pyspark.sql import functions as sql
 from sparkhf.errors import RunStopped
 from sparkhf.spark.cluster import compat
 from sparkhf.spark.cluster.connect import is_remote
-from sparkhf.spark.cluster.overrides import override_conf
-from sparkhf.spark.cluster.planning import SMALL_QUERY_CONF, Planner
+from sparkhf.spark.cluster.overrides import override_if_allowed
+from sparkhf.spark.cluster.planning import SMALL_QUERY_CONF, Planner, tuned
 from sparkhf.spark.io.columns import in_backticks
 from sparkhf.spark.io.commits import Commit
 from sparkhf.spark.io.output import CHANGE_FEED, Output, needed_properties, record_as_user_metadata
@@ -25,6 +26,7 @@ from sparkhf.spark.jobs.infer.layout import OutputLayout
 from sparkhf.spark.jobs.infer.outcome import Totals
 
 CHANGE_FEED_COLUMNS = {"_change_type", "_commit_version", "_commit_timestamp"}
+USER_METADATA_SETTING = "spark.databricks.delta.commitInfo.userMetadata"
 # With these, each query of a MERGE is one job.
 SMALL_MERGE_CONF = {
     **SMALL_QUERY_CONF,
@@ -125,7 +127,8 @@ class Publisher:
         is_delete = change["action"] == "delete"
         is_insert = change["action"] == "insert"
         values = {in_backticks(name): value for name, value in layout.output_columns(change).items()}
-        with self.output.guard_write(), self._session_for_merge(self._record_of_changes(totals)) as spark:
+        record = self._record_of_changes(totals)
+        with self.output.guard_write(), self._session_for_merge(record) as (spark, carries_record):
             if is_remote(spark) and hasattr(source, "mergeInto"):
                 merge: Any = source.mergeInto(self.output.sql_identifier, matches)
                 merge = merge.whenMatched(is_delete).delete() if "delete" in actions else merge
@@ -138,7 +141,26 @@ class Publisher:
                 merge = merge.whenMatchedUpdate(set=values)
                 merge = merge.whenNotMatchedInsert(is_insert, values) if "insert" in actions else merge
                 merge.withSchemaEvolution().execute()
-        return self._confirm_commit()
+        return self._confirm_commit() if carries_record else self._record_merge(totals)
+
+    def _record_merge(self, totals: Totals | None) -> Published:
+        """Follows a MERGE that could carry no record by a write of no rows that does. Returns the MERGE's counts.
+
+        Without that write, the next run takes the MERGE for someone's edit. It then compares the tables, and finds the
+        results in the output. So the write is left out if anyone else has written meanwhile.
+        """
+        self.has_published = True
+        output = Output(self.output.spark, self.output.name)
+        read_version = self.output.version or 0
+        new_commits = takewhile(lambda commit: commit.version > read_version, output.commits())
+        writes = [commit for commit in new_commits if commit.changes_rows]
+        merges = [commit for commit in writes if commit.operation == "MERGE" and not commit.record]
+        if not merges:
+            raise RunStopped(f"Delta made no commit of this run's changes to {output.name}.")
+        if len(writes) == 1:
+            record = {**self._record_with(totals), "output_version": merges[0].version}
+            output.append(output.load().limit(0), record, self._idempotent_write_options())
+        return _read_row_counts(merges[0])
 
     def _to_output_rows(self, changes: DataFrame) -> DataFrame:
         columns = self.layout.output_columns(sql.col("change"))
@@ -161,23 +183,25 @@ class Publisher:
         self.output.set_needed_properties({**needed_properties(self.layout.schema), **properties})
 
     @contextmanager
-    def _session_for_merge(self, record: dict[str, Any]) -> Iterator[SparkSession]:
-        """Yields a session whose writes carry the record and this run's transaction.
+    def _session_for_merge(self, record: dict[str, Any]) -> Iterator[tuple[SparkSession, bool]]:
+        """Yields a session whose writes carry the record and this run's transaction, and whether it has taken those.
 
         A MERGE takes those from the session, where they would reach other threads' writes too. So it runs in a clone,
-        except on Spark Connect, where a DataFrame cannot move to a clone.
+        except on Spark Connect, where a DataFrame cannot move to a clone. Serverless Databricks refuses them.
         """
         spark = self.output.spark
-        write_options = {f"write.{option}": value for option, value in self._idempotent_write_options().items()}
-        delta_conf = {"commitInfo.userMetadata": record_as_user_metadata(record), **write_options}
-        conf = {f"spark.databricks.delta.{name}": value for name, value in delta_conf.items()}
+        options = self._idempotent_write_options()
+        conf = {f"spark.databricks.delta.write.{option}": value for option, value in options.items()}
         if not is_remote(spark):
             spark = SparkSession(spark.sparkContext, compat.java_session(spark).cloneSession())
             conf |= SMALL_MERGE_CONF if self.planner.is_small else {}
         with ExitStack() as overrides:
-            for name, value in conf.items():
-                overrides.enter_context(override_conf(spark, name, value))
-            yield spark
+            user_metadata = override_if_allowed(spark, USER_METADATA_SETTING, record_as_user_metadata(record))
+            carries_record = overrides.enter_context(user_metadata)
+            # Otherwise the transaction is left to the write that carries the record.
+            if carries_record:
+                overrides.enter_context(tuned(spark, conf))
+            yield spark, carries_record
 
     def _change_feed_property(self) -> dict[str, str]:
         """Returns the property that gives a keyed table a change data feed, unless its owner has decided otherwise."""

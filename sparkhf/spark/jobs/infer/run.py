@@ -1,17 +1,22 @@
 """One run of the scoring job: find the changes, find the work, score, and publish in one commit."""
 
 import re
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
+from py4j.protocol import Py4JJavaError
+from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
-from sparkhf.errors import RunStopped
+from sparkhf.errors import RunStopped, UsageError, first_line
 from sparkhf.log import logger
 from sparkhf.settings.scoring import InferSettings
-from sparkhf.spark.cluster.overrides import override_conf
+from sparkhf.spark.cluster.overrides import override_if_allowed
 from sparkhf.spark.cluster.planning import Planner
-from sparkhf.spark.io.output import Output
+from sparkhf.spark.cluster.scratch_tables import scratch_tables_in
+from sparkhf.spark.io.output import FORMAT_VERSION, Output
+from sparkhf.spark.io.record_property import write_record_property, writes_record_property
 from sparkhf.spark.io.tables import Input
 from sparkhf.spark.jobs.infer import guards, storage
 from sparkhf.spark.jobs.infer.change_detector import ChangeDetector
@@ -63,7 +68,8 @@ class ScoringRun:
         self.layout = OutputLayout(source, settings, model)
         storage.check_clustering(self.output, self.layout)
         self.stored = self.output.read().rows if self.output.delta else None
-        self.outcome = Outcome(input_version=source.version, version=self.output.version)
+        versions = (commit.version for commit in self.output.commits() if not writes_record_property(commit))
+        self.outcome = Outcome(input_version=source.version, version=next(versions, self.output.version))
         self.can_merge = False
         if self.stored is not None and self.output.is_written_by("infer"):
             dropped_column_warnings = guards.check_columns(self.output, self.stored, self.layout, source.rows.columns)
@@ -82,10 +88,10 @@ class ScoringRun:
     def execute(self) -> Outcome:
         """Takes the run's steps, and returns what they did."""
         try:
-            with self.cleanup:
+            with scratch_tables_in(self.output.schema_name), self.cleanup:
                 if self.source.table:
                     # This optimization finds nothing to prune here, and takes a seventh of a small run's time.
-                    self.cleanup.enter_context(override_conf(self.output.spark, CONSTRAINT_PROPAGATION, "false"))
+                    self.cleanup.enter_context(override_if_allowed(self.output.spark, CONSTRAINT_PROPAGATION, "false"))
                 self._run_steps()
         except Exception as error:
             self._stop_if_caused_by_a_race(error)
@@ -278,16 +284,26 @@ class ScoringRun:
         return round(work.to_score * seconds_per_row / parallel_scorers, 1)
 
     def _report(self, published: Published | None, totals: Totals | None) -> None:
-        """Records the commit, clears the staging table away, and counts the run's rows in the output."""
+        """Records the commit, clears the staging table away, counts the rows, and updates the output's properties."""
         outcome = self.outcome
         if published:
             outcome.version = published.version
             outcome.written = published.written
             outcome.deleted = published.deleted
             outcome.warnings += self.output.ownership.edit_warnings()
-        self._clean_up_staging(published_all_rows=bool(published) and not self.settings.narrows)
+        with self._warning_on_failure(f"The staging table {self.staging.name} could not be removed"):
+            self._clean_up_staging(published_all_rows=bool(published) and not self.settings.narrows)
+        # Delta opens a version of over a week's age only while it is the newest, so the commits below come after this.
+        self._count_rows(totals)
+        record = {"format": FORMAT_VERSION, **self.publisher.record} if published else self.output.ownership.record
+        with self._warning_on_failure(f"The run's record could not be copied to the properties of {self.output.name}"):
+            write_record_property(self.output, record)
         if self.settings.deletion_vectors or self.settings.cluster_by_key:
             outcome.warnings += storage.apply_storage_settings(Output(self.output.spark, self.output.name), self.layout)
+
+    def _count_rows(self, totals: Totals | None) -> None:
+        """Counts the run's rows and errors in the output, as far as `totals` leaves that to do."""
+        outcome = self.outcome
         if totals is not None:
             outcome.rows = totals.rows
             outcome.truncated = totals.truncated
@@ -304,8 +320,18 @@ class ScoringRun:
         own_rows = self._select_rows_of_this_run(rows)
         outcome.rows, outcome.truncated, outcome.causes = count_rows_and_errors(own_rows, result, example_columns)
 
+    @contextmanager
+    def _warning_on_failure(self, what_failed: str) -> Iterator[None]:
+        """Guards a step that comes after the output is up to date, and so must not fail the run."""
+        try:
+            yield
+        except (PySparkException, Py4JJavaError, UsageError) as error:
+            cause = first_line(getattr(error, "java_exception", error))
+            self.outcome.warnings.append(f"{what_failed}, and the next run will try again: {cause}")
+
     def _read_published(self) -> DataFrame:
-        return self.output.load(versionAsOf=self.outcome.version)
+        # If the run has published nothing, `outcome.version` may be older than the newest version, and too old to open.
+        return self.output.load(versionAsOf=max(self.outcome.version or 0, self.output.version or 0))
 
     def _clean_up_staging(self, published_all_rows: bool) -> None:
         """Removes the staging table, unless it holds another run's results that the output may still need."""

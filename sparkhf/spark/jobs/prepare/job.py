@@ -14,13 +14,15 @@ from sparkhf.settings.base import parse_settings
 from sparkhf.settings.training import PrepareSettings
 from sparkhf.spark.cluster.caching import cached
 from sparkhf.spark.cluster.connect import is_dataframe
+from sparkhf.spark.cluster.scratch_tables import scratch_tables_in
 from sparkhf.spark.cluster.work_dir import scratch_folder
+from sparkhf.spark.io.catalogs import has_in_memory_catalog
 from sparkhf.spark.io.output import Output
-from sparkhf.spark.io.readers.for_prepare import read_splits
+from sparkhf.spark.io.readers.for_prepare import may_be_catalog_name, read_splits
 from sparkhf.spark.io.readers.listing import SkippedFiles
 from sparkhf.spark.io.readers.reading import Reading
 from sparkhf.spark.io.table_names import is_path
-from sparkhf.spark.io.tables import IN_MEMORY_CATALOG_WARNING, Input, has_in_memory_catalog, job_session
+from sparkhf.spark.io.tables import IN_MEMORY_CATALOG_WARNING, Input, job_session
 from sparkhf.spark.jobs.prepare.held_out import assign_splits, held_out_fractions
 from sparkhf.spark.jobs.prepare.label_column import (
     can_stratify_by_label,
@@ -79,6 +81,7 @@ def run_prepare(**given: Any) -> PrepareSummary:
         stale_tables = find_stale_tables(spark, settings.output, outputs, settings.overwrite)
         _check_stale_tables(stale_tables, splits, input_name)
 
+        resources.enter_context(scratch_tables_in(outputs["train"].schema_name))
         if fractions:
             assigned_rows = resources.enter_context(cached(assign_splits(train, settings, fractions, stratifies)))
             splits.update(_separate_splits(assigned_rows, held_out_splits=fractions))
@@ -108,8 +111,8 @@ def _open_session(settings: PrepareSettings) -> SparkSession:
         return job_session(settings.input, settings.output)
     if not isinstance(settings.input, str):
         raise UsageError(f"The input must be a hub id, a path or a Spark DataFrame, not {type(settings.input)}.")
-    # The input is left out, since a hub id would be taken for a catalog name.
-    return job_session(settings.output)
+    # Any other input is left out, since a hub id would be taken for a catalog name.
+    return job_session(settings.input if may_be_catalog_name(settings.input) else None, settings.output)
 
 
 def _read_input(

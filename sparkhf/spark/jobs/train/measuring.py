@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sparkhf.distributed.shared_paths import local_copy
 from sparkhf.settings.model import ModelSettings
 from sparkhf.spark.jobs.train.setup import TrainingSetup
 from sparkhf.spark.labels.labelled import LabelledRows
@@ -27,7 +28,7 @@ class MeasuredModel:
 @contextmanager
 def measure_best_model(setup: TrainingSetup, spec: TrainingSpec, validation: LabelledRows) -> Iterator[MeasuredModel]:
     """Scores all validation rows with the best epoch's model, which stays on the executors while the block runs."""
-    folder = spec.run.path / str(spec.run.state().best)
+    folder = local_copy(spec.run.path / str(spec.run.state().best))
     spec.model.copy_supporting_files(folder)
     # A model from quantization-aware training is measured as it will be used.
     in_int8: dict[str, Any] = {"precision": "int8", "device": "cpu"} if spec.settings.qat else {}

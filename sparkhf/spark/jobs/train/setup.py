@@ -14,6 +14,7 @@ from sparkhf.models import ResolvedModel, resolve_model
 from sparkhf.models.mlflow.registry import RegisteredModel, check_alias
 from sparkhf.settings.training import TrainSettings
 from sparkhf.spark.cluster.connect import require_classic
+from sparkhf.spark.cluster.remote_models import RemoteFolderSource
 from sparkhf.spark.io.tables import job_session
 from sparkhf.spark.jobs.train.data import TrainingTables
 from sparkhf.spark.launchers import Launch, plan_launch
@@ -79,7 +80,7 @@ def set_up(settings: TrainSettings) -> Iterator[TrainingSetup]:
     spark = job_session(settings.input, settings.validation)
     require_classic(spark, "Training")
     registered = None if settings.register_as is None else RegisteredModel(settings.register_as, must_exist=False)
-    with resolve_model(settings) as model:
+    with resolve_model(settings, RemoteFolderSource) as model:
         parts = ModelParts(model.folder, settings.trust_remote_code)
         if parts.is_static:
             raise UsageError(f"{model.name} is a static embedder, and sparkhf trains only transformers models.")

@@ -1,0 +1,37 @@
+"""The copy of a run's record in the output's table properties, which lasts when Delta's history expires."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote, unquote
+
+from sparkhf.spark.io.commits import Commit
+from sparkhf.spark.io.tables import Table
+
+RECORD_PROPERTY = "sparkhf.record"
+# The property has only those entries of the record that seldom change, since each change takes a commit of its own.
+LASTING_ENTRIES = ("format", "job", "model", "fingerprint", "column", "output_column")
+
+
+def read_record_property(table: Table) -> dict[str, Any]:
+    """Returns the record in a Delta table's properties, or an empty one if it has none."""
+    properties = {row[0]: row[1] for row in table.run_sql("SHOW TBLPROPERTIES").collect()}
+    try:
+        return json.loads(unquote(properties.get(RECORD_PROPERTY, "{}")))
+    except ValueError:  # Someone has edited it.
+        return {}
+
+
+def write_record_property(table: Table, record: Mapping[str, Any]) -> None:
+    """Brings the property up to date with the record of sparkhf's last write, in one commit if it differs."""
+    lasting = {name: record[name] for name in LASTING_ENTRIES if name in record}
+    if read_record_property(table) != lasting:
+        # Quotes, backslashes and dollar signs are percent-encoded, since SQL would not take them as they are.
+        value = quote(json.dumps(lasting), safe=' {}[]":,/@')
+        table.run_sql("ALTER TABLE", f"SET TBLPROPERTIES ('{RECORD_PROPERTY}' = '{value}')")
+
+
+def writes_record_property(commit: Commit) -> bool:
+    """Returns whether this is a commit of `write_record_property`."""
+    properties = commit.parameters.get("properties", "")
+    return commit.operation == "SET TBLPROPERTIES" and properties.startswith(f'{{"{RECORD_PROPERTY}":')
