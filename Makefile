@@ -5,8 +5,8 @@ RUN := env -u SPARK_HOME PATH="$(CURDIR)/$(BIN):$$PATH"
 # Two processes take whole files, in the order given. Slow folders come first, so that both end together.
 PYTEST := pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: test test-examples test-distributed test-all test-real-models test-platforms test-long test-oldest
-.PHONY: quick lint api benchmark pins setup horovod
+.PHONY: test test-examples test-distributed test-all test-real-models test-platforms test-long test-oldest test-17.3
+.PHONY: quick lint api benchmark soak pins setup horovod
 
 test: setup
 	$(RUN) $(PYTEST) -m "not long and not examples" tests/e2e tests/spark tests/golden tests/gpu tests/unit
@@ -17,24 +17,25 @@ test-examples: setup
 test-distributed: horovod
 	$(RUN) $(PYTEST) tests/distributed
 
-test-all: test test-examples test-distributed test-real-models test-platforms test-long test-oldest
+test-all: test test-examples test-distributed test-real-models test-platforms test-long test-oldest test-17.3
 
 test-real-models: setup
 	$(RUN) $(PYTEST) tests/real_models
 
 test-platforms: horovod
+	scripts/setup-platforms.sh
 	$(RUN) $(PYTEST) tests/platforms
 
 test-long: setup
 	$(RUN) pytest -n 2 -m long tests/spark
 
-# The engine, the UDF, the scoring job and training, on Spark 3.5 and transformers 4.41.
+# The engine, the UDF, the scoring job and training, on the stacks of Databricks' ML runtimes 15.4 and 17.3.
 CORE := tests/spark/test_core.py tests/unit/engine/test_engine.py tests/unit/training/test_training_loop.py
 CORE += tests/gpu/test_training_on_gpu.py
 
-test-oldest:
-	scripts/setup-oldest.sh
-	env -u SPARK_HOME -u PYTHONDONTWRITEBYTECODE PATH="$(CURDIR)/.venv-oldest/bin:$$PATH" $(PYTEST) $(CORE)
+test-oldest test-17.3: test-%:
+	scripts/setup-stack.sh $*
+	env -u SPARK_HOME -u PYTHONDONTWRITEBYTECODE PATH="$(CURDIR)/.venv-$*/bin:$$PATH" $(PYTEST) $(CORE)
 
 quick: setup
 	$(RUN) $(PYTEST) -m "not examples" tests/unit
@@ -52,6 +53,10 @@ api: setup
 benchmark:
 	scripts/setup.sh benchmark
 	$(RUN) python -m benchmarks $(ARGS)
+
+soak:
+	scripts/setup-platforms.sh
+	$(RUN) python -m benchmarks.soak $(ARGS)
 
 # Resolves constraints.txt again after a change to setup.cfg; versions already pinned there are kept.
 pins:

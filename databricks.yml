@@ -19,7 +19,7 @@ variables:
   experiment: {description: The MLflow experiment, default: "/Users/${workspace.current_user.userName}/sparkhf"}
   runtime: {description: An ML runtime for CPUs, default: 17.3.x-cpu-ml-scala2.13}
   gpu_runtime: {description: An ML runtime for GPUs, default: 17.3.x-gpu-ml-scala2.13}
-  cpu_node: {description: A node type of your cloud, default: m7a.2xlarge}
+  cpu_node: {description: A node type of your cloud that has a local disk, default: m6id.2xlarge}
   gpu_node: {description: A node type with one GPU, default: g5.2xlarge}
   nodes: {description: Workers in each cluster, default: 2}
 

@@ -24,9 +24,7 @@ make_venv() {
 
 install_packages() {
   "$python" -m pip install --quiet "$(grep '^uv==' constraints.txt)"
-  # uv does not read pip's settings.
-  local index=${PIP_INDEX_URL:-$("$python" -m pip config get global.index-url 2>/dev/null || true)}
-  [[ -z $index ]] || export UV_DEFAULT_INDEX=${UV_DEFAULT_INDEX:-$index}
+  source scripts/package-index.sh
   # Without bytecode, every new Python worker would compile torch and transformers again.
   local install=("$venv/bin/uv" pip install --quiet --python "$python" --compile-bytecode -c constraints.txt)
   if [[ -n ${SPARKHF_TORCH:-} ]]; then

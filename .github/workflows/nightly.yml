@@ -10,13 +10,13 @@ permissions:
 jobs:
   test-all:
     runs-on: ubuntu-24.04
-    timeout-minutes: 180
+    timeout-minutes: 300
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      # Two environments and the real models need more than the runner's free disk.
+      # The environments and the real models need more than the runner's free disk.
       - run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - uses: actions/cache@v4
         with:

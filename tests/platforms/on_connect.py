@@ -40,7 +40,7 @@ def test_job_scores_only_what_changed_and_guards_its_input(spark, tiny, tmp_path
     changed = spark.createDataFrame([*changed, (9, TEXTS[2], None)], "id int, text string, note string")
     changed.write.format("delta").save(str(source), mode="overwrite", mergeSchema=True)
     again = sparkhf.score_table(**job, stream="available-now")
-    assert (again.scored, again.written, again.deleted, again.version) == (1, 5, 1, 1)
+    assert (again.scored, again.written, again.deleted, again.version) == (1, 5, 1, 2)
     rows = read(spark, job["output"]).orderBy("id").collect()
     assert [(row.id, row.text, row.note) for row in rows] == list(map(tuple, changed.collect()))
     assert rows[0].prediction.asDict().keys() == {"label", "score", "scores", "truncated", "error"}

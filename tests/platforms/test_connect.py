@@ -1,43 +1,39 @@
-"""A real Connect server with Delta and no plugins, whose Python has sparkhf's dependencies and not sparkhf."""
+"""A real Connect server: as it comes, and behind the limits of serverless Databricks and Unity Catalog."""
 
-import socket
-import subprocess
 import sys
-import time
 
-import psutil
+from tests.helpers.platforms.connect import connect_server, serverless_gateway
+from tests.helpers.platforms.processes import run_tests
+from tests.helpers.spark.commands import run, summary
 
-from sparkhf.spark.cluster.session import DELTA_SETTINGS
-from tests.helpers.reference import ROOT
-from tests.helpers.spark.commands import python_without_sparkhf, run, users_environment
+# This stands in for Databricks Connect, whose licence allows its use only with Databricks. It finds the server itself.
+DATABRICKS_CONNECT = """
+from pyspark.sql import SparkSession
+
+class DatabricksSession:
+    builder = SparkSession.builder.remote("sc://127.0.0.1:{port}")
+"""
+SCORE_ONE_ROW = """
+import json, sys, sparkhf
+from sparkhf.spark.cluster.connect import is_remote
+spark = sparkhf.spark_session()
+ran = sparkhf.score_table(sys.argv[1], input=spark.sql("SELECT 'good' AS text"), output="scored")
+print(json.dumps([is_remote(spark), ran.scored]))
+"""
 
 
 def test_udf_job_and_evaluate_on_spark_connect(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    settings = {**DELTA_SETTINGS, "spark.master": "local[2]", "spark.connect.grpc.binding.address": "127.0.0.1"}
-    settings["spark.connect.grpc.binding.port"] = port
-    command = ["spark-submit", "--class", "org.apache.spark.sql.connect.service.SparkConnectServer"]
-    command += [part for name, value in settings.items() for part in ("--conf", f"{name}={value}")]
-    environment = users_environment(PYSPARK_PYTHON=str(python_without_sparkhf(tmp_path / "bare")), PYTHONPATH="")
-    with (tmp_path / "log").open("w") as log:
-        server = psutil.Popen(
-            [*command, "spark-internal"], cwd=tmp_path, env=environment, stdout=log, stderr=subprocess.STDOUT
-        )
-    try:
-        while not any(one.laddr.port == port for one in server.net_connections()):
-            assert server.poll() is None, (tmp_path / "log").read_text()
-            time.sleep(0.2)
-        client = [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-q",
-            "--tb=short",
-            f"--basetemp={tmp_path}/client",
-            "tests/platforms/on_connect.py",
-        ]
-        assert "6 passed" in run(client, ROOT, SPARK_REMOTE=f"sc://127.0.0.1:{port}").stdout
-    finally:
-        server.terminate()
-        server.wait(60)
+    with connect_server(tmp_path / "server") as port:
+        run_tests("on_connect.py", tmp_path / "client", SPARK_REMOTE=f"sc://127.0.0.1:{port}")
+
+
+def test_udf_and_jobs_without_settings_caching_or_storage_paths(tmp_path):
+    with connect_server(tmp_path / "server") as server_port, serverless_gateway(server_port) as port:
+        run_tests("on_serverless.py", tmp_path / "client", SPARK_REMOTE=f"sc://127.0.0.1:{port}")
+
+
+def test_session_comes_from_databricks_connect_where_that_is_installed(tiny, tmp_path):
+    with connect_server(tmp_path / "server") as port:
+        (tmp_path / "databricks").mkdir()
+        (tmp_path / "databricks/connect.py").write_text(DATABRICKS_CONNECT.format(port=port))
+        assert summary(run([sys.executable, "-c", SCORE_ONE_ROW, tiny.make()], tmp_path)) == [True, 1]

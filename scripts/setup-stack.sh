@@ -1,18 +1,19 @@
 #!/usr/bin/env bash
-# Sets up .venv-oldest with the oldest versions that sparkhf supports, which are those of Databricks' ML runtime 15.4.
+# Sets up .venv-NAME with the versions in constraints-NAME.txt, which are those of one of Databricks' ML runtimes.
+# Usage: scripts/setup-stack.sh NAME     ("oldest", which is runtime 15.4, or "17.3")
 set -euo pipefail
 exec >&2
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 scripts/setup.sh
-venv=$PWD/.venv-oldest
-pins=$(cat setup.cfg constraints-oldest.txt | cksum)
+venv=$PWD/.venv-$1
+constraints=constraints-$1.txt
+pins=$(cat setup.cfg "$constraints" | cksum)
 [[ $(cat "$venv/.installed" 2>/dev/null) != "$pins" ]] || exit 0
 
-index=${PIP_INDEX_URL:-$(.venv/bin/python -m pip config get global.index-url 2>/dev/null || true)}
-[[ -z $index ]] || export UV_DEFAULT_INDEX=${UV_DEFAULT_INDEX:-$index}
+source scripts/package-index.sh
 # pandas 1.5 has no wheels for later Pythons.
 .venv/bin/uv venv --quiet --clear --python 3.11 "$venv"
-install=(.venv/bin/uv pip install --quiet --python "$venv/bin/python" -c constraints-oldest.txt)
+install=(.venv/bin/uv pip install --quiet --python "$venv/bin/python" -c "$constraints")
 UV_HTTP_RETRIES=0 "${install[@]}" --torch-backend cpu torch 2>/dev/null || true
 "${install[@]}" --editable '.[spark,mlflow]' hypothesis pytest pytest-xdist setuptools
 
