@@ -1,6 +1,7 @@
 """The launcher "horovod", which starts the ranks through horovod.spark.run, with Gloo."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -35,6 +36,8 @@ def launch(spark: SparkSession, assignment: Assignment) -> None:
 
         def mapper(index: int, rows: Any) -> Iterator[Any]:
             with _binding_servers_to(bind_host), restoring_environment():
+                # The task's child must import sparkhf, which may have come to this worker as a file of Spark's.
+                os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
                 yield from original_mapper(index, rows)
 
         return mapper
