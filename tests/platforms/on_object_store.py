@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -15,9 +16,11 @@ from safetensors.torch import load_file
 
 import sparkhf
 from sparkhf import UsageError
+from sparkhf.distributed.messages import read_message, write_message
 from sparkhf.errors import RankError
 from sparkhf.models import sources
 from sparkhf.spark.cluster.file_systems import HadoopFileSystem
+from sparkhf.spark.cluster.work_dir import scratch_folder
 from tests.helpers.platforms.object_store import BUCKET, list_objects, s3_client
 from tests.helpers.reference import assert_same_scores, plain_scores, singles
 from tests.helpers.spark.tables import assert_in_step, edit, read, reviews, save
@@ -148,6 +151,29 @@ def test_ranks_score_a_csv_file_with_a_model_in_the_store(spark, s3, tiny):
     assert (ran.scored, ran.model) == (2, model)
     expected = spark.createDataFrame([("1", "the film was good"), ("2", "i hated it")], "id string, text string")
     assert_in_step(spark, tiny.make(), expected, ran.output)
+
+
+def test_names_that_look_like_patterns_or_hold_a_colon(spark, s3, tiny):
+    for name, text in [("report [1]", "good"), ("report 1", "other"), ("2026-01-01T10:00", "late")]:
+        put(s3, f"names/{name}.csv", f"text\n{text}\n".encode())
+        put(s3, f"names/{name}/a.txt", text.encode())
+    job = {"model": tiny.make(), "output": f"{LAKE}/named", "work_dir": WORK}
+    for name, text in [("report [1].csv", "good"), ("2026-01-01T10:00.csv", "late"), ("report [1]", "good")]:
+        sparkhf.score_table(**job, input=f"{LAKE}/names/{name}", overwrite=True)
+        assert [row.text for row in read(spark, job["output"]).collect()] == [text]
+    with pytest.raises(UsageError, match="a name with a colon"):
+        sparkhf.score_table(**job, input=f"{LAKE}/names/*.csv")
+    with pytest.raises(UsageError, match=r'"work_dir" s3://.*Spark calls S3 s3a://'):
+        sparkhf.score_table(**{**job, "work_dir": f"s3://{BUCKET}/work"}, input=f"{LAKE}/names/report 1.csv")
+
+
+def test_message_that_is_being_replaced_is_read_whole(spark):
+    with scratch_folder(spark, WORK, "messages-") as folder, ThreadPoolExecutor(1) as thread:
+        contents = [[number] * (1 + number % 7) for number in range(150)]
+        writing = thread.submit(lambda: [write_message(folder / "message", content) for content in contents])
+        while not writing.done():
+            assert read_message(folder / "message") in [None, *contents]
+        assert read_message(folder / "message") == contents[-1]
 
 
 def test_second_python_process_on_the_same_context(spark, tiny):

@@ -38,3 +38,5 @@ def test_table_is_scored_once_prepared_and_never_overwritten(spark, tiny, tmp_pa
     with pytest.raises(UsageError, match="exists and is not a Delta table"):
         sparkhf.score_table(tiny.make(), input=reviews(spark), output=name, overwrite=True)
     assert spark.table(name).count() == 31
+    with pytest.raises(UsageError, match="The catalog has no table"):
+        sparkhf.prepare(f"{name}s", output=tmp_path / "unused")

@@ -112,7 +112,7 @@ for work_dir in (None, "/proc/self/cwd/work", "work"):
 def test_cluster_that_may_grow_to_10000_executors_is_planned_for_as_it_is(tiny, tmp_path):
     code = f"""
 import json, sparkhf
-from sparkhf.spark.cluster.resources import task_slots
+from sparkhf.spark.cluster.resources import present_slots, task_slots
 spark = sparkhf.spark_session({{
     "spark.master": "local-cluster[2,1,1024]",
     "spark.executor.cores": "1",
@@ -124,7 +124,7 @@ rows = spark.range(3000).selectExpr("concat('film ', id) AS text")
 scored = sparkhf.score_table({str(tiny.make())!r}, input=rows, output="./out").scored
 tracker = spark.sparkContext.statusTracker()
 most_tasks = max(stage.numTasks for stage in map(tracker.getStageInfo, range(1000)) if stage)
-print(json.dumps([scored, sparkhf.doctor().slots, task_slots(spark), most_tasks]))
+print(json.dumps([scored, present_slots(spark), task_slots(spark), most_tasks]))
 """
     scored, present_slots, planned_slots, most_tasks = summary(run([sys.executable, "-c", code], tmp_path))
     assert (scored, present_slots, planned_slots) == (3000, 2, 8)

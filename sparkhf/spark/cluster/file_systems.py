@@ -43,10 +43,12 @@ class HadoopFileSystem:
         hadoop_fs, hadoop_path = self._open(path)
         return hadoop_fs.exists(hadoop_path) and hadoop_fs.listStatusIterator(hadoop_path).hasNext()
 
-    def list_sizes(self, pattern: str) -> Iterator[tuple[str, int]]:
-        """Yields the URI and size of each file that matches a glob pattern, or lies in a folder that does."""
-        hadoop_fs, hadoop_path = self._open(pattern)
-        for match in hadoop_fs.globStatus(hadoop_path) or []:
+    def list_sizes(self, path: str) -> Iterator[tuple[str, int]]:
+        """Yields the URI and size of each file at or below a path. If there is no such path, it is a glob pattern."""
+        hadoop_fs, hadoop_path = self._open(path)
+        is_pattern = not hadoop_fs.exists(hadoop_path)
+        matches = hadoop_fs.globStatus(hadoop_path) if is_pattern else [hadoop_fs.getFileStatus(hadoop_path)]
+        for match in matches or []:
             statuses = hadoop_fs.listFiles(match.getPath(), True)
             while statuses.hasNext():
                 status = statuses.next()
@@ -129,9 +131,11 @@ class ConnectFileSystem:
         files = self._list_files(escape_glob(path))
         return files is not None and bool(files.take(1))
 
-    def list_sizes(self, pattern: str) -> Iterator[tuple[str, int]]:
+    def list_sizes(self, path: str) -> Iterator[tuple[str, int]]:
         """Yields the URI and size of each file that Spark sees: those that are neither empty nor hidden."""
-        files = self._list_files(pattern)
+        files = self._list_files(escape_glob(path))
+        if files is None:
+            files = self._list_files(path)
         if files is not None:
             yield from map(tuple, files.toLocalIterator())
 
@@ -184,19 +188,21 @@ def explain_unreachable(reference: str) -> Iterator[None]:
         raise
     except (PySparkException, Py4JJavaError, OSError, ValueError) as error:
         cause = first_line(error.java_exception if isinstance(error, Py4JJavaError) else error)
-        raise UsageError(without_password(f"{reference} cannot be reached: {cause}{hint_for_scheme(cause)}")) from None
+        raise UsageError(without_password(f"{reference} cannot be reached: {with_cure(cause)}")) from None
 
 
-def hint_for_scheme(cause: str) -> str:
-    """Returns the cure, with a leading space, if the error says that Spark cannot read S3, and otherwise ""."""
+def with_cure(cause: str) -> str:
+    """Returns the message of one of Hadoop's errors, followed by the cure if it is a usual one."""
     if re.search(r'No FileSystem for scheme:? "?s3n?\b', cause):
-        return " Outside EMR and Databricks, Spark calls S3 s3a://. Write the URI with that scheme."
+        return f"{cause}. Outside EMR and Databricks, Spark calls S3 s3a://. Write the URI with that scheme."
+    if "Relative path in absolute URI" in cause:
+        return f"{cause}. Hadoop cannot match a pattern against a name with a colon. Give the folder, or rename it."
     if re.search(r"S3AFileSystem not found", cause):
         return (
-            " Start Spark with --packages org.apache.hadoop:hadoop-aws:VERSION, where VERSION is that of the "
+            f"{cause}. Start Spark with --packages org.apache.hadoop:hadoop-aws:VERSION, where VERSION is that of the "
             "hadoop-client JARs in Spark's jars folder."
         )
-    return ""
+    return cause
 
 
 def resolve_local_links(uri: str) -> str:

@@ -4,7 +4,7 @@ from itertools import islice
 from pathlib import Path
 
 from sparkhf.errors import UsageError, without_password
-from sparkhf.spark.cluster.file_systems import escape_glob, explain_unreachable, file_system
+from sparkhf.spark.cluster.file_systems import explain_unreachable, file_system
 from sparkhf.spark.cluster.session import spark_session
 
 MAX_FILES = 10_000
@@ -23,11 +23,11 @@ class RemoteFolderSource:
         self._file_system = file_system(spark_session())
         with explain_unreachable(uri):
             self._root = self._file_system.qualify(uri)
-            sizes = dict(islice(self._file_system.list_sizes(escape_glob(self._root)), MAX_FILES + 1))
-        if not sizes:
-            raise UsageError(f"There is no folder at {self.name}.")
+            sizes = dict(islice(self._file_system.list_sizes(self._root), MAX_FILES + 1))
         if self._root in sizes:
             raise UsageError(f"{self.name} is a file. Give the folder that holds the model's config.json.")
+        if not any(file.startswith(f"{self._root}/") for file in sizes):
+            raise UsageError(f"There is no folder at {self.name}.")
         if len(sizes) > MAX_FILES:
             raise UsageError(f"{self.name} has over {MAX_FILES:,} files. Give the folder that holds just the model.")
         self._sizes = {file.removeprefix(f"{self._root}/"): size for file, size in sizes.items()}

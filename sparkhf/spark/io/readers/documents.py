@@ -35,7 +35,7 @@ def read_documents(spark: SparkSession, listing: Listing, suffixes: Sequence[str
 
     hidden_files = list(filter(is_hidden_from_spark, listing.files))
     if reads_folder:
-        paths = [listing.path]
+        paths = [listing.spark_pattern]
     else:
         visible_files = [file.path for file in listing.files if not is_hidden_from_spark(file)]
         paths = visible_files if listing.is_local else list(map(escape_glob, visible_files))

@@ -72,7 +72,8 @@ def _read_remote_files(
     """Reads the files at the URI of `table`, which is no Delta table."""
     # Spark expands such a pattern itself, however many files it has. They are all one split.
     if format_of(settings.input) in ("Parquet", "JSON"):
-        return _read_files(reading, settings, {"train": [settings.input]}), []
+        pattern = escape_glob(settings.input) if table.exists else settings.input
+        return _read_files(reading, settings, {"train": [pattern]}), []
     assert table.path
     listing = list_remote_files(table.path, table.file_system.list_sizes(table.path), REMOTE_FORMATS)
     listing.check_is_complete()
@@ -91,7 +92,8 @@ def _table_in_catalog(spark: SparkSession, reference: str) -> Table | None:
     if not may_be_catalog_name(reference):
         return None
     table = Table(spark, reference)
-    return table if table.exists else None
+    # If only the schema exists, reading the table suggests a name.
+    return table if table.exists or spark.catalog.databaseExists(table.schema_name) else None
 
 
 def _table_at(spark: SparkSession, reference: str) -> Table | None:

@@ -137,7 +137,7 @@ def _read_structured(reading: Reading, listing: Listing, file_format: str) -> Da
     if listing.is_local:
         paths = listing.paths
     else:
-        paths = list(map(escape_glob, listing.paths)) if listing.is_complete else [listing.path]
+        paths = list(map(escape_glob, listing.paths)) if listing.is_complete else [listing.spark_pattern]
     is_partitioned = _is_partitioned(listing, reading)
     with override_if_allowed(reading.spark, PARTITION_TYPE_INFERENCE, "false") as keeps_text:
         if is_partitioned and not keeps_text:

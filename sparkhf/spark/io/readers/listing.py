@@ -12,6 +12,7 @@ from stat import S_ISREG
 from typing import NamedTuple
 
 from sparkhf.errors import UsageError, quote_names
+from sparkhf.spark.cluster.file_systems import escape_glob, explain_unreachable
 from sparkhf.spark.io.readers.formats import TABULAR_FORMATS, format_of, suffix_of
 
 # Spark, Hadoop and Delta keep files and folders of these names beside the data.
@@ -111,6 +112,11 @@ class Listing:
             kinds.append(f"{other_count:,} of other kinds")
         return "; ".join(kinds)
 
+    @property
+    def spark_pattern(self) -> str:
+        """`path` as Spark must be given it. A remote folder's name may have characters that Spark would expand."""
+        return escape_glob(self.path) if self.is_folder and not self.is_local else self.path
+
     def check_is_complete(self) -> None:
         """Raises UsageError if some files are not listed, for a reader that must open each of them."""
         if not self.is_complete:
@@ -150,7 +156,8 @@ def list_local_files(reference: str, formats: Mapping[str, str] = TABULAR_FORMAT
 
 def list_remote_files(path: str, sizes: Iterable[tuple[str, int]], formats: Mapping[str, str]) -> Listing:
     """Lists the files in those formats at a URI. `sizes` has the URI and the size of every file there."""
-    found = sorted(islice(sizes, MAX_REMOTE_FILES + 1))
+    with explain_unreachable(path):
+        found = sorted(islice(sizes, MAX_REMOTE_FILES + 1))
     is_folder = any(uri.startswith(f"{path}/") for uri, _ in found)
     listing = Listing(path, is_local=False, is_folder=is_folder, is_complete=len(found) <= MAX_REMOTE_FILES)
     root = path if is_folder else re.split(r"[][{}*?]", path)[0].rpartition("/")[0]

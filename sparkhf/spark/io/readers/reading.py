@@ -17,7 +17,7 @@ from pyspark.sql import DataFrameReader, SparkSession
 
 from sparkhf.distributed.shared_paths import ObjectPath, SharedPath
 from sparkhf.errors import UsageError, first_line, quote_names
-from sparkhf.spark.cluster.file_systems import escape_glob, explain_unreachable, file_system, hint_for_scheme
+from sparkhf.spark.cluster.file_systems import escape_glob, explain_unreachable, file_system, with_cure
 
 # Writes the content of the file at the first path, in a form that Spark reads, to the second path.
 Converter = Callable[[str, Path], None]
@@ -40,7 +40,12 @@ class Reading:
 
     @cached_property
     def _scratch_folder(self) -> SharedPath:
-        return self.make_scratch_folder()
+        folder = self.make_scratch_folder()
+        if isinstance(folder, ObjectPath):
+            # Python has reached the store. Spark must too, to read the converted files.
+            with explain_unreachable(f'"work_dir" {folder.store.uri}'):
+                file_system(self.spark).qualify(folder.store.uri)
+        return folder
 
     @cached_property
     def _driver_folder(self) -> tempfile.TemporaryDirectory[str]:
@@ -158,4 +163,4 @@ def explain_read_errors(files: Sequence[str]) -> Iterator[None]:
         causes = re.findall(r"^Caused by: [\w.$]+: (.*)", str(error), re.MULTILINE)
         cause = causes[-1][:300] if causes else first_line(getattr(error, "java_exception", error))
         subject = files[0] if len(files) == 1 else f"{files[0]}, or a file beside it,"
-        raise UsageError(f"{subject} cannot be read: {cause}{hint_for_scheme(cause)}") from None
+        raise UsageError(f"{subject} cannot be read: {with_cure(cause)}") from None
