@@ -28,8 +28,8 @@ def wait_until(condition, alive=lambda: True, seconds=300):
 
 
 def commits(table):
-    """Returns the number of commits of the Delta table in a folder, without Spark."""
-    return len(list(table.glob("_delta_log/*.json")))
+    """Returns the number of a table's commits, without those that only copy a run's record into its properties."""
+    return sum('"SET TBLPROPERTIES"' not in file.read_text() for file in table.glob("_delta_log/[0-9]*.json"))
 
 
 class Driver:
@@ -147,7 +147,7 @@ def test_run_that_is_overtaken_just_before_its_commit_says_so(spark, tiny, job, 
         return check(publisher)
 
     monkeypatch.setattr(Publisher, "_idempotent_write_options", overtaken)
-    with pytest.raises(RunStopped, match=f"Another run published version {versions}"):
+    with pytest.raises(RunStopped, match=f"Another run published version {2 if exists else 0} "):
         score_table(**job)
     assert commits(job["output"]) == versions + 1
     assert_whole(spark, job["output"], 100)
@@ -161,11 +161,13 @@ def test_of_two_runs_at_once_one_wins_whole(spark, tiny, job):
             return stop
 
     tiny.make("roberta"), tiny.make("bert")
-    settings = spark.conf.getAll
+    # Delta itself changes this setting with each commit.
+    last_commit = {"spark.databricks.delta.lastCommitVersionInSession": None}
+    settings = spark.conf.getAll | last_commit
     with ThreadPoolExecutor(2) as threads:
         ends = list(threads.map(run, ["bert", "roberta"], [400, 40]))
     assert sorted(isinstance(end, RunStopped) for end in ends) == [False, True]
-    assert spark.conf.getAll == settings
+    assert spark.conf.getAll | last_commit == settings
     (commit,) = writes(spark, job["output"])
     keys = read(spark, job["output"]).selectExpr("substring(prediction_key, 1, 16)").distinct().collect()
     assert keys == [(json.loads(commit.userMetadata)["sparkhf"]["fingerprint"][:16],)]

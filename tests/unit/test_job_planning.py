@@ -5,11 +5,13 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sparkhf import UsageError
 from sparkhf.engine.worker_metrics import WorkerMetrics
 from sparkhf.settings.scoring import InferSettings
 from sparkhf.spark.cluster.resources import MAX_TASK_ROWS, task_count
 from sparkhf.spark.jobs.infer.job import messages_after_run
 from sparkhf.spark.jobs.infer.outcome import Outcome, has_too_many_errors
+from sparkhf.spark.jobs.infer.stream import is_interruption
 
 
 def test_user_hears_of_fast_only_where_it_would_pay():
@@ -35,3 +37,10 @@ def test_default_error_rate_spares_small_tables():
         False,
         True,
     ] * 2
+
+
+def test_stopping_a_stream_is_told_from_a_failure_of_its_run():
+    stopped = UsageError("The table cannot be reached.")
+    stopped.__context__ = RuntimeError("java.nio.channels.ClosedByInterruptException")
+    assert is_interruption(stopped) and is_interruption(UsageError("in: java.lang.InterruptedException"))
+    assert not is_interruption(UsageError("in: java.io.FileNotFoundException"))

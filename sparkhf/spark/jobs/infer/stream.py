@@ -4,6 +4,7 @@ The streaming query only tells when to run. What is done is read from the output
 there is no streaming checkpoint that could disagree with them, and updates and deletes count as well as appends.
 """
 
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -31,6 +32,17 @@ def follow_table(source: Input, run: Callable[[Input], None], continuous: bool) 
             follower.poll()
         else:
             follower.stream()
+
+
+def is_interruption(error: BaseException | None) -> bool:
+    """Returns whether the error comes of an interrupted JVM thread, which is how Spark stops a query during a run.
+
+    Spark takes that for a failure once the run has wrapped it in an error of its own.
+    """
+    if error is None:
+        return False
+    is_named = re.search(r"java\.[\w.]+\.(Interrupted|InterruptedIO|ClosedByInterrupt)Exception", str(error))
+    return bool(is_named) or is_interruption(error.__context__)
 
 
 class _TableFollower:
@@ -67,6 +79,8 @@ class _TableFollower:
                     pass
                 return
             except StreamingQueryException:
+                if self.failures and is_interruption(self.failures[0]):
+                    return
                 if self.failures:
                     raise self.failures[0] from None
                 # Delta ends a query when the table's columns change. With no new version, the cause is another.
