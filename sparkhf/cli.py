@@ -72,6 +72,14 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
 
 
+class _StoreNamesOrTrue(argparse.Action):
+    """Adds a flag's values to those that it already has. A flag without any stands for true."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        earlier = getattr(namespace, self.dest, [])
+        setattr(namespace, self.dest, True if earlier is True or not values else [*earlier, *values])
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a job, and prints its summary as the last line of stdout. An error that a user can act on is one line."""
     gc.set_threshold(50_000)  # At Python's 700, looking for garbage is a third of the time that imports take.
@@ -154,9 +162,12 @@ def _argparse_options(field: FieldInfo) -> dict[str, Any]:
     """Returns how many values the field's flag takes, and how the help shows them."""
     types = (field.annotation, *typing.get_args(field.annotation))
     choices = [choice for each in types if typing.get_origin(each) is Literal for choice in typing.get_args(each)]
+    takes_names = any(typing.get_origin(each) is list for each in types)
+    if bool in types and takes_names:
+        return {"nargs": "*", "action": _StoreNamesOrTrue, "metavar": "NAME"}
     if bool in types:
         return {"nargs": "?", "const": True, "metavar": "|".join(choices or ["true", "false"])}
-    if any(typing.get_origin(each) is list for each in types):
+    if takes_names:
         return {"nargs": "+", "action": "extend", "metavar": "NAME"}
     return {"metavar": "|".join(choices)} if choices else {}
 

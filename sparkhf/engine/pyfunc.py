@@ -13,6 +13,7 @@ from sparkhf.engine.scorer import Scorer
 from sparkhf.engine.spec import ModelSpec
 from sparkhf.models.resolved import fingerprint_folder
 from sparkhf.tasks import task_of
+from sparkhf.tasks.inputs.template import TEMPLATE_ENTRY
 from sparkhf.tasks.parts import ModelParts
 
 
@@ -20,19 +21,25 @@ class Pyfunc:
     """Serves the model in a folder on the CPU and without Spark, with the default options of its task."""
 
     def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
-        task_class = task_of(ModelParts(folder, trust_remote_code))
+        parts = ModelParts(folder, trust_remote_code)
+        task_class = task_of(parts)
         spec = ModelSpec(
             fingerprint_folder(folder), task_class.name, options={}, max_length=0, trust_remote_code=trust_remote_code
         )
         self.scorer = Scorer(folder, spec)
+        template = getattr(parts.config, TEMPLATE_ENTRY, None)
+        self.columns = task_class.columns.with_template(template) if template else task_class.columns
 
     def predict(self, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
         """Returns a row of results for each row of `model_input`, with a column for each field of the result.
 
         Arrays and maps are given as JSON text. `params` is part of MLflow's interface, and is ignored.
         """
+        template = self.columns.template
+        if template:
+            model_input = model_input[list(self.columns.usual[0])]
         rows = [tuple(map(_to_cell, row)) for row in model_input.itertuples(index=False)]
-        results = self.scorer.score(rows)
+        results = self.scorer.score(list(map(template.fill, rows)) if template else rows)
         flat_results = [{name: _to_scalar(value) for name, value in result.items()} for result in results]
         return pd.DataFrame(flat_results, columns=[*self.scorer.task.fields, "truncated", "error"])
 

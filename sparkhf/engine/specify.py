@@ -12,6 +12,9 @@ from sparkhf.models import ResolvedModel
 from sparkhf.settings.model import ModelSettings
 from sparkhf.tasks import task_named, task_of
 from sparkhf.tasks.base import Task
+from sparkhf.tasks.builtin.text_classification import TextClassification
+from sparkhf.tasks.inputs.pairs import shows_training_on_pairs
+from sparkhf.tasks.inputs.template import TEMPLATE_ENTRY
 from sparkhf.tasks.options import check_options
 from sparkhf.tasks.parts import ModelParts
 
@@ -39,7 +42,10 @@ def build_spec(resolved: ResolvedModel, settings: ModelSettings, options: Mappin
     _check_files_are_known(resolved, task_class)
     options_in_name = task_class.options_in(task_name or task_class.name, parts)
     saved_options = _saved_options_in_force(resolved, task_class, options)
-    checked_options = check_options(task_class, {**saved_options, **options_in_name, **options})
+    all_options = {**saved_options, **options_in_name, **options}
+    # Such a template is filled before the text is hashed or scored, so neither a worker nor a fingerprint has it.
+    template = None if task_class.generates else all_options.pop("template", None)
+    checked_options = check_options(task_class, all_options)
     max_length = settings.max_length or resolved.defaults.get("max_length")
 
     backend = _backend_for(task_class, parts, settings)
@@ -49,6 +55,7 @@ def build_spec(resolved: ResolvedModel, settings: ModelSettings, options: Mappin
         task = backend.open_task(task_class, parts, task_class.Options(**checked_options), max_length)
         if reason := backend.why_unsupported(task, parts):
             raise refusal(backend, reason)
+    _set_columns(task, parts, resolved.name, template)
     spec = ModelSpec(
         files=resolved.fingerprint if task.uses_tools else resolved.fingerprint_without_tools or resolved.fingerprint,
         task=task_class.name,
@@ -63,6 +70,16 @@ def build_spec(resolved: ResolvedModel, settings: ModelSettings, options: Mappin
         corrections=tuple(task.corrections),
     )
     return spec, task
+
+
+def _set_columns(task: Task, parts: ModelParts, model_name: str, template: Any) -> None:
+    """Has the task read the columns of the user's template or the model's own, and doubt a pair if it should."""
+    if template is None and task.name == getattr(parts.config, "sparkhf_task", None):
+        template = getattr(parts.config, TEMPLATE_ENTRY, None)
+    if template is not None:
+        task.columns = task.columns.with_template(str(template), task.trained_columns)
+    elif isinstance(task, TextClassification) and task.columns.least == 1 and task.trained_columns is None:
+        task.doubts_pairs = not shows_training_on_pairs(parts, model_name, task.labels)
 
 
 def _check_files_are_known(resolved: ResolvedModel, task_class: type[Task]) -> None:

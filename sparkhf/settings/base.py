@@ -37,6 +37,14 @@ def _to_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _to_switch_or_list(value: Any) -> Any:
+    """Returns a flag's or a YAML file's "true" or "false" as a bool, and any other name as a list of one."""
+    names = _to_list(value)
+    is_one_text = isinstance(names, list) and len(names) == 1 and isinstance(names[0], str)
+    switches = {"true": True, "yes": True, "false": False, "no": False}
+    return switches.get(names[0].lower(), names) if is_one_text else names
+
+
 def _to_mapping(value: Any) -> Any:
     """Returns a mapping of plain JSON values, from one or from a flag's YAML or JSON."""
     with suppress(ValueError, TypeError):
@@ -67,6 +75,8 @@ Location = Annotated[Any, BeforeValidator(_to_table_location)]
 OutputLocation = Annotated[str, BeforeValidator(_to_table_location)]
 # A list of names, or a single one.
 Names = Annotated[list[str], BeforeValidator(_to_list)]
+# True for all, false for none, or the names of some.
+AllOrNames = Annotated[bool | list[str], BeforeValidator(_to_switch_or_list)]
 
 COLUMN_HELP = "the column to read, or two for a pair of texts; if it is left out, the task's usual name is taken"
 INTERFACES_HELP = "the network interfaces that ranks talk over, such as eth1; by default the one that Spark uses"

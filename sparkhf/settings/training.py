@@ -19,7 +19,13 @@ from sparkhf.settings.base import (
 )
 from sparkhf.settings.files import CsvSettings
 from sparkhf.settings.model import ModelChoice, ModelSettings
-from sparkhf.settings.prompt_help import SOURCE_LANGUAGE_HELP, TARGET_LANGUAGE_HELP, TEMPLATE_ARGUMENTS_HELP, TOOLS_HELP
+from sparkhf.settings.prompt_help import (
+    SOURCE_LANGUAGE_HELP,
+    TARGET_LANGUAGE_HELP,
+    TEMPLATE_ARGUMENTS_HELP,
+    TEMPLATE_HELP,
+    TOOLS_HELP,
+)
 
 Problem = Literal["classification", "multi-label", "regression"]
 DEFAULT_VALIDATION_FRACTION = 0.1
@@ -72,12 +78,10 @@ class LabelSettings(Settings):
 
 
 class PromptSettings(Settings):
-    """How a model that generates is prompted. Training saves these with the model."""
+    """How a model is prompted. Training saves these with it. All but "template" are only for one that generates."""
 
     prefix: str | None = Field(None, description="text to put before every prompt; by default the model's own")
-    template: str | None = Field(
-        None, description='a prompt with column names in braces, as in "Summarize: {dialogue}"'
-    )
+    template: str | None = Field(None, description=TEMPLATE_HELP)
     system: str | None = Field(None, description="the system prompt of a chat model")
     chat: bool | None = Field(None, description="use the tokenizer's chat template; by default, if it has one")
     generation: Arguments | None = Field(

@@ -19,8 +19,10 @@ from sparkhf.spark.api.declaring import Arguments, Names, PathLike, SchemaLike, 
 from sparkhf.spark.cluster import compat
 from sparkhf.spark.io.columns import check_name_is_free, find_column, in_backticks
 from sparkhf.spark.io.tables import Input
+from sparkhf.tasks.inputs.template import template_columns
 
 FORMAT_VERSION = 1
+DEFAULT_COLUMNS = ["text"]
 Stage = TypeVar("Stage", bound="_Stage")
 
 
@@ -40,6 +42,11 @@ def _to_saved_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
         raise UsageError(
             "A stage's settings are saved as JSON, so name tables and files, and give no objects."
         ) from None
+
+
+def _check_columns(source: Input, names: Sequence[str]) -> None:
+    for name in names:
+        find_column(source, name)
 
 
 class _Stage(HasInputCols, HasOutputCol, DefaultParamsReadable, DefaultParamsWritable):
@@ -72,6 +79,11 @@ class _Stage(HasInputCols, HasOutputCol, DefaultParamsReadable, DefaultParamsWri
 
     def setOutputCol(self: Stage, value: str) -> Stage:
         return compat.set_params(self, outputCol=value)
+
+    def _leaves_columns_to_template(self, dataset: DataFrame, template_names: Sequence[str]) -> bool:
+        """Returns whether "inputCols" is at its default, and that column is not the one to fill the template."""
+        text_fills_it = len(template_names) == 1 and "text" in map(str.lower, dataset.columns)
+        return self.getInputCols() == DEFAULT_COLUMNS and not text_fills_it
 
     def _checked_settings(self, dataset: DataFrame) -> dict[str, Any]:
         """Returns the stage's settings and model, once it is clear that the stage can run on this DataFrame."""
@@ -131,6 +143,7 @@ class Transformer(_Stage, ml.Model):
         allow_no_answer: bool | None = None,
         max_answer_tokens: int | None = None,
         aggregation: Literal["first", "average", "max", "simple", "none"] | None = None,
+        redact: bool | Names | None = None,
         labels: Names | None = None,
         multi_label: bool | None = None,
         hypothesis_template: str | None = None,
@@ -168,8 +181,8 @@ class Transformer(_Stage, ml.Model):
                 same in every run.
             prefix: For feature-extraction, text-ranking, text-generation, summarization and translation: text to put
                 before every input; by default the prompt or prefix that is saved with the model.
-            template: For text-generation, summarization and translation: a prompt with column names in braces, as in
-                "Put {text} into {language}.".
+            template: For tasks on text: the text or the prompt to read, with column names in braces, as in "{subject}:
+                {body}".
             system: For text-generation, summarization and translation: the system prompt of a chat model.
             chat: For text-generation, summarization and translation: apply the tokenizer's chat template, by default if
                 it has one; for feature-extraction: the same, by default if sentence-transformers would.
@@ -203,6 +216,8 @@ class Transformer(_Stage, ml.Model):
             max_answer_tokens: For question-answering: the maximum length of an answer, in tokens; by default 15.
             aggregation: For token-classification: how the tokens' tags are merged into entities, like the pipeline's
                 aggregation_strategy; by default first, which keeps words whole.
+            redact: For token-classification: add the field "redacted", the text with [LABEL] in place of each entity,
+                or of those with these labels.
             labels: For zero-shot-classification: the labels to choose from.
             multi_label: For zero-shot-classification: score each label independently, so that a text can have several
                 or none.
@@ -219,10 +234,15 @@ class Transformer(_Stage, ml.Model):
         from sparkhf.spark.udf.predict import build_udf_and_task
 
         source = Input(dataset, "the DataFrame")
+        settings = self._checked_settings(dataset)
         names = self.getInputCols()
-        for name in names:
-            find_column(source, name)
-        udf, task = build_udf_and_task(self._checked_settings(dataset))
+        if names != DEFAULT_COLUMNS:
+            _check_columns(source, names)
+        udf, task = build_udf_and_task(settings)
+        if task.columns.by_name and self._leaves_columns_to_template(dataset, task.columns.usual[0]):
+            names = list(task.columns.usual[0])
+        names = task.columns.completed(names)
+        _check_columns(source, names)
         result = udf(*(in_backticks(name) if name in dataset.columns else name for name in names))
         input_cells(source, names, task.columns)  # This refuses a column of the wrong type here, and not in a worker.
         return dataset.withColumn(self.getOutputCol(), result)
@@ -305,7 +325,7 @@ class Estimator(_Stage, HasLabelCol, ml.Estimator):
             problem: The kind of a classifier's labels; by default it is read from the column's type.
             minus_one: What the label -1 means; "auto" is unlabelled, unless other labels are negative too.
             prefix: Text to put before every prompt; by default the model's own.
-            template: A prompt with column names in braces, as in "Summarize: {dialogue}".
+            template: The text or the prompt to read, with column names in braces, as in "{subject}: {body}".
             system: The system prompt of a chat model.
             chat: Use the tokenizer's chat template; by default, if it has one.
             generation: Arguments of transformers' generate, as in "{max_new_tokens: 50}".
@@ -360,6 +380,9 @@ class Estimator(_Stage, HasLabelCol, ml.Estimator):
 
         settings = self._checked_settings(dataset)
         columns = self.getInputCols()
-        run = run_train(**{**settings, "input": dataset, "column": columns, "label": self.getLabelCol()})
+        template = settings.get("template")
+        if not (template and self._leaves_columns_to_template(dataset, template_columns(template))):
+            settings["column"] = columns
+        run = run_train(**{**settings, "input": dataset, "label": self.getLabelCol()})
         scoring: dict[str, Any] = {"trust_remote_code": True} if settings.get("trust_remote_code") else {}
         return Transformer(run.model_uri, inputCols=columns, outputCol=self.getOutputCol(), **scoring)

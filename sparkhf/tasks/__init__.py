@@ -96,9 +96,11 @@ def task_of(parts: ModelParts, options: Collection[str] = ()) -> type[Task]:
             'Set "task" to use it for one all the same, as any encoder can be for feature-extraction. '
             f"{_AVAILABLE_TASKS_HINT}"
         )
-    for task in candidates:
-        if set(options) <= {field.name for field in fields(task.Options)}:
-            return task
+    # Every task on text takes a template, but only those that generate have it among their options.
+    for needed_options in (set(options), set(options) - {"template"}):
+        for task in candidates:
+            if needed_options <= {field.name for field in fields(task.Options)}:
+                return task
     return candidates[0]
 
 

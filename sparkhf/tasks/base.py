@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import numpy as np
 
 from sparkhf.errors import RowError, UsageError
+from sparkhf.tasks.inputs.template import Template
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -45,6 +46,8 @@ MESSAGES = b"\xffmessages"
 ROW_KEY = b"\xffkey"
 # The fields that every chat message has.
 MESSAGE_FIELDS = ("role", "content")
+
+TEMPLATE_HINT = 'To make one text of several columns, give a "template", as in "{subject}\\n{body}".'
 
 # "fast" takes a precision whose mean error is at most this share of how much the model's outputs vary.
 TOLERATED_ERROR = 0.1
@@ -133,6 +136,7 @@ class Columns:
         takes_words: Whether a cell may be an array of words, which is joined with spaces.
         takes_messages: Whether a cell may be an array of structs with a role and content.
         by_name: Whether the columns fill a template. It names them in `usual`, and they may have any type.
+        template: The template of a task that does not generate. The task gets its text in place of those columns.
     """
 
     medium: Medium = "text"
@@ -142,6 +146,31 @@ class Columns:
     takes_words: bool = False
     takes_messages: bool = False
     by_name: bool = False
+    template: Template | None = None
+
+    def with_template(self, text: str, trained: int | None = None) -> Columns:
+        """Returns the columns to read if a template makes the text or, for a task or model on pairs, the second one."""
+        if self.medium != "text":
+            raise UsageError(f'"template" makes a text, and the model reads {self.medium} files.')
+        template = Template(text)
+        reads_pairs = max(self.least, trained or 1) > 1
+        names = (self.usual[0][0], *template.names) if reads_pairs else template.names
+        return Columns(least=len(names), most=len(names), usual=(names,), by_name=True, template=template)
+
+    @property
+    def filled(self) -> Columns:
+        """The columns that are left once any `template` is filled."""
+        if self.template is None:
+            return self
+        count = self.least - len(self.template.names) + 1
+        return Columns(least=count, most=count)
+
+    def completed(self, columns: Sequence[Any]) -> list[Any]:
+        """Returns the columns, followed by those that a template names if the user has left just those out."""
+        if not self.by_name:
+            return list(columns)
+        names = self.template.names if self.template else self.usual[0]
+        return [*columns, *names] if len(columns) + len(names) == self.least else list(columns)
 
     def ordered(self, columns: Sequence[Any]) -> list[Any]:
         """Returns the columns in the template's order, if they are just the names in a template; else as given."""
@@ -153,10 +182,12 @@ class Columns:
 
     def check(self, task: str, count: int, trained: int | None = None) -> None:
         """Raises UsageError unless the task takes `count` columns, and the model was `trained` on as many."""
+        could_join = self.medium == "text" and not self.by_name and count > (trained or self.most)
+        cure = f" {TEMPLATE_HINT}" if could_join else ""
         if not self.least <= count <= self.most:
-            raise UsageError(f"{task} takes {self._describe()}, and was given {count}.")
-        if trained not in (None, count):
-            raise UsageError(f"The model was trained on {trained} text column(s), and was given {count}.")
+            raise UsageError(f"{task} takes {self._describe()}, and was given {count}.{cure}")
+        if trained not in (None, count) and self.template is None:
+            raise UsageError(f"The model was trained on {trained} text column(s), and was given {count}.{cure}")
 
     def _describe(self) -> str:
         if self.by_name:
@@ -218,6 +249,8 @@ class Task(ABC):
     repeats = True
     # How many columns the model was trained on, if sparkhf trained it.
     trained_columns: int | None = None
+    # Whether the task would take a pair of texts, although nothing shows that the model was trained on pairs.
+    doubts_pairs = False
     # Whether the chat template is given tools.
     uses_tools = False
     # What the user should know about the model or the options. The driver logs them.
@@ -253,6 +286,13 @@ class Task(ABC):
         An option that is spelled out at that value does not change the fingerprint.
         """
         return {}
+
+    def column_warnings(self, count: int) -> list[str]:
+        """Returns what the user should know about giving the model that many columns."""
+        if not (self.doubts_pairs and count == 2):
+            return []
+        doubt = "The two columns are read as a pair, and nothing shows that the model was trained on pairs."
+        return [f"{doubt} {TEMPLATE_HINT}"]
 
     def check_head(self, parts: ModelParts, cure: str = "") -> None:
         """Raises UsageError if the model lacks the task's `head`. `cure` ends the message, as in ", such as ..."."""

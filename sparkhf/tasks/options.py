@@ -9,13 +9,14 @@ from typing import Any, get_type_hints
 from pydantic import Field, create_model
 
 from sparkhf.errors import UsageError
-from sparkhf.settings.base import Arguments, Mappings, Names, Settings, SettingsT, fields_of, parse_settings
+from sparkhf.settings.base import AllOrNames, Arguments, Mappings, Names, Settings, SettingsT, fields_of, parse_settings
 from sparkhf.tasks import TASKS
 from sparkhf.tasks.base import Task
 
 # These types also accept what users write: one name for a list of one, and a flag's text for a mapping.
 _LENIENT_TYPES: dict[Any, Any] = {
     list[str] | None: Names,
+    bool | list[str] | None: AllOrNames,
     dict[str, Any] | None: Arguments,
     list[dict[str, Any]] | None: Mappings,
 }

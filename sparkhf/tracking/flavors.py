@@ -71,7 +71,8 @@ def pyfunc_flavor(folder: Path, starting_model: StartingModel, task: Task) -> Fl
     """
     reads_images = task.columns.medium == "image"
     input_type = "binary" if reads_images else "string"
-    inputs = [(input_type, name) for name in task.columns.usual[0]]
+    columns = task.columns.with_template(starting_model.template) if starting_model.template else task.columns
+    inputs = [(input_type, name) for name in dict.fromkeys(columns.usual[0])]
     fields = {**task.fields, "truncated": "boolean", "error": "string"}
     outputs = [(MLFLOW_TYPES.get(field_type, "string"), name) for name, field_type in fields.items()]
     packages = ENGINE_PACKAGES + IMAGE_PACKAGES if reads_images else ENGINE_PACKAGES

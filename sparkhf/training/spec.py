@@ -16,6 +16,7 @@ from sparkhf.models.files import SENTENCE_TRANSFORMERS_FILES, TOOL_TEMPLATE_FILE
 from sparkhf.settings.training import LoopSettings
 from sparkhf.tasks import task_named
 from sparkhf.tasks.base import Task
+from sparkhf.tasks.inputs.template import TEMPLATE_ENTRY
 from sparkhf.tasks.objectives.base import Objective
 from sparkhf.tasks.parts import ModelParts
 from sparkhf.training.checkpoints import RunFolder
@@ -39,13 +40,15 @@ class StartingModel:
         location: Where the copy is, in the folder that all nodes share.
         task: The name of the task to train for.
         trust_remote_code: Whether the Python code that comes with the model may run.
-        columns: How many input columns the model is trained on.
+        columns: How many input columns the model is trained on, once any template is filled.
+        template: The template that makes its text, unless the task generates and so keeps its own.
     """
 
     location: SharedPath
     task: str
     trust_remote_code: bool
     columns: int = 1
+    template: str | None = None
 
     @property
     def folder(self) -> Path:
@@ -66,6 +69,8 @@ class StartingModel:
         config_path = folder / "config.json"
         earlier_entries = [name for name in json.loads(config_path.read_bytes()) if name.startswith("sparkhf_")]
         new_entries = {"sparkhf_task": self.task, "sparkhf_columns": self.columns, **objective.config()}
+        if self.template:
+            new_entries[TEMPLATE_ENTRY] = self.template
         edit_json(config_path, without=(*OLD_HEAD_ENTRIES, *earlier_entries), **new_entries)
         if max_length:
             edit_json(folder / "tokenizer_config.json", model_max_length=max_length)

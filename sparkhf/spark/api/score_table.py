@@ -83,6 +83,7 @@ def score_table(
     allow_no_answer: bool | None = None,
     max_answer_tokens: int | None = None,
     aggregation: Literal["first", "average", "max", "simple", "none"] | None = None,
+    redact: bool | Names | None = None,
     labels: Names | None = None,
     multi_label: bool | None = None,
     hypothesis_template: str | None = None,
@@ -147,8 +148,8 @@ def score_table(
             every run.
         prefix: For feature-extraction, text-ranking, text-generation, summarization and translation: text to put before
             every input; by default the prompt or prefix that is saved with the model.
-        template: For text-generation, summarization and translation: a prompt with column names in braces, as in "Put
-            {text} into {language}.".
+        template: For tasks on text: the text or the prompt to read, with column names in braces, as in "{subject}:
+            {body}".
         system: For text-generation, summarization and translation: the system prompt of a chat model.
         chat: For text-generation, summarization and translation: apply the tokenizer's chat template, by default if it
             has one; for feature-extraction: the same, by default if sentence-transformers would.
@@ -181,6 +182,8 @@ def score_table(
         max_answer_tokens: For question-answering: the maximum length of an answer, in tokens; by default 15.
         aggregation: For token-classification: how the tokens' tags are merged into entities, like the pipeline's
             aggregation_strategy; by default first, which keeps words whole.
+        redact: For token-classification: add the field "redacted", the text with [LABEL] in place of each entity, or of
+            those with these labels.
         labels: For zero-shot-classification: the labels to choose from.
         multi_label: For zero-shot-classification: score each label independently, so that a text can have several or
             none.

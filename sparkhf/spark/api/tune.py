@@ -91,7 +91,7 @@ def tune(
         problem: The kind of a classifier's labels; by default it is read from the column's type.
         minus_one: What the label -1 means; "auto" is unlabelled, unless other labels are negative too.
         prefix: Text to put before every prompt; by default the model's own.
-        template: A prompt with column names in braces, as in "Summarize: {dialogue}".
+        template: The text or the prompt to read, with column names in braces, as in "{subject}: {body}".
         system: The system prompt of a chat model.
         chat: Use the tokenizer's chat template; by default, if it has one.
         generation: Arguments of transformers' generate, as in "{max_new_tokens: 50}".

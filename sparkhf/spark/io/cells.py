@@ -24,6 +24,7 @@ from sparkhf.spark.io.tables import Input
 from sparkhf.tasks import text
 from sparkhf.tasks.base import MESSAGE_FIELDS, MESSAGES, Columns
 from sparkhf.tasks.inputs import audio, files, images
+from sparkhf.tasks.inputs.template import Template
 
 MAX_CELL_BYTES = {"text": text.MAX_CELL_BYTES, "image": images.MAX_BYTES, "audio": audio.MAX_BYTES}
 
@@ -61,7 +62,8 @@ def input_cells(source: Input, names: Sequence[str], columns: Columns) -> list[C
     whole batch.
     """
     if columns.by_name:
-        return [find_column(source, name).cast("string").cast("binary") for name in columns.ordered(names)]
+        cells = [find_column(source, name).cast("string").cast("binary") for name in columns.ordered(names)]
+        return _fill_template(columns.template, cells) if columns.template else cells
     if columns.takes_messages and holds_messages(source, names[0]):
         return [_conversation_cell(source, names[0])]
     if columns.medium != "text":
@@ -72,6 +74,16 @@ def input_cells(source: Input, names: Sequence[str], columns: Columns) -> list[C
         first_cell = text_column(source, names[0]).cast("binary")
     other_cells = [text_column(source, name).cast("binary") for name in names[1:]]
     return [first_cell, *other_cells]
+
+
+def _fill_template(template: Template, cells: list[Column]) -> list[Column]:
+    """Does what `Template.fill` does, in SQL."""
+    first_cells = cells[: -len(template.names)]
+    values = cells[-len(template.names) :]
+    parts = [
+        sql.coalesce(values[part], sql.lit(b"")) if isinstance(part, int) else sql.lit(part) for part in template.parts
+    ]
+    return [*first_cells, sql.when(sql.coalesce(*values).isNotNull(), sql.concat(*parts))]
 
 
 def may_hold_other_message_fields(source: Input, name: str) -> bool:

@@ -59,6 +59,7 @@ def run_evaluate(**given: Any) -> EvaluateSummary:
     task = model.task
     trainable_task(task.name)
     settings = with_task_defaults(settings, source, task, model.defaults)
+    column_warnings = log_warnings(task.column_warnings(len(settings.column)))
     selected = select_labelled(source, settings, task)
     # Where the table alone leaves open how to read its labels, the model decides.
     label_settings = {"problem": settings.problem or label_reader_for(task).model_problem()}
@@ -76,5 +77,5 @@ def run_evaluate(**given: Any) -> EvaluateSummary:
         truncated=measurement.truncated,
         seconds=round(time.monotonic() - started, 1),
         model=model.name,
-        warnings=[*model.warnings, *log_warnings([*labelled.labels.warnings, *measurement.warnings])],
+        warnings=[*model.warnings, *column_warnings, *log_warnings([*labelled.labels.warnings, *measurement.warnings])],
     )

@@ -161,6 +161,13 @@ def promote_if_better(
     measurement = measure(rows, current_model, metric, may_guess=False)
     score_to_beat = measurement.metrics[_comparable_metric(metric, challenger.task, current_model.task)]
     warnings = [*promotion.warnings, *log_warnings(measurement.warnings)]
+    if current_model.task.columns.template != challenger.task.columns.template:
+        warnings += log_warnings(
+            [
+                f"Version {promotion.holder} was not trained with the template of version {promotion.version}. Both "
+                f"are measured on the text that version {promotion.version} reads."
+            ]
+        )
     promotion = replace(promotion, holder_score=score_to_beat, warnings=warnings)
     direction = "Lower" if is_lower_better(metric) else "Higher"
     logger.info(

@@ -17,7 +17,7 @@ from sparkhf.spark.io.label_metadata import names_in_metadata
 from sparkhf.spark.io.tables import Input
 from sparkhf.spark.labels.readers import label_reader_for
 from sparkhf.spark.labels.readers.base import Labels
-from sparkhf.tasks.base import Task
+from sparkhf.tasks.base import Columns, Task
 
 HASH_RANGE = 1_000_000
 
@@ -57,6 +57,14 @@ class LabelledRows:
         return dict(occurrences.groupBy("name").count().collect())
 
 
+def columns_of(task: type[Task] | Task, settings: LabelSettings) -> Columns:
+    """Returns the columns that the task takes. A task that is opened knows its template, and a class does not."""
+    template = getattr(settings, "template", None)
+    if isinstance(task, type) and template is not None:
+        return task.columns.with_template(template)
+    return task.columns
+
+
 def with_task_defaults(
     settings: JobSettings, source: Input, task: type[Task] | Task, trained_on: Mapping[str, Any]
 ) -> JobSettings:
@@ -70,8 +78,11 @@ def with_task_defaults(
         raise UsageError(f'"problem" does not apply to {task.name}.')
     update: dict[str, Any] = {}
     given = settings.model_fields_set
+    columns = columns_of(task, settings)
     if "column" not in given:
-        update["column"] = default_columns(source, [trained_on.get("column"), *task.columns.usual])
+        update["column"] = default_columns(source, [trained_on.get("column"), *columns.usual])
+    else:
+        update["column"] = columns.completed(settings.column)
     if "label" not in given:
         update["label"] = label_reader_for(task).default_label(source, trained_on.get("label"))
     # Training and promotion always have a metric. Evaluation has one only if the user names it.
@@ -81,7 +92,7 @@ def with_task_defaults(
     if task.problem:
         update["problem"] = task.problem
     settings = settings.model_copy(update=update)
-    task.columns.check(task.name, len(settings.column))
+    columns.check(task.name, len(settings.column))
     return settings
 
 
@@ -92,9 +103,10 @@ def select_labelled(
 
     Rows with equal values in the `group` columns are held out together. A row with only nulls there goes by its input.
     """
-    cells = input_cells(source, settings.column, task.columns)
+    task_columns = columns_of(task, settings)
+    cells = input_cells(source, settings.column, task_columns)
     columns = [cell.alias(f"text{index}") for index, cell in enumerate(cells)]
-    if task.columns.takes_words and holds_words(source, settings.column[0]):
+    if task_columns.takes_words and holds_words(source, settings.column[0]):
         words = find_column(source, settings.column[0])
         lengths = sql.transform(words, lambda word: sql.coalesce(sql.length(word), sql.lit(0)))
         columns.append(lengths.alias("word_lengths"))

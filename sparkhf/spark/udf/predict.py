@@ -57,13 +57,14 @@ def build_udf_and_task(options: dict[str, Any]) -> tuple[Callable[..., Column], 
     settings, task_options = split_settings(UdfSettings, options)
     spark = spark_session()
     model = deploy_model(spark, settings, task_options)
-    # Only a job's summary shows the tip.
-    model = replace(model, predictor=replace(model.predictor, reports_tip=False))
+    # Only a job's summary shows the tip, and only a job fills a template before it calls the UDF.
+    model = replace(model, predictor=replace(model.predictor, reports_tip=False, columns=model.task.columns))
     accumulator = metrics_accumulator(spark)
     model.check_on_executor(spark, accumulator)
     # On Spark Connect the metrics would be an extra field in the user's results, which nothing would collect.
     worker_metrics = None if isinstance(accumulator, ConnectAccumulator) else accumulator
-    return model.udf(deterministic=settings.deterministic, worker_metrics=worker_metrics), model.task
+    udf = model.udf(deterministic=settings.deterministic, worker_metrics=worker_metrics, warns_of_columns=True)
+    return udf, model.task
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,9 @@ class DeployedModel:
         result_type = "struct<loss:double,tokens:long,truncated:boolean,error:string>"
         return replace(self, predictor=predictor, result_type=result_type)
 
-    def udf(self, deterministic: bool, worker_metrics: Any = None, extra_columns: int = 0) -> Callable[..., Column]:
+    def udf(
+        self, deterministic: bool, worker_metrics: Any = None, extra_columns: int = 0, warns_of_columns: bool = False
+    ) -> Callable[..., Column]:
         """Returns the pandas UDF that runs the model. When it is called, it checks the number of its columns.
 
         Args:
@@ -124,6 +127,7 @@ class DeployedModel:
                 different results for equal inputs.
             worker_metrics: An accumulator from `metrics_accumulator`, or None if the metrics are not needed.
             extra_columns: How many columns sparkhf passes after the user's.
+            warns_of_columns: Whether a call logs the task's warnings about its columns. A job logs those itself.
         """
         metrics_in_rows = isinstance(worker_metrics, ConnectAccumulator)
         predictor = replace(
@@ -147,10 +151,13 @@ class DeployedModel:
         # `wraps` carries over the attributes by which spark.udf.register knows a pandas UDF.
         @functools.wraps(udf)
         def check_and_call(*columns: Column | str) -> Column:
-            predictor.check_column_count(len(columns))
             if predictor.columns.by_name and not extra_columns:
-                template_columns = predictor.columns.ordered(columns)
+                template_columns = predictor.columns.ordered(predictor.columns.completed(columns))
+                predictor.check_column_count(len(template_columns))
                 return udf(*map(_to_text_bytes, template_columns))
+            predictor.check_column_count(len(columns))
+            if warns_of_columns:
+                log_warnings(self.task.column_warnings(len(columns)))
             return udf(*columns)
 
         return check_and_call
@@ -203,7 +210,7 @@ class CheckedModel:
             spec=self.spec,
             broadcast=broadcast,
             result_fields=tuple(self.fields),
-            columns=self.task.columns,
+            columns=self.task.columns.filled,
             trained_columns=self.task.trained_columns,
             fail_on_error=self.fail_on_error,
             gpu_share=gpu_share(spark),
@@ -229,6 +236,9 @@ def open_model(settings: ModelSettings, task_options: Mapping[str, Any]) -> Iter
     requested_backend(settings)  # This refuses settings that do not suit the backend before any file is fetched.
     with resolve_model(settings, RemoteFolderSource) as resolved:
         spec, task = build_spec(resolved, settings, task_options)
+        if task.columns.template and "template" in task_options:
+            # The columns that the model was trained on must not stand in for one that the user's template misspells.
+            resolved.defaults.pop("column", None)
         warnings = log_warnings([*resolved.warnings, *task.warnings])
         yield CheckedModel(resolved, spec, task, settings.on_error == "fail", settings.work_dir, warnings)
 

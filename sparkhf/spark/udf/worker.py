@@ -61,7 +61,7 @@ class Predictor:
         spec: How to load and run the model. It is also the model's key among those that a worker has loaded.
         broadcast: The handle to the model's files.
         result_fields: The names of a result's fields, in the order of the UDF's return type.
-        columns: What input columns the model's task accepts.
+        columns: What input columns the UDF accepts. If they have a template, it is filled here.
         trained_columns: How many columns the model was trained on, if sparkhf trained it.
         fail_on_error: Whether a row that cannot be scored fails the query.
         gpu_share: The fraction of a GPU that Spark gives each task.
@@ -70,6 +70,7 @@ class Predictor:
         metrics_in_rows: Whether a task's last result carries the metrics instead, as it must on Spark Connect.
         extra_columns: How many columns sparkhf passes after the user's.
         reports_tip: Whether the metrics name a faster precision, which a node has to time once.
+        is_exclusive: Whether the worker unloads all other models before it runs this one.
     """
 
     spec: ModelSpec
@@ -84,6 +85,7 @@ class Predictor:
     metrics_in_rows: bool = False
     extra_columns: int = 0
     reports_tip: bool = True
+    is_exclusive: bool = False
 
     def predict(self, batches: Iterable[Any]) -> Iterator[pd.DataFrame]:
         """Yields a result for each row of a Spark task's batches, in order. A task without rows loads no model."""
@@ -134,6 +136,9 @@ class Predictor:
         if node_cache.forget_damaged_folders():
             for spec in list(_loaded):
                 _unload_model(spec)
+        if self.is_exclusive:
+            for spec in _loaded.keys() - {self.spec}:
+                _unload_model(spec)
         if self.spec not in _loaded:
             _load_model(self.spec, self.broadcast, device)
         _loaded.move_to_end(self.spec)
@@ -144,7 +149,8 @@ class Predictor:
         # Spark passes a tuple only if the UDF has several columns.
         columns = batch if isinstance(batch, tuple) else (batch,)
         self.check_column_count(len(columns))
-        return batch_to_rows(columns, self.columns)
+        rows = batch_to_rows(columns, self.columns)
+        return list(map(self.columns.template.fill, rows)) if self.columns.template else rows
 
     def _to_frame(self, results: Sequence[Result]) -> pd.DataFrame:
         """Returns a DataFrame with a column for each field. A field that a result leaves out is null."""

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from sparkhf.errors import UsageError, quote_names
 from sparkhf.tasks.base import Columns, Prepared, Result, Row, option, softmax
 from sparkhf.tasks.classifier import read_label_names
 from sparkhf.tasks.inputs.tags import OUTSIDE, entity_spans, parse_tag
@@ -27,6 +28,10 @@ class EntityOptions(TextOptions):
         "for token-classification: how the tokens' tags are merged into entities, like the pipeline's "
         "aggregation_strategy; by default first, which keeps words whole"
     )
+    redact: bool | list[str] | None = option(
+        'for token-classification: add the field "redacted", the text with [LABEL] in place of each entity, or of '
+        "those with these labels"
+    )
 
 
 class TokenClassification(TextTask):
@@ -36,6 +41,7 @@ class TokenClassification(TextTask):
         tags: The name of each output of the model's head, such as "B-PER".
         labels: The entity types in those tags, such as "PER".
         word_rule: Says which tokens start a word. The tokens of a word get one tag.
+        redacted_labels: Those of the `labels` whose entities the field "redacted" leaves out.
     """
 
     name = "token-classification"
@@ -70,18 +76,53 @@ class TokenClassification(TextTask):
         elif self.joins_tokens:
             self.corrections = ["word-boundaries"]
         self.fields = {"entities": "array<struct<label:string,text:string,start:int,end:int,score:float>>"}
+        self.redacted_labels = self._choose_redacted_labels(options.redact)
+        if self.redacted_labels:
+            self.fields["redacted"] = "string"
+
+    def _choose_redacted_labels(self, redact: bool | list[str] | None) -> set[str]:
+        """Returns the labels to redact. Raises UsageError for a setting that would leave in what is meant to go."""
+        if redact is None or redact is False:
+            return set()
+        if not self.windowed:
+            raise UsageError('"redact" reads the whole text, so it does not go with "long_text" set to truncate.')
+        if redact is True:
+            return set(self.labels)
+        wanted = {name.casefold() for name in redact}
+        unknown = [name for name in redact if name.casefold() not in map(str.casefold, self.labels)]
+        if unknown or not wanted:
+            problem = f"names {quote_names(unknown)}, which the model does not find" if unknown else "names no label"
+            raise UsageError(f'"redact" {problem}. Its labels are {quote_names(self.labels, most=50)}.')
+        return {label for label in self.labels if label.casefold() in wanted}
 
     def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
-        return {"long_text": "window", "aggregation": DEFAULT_AGGREGATION}
+        return {"long_text": "window", "aggregation": DEFAULT_AGGREGATION, "redact": False}
 
     def encode(self, rows: Sequence[Row]) -> list[Prepared]:
         return self.encoder.windows(rows, overlap=OVERLAP, all_of_it=self.windowed)
 
     def decode(self, inputs: Sequence[Prepared], values: Sequence[np.ndarray]) -> list[Result]:
-        return [
-            {"entities": list(self._find_entities(prepared.context, logits))}
-            for prepared, logits in zip(inputs, values, strict=True)
-        ]
+        results = []
+        for prepared, logits in zip(inputs, values, strict=True):
+            entities = list(self._find_entities(prepared.context, logits))
+            result: Result = {"entities": entities}
+            if self.redacted_labels:
+                result["redacted"] = self._redact(prepared.context.text, entities)
+            results.append(result)
+        return results
+
+    def _redact(self, text: str, entities: Sequence[Result]) -> str:
+        """Returns the text with [LABEL] in place of each entity to redact. The entities are in the text's order."""
+        parts = []
+        copied_to = 0
+        for entity in entities:
+            # Without aggregation, an entity is a token, and its label a tag such as "B-PER".
+            label = parse_tag(entity["label"])[1] if self.aggregation == "none" else entity["label"]
+            # The tokens that share the bytes of a character all have its span.
+            if label in self.redacted_labels and entity["end"] > copied_to:
+                parts += [text[copied_to : entity["start"]], f"[{label}]"]
+                copied_to = entity["end"]
+        return "".join([*parts, text[copied_to:]])
 
     def _find_entities(self, windows: Windows, logits: np.ndarray) -> Iterator[Result]:
         """Yields a text's entities, given the logits of each token of each of its windows."""

@@ -3,7 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sparkhf.settings.prompt_help import SOURCE_LANGUAGE_HELP, TARGET_LANGUAGE_HELP, TEMPLATE_ARGUMENTS_HELP, TOOLS_HELP
+from sparkhf.settings.prompt_help import (
+    SOURCE_LANGUAGE_HELP,
+    TARGET_LANGUAGE_HELP,
+    TEMPLATE_ARGUMENTS_HELP,
+    TEMPLATE_HELP,
+    TOOLS_HELP,
+)
 from sparkhf.tasks.base import option
 from sparkhf.tasks.shared_descriptions import (
     CHAT_DESCRIPTION,
@@ -31,9 +37,7 @@ class GenerationOptions:
         f"for {GENERATION_TASKS}: a seed that makes each row's sampled texts the same in every run"
     )
     prefix: str | None = option(PREFIX_DESCRIPTION)
-    template: str | None = option(
-        f'for {GENERATION_TASKS}: a prompt with column names in braces, as in "Put {{text}} into {{language}}."'
-    )
+    template: str | None = option(f"for tasks on text: {TEMPLATE_HELP}")
     system: str | None = option(f"for {GENERATION_TASKS}: the system prompt of a chat model")
     chat: bool | None = option(CHAT_DESCRIPTION)
     choices: list[str] | None = option(

@@ -1,6 +1,5 @@
 """Builds a tokenized prompt from a row, with the template, the prefix and the chat template, and cuts it to fit."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,10 +7,9 @@ from sparkhf.errors import RowError, UsageError
 from sparkhf.tasks.base import Row
 from sparkhf.tasks.generation.chat import ChatTemplate
 from sparkhf.tasks.generation.messages import Message, is_conversation, list_texts, read_messages, with_texts
+from sparkhf.tasks.inputs.template import PLACEHOLDER, template_columns
 from sparkhf.tasks.text import CHARACTERS_PER_TOKEN, TextEncoder, as_text
 
-# This matches a column's name in braces. Any other brace is text, so that a template can show JSON.
-PLACEHOLDER = re.compile(r"\{([^\W\d][\w.]*(?: \w+)*)\}")
 # A text is cut between words only if there is a space within this many characters of the limit.
 MAX_WORD_CHARACTERS = 30
 # These options go to the chat template.
@@ -42,9 +40,7 @@ class PromptBuilder:
         self.template = options.get("template")
         self.logged_template = logged_template
         self.chat = options["chat"]
-        self.column_names = tuple(dict.fromkeys(PLACEHOLDER.findall(self.template or "")))
-        if self.template is not None and not self.column_names:
-            raise UsageError('"template" names no column. Put a name in braces, as in "Is this spam? {text}".')
+        self.column_names = () if self.template is None else template_columns(self.template)
         has_chat_template = bool(getattr(self.tokenizer, "chat_template", None))
         if self.chat and not has_chat_template:
             raise UsageError('"chat" needs a tokenizer with a chat template, and this one has none.')

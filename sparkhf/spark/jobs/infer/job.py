@@ -88,7 +88,7 @@ def _open_source(
 def _with_default_columns(settings: InferSettings, source: Input, model: CheckedModel) -> InferSettings:
     """Returns the settings with the task's or the model's default for "column", unless the user gave it."""
     if "column" in settings.model_fields_set:
-        return settings
+        return settings.model_copy(update={"column": model.task.columns.completed(settings.column)})
     candidates = [*model.task.columns.usual, model.resolved.defaults.get("column")]
     return settings.model_copy(update={"column": default_columns(source, candidates)})
 

@@ -47,6 +47,8 @@ def build_commit_record(source: Input, layout: OutputLayout, model: CheckedModel
     if layout.may_differ_from_first_release:
         # So the first run after an upgrade compares the whole table, and finds the rows whose hashes have changed.
         hashed.append("corrected inputs")
+    if model.task.columns.template:
+        hashed.append(model.task.columns.template.text)
     if not layout.carries_model_inputs():
         hashed += layout.read_types
     if model.task.columns.by_name and any("timestamp" in read_type for read_type in layout.read_types):

@@ -86,7 +86,7 @@ def shard(setup: TrainingSetup, loop: LoopSettings, search_facts: Sequence[Any] 
         key = run_key([*_run_facts(setup, loop, data, objective), *search_facts])
         with open_run(work_dir, key) as run:
             model = StartingModel(
-                run.attempt / "model", setup.task.name, settings.trust_remote_code, len(settings.column)
+                run.attempt / "model", setup.task.name, settings.trust_remote_code, setup.cell_count, setup.template
             )
             model.write(setup.model, objective, setup.max_length)
             write = partial(write_shards, model=model, objective=objective, folder=run.attempt)
@@ -115,6 +115,7 @@ def _run_facts(setup: TrainingSetup, loop: LoopSettings, data: TrainingData, obj
         loop.model_dump(exclude_defaults=True),
         # Only DeepSpeed's checkpoints depend on the number of workers.
         setup.deepspeed and [setup.deepspeed, setup.launch.workers],
+        *([setup.template] if setup.template else []),
     ]
 
 

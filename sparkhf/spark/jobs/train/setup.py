@@ -17,6 +17,7 @@ from sparkhf.spark.cluster.connect import require_classic
 from sparkhf.spark.cluster.remote_models import RemoteFolderSource
 from sparkhf.spark.io.tables import job_session
 from sparkhf.spark.jobs.train.data import TrainingTables
+from sparkhf.spark.labels.labelled import columns_of
 from sparkhf.spark.launchers import Launch, plan_launch
 from sparkhf.spark.udf.arrow_limits import limit_arrow_batches
 from sparkhf.tasks import task_to_train, trainable_task
@@ -24,6 +25,7 @@ from sparkhf.tasks.base import Task
 from sparkhf.tasks.builtin.feature_extraction import FeatureExtraction
 from sparkhf.tasks.builtin.text_classification import TextClassification
 from sparkhf.tasks.generation.architectures import can_generate
+from sparkhf.tasks.inputs.template import TEMPLATE_ENTRY
 from sparkhf.tasks.parts import ModelParts
 from sparkhf.tasks.sentence.config import saved_model_type
 from sparkhf.tasks.text import TextEncoder
@@ -64,6 +66,17 @@ class TrainingSetup:
     started: float
     warnings: list[str] = field(default_factory=list)
 
+    @property
+    def cell_count(self) -> int:
+        """How many texts or images the model gets of each row, once any template is filled."""
+        columns = columns_of(self.task, self.settings)
+        return columns.filled.least if columns.template else len(self.settings.column)
+
+    @property
+    def template(self) -> str | None:
+        """The template that is filled before the task sees a row. A task that generates fills its own."""
+        return None if self.task.generates else self.settings.template
+
     def warn(self, warnings: Iterable[str]) -> None:
         """Logs the warnings that are new, and keeps them for the summary."""
         self.warnings.extend(log_warnings(warning for warning in warnings if warning not in self.warnings))
@@ -88,6 +101,7 @@ def set_up(settings: TrainSettings) -> Iterator[TrainingSetup]:
         if not named_task:
             logger.info(f'The task is {task_class.name}, as inferred from the model. "task" names another.')
         task = _open_if_generating(task_class, parts, settings)
+        settings = _with_saved_template(settings, parts, task_class)
         tables = TrainingTables(spark, settings, task)
         max_length = _max_length(parts, task_class, settings.max_length or model.defaults.get("max_length"))
         if task_class.columns.medium != "text":
@@ -117,8 +131,16 @@ def set_up(settings: TrainSettings) -> Iterator[TrainingSetup]:
         )
         setup.warn([*model.warnings, *task.warnings])
         if not named_task:
-            setup.warn(_inferred_task_warnings(parts, task_class, column_count=len(tables.settings.column)))
+            setup.warn(_inferred_task_warnings(parts, task_class, column_count=setup.cell_count))
         yield setup
+
+
+def _with_saved_template(settings: TrainSettings, parts: ModelParts, task_class: type[Task]) -> TrainSettings:
+    """Returns the settings with the template that the model was trained with, unless the user has said what to read."""
+    is_same_task = getattr(parts.config, "sparkhf_task", None) == task_class.name
+    if not is_same_task or settings.template is not None or "column" in settings.model_fields_set:
+        return settings
+    return settings.model_copy(update={"template": getattr(parts.config, TEMPLATE_ENTRY, None)})
 
 
 def _inferred_task_warnings(parts: ModelParts, task_class: type[Task], column_count: int) -> list[str]:
@@ -147,8 +169,8 @@ def _open_if_generating(task_class: type[Task], parts: ModelParts, settings: Tra
     if task_class.generates:
         options = {**task_class.options_in(settings.task or task_class.name, parts), **settings.prompt_options}
         return task_class(parts, task_class.Options(**options), settings.max_length)
-    if settings.prompt_options:
-        name = next(iter(settings.prompt_options))
+    if generation_options := [name for name in settings.prompt_options if name != "template"]:
+        name = generation_options[0]
         raise UsageError(
             f'"{name}" is for training a model to generate, and the task is {task_class.name}. Set "task".'
         )
