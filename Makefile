@@ -5,11 +5,14 @@ RUN := env -u SPARK_HOME PATH="$(CURDIR)/$(BIN):$$PATH"
 # Two processes take whole files, in the order given. Slow folders come first, so that both end together.
 PYTEST := pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: test test-examples test-distributed test-all test-real-models test-platforms test-long test-oldest test-17.3
-.PHONY: quick lint api benchmark soak pins setup horovod
+.PHONY: test test-enrichment test-examples test-distributed test-all test-real-models test-platforms test-long
+.PHONY: test-oldest test-17.3 quick lint api benchmark soak pins setup horovod
 
 test: setup
 	$(RUN) $(PYTEST) -m "not long and not examples" tests/e2e tests/spark tests/golden tests/gpu tests/unit
+
+test-enrichment: setup
+	$(RUN) $(PYTEST) -m "not long" tests/enrichment
 
 test-examples: setup
 	$(RUN) $(PYTEST) -m examples tests/e2e tests/unit/test_api.py
@@ -17,7 +20,7 @@ test-examples: setup
 test-distributed: horovod
 	$(RUN) $(PYTEST) tests/distributed
 
-test-all: test test-examples test-distributed test-real-models test-platforms test-long test-oldest test-17.3
+test-all: test test-enrichment test-examples test-distributed test-real-models test-platforms test-long test-oldest test-17.3
 
 test-real-models: setup
 	$(RUN) $(PYTEST) tests/real_models
@@ -27,7 +30,7 @@ test-platforms: horovod
 	$(RUN) $(PYTEST) tests/platforms
 
 test-long: setup
-	$(RUN) pytest -n 2 -m long tests/spark
+	$(RUN) pytest -n 2 -m long tests/spark tests/enrichment
 
 # The engine, the UDF, the scoring job and training, on the stacks of Databricks' ML runtimes 15.4 and 17.3.
 CORE := tests/spark/test_core.py tests/unit/engine/test_engine.py tests/unit/training/test_training_loop.py

@@ -57,6 +57,27 @@ resources:
               - --output=${var.catalog}.${var.schema}.texts_scored
               - --key=id
 
+    enrich:
+      name: sparkhf enrich
+      schedule: {quartz_cron_expression: "0 0 2 * * ?", timezone_id: UTC}
+      max_concurrent_runs: 1
+      job_clusters: [*cpu]
+      tasks:
+        - task_key: enrich
+          job_cluster_key: cpu
+          libraries: *libraries
+          max_retries: 2
+          min_retry_interval_millis: 60000
+          python_wheel_task:
+            package_name: sparkhf
+            entry_point: sparkhf
+            parameters:
+              - infer
+              - --config=${workspace.file_path}/conf/tickets.yaml
+              - --input=${var.catalog}.${var.schema}.tickets
+              - --output=${var.catalog}.${var.schema}.tickets_enriched
+              - --run-log=${var.catalog}.${var.schema}.sparkhf_runs
+
     retrain:
       name: sparkhf retrain
       max_concurrent_runs: 1

@@ -34,6 +34,8 @@ TYPES_BY_NAME = {
     "tokenizer": "Any",
     "input": "TableLike",
     "output": "PathLike",
+    "run_log": "PathLike",
+    "predictions": "Arguments",
     "validation": "TableLike",
     "work_dir": "PathLike",
     "deepspeed": "PathLike | Mapping[str, Any]",
@@ -66,6 +68,7 @@ STAGE_PARAMETERS = 'self, model: PathLike | None = None, *, inputCols: Names = "
 DECLARATIONS = [
     Declaration("api/predict_udf.py", "predict_udf", UDF_FIELDS, positional=("model", "task")),
     Declaration("api/score_table.py", "score_table", job_fields("infer")),
+    Declaration("api/history.py", "history", job_fields("history"), positional=("output",)),
     Declaration("api/prepare.py", "prepare", job_fields("prepare"), positional=("input",)),
     *(Declaration(f"api/{job}.py", job, job_fields(job)) for job in ("train", "tune", "evaluate", "promote")),
     Declaration("ml.py", "Transformer", without(UDF_FIELDS, "model", "token"), (), STAGE_PARAMETERS.format("")),
@@ -129,7 +132,8 @@ def write_declaration(declaration: Declaration) -> Path:
     old = ast.get_source_segment(source, function) or ""
     order = [*declaration.positional, *without(declaration.fields, *declaration.positional)]
     parameters = [parameter_text(name, declaration.fields[name]) for name in order]
-    parameters.insert(len(declaration.positional), declaration.leading or "*,")
+    if len(parameters) > len(declaration.positional):
+        parameters.insert(len(declaration.positional), declaration.leading or "*,")
 
     indent = " " * (function.col_offset + 8)
     by_hand = re.findall(rf"^{indent}(?:model|\w+Cols?): .*\n", old, re.MULTILINE) if declaration.leading else []

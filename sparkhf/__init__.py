@@ -1,6 +1,7 @@
 """Run and fine-tune Hugging Face models on Spark tables.
 
 `predict_udf` adds a model's answers to a DataFrame, and `score_table` keeps them up to date in a Delta table.
+`history` shows what its runs did.
 `prepare`, `train`, `tune`, `evaluate` and `promote` lead from labelled rows to a model in MLflow's registry.
 """
 
@@ -11,6 +12,7 @@ from sparkhf.errors import RunStopped, UsageError
 
 if TYPE_CHECKING:
     from sparkhf.spark.api.evaluate import evaluate
+    from sparkhf.spark.api.history import history
     from sparkhf.spark.api.predict_udf import predict_udf
     from sparkhf.spark.api.prepare import prepare
     from sparkhf.spark.api.promote import promote
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
     from sparkhf.spark.cluster.session import spark_session
     from sparkhf.spark.jobs.evaluate import EvaluateSummary
     from sparkhf.spark.jobs.infer.outcome import ErrorCause
-    from sparkhf.spark.jobs.infer.summary import ScoreSummary
+    from sparkhf.spark.jobs.infer.summary import PredictionSummary, ScoreSummary
     from sparkhf.spark.jobs.prepare.job import PrepareSummary
     from sparkhf.spark.jobs.promote import Promotion
     from sparkhf.spark.jobs.train.summary import TrainSummary
@@ -31,6 +33,7 @@ __all__ = [
     "ErrorCause",
     "Estimator",
     "EvaluateSummary",
+    "PredictionSummary",
     "PrepareSummary",
     "Promotion",
     "RunStopped",
@@ -41,6 +44,7 @@ __all__ = [
     "TuneSummary",
     "UsageError",
     "evaluate",
+    "history",
     "predict_udf",
     "prepare",
     "promote",
@@ -56,6 +60,7 @@ _MODULES = {
     "ErrorCause": "jobs.infer.outcome",
     "Estimator": "ml",
     "EvaluateSummary": "jobs.evaluate",
+    "PredictionSummary": "jobs.infer.summary",
     "PrepareSummary": "jobs.prepare.job",
     "Promotion": "jobs.promote",
     "ScoreSummary": "jobs.infer.summary",
@@ -64,6 +69,7 @@ _MODULES = {
     "TrialSummary": "jobs.tune",
     "TuneSummary": "jobs.tune",
     "evaluate": "api.evaluate",
+    "history": "api.history",
     "predict_udf": "api.predict_udf",
     "prepare": "api.prepare",
     "promote": "api.promote",

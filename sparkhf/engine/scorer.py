@@ -115,7 +115,7 @@ class Scorer:
         """Yields the rows' results in order, in slices that grow from `first_rows`.
 
         Equal rows of a batch are scored once, unless they are sampled with no seed. `counts` gains the inputs that were
-        "scored", those that were "rescored" in fp32, and the "microseconds" taken.
+        "scored", their "input_tokens" if they are text, those "rescored" in fp32, and the "microseconds" taken.
         """
         counts = Counter() if counts is None else counts
         started = time.perf_counter()
@@ -124,7 +124,7 @@ class Scorer:
             yield from self._run_overlapped(slices, counts)
         else:
             for part in slices:
-                fetch = self._start(part.inputs, counts)
+                fetch = self._start(part, counts)
                 yield self._decode(part, fetch())
         counts["microseconds"] += round(1e6 * (time.perf_counter() - started))
 
@@ -134,7 +134,7 @@ class Scorer:
         fetch: FetchOutputs = list
         for part in slices:
             outputs = fetch()
-            fetch = self._start(part.inputs, counts)
+            fetch = self._start(part, counts)
             if running is not None:
                 yield self._decode(running, outputs)
             running = part
@@ -169,8 +169,11 @@ class Scorer:
         if part.results:
             yield part
 
-    def _start(self, inputs: list[Prepared], counts: Counter[str]) -> FetchOutputs:
+    def _start(self, part: _Slice, counts: Counter[str]) -> FetchOutputs:
+        inputs = part.inputs
         counts["scored"] += len(inputs)
+        if self.task.columns.medium == "text":
+            counts["input_tokens"] += part.tokens
         fetch = _start_rows(self.runner, inputs)
         return lambda: self._rescore_close_calls(inputs, fetch(), counts)
 

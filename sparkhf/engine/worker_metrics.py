@@ -19,7 +19,7 @@ class WorkerMetrics:
 
     Attributes:
         counts: The numbers of "rows", of "errors" and "truncated" rows among them, of inputs that were "scored" and
-            that were "rescored" in fp32, and the "microseconds" that it took.
+            that were "rescored" in fp32, the "input_tokens" and generated "output_tokens", and the "microseconds".
         backends: The backends that ran the model.
         precisions: The precisions that it ran in.
         devices: The names of the GPUs that it ran on, or "cpu".
@@ -54,7 +54,7 @@ class WorkerMetrics:
 
 
 def count_results(results: Sequence[Result], counts: Counter[str], fail_on_error: bool) -> None:
-    """Adds the numbers of "rows", "errors" and "truncated" rows among the results to `counts`.
+    """Adds the numbers of "rows", "errors" and "truncated" rows among the results, and their "output_tokens".
 
     Raises UsageError instead if `fail_on_error` is true and a result has an error.
     """
@@ -62,4 +62,5 @@ def count_results(results: Sequence[Result], counts: Counter[str], fail_on_error
     if errors and fail_on_error:
         raise UsageError(f'A row cannot be scored, and "on_error" is "fail". {errors[0]}')
     truncated = sum(result.get("truncated", False) for result in results)
-    counts.update(Counter(rows=len(results), errors=len(errors), truncated=truncated))
+    output_tokens = sum(result.get("output_tokens") or 0 for result in results if "finish_reason" in result)
+    counts.update(Counter(rows=len(results), errors=len(errors), truncated=truncated, output_tokens=output_tokens))

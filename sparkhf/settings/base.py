@@ -138,5 +138,5 @@ def _explain(problem: Mapping[str, Any], known: list[str]) -> str:
         return f'There is no setting "{name}".{_HINTS.get(name) or did_you_mean(name, known)}'
     if problem["type"] == "missing":
         return f'The setting "{name}" is required.'
-    shown_value = "as given" if name == "token" else repr(problem["input"])
+    shown_value = "as given" if name in ("token", "predictions") else repr(problem["input"])
     return f'The setting "{name}" cannot be {shown_value}. {problem["msg"].removeprefix("Value error, ")}.'

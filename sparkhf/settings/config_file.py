@@ -45,11 +45,34 @@ def read_config(path: Path, job: str, names_by_job: Mapping[str, Collection[str]
     return {**shared, **sections.get(job, {})}
 
 
+def parse_predictions(text: str) -> Any:
+    """Returns the value of --predictions, read as it would be in a file. Raises ValueError if it is no YAML."""
+    try:
+        predictions = yaml.load(text, _TextLoader)
+        _check_names_of_predictions(yaml.compose(text, _TextLoader), holds_predictions=True)
+        return _normalize_predictions(predictions, load_typed(text)) if isinstance(predictions, dict) else predictions
+    except yaml.YAMLError as error:
+        raise ValueError(f"It is not valid YAML: {getattr(error, 'problem', None)}") from None
+
+
+def _check_names_of_predictions(node: yaml.Node | None, holds_predictions: bool = False) -> None:
+    """Refuses a name that stands twice under "predictions", where YAML would keep the last and say nothing."""
+    entries = node.value if isinstance(node, yaml.MappingNode) else []
+    names = [key.value for key, _ in entries]
+    for key, value in entries:
+        if holds_predictions and names.count(key.value) > 1:
+            raise yaml.MarkedYAMLError(
+                problem=f'the prediction "{key.value}" stands twice', problem_mark=key.start_mark
+            )
+        _check_names_of_predictions(value, key.value == "predictions" and not holds_predictions)
+
+
 def _load(path: Path) -> tuple[dict[Any, Any], dict[Any, Any]]:
     """Returns the file's content twice: with every value as text, and with YAML's own types."""
     try:
         content = path.read_bytes()
         config = yaml.load(content, _TextLoader) or {}
+        _check_names_of_predictions(yaml.compose(content, _TextLoader))
         typed_config = load_typed(content) or {}
     except OSError as error:
         raise UsageError(f"The config file {path} cannot be read: {error.strerror}.") from None
@@ -65,11 +88,24 @@ def _load(path: Path) -> tuple[dict[Any, Any], dict[Any, Any]]:
 
 def _normalize(section: Mapping[Any, Any], typed_section: Mapping[Any, Any]) -> dict[str, Any]:
     """Returns the settings as flags would give them: with underscores in their names, and without the empty ones."""
-    settings = {}
+    settings: dict[str, Any] = {}
     for key, value in section.items():
         name = str(key).replace("-", "_")
-        if name in TYPED_SETTINGS and isinstance(value, dict | list):
+        if name == "predictions" and isinstance(value, dict):
+            settings[name] = _normalize_predictions(value, typed_section[key])
+        elif name in TYPED_SETTINGS and isinstance(value, dict | list):
             settings[name] = json.dumps(typed_section[key])
         elif value is not None:
             settings[name] = value
     return settings
+
+
+def _normalize_predictions(predictions: Mapping[Any, Any], typed_predictions: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Normalizes each prediction's settings. An empty one stays, since it takes back the setting beside it."""
+    normalized = {}
+    # The names may differ between the two, as "no" does from false, but their order does not.
+    for (name, own), typed in zip(predictions.items(), typed_predictions.values(), strict=True):
+        if isinstance(own, dict):
+            own = {**dict.fromkeys(str(key).replace("-", "_") for key in own), **_normalize(own, typed)}
+        normalized[name] = own
+    return normalized

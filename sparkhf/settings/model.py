@@ -6,6 +6,7 @@ from pydantic import Field, SecretStr
 
 from sparkhf.settings.base import TOKEN_HELP, Reference, Settings
 
+MODEL_HELP = "a hub id, a model folder, an MLflow URI (models:/name@alias, runs:/...) or, in Python, a pipeline"
 Precision = Literal["exact", "fast", "fp32", "bf16", "fp16", "int8"]
 # "auto", and the selectable backends of `sparkhf.engine.backends`.
 BackendName = Literal["auto", "packed", "padded", "deepspeed", "ctranslate2"]
@@ -14,9 +15,7 @@ BackendName = Literal["auto", "packed", "padded", "deepspeed", "ctranslate2"]
 class ModelChoice(Settings):
     """The settings that say which model is meant, in scoring and in training."""
 
-    model: Reference = Field(
-        description="a hub id, a model folder, an MLflow URI (models:/name@alias, runs:/...) or, in Python, a pipeline"
-    )
+    model: Reference = Field(description=MODEL_HELP)
     task: str | None = Field(
         None, description="the task, such as text-classification or translation; by default it is read from the model"
     )

@@ -1,18 +1,48 @@
 """The settings of the scoring job. The class's docstring is the job's help."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from sparkhf.settings.base import COLUMN_HELP, INTERFACES_HELP, Location, Names, OutputLocation
+from sparkhf.settings.base import COLUMN_HELP, INTERFACES_HELP, Location, Names, OutputLocation, Reference, Settings
+from sparkhf.settings.config_file import parse_predictions
 from sparkhf.settings.files import CsvSettings
-from sparkhf.settings.model import ModelSettings
+from sparkhf.settings.model import MODEL_HELP, ModelSettings
+
+MAX_PREDICTIONS = 50
+# These settings cannot differ between the predictions of a run.
+SETTINGS_OF_A_RUN = {
+    *("input", "output", "key", "select", "output_column", "predictions", "drop_predictions", "run_log"),
+    *("overwrite", "deletion_vectors", "cluster_by_key", "limit", "dry_run", "stream"),
+    *CsvSettings.model_fields,
+}
+
+
+def _to_predictions(value: Any) -> Any:
+    """Returns the settings of each prediction by its name, from a mapping or a flag's YAML. A model may stand alone."""
+    if value is None:
+        return None
+    predictions = parse_predictions(value) if isinstance(value, str) else value
+    if not isinstance(predictions, Mapping) or not 1 <= len(predictions) <= MAX_PREDICTIONS:
+        raise ValueError(
+            f'Give 1 to {MAX_PREDICTIONS} names with their settings, as in "{{topic: {{model: my/model}}}}"'
+        )
+    if not all(isinstance(name, str) and name for name in predictions):
+        raise ValueError("Each name must be text")
+    if len({name.lower() for name in predictions}) < len(predictions):
+        raise ValueError("Two names differ only in their letter case")
+    return {name: dict(own) if isinstance(own, Mapping) else {"model": own} for name, own in predictions.items()}
+
+
+Predictions = Annotated[dict[str, dict[str, Any]] | None, BeforeValidator(_to_predictions)]
 
 
 # An output's commits record a hash of some of these fields in this order, so a new order costs users a full comparison.
 class InferSettings(CsvSettings, ModelSettings):
-    """Scores what is new in a table with a Hugging Face model, and keeps its rows and predictions in a Delta table."""
+    """Scores what is new in a table with Hugging Face models, and keeps its rows and predictions in a Delta table."""
 
+    model: Reference = Field(None, description=f'{MODEL_HELP}; required unless each of "predictions" has its own')
     input: Location = Field(
         description="a catalog name, the path (with a / in it) of a Delta table or of files or, in Python, a DataFrame"
     )
@@ -21,6 +51,15 @@ class InferSettings(CsvSettings, ModelSettings):
     key: Names = Field([], description="the columns that identify a row; they must be unique and not null")
     select: Names = Field([], description="the columns to copy to the output, besides the key; by default all")
     output_column: str = Field("prediction", min_length=1, description="the name of the result's column")
+    predictions: Predictions = Field(
+        None,
+        description="several models to score in one run: for the name of each column, its settings, which override "
+        'those beside it, as in "{topic: {model: my/model, column: body}}"',
+    )
+    drop_predictions: Names = Field([], description="the predictions whose columns are to be removed from the output")
+    run_log: OutputLocation | None = Field(
+        None, description="a Delta table to append each run to, even one that publishes nothing or is stopped"
+    )
     flatten: bool = Field(False, description="write a column for each field of the result, as in prediction_label")
     overwrite: bool = Field(False, description="allow the run to replace rows and drop columns that others wrote")
     deletion_vectors: bool = Field(
@@ -78,6 +117,10 @@ class InferSettings(CsvSettings, ModelSettings):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> "InferSettings":
+        if self.model is None and self.predictions is None and not self.drop_predictions:
+            raise ValueError('The setting "model" is required.')
+        if self.predictions is not None and "output_column" in self.model_fields_set:
+            raise ValueError('"output_column" does not go with "predictions", whose names are those of the columns.')
         if self.stream and (self.limit or self.dry_run):
             raise ValueError('"stream" does not go with "limit" or "dry_run".')
         if self.cluster_by_key and not self.key:
@@ -92,3 +135,11 @@ class InferSettings(CsvSettings, ModelSettings):
         if self.launcher == "single" and max(self.workers or 1, self.tensor_parallel) > 1:
             raise ValueError('The launcher "single" runs one worker. For more, use "horovod" or "torch".')
         return self
+
+
+class HistorySettings(Settings):
+    """Shows what each run of the scoring job has published to a table."""
+
+    output: OutputLocation = Field(
+        min_length=1, description="the table that was scored into: a catalog name, or a path"
+    )

@@ -7,16 +7,19 @@ import pytest
 from sparkhf.models.files import edit_json
 from tests.helpers.examples import SCRIPTS, run_example
 from tests.helpers.generating import writer
+from tests.helpers.text_tasks import tagger
 
 pytestmark = pytest.mark.examples
 
 # What each script prints, whatever the model's weights.
 EXPECTED = {
     "add_predictions": ["|  3|   NULL|", "|LABEL_"],
+    "enrich_a_table": ["{'sentiment': 2, 'people': 2}", "|LABEL_"],
     "evaluate_and_promote": ["On 24 rows", "Version 1 was promoted: True."],
     "fine_tune": ["models:/spam/1 {'loss'", "You have won prize number 0!|"],
     "generate_text": ["|Invoice|"],
     "keep_a_table_scored": ["Scored 2 rows, read from the table.", "Scored 1 row, read from the change feed."],
+    "monitor_a_job": ["|0      |2     |98    |", "|unchanged|"],
     "prepare_data": ["{'train': 16, 'validation': 4} ['ham', 'spam']"],
     "run_on_a_cluster": ["2 inputs to score", "Scored 2 inputs on the"],
     "score_files": ["praise.txt   |LABEL_", "complaint.txt|LABEL_"],
@@ -35,6 +38,6 @@ def test_example_runs(name, spark, mlflow, tiny, rank_in_this_process, tmp_path,
     if name == "generate_text":  # The tiny tokenizer spells the script's template letter by letter.
         model = shutil.copytree(writer(tiny, "llama"), tmp_path / "writer")
         edit_json(model / "tokenizer_config.json", model_max_length=512)
-    run_example(name, tmp_path, monkeypatch, model)
+    run_example(name, tmp_path, monkeypatch, model, tagger(tiny))
     printed = capsys.readouterr().out
     assert [text for text in EXPECTED[name] if text not in printed] == [], printed

@@ -103,7 +103,7 @@ def test_two_columns_get_a_warning_unless_the_model_is_for_pairs(tiny, tickets, 
     assert caplog.messages == []
     sparkhf.predict_udf(tiny.make())("subject", "body")
     assert caplog.messages == [warning]
-    with pytest.raises(UsageError, match='takes one column, and was given 2. .* "template"'):
+    with pytest.raises(UsageError, match=r'takes one column, and was given 2\. .* "template"'):
         sparkhf.predict_udf(tagger(tiny))("subject", "body")
     with pytest.raises(UsageError, match="the model reads image files"):
         sparkhf.predict_udf(tiny.make("vit", "AutoModelForImageClassification"), template="{body}")

@@ -9,6 +9,8 @@ from sparkhf.settings.scoring import InferSettings
 from sparkhf.spark.io.cells import default_columns
 from sparkhf.spark.io.tables import Input
 from sparkhf.spark.jobs.infer.layout import OutputLayout
+from sparkhf.spark.jobs.infer.predictions import Prediction, PredictionRequest
+from sparkhf.spark.jobs.infer.sharing import ColumnPlan
 from sparkhf.spark.udf.predict import open_model
 from sparkhf.tasks.options import split_settings
 from tests.golden import scenarios
@@ -52,8 +54,9 @@ def test_input_hash_is_the_released_one(spark, stores, expected, kind):
     with open_model(job, options) as model:
         if "column" not in settings:
             job = job.model_copy(update={"column": default_columns(source, model.task.columns.usual)})
-        hashes = OutputLayout(source, job, model).to_comparable_rows(source.rows).select("hash").collect()
-    assert sorted(row.hash for row in hashes) == expected["input_hashes"][kind]
+        layout = OutputLayout(source, job, [Prediction(PredictionRequest(job, options), model)], ColumnPlan())
+        hashes = layout.to_comparable_rows(source.rows).select("hash0").collect()
+    assert sorted(row.hash0 for row in hashes) == expected["input_hashes"][kind]
 
 
 def test_file_stamp_is_the_released_one(stores, expected):

@@ -8,11 +8,12 @@ from tests.helpers.reference import ROOT
 SCRIPTS = sorted(path.stem for path in ROOT.glob("examples/*.py"))
 
 
-def run_example(name, folder, monkeypatch, model=None):
-    """Runs a script as if from `folder`, on `model` in place of its own if one is given. Returns its variables."""
+def run_example(name, folder, monkeypatch, model=None, tagger=None):
+    """Runs a script as if from `folder`, on any models that are given in place of its own. Returns its variables."""
     source = (ROOT / "examples" / f"{name}.py").read_text()
-    if model is not None:
-        source = re.sub(r'^MODEL = ".*"', f'MODEL = "{model}"', source, flags=re.MULTILINE)
+    for constant, folder_of_model in {"MODEL": model, "NER": tagger}.items():
+        if folder_of_model is not None:
+            source = re.sub(rf'^{constant} = ".*"', f'{constant} = "{folder_of_model}"', source, flags=re.MULTILINE)
     # The session's JVM keeps the working directory that it started in.
     source = source.replace('"./', f'"{folder}/')
     monkeypatch.chdir(folder)

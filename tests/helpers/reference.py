@@ -1,5 +1,6 @@
 """Expected values from plain transformers, and the engine without Spark to hold against them."""
 
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from sparkhf.engine.runtime.devices import choose_device
 from sparkhf.engine.runtime.node_cache import cache_root
 from sparkhf.engine.scorer import Scorer
 from sparkhf.engine.specify import build_spec
@@ -20,12 +22,16 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def open_scorer(model, **values):
-    """Returns the engine's scorer for a model and a user's settings, without Spark."""
+    """Returns the engine's scorer for a model and a user's settings, without Spark.
+
+    It runs on the CPU. With TEST_DEVICE=cuda, the tests of every task check a GPU instead.
+    """
     settings, options = split_settings(ModelSettings, {"model": model, **values})
     with resolve_model(settings) as resolved:
         spec, _ = build_spec(resolved, settings, options)
         folder = shutil.copytree(resolved.folder, tempfile.mkdtemp(dir=cache_root()), dirs_exist_ok=True)
-    return Scorer(Path(folder), spec)
+    device = choose_device(os.environ.get("TEST_DEVICE", "cpu"), local_rank_and_size=(0, 1))
+    return Scorer(Path(folder), spec, device)
 
 
 def singles(texts):

@@ -69,6 +69,23 @@ def test_job_pays_only_for_changes(spark, tiny, feed):
     assert tables(spark, job["output"]) == [job["output"]]
 
 
+def test_jobs_and_a_reviewer_share_a_table(spark, tiny):
+    create(spark, "mail")
+    tables = {"input": "mail", "output": "mail_enriched", "key": "id", "run_log": "mail_runs"}
+    chain = {"prediction": {}, "second": {"column": "prediction.label", "where": "id > 0"}}
+    chain |= {f"more{number}": {"template": f"{{text}} {number}"} for number in range(3)}
+    sparkhf.score_table(tiny.make(), **tables, predictions=chain)
+    spark.sql("ALTER TABLE mail_enriched ADD COLUMN note string")
+    spark.sql("UPDATE mail_enriched SET note = 'seen'")
+    spark.sql("UPDATE mail SET text = 'great' WHERE id = 1")
+    assert sparkhf.score_table(tiny.make("roberta"), **tables, output_column="topic").warnings == []
+    stale = spark.table("mail_enriched").where("prediction IS NULL AND second IS NULL AND note = 'seen'")
+    assert [row.id for row in stale.collect()] == [1]
+    assert sparkhf.score_table(tiny.make(), **tables, predictions=chain).written == 1
+    assert_scored(spark, tiny.make(), "mail", "mail_enriched")
+    assert sparkhf.history("mail_enriched").count() == spark.table("mail_runs").count() == 11
+
+
 def test_table_with_a_row_filter_is_read_as_a_view_and_is_no_output(spark, tiny):
     create(spark, "filtered")
     job = {"model": tiny.make(), "input": "filtered", "output": "visible_scored", "key": "id"}

@@ -78,6 +78,19 @@ def test_every_task_runs_with_its_own_entry_point_and_parameters(spark, tiny, vo
     assert spark.table("bundled.texts_scored").count() == 2  # and so the session still lives
 
 
+def test_enrich_task_runs_with_its_config_file(spark, volume, monkeypatch, capsys):
+    (task,) = jobs_of("prod", catalog="spark_catalog", schema="bundled")["enrich"]["tasks"]
+    wheel = task["python_wheel_task"]
+    wheel["parameters"] = [each.replace("${workspace.file_path}", str(ROOT)) for each in wheel["parameters"]]
+    tickets = [(1, "Thank you", "Maria Lopez solved it at once. Wonderful!")]
+    spark.createDataFrame(tickets, "id int, subject string, body string").write.saveAsTable("bundled.tickets", "delta")
+    summary = task_summary(task, monkeypatch, capsys)
+    row = spark.table("bundled.tickets_enriched").first()
+    assert (row.sentiment.label, row.people.redacted) == ("POSITIVE", "[PER] solved it at once. Wonderful!")
+    logged = spark.table("bundled.sparkhf_runs").select("prediction", "scored").collect()
+    assert dict(logged) == dict.fromkeys(summary["predictions"], 1)
+
+
 def test_notebooks_run_in_order(spark, tiny, mlflow, volume):
     spark.sql("CREATE SCHEMA noted")
     values = {"schema": "spark_catalog.noted", "files": volume / "labelled", "work_dir": volume / "work", "workers": 2}

@@ -6,10 +6,12 @@ from tests.helpers.examples import SCRIPTS, run_example
 
 EXPECTED = {
     "add_predictions": ["|  1|POSITIVE|", "|  2|NEGATIVE|"],
+    "enrich_a_table": ["|POSITIVE|[PER] solved it at once.", "|NEGATIVE|Nobody"],
     "evaluate_and_promote": ["was promoted: True"],
     "fine_tune": ["number 0!|spam"],
     "generate_text": ["|Invoice|"],
     "keep_a_table_scored": ["Worth every penny.|POSITIVE"],
+    "monitor_a_job": ['"NEGATIVE" takes nearly all new rows', "|unchanged|"],
     "prepare_data": ["['ham', 'spam']"],
     "run_on_a_cluster": ["Scored 2 inputs"],
     "score_files": ["praise.txt   |POSITIVE", "complaint.txt|NEGATIVE"],

@@ -10,6 +10,7 @@ from sparkhf import UsageError, cli
 from sparkhf.settings.base import parse_settings
 from sparkhf.settings.scoring import InferSettings
 from sparkhf.settings.training import LoopSettings
+from sparkhf.spark.jobs.infer.predictions import parse_requests
 from sparkhf.tasks import task_named
 from sparkhf.tasks.objectives.classification import OBJECTIVES
 from sparkhf.tasks.options import check_options, split_settings
@@ -121,7 +122,8 @@ def test_config_values_stay_as_written(tmp_path, encoding):
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("conf/*.yaml")), ids=lambda path: path.name)
 def test_example_configs_are_valid(example):
-    assert "/" in parse("--config", example, "--input", "i", "--output", "o")[0].model
+    _, given = cli._parse(["infer", "--config", str(example), "--input", "i", "--output", "o"])
+    assert {"/" in request.settings.model for request in parse_requests(given)[1]} == {True}
 
 
 @pytest.mark.parametrize(

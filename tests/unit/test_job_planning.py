@@ -7,19 +7,19 @@ from hypothesis import strategies as st
 
 from sparkhf import UsageError
 from sparkhf.engine.worker_metrics import WorkerMetrics
-from sparkhf.settings.scoring import InferSettings
 from sparkhf.spark.cluster.resources import MAX_TASK_ROWS, task_count
 from sparkhf.spark.jobs.infer.job import messages_after_run
-from sparkhf.spark.jobs.infer.outcome import Outcome, has_too_many_errors
+from sparkhf.spark.jobs.infer.outcome import Outcome, PredictionOutcome, has_too_many_errors
+from sparkhf.spark.jobs.infer.predictions import parse_requests
 from sparkhf.spark.jobs.infer.stream import is_interruption
 
 
 def test_user_hears_of_fast_only_where_it_would_pay():
     def said(precision, seconds, quicker=("int8",)):
-        outcome = Outcome(
-            worker_metrics=WorkerMetrics(Counter(microseconds=seconds * 10**6), faster_precision=set(quicker))
-        )
-        return list(messages_after_run(outcome, InferSettings(model="m", input="a", output="b", precision=precision)))
+        metrics = WorkerMetrics(Counter(microseconds=seconds * 10**6), faster_precision=set(quicker))
+        outcome = Outcome({"prediction": PredictionOutcome(worker_metrics=metrics)})
+        job = parse_requests({"model": "m", "input": "a", "output": "b", "precision": precision})
+        return list(messages_after_run(outcome, *job))
 
     assert said("exact", 600) == ["Tip: --precision fast would be faster here, with int8."]
     assert said("exact", 5) == said("fp32", 600) == said("exact", 600, ()) == []

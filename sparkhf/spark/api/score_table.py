@@ -18,7 +18,7 @@ from sparkhf.spark.jobs.infer.summary import ScoreSummary
 
 @implemented_by(run_infer)
 def score_table(
-    model: ModelLike,
+    model: ModelLike | None = None,
     *,
     input: TableLike,
     output: PathLike,
@@ -42,6 +42,9 @@ def score_table(
     key: Names = (),
     select: Names = (),
     output_column: str = "prediction",
+    predictions: Arguments | None = None,
+    drop_predictions: Names = (),
+    run_log: PathLike | None = None,
     flatten: bool = False,
     overwrite: bool = False,
     deletion_vectors: bool = False,
@@ -94,7 +97,8 @@ def score_table(
     commit. This is the job behind `sparkhf infer`.
 
     Args:
-        model: A hub id, a model folder, an MLflow URI (models:/name@alias, runs:/...) or, in Python, a pipeline.
+        model: A hub id, a model folder, an MLflow URI (models:/name@alias, runs:/...) or, in Python, a pipeline;
+            required unless each of "predictions" has its own.
         input: A catalog name, the path (with a / in it) of a Delta table or of files or, in Python, a DataFrame.
         output: The Delta table to write: a catalog name, or a path.
         task: The task, such as text-classification or translation; by default it is read from the model.
@@ -120,6 +124,10 @@ def score_table(
         key: The columns that identify a row; they must be unique and not null.
         select: The columns to copy to the output, besides the key; by default all.
         output_column: The name of the result's column.
+        predictions: Several models to score in one run: for the name of each column, its settings, which override those
+            beside it, as in "{topic: {model: my/model, column: body}}".
+        drop_predictions: The predictions whose columns are to be removed from the output.
+        run_log: A Delta table to append each run to, even one that publishes nothing or is stopped.
         flatten: Write a column for each field of the result, as in prediction_label.
         overwrite: Allow the run to replace rows and drop columns that others wrote.
         deletion_vectors: Turn on the output's deletion vectors, so that an update does not rewrite whole files.
@@ -200,4 +208,6 @@ def score_table(
     Example:
         >>> summary = sparkhf.score_table("models:/spam@champion", input="./inbox", output="./scored", key="id")
         >>> summary.scored, summary.errors
+        >>> models = {"spam": "models:/spam@champion", "names": {"model": "dslim/bert-base-NER", "redact": True}}
+        >>> sparkhf.score_table(input="./inbox", output="./enriched", key="id", predictions=models)
     """

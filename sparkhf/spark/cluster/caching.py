@@ -8,6 +8,7 @@ from pyspark import StorageLevel
 from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame
 
+from sparkhf.spark.cluster import compat
 from sparkhf.spark.cluster.connect import is_remote
 from sparkhf.spark.cluster.overrides import override_if_allowed
 from sparkhf.spark.cluster.scratch_tables import scratch_table
@@ -44,21 +45,31 @@ def _persist(rows: DataFrame) -> bool:
 
 @contextmanager
 def cached_step(rows: DataFrame) -> Iterator[DataFrame]:
-    """Yields a cached DataFrame of these rows, for one step of a long chain of queries.
+    """Yields a cached DataFrame of these rows, for one step of a long chain of queries."""
+    with shallow_plan(rows) as shallow_rows, cached(shallow_rows) as cached_rows:
+        yield cached_rows
+
+
+@contextmanager
+def shallow_plan(rows: DataFrame) -> Iterator[DataFrame]:
+    """Yields the same rows, for further queries to be built on.
 
     Spark Connect sends a query's whole plan each time, and protobuf refuses one that is some fifty operators deep. So
     there the DataFrame reads a temporary view, and the server keeps the plan.
     """
     if not is_remote(rows):
-        with cached(rows) as cached_rows:
-            yield cached_rows
+        yield rows
         return
     spark = rows.sparkSession
     view_name = f"sparkhf_{uuid.uuid4().hex}"
     rows.createTempView(view_name)
     try:
-        with cached(spark.table(view_name)) as view:
-            yield view
+        yield spark.table(view_name)
     finally:
         # `catalog.dropTempView` would also uncache the view, which serverless Databricks refuses.
         spark.sql(f"DROP VIEW IF EXISTS {view_name}")
+
+
+def without_plan(rows: DataFrame) -> DataFrame:
+    """Returns the same rows, in a DataFrame whose plan Spark need not analyze again. Spark Connect keeps the plan."""
+    return rows if is_remote(rows) else compat.from_own_rdd(rows)

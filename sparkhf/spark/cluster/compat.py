@@ -57,6 +57,12 @@ def analyzed_plan(rows: DataFrame) -> Any:
     return rows._jdf.queryExecution().analyzed()
 
 
+def from_own_rdd(rows: DataFrame) -> DataFrame:
+    """Returns a DataFrame over the JVM's RDD of these rows. Unlike after a checkpoint, Spark can compute them again."""
+    spark = rows.sparkSession
+    return DataFrame(java_session(spark).createDataFrame(rows._jdf.rdd(), rows._jdf.schema()), spark)
+
+
 def context_setting(spark: SparkSession, name: str) -> str | None:
     """Returns one setting of the Spark context. The public `getConf()` would first copy every setting from the JVM."""
     return spark.sparkContext._conf.get(name)

@@ -86,16 +86,6 @@ def _fill_template(template: Template, cells: list[Column]) -> list[Column]:
     return [*first_cells, sql.when(sql.coalesce(*values).isNotNull(), sql.concat(*parts))]
 
 
-def may_hold_other_message_fields(source: Input, name: str) -> bool:
-    """Returns whether the column holds conversations whose messages may have more than a role and a content of text."""
-    if not holds_messages(source, name):
-        return False
-    message_type = _message_type(source, name)
-    return (
-        not isinstance(message_type, StructType) or [type(field.dataType) for field in message_type] != [StringType] * 2
-    )
-
-
 def _message_type(source: Input, name: str) -> DataType:
     conversation_type = type_of(source, find_column(source, name))
     assert isinstance(conversation_type, ArrayType)

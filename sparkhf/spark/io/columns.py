@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from pyspark.errors import AnalysisException
+from pyspark.errors import AnalysisException, ParseException
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 from pyspark.sql.types import ArrayType, BinaryType, DataType, MapType, StringType, StructType
 
-from sparkhf.errors import UsageError, did_you_mean
+from sparkhf.errors import UsageError, did_you_mean, first_line
 from sparkhf.spark.io.tables import Input
 from sparkhf.tasks.base import MESSAGE_FIELDS
 
@@ -33,6 +33,20 @@ def in_backticks(name: str) -> str:
 def exact_column(name: str) -> Column:
     """Returns the column of exactly that name. A dot in it does not select a nested field."""
     return sql.col(in_backticks(name))
+
+
+def with_aliases(columns: Sequence[Column], names: Sequence[str]) -> list[Column]:
+    return [column.alias(name) for column, name in zip(columns, names, strict=True)]
+
+
+def filter_input(source: Input, where: str | None) -> DataFrame:
+    """Returns the input's rows that meet the SQL condition. Raises UsageError if Spark cannot apply it."""
+    try:
+        rows = source.rows if where is None else source.rows.where(where)
+        rows.schema  # noqa: B018 - Spark Connect analyzes a query only when it is asked for something.
+    except (AnalysisException, ParseException) as error:
+        raise UsageError(f'"where" is no condition on {source.name}: {first_line(error)}') from None
+    return rows
 
 
 def raw_json_name(name: str) -> str:

@@ -23,8 +23,8 @@ from sparkhf.spark.io.commits import Commit
 from sparkhf.spark.io.ownership import Ownership
 from sparkhf.spark.io.tables import Input, Table
 
-# This numbers the format of the output and staging tables: their columns, and the record in their commits.
-FORMAT_VERSION = 1
+# These number the formats of the tables that each job writes: their columns, and the record in their commits.
+FORMAT_VERSIONS = {"infer": 2, "staging": 1, "prepare": 1, "run_log": 1}
 COLUMN_MAPPING = "delta.columnMapping.mode"
 CHANGE_FEED = "delta.enableChangeDataFeed"
 # Delta stores each of these types only with a table feature.
@@ -43,7 +43,7 @@ class Output(Table):
         """Raises UsageError if the job of that name cannot write this table, or would destroy something if it did."""
         self.check_is_not_input(source)
         if not self.exists:
-            self._check_schema_exists()
+            self.check_schema_exists()
         elif not (self.delta or self.is_unfinished()):
             self._check_history_is_open()
             raise UsageError(f"The output {self.name} exists and is not a Delta table. Choose another, or remove it.")
@@ -66,7 +66,7 @@ class Output(Table):
         self._check_history_is_open()
         return source
 
-    def _check_schema_exists(self) -> None:
+    def check_schema_exists(self) -> None:
         schema = "" if self.path else self.name.rpartition(".")[0]
         if schema and not self.spark.catalog.databaseExists(schema):
             raise UsageError(f'The catalog has no schema "{schema}" to hold the output. Create it first.')
@@ -104,12 +104,16 @@ class Output(Table):
 
     def is_written_by(self, job: str) -> bool:
         """Returns whether the job of that name wrote the table, and nobody has replaced its rows with theirs since."""
+        return self.was_written_by(job) and not self.ownership.overwritten_by
+
+    def was_written_by(self, job: str) -> bool:
+        """Returns whether sparkhf's last write to the table was by that job. Raises UsageError for a newer format."""
         record = self.ownership.record
         if not record:
             return False
-        if record["format"] > FORMAT_VERSION:
+        if record["format"] > FORMAT_VERSIONS.get(record.get("job", "infer"), 0):
             raise UsageError(f"{self.name} has format {record['format']}, from a newer sparkhf. Upgrade this one.")
-        return record.get("job", "infer") == job and not self.ownership.overwritten_by
+        return record.get("job", "infer") == job
 
     def last_write(self) -> Commit | None:
         """Returns the newest commit that changed the rows, whoever made it."""
@@ -234,7 +238,7 @@ class Output(Table):
 
 def record_as_user_metadata(record: Mapping[str, Any]) -> str:
     """Returns the userMetadata of a commit that carries this record."""
-    return json.dumps({"sparkhf": {"format": FORMAT_VERSION, **record}})
+    return json.dumps({"sparkhf": {"format": FORMAT_VERSIONS[record["job"]], **record}})
 
 
 def has_column_mapping(properties: Mapping[str, str]) -> bool:

@@ -46,14 +46,17 @@ class Ownership:
 
         It is empty if sparkhf has not written the table.
         """
-        if self.sparkhf_commit:
-            return self.sparkhf_commit.record or {}
+        if record := next((commit.record for commit in lineage(self.table.commits()) if commit.record), None):
+            return record
         # A clone has the properties too, and a history that shows that sparkhf never wrote it.
         if self.table.version is None or self.table.commit(0):
             return {}
         record = read_record_property(self.table)
         # The properties outlast an overwrite with someone's own rows, and the prediction key does not.
-        has_results = f"{record.get('output_column')}_key".lower() in map(str.lower, self.table.load().columns)
+        names = record.get("predictions") or [record.get("output_column")]
+        has_results = not {f"{name}_key".lower() for name in names}.isdisjoint(
+            map(str.lower, self.table.load().columns)
+        )
         return record if has_results else {}
 
     @cached_property
@@ -73,11 +76,15 @@ class Ownership:
         if current_rows.isEmpty():
             return False
         sparkhf_rows = self._sparkhf_rows
-        if sparkhf_rows is None or not set(sparkhf_rows.columns) <= set(current_rows.columns):
+        if sparkhf_rows is None:
+            return True
+        # Users may do as they like with their own columns.
+        columns = [name for name in sparkhf_rows.columns if name in self.record.get("columns", sparkhf_rows.columns)]
+        if not set(columns) <= set(current_rows.columns):
             return True
         try:
-            current_digests = _row_digests(current_rows, sparkhf_rows.columns)
-            sparkhf_digests = _row_digests(sparkhf_rows, sparkhf_rows.columns)
+            current_digests = _row_digests(current_rows, columns)
+            sparkhf_digests = _row_digests(sparkhf_rows, columns)
             return not current_digests.join(sparkhf_digests, "digest", "anti").isEmpty()
         except (PySparkException, Py4JJavaError):  # VACUUM has removed the files to compare with.
             return True
@@ -93,6 +100,15 @@ class Ownership:
         except (PySparkException, Py4JJavaError):
             return None
         return rows
+
+    def nested_fields_added_by_others(self) -> list[str]:
+        """Returns the fields that others have added inside the columns that sparkhf writes, as in "meta.note"."""
+        if not self.later_writes:
+            return []
+        current_schema = self.table.read().rows.schema
+        own_columns = self.record.get("columns", current_schema.names)
+        added_paths = self._added_paths(current_schema, assumed_columns=current_schema.names)
+        return [".".join(path) for path in added_paths if len(path) > 1 and path[0] in own_columns]
 
     def columns_added_by_others(self, written: Collection[str], expected: Collection[str] = ()) -> list[str]:
         """Returns the columns and nested fields that others added, and that a job would drop or fill with its values.
@@ -125,10 +141,13 @@ class Ownership:
         added_paths = [path for path in paths if path not in sparkhf_paths]
         return [path for path in added_paths if len(path) == 1 or path[:-1] in sparkhf_paths]
 
-    def edit_warnings(self) -> list[str]:
-        """Returns the warning, if any, for a job that has written over others' edits to the rows."""
+    def edit_warnings(self, if_values_differ: bool = False) -> list[str]:
+        """Returns the warning, if any, for a job that writes over others' edits to the rows.
+
+        With `if_values_differ`, the rows are compared, so that edits to the users' own columns give no warning.
+        """
         edit = next((commit for commit in self.later_writes if commit.writes_values and not commit.record), None)
-        if not (self.record and edit):
+        if not (self.record and edit) or (if_values_differ and not self._holds_other_rows()):
             return []
         return [
             f"Someone's {edit.operation} changed {self.table.name} in version {edit.version}, and this run has made "

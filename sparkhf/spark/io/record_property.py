@@ -10,7 +10,7 @@ from sparkhf.spark.io.tables import Table
 
 RECORD_PROPERTY = "sparkhf.record"
 # The property has only those entries of the record that seldom change, since each change takes a commit of its own.
-LASTING_ENTRIES = ("format", "job", "model", "fingerprint", "column", "output_column")
+LASTING_ENTRIES = ("format", "job", "input", "input_id", "key", "columns", "predictions")
 
 
 def read_record_property(table: Table) -> dict[str, Any]:
@@ -22,13 +22,20 @@ def read_record_property(table: Table) -> dict[str, Any]:
         return {}
 
 
+def has_record_property(table: Table, record: Mapping[str, Any]) -> bool:
+    """Returns whether the property is up to date with this record."""
+    return read_record_property(table) == _lasting_entries(record)
+
+
 def write_record_property(table: Table, record: Mapping[str, Any]) -> None:
-    """Brings the property up to date with the record of sparkhf's last write, in one commit if it differs."""
-    lasting = {name: record[name] for name in LASTING_ENTRIES if name in record}
-    if read_record_property(table) != lasting:
-        # Quotes, backslashes and dollar signs are percent-encoded, since SQL would not take them as they are.
-        value = quote(json.dumps(lasting), safe=' {}[]":,/@')
-        table.run_sql("ALTER TABLE", f"SET TBLPROPERTIES ('{RECORD_PROPERTY}' = '{value}')")
+    """Copies the record of sparkhf's last write to the property, in one commit."""
+    # Quotes, backslashes and dollar signs are percent-encoded, since SQL would not take them as they are.
+    value = quote(json.dumps(_lasting_entries(record)), safe=' {}[]":,/@')
+    table.run_sql("ALTER TABLE", f"SET TBLPROPERTIES ('{RECORD_PROPERTY}' = '{value}')")
+
+
+def _lasting_entries(record: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: record[name] for name in LASTING_ENTRIES if name in record}
 
 
 def writes_record_property(commit: Commit) -> bool:

@@ -32,12 +32,15 @@ def history(spark, path):
 
 
 def writes(spark, path):
-    """Returns a Delta table's commits without those that only copy a run's record into its properties."""
-    return [commit for commit in history(spark, path) if "sparkhf.record" not in _properties_set_by(commit)]
+    """Returns a Delta table's commits without those by which sparkhf only describes it."""
+    return [commit for commit in history(spark, path) if not _only_describes(commit)]
 
 
-def _properties_set_by(commit):
-    return commit.operationParameters["properties"] if commit.operation == "SET TBLPROPERTIES" else ""
+def _only_describes(commit):
+    parameters = commit.operationParameters
+    sets_record = commit.operation == "SET TBLPROPERTIES" and "sparkhf.record" in parameters["properties"]
+    sets_comment = commit.operation == "CHANGE COLUMN" and "sparkhf: " in parameters["column"]
+    return sets_record or sets_comment or "only_describes" in (commit.userMetadata or "")
 
 
 def edit(spark, path, *statements):

@@ -7,7 +7,7 @@ import pytest
 from delta.tables import DeltaTable
 
 from sparkhf import RunStopped, UsageError, score_table
-from sparkhf.spark.jobs.infer.layout import input_hash
+from sparkhf.spark.jobs.infer.hashing import input_hash
 from tests.helpers.spark.tables import assert_in_step, edit, history, read, reviews, save
 from tests.helpers.tiny import WORDS, numbered
 

@@ -32,7 +32,7 @@ def test_delta_in_delta_out_in_one_commit_with_all_columns(spark, tiny, reviews,
     commit, copy_of_record = history(spark, output)
     assert copy_of_record.operation == "SET TBLPROPERTIES"
     record = json.loads(commit.userMetadata)["sparkhf"]
-    assert (record["format"], record["model"], record["input_version"]) == (1, summary.model, 0)
+    assert (record["format"], record["model"], record["input_version"]) == (2, summary.model, 0)
 
 
 def test_catalog_names_and_a_second_run_with_another_task(spark, tiny, reviews):

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from pyspark.sql.functions import lit
 
 from sparkhf import UsageError, score_table
 from tests.helpers.spark.tables import edit, read, save, writes
@@ -34,7 +35,8 @@ def assert_refused(job, message, **changes):
     assert set(job["output"].rglob("*.parquet")) | set(job["output"].rglob("*.json")) == files
 
 
-def test_other_results_under_another_name_go_only_with_overwrite(spark, tiny, job):
+def test_without_a_key_other_results_under_another_name_go_only_with_overwrite(spark, tiny, job):
+    job |= {"key": [], "output_column": "topic"}
     other = tiny.make("roberta")
     for changes in (
         {"model": other},
@@ -44,19 +46,21 @@ def test_other_results_under_another_name_go_only_with_overwrite(spark, tiny, jo
         {"top_k": 1},
         {"column": "title"},
     ):
-        assert_refused(job, r'would drop "mood", "mood_key" .*--overwrite', output_column="topic", **changes)
+        assert_refused(job, r'has the prediction\(s\) "mood", .* only if the job has a "key"', **changes)
 
-    ran = score_table(**{**job, "model": other, "output_column": "topic"}, overwrite=True)
+    ran = score_table(**{**job, "model": other}, overwrite=True)
     assert (ran.scored, read(spark, job["output"]).columns[-2:]) == (6, ["topic", "topic_key"])
-    assert '"overwrite" drops "mood", "mood_key"' in ran.warnings[0]
+    assert '"overwrite" drops "mood"' in ran.warnings[0]
 
 
-def test_users_column_goes_only_with_overwrite_and_the_results_stay(spark, tiny, job):
+def test_without_a_key_a_users_column_goes_only_with_overwrite_and_the_results_stay(spark, tiny, job):
     edit(spark, job["output"], "ALTER TABLE {t} ADD COLUMN mood_checked boolean", "UPDATE {t} SET mood_checked = true")
     edit(spark, job["output"], "ALTER TABLE {t} SET TBLPROPERTIES (team = 'search')")
     with_same_name = read(spark, job["input"]).selectExpr("*", "false AS mood_checked")
-    for changes in ({}, {"where": "id = 1"}, {"model": tiny.make("roberta")}, {"input": with_same_name}):
-        assert_refused(job, r'added the column\(s\) "mood_checked" .*--overwrite', **changes)
+    assert_refused(job, r'added the column\(s\) "mood_checked" .*--overwrite', input=with_same_name)
+    job["key"] = []
+    for changes in ({}, {"where": "id = 1"}, {"model": tiny.make("roberta")}):
+        assert_refused(job, r'added the column\(s\) "mood_checked" .* has a "key".*--overwrite', **changes)
 
     ran = score_table(**job, overwrite=True)
     assert (ran.scored, read(spark, job["output"]).columns) == (0, COLUMNS)
@@ -67,13 +71,16 @@ def test_column_that_came_with_an_append_and_a_nested_field_are_the_users_too(sp
     edit(spark, job["output"], "ALTER TABLE {t} ADD COLUMN meta.note string")
     assert_refused(job, r'added the column\(s\) "meta.note" to')
     spark.sql("SELECT 9L AS id, 1 AS stars").write.save(str(job["output"]), "delta", "append", mergeSchema=True)
-    assert_refused(job, r'added the column\(s\) "meta.note", "stars" to')
+    assert_refused(job, r'added the column\(s\) "stars" to', key=[])
 
 
-def test_column_that_came_by_writing_the_table_back_is_named(spark, job):
-    noted = read(spark, job["output"]).selectExpr("*", "'mine' AS note")
-    noted.write.save(str(job["output"]), "delta", "overwrite", overwriteSchema=True)
-    assert_refused(job, r'added the column\(s\) "note" to')
+def test_column_that_came_by_writing_the_table_back_stays(spark, job):
+    for note in ("mine", "still mine"):
+        noted = read(spark, job["output"]).withColumn("note", lit(note))
+        noted.write.save(str(job["output"]), "delta", "overwrite", overwriteSchema=True)
+        ran = score_table(**job, flatten=note == "mine")
+        assert (ran.scored, ran.warnings) == (0, [])
+        assert [row.note for row in read(spark, job["output"]).collect()] == [note] * 6
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from sparkhf.spark.cluster.overrides import override_conf
 from sparkhf.spark.io.appended_rows import read_appended_rows
 from sparkhf.spark.io.tables import Table
 from sparkhf.spark.jobs.infer import run
-from sparkhf.spark.jobs.infer.layout import OutputLayout
+from sparkhf.spark.jobs.infer.prediction_layout import PredictionLayout
 from sparkhf.spark.jobs.infer.publish import Publisher
 from tests.helpers.generating import GREEDY, SAMPLED, writer
 from tests.helpers.spark.costs import counting_costs
@@ -167,7 +167,7 @@ def test_tables_are_compared_if_a_stored_error_no_longer_has_the_hash_of_its_row
     assert score_table(**job).errors == 1
     # A later release would hash the failed row in another way, if it corrected how such a row is read.
     mark = sql.when(sql.col("id") == -1, "corrected").otherwise("").cast("binary")
-    monkeypatch.setattr(OutputLayout, "_correction_mark", lambda layout: mark)
+    monkeypatch.setattr(PredictionLayout, "_correction_mark", lambda layout: mark)
     ran = score_table(**job)
     assert (ran.read, ran.to_score, ran.errors, ran.rows) == ("table", 1, 1, ROWS + 1)
 

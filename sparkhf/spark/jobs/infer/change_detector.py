@@ -13,14 +13,21 @@ from sparkhf.log import logger
 from sparkhf.spark.cluster.caching import cached_step
 from sparkhf.spark.cluster.planning import Planner
 from sparkhf.spark.io.appended_rows import read_appended_rows
-from sparkhf.spark.io.columns import check_key
+from sparkhf.spark.io.columns import check_key, filter_input
 from sparkhf.spark.io.output import CHANGE_FEED
 from sparkhf.spark.io.tables import Input
 from sparkhf.spark.jobs.infer import comparison, logged_changes
-from sparkhf.spark.jobs.infer.changes import CONFLICT, ChangeCounts, Changes, count_changes, filter_input, insert_all
+from sparkhf.spark.jobs.infer.changes import (
+    CONFLICT,
+    ChangeCounts,
+    Changes,
+    count_changes,
+    insert_all,
+    old_truncated_names,
+)
 from sparkhf.spark.jobs.infer.layout import OutputLayout
 from sparkhf.spark.jobs.infer.record import LastRun
-from sparkhf.spark.jobs.infer.stored_matches import find_matches
+from sparkhf.spark.jobs.infer.stored_matches import find_matches, find_matches_and_old_rows
 
 
 class _NetChanges(NamedTuple):
@@ -58,8 +65,10 @@ class ChangeDetector:
                 return changes
         rows = self.input_rows()
         # Later queries read these rows again. Unless they are all of one Delta version, they might not get the same.
-        may_vary = self.source.version is None or self.layout.reads_files or self.layout.settings.narrows
-        if may_vary or self.planner.is_small:
+        may_vary = self.source.version is None or not self.layout.is_steady
+        # Where there is no table to compare with, each prediction would read the whole input for itself.
+        is_read_by_several = stored is None and len(self.layout.own) > 1
+        if may_vary or is_read_by_several or self.planner.is_small:
             rows = self._cache(rows)
         # A comparison checks the keys on its way, but with "limit" it sees only some of them.
         if stored is None or self.layout.settings.limit:
@@ -70,7 +79,7 @@ class ChangeDetector:
         layout = self.layout
         planner = self.planner
         differences = self._cache(comparison.find_differences(layout, rows, stored, self.source, planner))
-        counts = count_changes(differences, planner)
+        counts = count_changes(layout, differences, planner)
         if counts.actions[CONFLICT]:
             self._check_keys(rows)
             raise RunStopped(
@@ -82,8 +91,7 @@ class ChangeDetector:
         changes, row_count = self._cache_and_count(
             comparison.fetch_changes(layout, rows, differences, change_count, planner)
         )
-        matches = self._cache(find_matches(layout, stored, changes, row_count, planner, by_key=False))
-        return Changes(changes, planner, counts=counts, stored_matches=matches)
+        return Changes(changes, planner, counts=counts, row_count=row_count)
 
     def _check_keys(self, rows: DataFrame) -> None:
         """Raises UsageError unless the key is unique and not null among `rows`, and those that "limit" left out."""
@@ -101,21 +109,26 @@ class ChangeDetector:
         layout = self.layout
         planner = self.planner
         net_changes = self._read_net_changes(last_run)
-        if net_changes is not None and last_run.may_have_left_errors:
+        if net_changes is not None and last_run.totals.with_errors:
             net_changes = self._add_retries(net_changes, stored)
         if net_changes is None:
             return None
         rows, row_count, read_from = net_changes
         if rows is None:
             return self._no_changes(read_from)
-        matches = self._cache(find_matches(layout, stored, rows, row_count, planner, by_key=bool(layout.keys)))
+        if layout.keys:
+            matches = self._cache(find_matches_and_old_rows(layout, stored, rows, row_count, planner))
+        else:
+            matches = self._cache(find_matches(layout.roots[0], stored, rows, row_count, planner))
         changes = logged_changes.choose_actions(layout, rows, row_count, matches, planner)
         if layout.keys:
             changes = self._cache(changes)
-        counts = count_changes(changes, planner)
+        counts = count_changes(layout, changes, planner)
         if counts.actions[CONFLICT]:
             return None
-        return Changes(changes.drop("old_rows", "old_truncated"), planner, read_from, counts, matches)
+        return Changes(
+            changes.drop("old_rows", *old_truncated_names(layout)), planner, read_from, counts, row_count, matches
+        )
 
     def _read_net_changes(self, last_run: LastRun) -> _NetChanges | None:
         """Returns the net changes since that run, or None if the input's log does not tell them."""
@@ -165,7 +178,7 @@ class ChangeDetector:
         if retry_count != failed_count:
             return None
         if net_changes.rows is not None:
-            rows = rows.unionByName(net_changes.rows)
+            rows = rows.unionByName(net_changes.rows, allowMissingColumns=True)
         return net_changes._replace(rows=rows, row_count=net_changes.row_count + failed_count)
 
     def _no_changes(self, read_from: str) -> Changes:

@@ -10,12 +10,18 @@ from pyspark.sql import functions as sql
 
 from sparkhf.errors import UsageError
 from sparkhf.spark.cluster.planning import Planner
+from sparkhf.spark.io.columns import with_aliases
 from sparkhf.spark.io.tables import Input
-from sparkhf.spark.jobs.infer.changes import CONFLICT, has_null_id
-from sparkhf.spark.jobs.infer.layout import OutputLayout, with_aliases
-
-# Among the rows with one id, these columns are counted where they are 1. Of any other, the greatest value is taken.
-COUNTED_COLUMNS = ("copies", "old_copies", "old_truncated")
+from sparkhf.spark.jobs.infer.changes import (
+    CONFLICT,
+    any_of,
+    errors_as_text,
+    has_null_id,
+    old_truncated_columns,
+    old_truncated_names,
+)
+from sparkhf.spark.jobs.infer.hashing import extract_input_hash
+from sparkhf.spark.jobs.infer.layout import OutputLayout
 
 
 def find_differences(
@@ -23,7 +29,7 @@ def find_differences(
 ) -> DataFrame:
     """Returns a row for each id and action. `rows` are those of the run, which may be fewer than the `source` has.
 
-    The columns are `action`, the ids, `old_error`, and the `old_rows` and `old_truncated` that the action takes out.
+    The columns are `action`, the ids, `old_errors`, and the `old_rows` and `old_truncated0`, ... that it takes out.
     """
     # Without a key, the id is the digest, which need not travel twice.
     current = rows.select(*layout.id_names, sql.lit(1).alias("copies"), *(["digest"] if layout.keys else []))
@@ -33,8 +39,10 @@ def find_differences(
         # A row that is in the input but no longer meets the condition is not the run's, and stays.
         input_ids = source.rows.select(*layout.keys).toDF(*layout.id_names)
         facts = facts.unionByName(input_ids.withColumn("must_stay", sql.lit(True)), allowMissingColumns=True)
-    counts = [sql.count_if(sql.col(name) == 1).alias(name) for name in COUNTED_COLUMNS]
-    others = [sql.max(name).alias(name) for name in facts.columns if name not in (*layout.id_names, *COUNTED_COLUMNS)]
+    # Among the rows with one id, these columns are counted where they are 1. Of any other, the greatest value is taken.
+    counted = ["copies", "old_copies", *old_truncated_names(layout)]
+    counts = [sql.count_if(sql.col(name) == 1).alias(name) for name in counted]
+    others = [sql.max(name).alias(name) for name in facts.columns if name not in (*layout.id_names, *counted)]
     return _choose_actions(layout, planner.gather(facts).groupBy(*layout.id_names).agg(*counts, *others))
 
 
@@ -43,7 +51,7 @@ def fetch_changes(
 ) -> DataFrame:
     """Returns the changes for the result of `find_differences`, with the values that `rows` has for them."""
     new_rows = sql.when(sql.col("action") == "update", sql.col("old_rows")).otherwise(1).alias("new_rows")
-    to_write = differences.where("action != 'delete'").select(*layout.id_names, "action", "old_error", new_rows)
+    to_write = differences.where("action != 'delete'").select(*layout.id_names, "action", "old_errors", new_rows)
     writes = planner.look_up(rows.drop("digest"), to_write, difference_count, layout.id_names, "inner")
     if not layout.keys:
         # Every copy is inserted, but one update reaches all stored copies.
@@ -73,24 +81,37 @@ def _describe_stored(layout: OutputLayout, stored: DataFrame) -> DataFrame:
     """Returns a row for each row of the output, with its id and these columns:
 
     - `old_copies`: 1.
-    - `old_truncated`: 1 if its input was truncated.
-    - `stale`: whether it needs scoring, because it has an input but no reusable result without an error.
-    - `old_error`: the error that this run's model gave, if any.
+    - `old_truncated0`, ...: 1 where that prediction's input was truncated.
+    - `stale`: whether it must be written, even if the input has it as it was, for an error or an outdated result.
+    - `old_errors`: the errors that this run's models gave, if it has no outdated result.
     - `must_stay`: whether the run must leave the row, should the input lack it.
-    - `old_digest`: the digest of the carried columns and the input hash, if there is a key.
+    - `old_digest`: its digest, if there is a key.
     """
-    key, result = layout.result_columns(stored.schema)
+    must_stay = ~_may_delete(layout, stored).eqNullSafe(True)
+    new_columns = [sql.lit(None).cast(each.dataType).alias(each.name) for each in layout.new_fields(stored.schema)]
+    stored = stored.select("*", *new_columns) if new_columns else stored
+    errors = []
+    outdated = []
+    for prediction in layout.own:
+        key, result = prediction.stored_columns(stored.schema)
+        errors.append(result["error"])
+        is_usable = sql.when(result["error"].isNull(), prediction.is_reusable(key))
+        outdated.append(key.isNotNull() & ~is_usable.otherwise(prediction.is_from_this_model(key)))
+        if prediction.depends_on:
+            # The digest does not cover such a prediction. All that it reads is in the output's own row.
+            expected_hash, _ = prediction.hash_and_texts(layout.stored_carried())
+            outdated.append(~expected_hash.eqNullSafe(extract_input_hash(key)))
     columns = {
         "old_copies": sql.lit(1),
-        "old_truncated": result["truncated"].cast("int"),
-        "stale": key.isNotNull() & ~(layout.is_reusable(key) & result["error"].isNull()),
-        "old_error": sql.when(layout.is_from_this_model(key), result["error"]),
-        "must_stay": ~_may_delete(layout, stored).eqNullSafe(True),
+        "stale": any_of([*outdated, *(error.isNotNull() for error in errors)]),
+        "old_errors": sql.when(~any_of(outdated), errors_as_text(errors)),
+        "must_stay": must_stay,
     }
     if layout.keys:
         columns["old_digest"] = layout.stored_digest(stored.schema)
     ids = with_aliases(layout.stored_ids(stored.schema), layout.id_names)
-    return stored.select(*ids, *(column.alias(name) for name, column in columns.items()))
+    named_columns = [column.alias(name) for name, column in columns.items()]
+    return stored.select(*ids, *old_truncated_columns(layout, stored.schema), *named_columns)
 
 
 def _choose_actions(layout: OutputLayout, by_id: DataFrame) -> DataFrame:
@@ -119,7 +140,7 @@ def _choose_actions(layout: OutputLayout, by_id: DataFrame) -> DataFrame:
     return differences.select(
         "action",
         *layout.id_names,
-        sql.when(is_unchanged, sql.col("old_error")).alias("old_error"),
+        sql.when(is_unchanged, sql.col("old_errors")).alias("old_errors"),
         sql.when(takes_rows_out, old_copies).alias("old_rows"),
-        sql.when(takes_rows_out, sql.col("old_truncated")).alias("old_truncated"),
+        *(sql.when(takes_rows_out, sql.col(name)).alias(name) for name in old_truncated_names(layout)),
     )

@@ -1,15 +1,10 @@
 """The scoring job: brings an output table up to date with its input, and scores no input twice."""
 
-import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
-from pyspark.sql import SparkSession
-
-from sparkhf.engine.specify import requested_backend
 from sparkhf.errors import UsageError
 from sparkhf.log import log_warnings, logger
 from sparkhf.settings.scoring import InferSettings
@@ -17,80 +12,186 @@ from sparkhf.spark.cluster.connect import require_classic
 from sparkhf.spark.cluster.start_up import import_transformers_in_background
 from sparkhf.spark.cluster.work_dir import scratch_folder, shared_folder
 from sparkhf.spark.io.cells import default_columns, holds_messages
+from sparkhf.spark.io.columns import column_or_none
 from sparkhf.spark.io.readers.for_scoring import open_input, resolve_bare_file_name
 from sparkhf.spark.io.tables import Input, Table, job_session
 from sparkhf.spark.jobs.infer.on_ranks import RankScoring
 from sparkhf.spark.jobs.infer.on_udf import UdfScoring
-from sparkhf.spark.jobs.infer.outcome import Outcome
+from sparkhf.spark.jobs.infer.outcome import Outcome, PredictionOutcome
+from sparkhf.spark.jobs.infer.prediction_run import Scoring
+from sparkhf.spark.jobs.infer.predictions import Prediction, PredictionRequest, parse_requests, prefixed_errors
+from sparkhf.spark.jobs.infer.races import Overtaken
 from sparkhf.spark.jobs.infer.run import ScoringRun
+from sparkhf.spark.jobs.infer.run_log import RunLog
 from sparkhf.spark.jobs.infer.stream import follow_table
-from sparkhf.spark.jobs.infer.summary import ScoreSummary
+from sparkhf.spark.jobs.infer.summary import ScoreSummary, join_names, summarize
 from sparkhf.spark.udf.predict import CheckedModel, open_model
-from sparkhf.tasks.options import split_settings
+from sparkhf.tasks.inputs.template import template_columns
 
 # A shorter run is mostly start-up, which a lower precision does not shorten.
 MIN_SECONDS_TO_SUGGEST_FAST = 60
+# A run that another job or a user of the same table has overtaken starts again, up to this many times in all.
+MAX_ATTEMPTS = 5
 
 
 def run_infer(**given: Any) -> ScoreSummary:
     """Runs the job with the settings that the user gave. `sparkhf.score_table` describes them."""
-    started = time.monotonic()
-    settings, task_options = split_settings(InferSettings, given)
-    requested_backend(settings)  # This refuses settings that do not suit the backend before Spark starts.
-    wait_for_imports = import_transformers_in_background()
-    total = Outcome()
+    settings, requests = parse_requests(given)
     with ExitStack() as cleanup:
-        cleanup.callback(wait_for_imports)
-        spark = job_session(resolve_bare_file_name(settings.input), settings.output)
-        if settings.on_ranks:
-            require_classic(spark, 'A "launcher"')
+        return ScoringJob(settings, requests, cleanup).execute()
 
-        @cache
-        def get_model() -> CheckedModel:
-            wait_for_imports()
-            return cleanup.enter_context(open_model(settings, task_options))
 
-        # The input is opened first, so that a mistake in it shows before a model is downloaded.
-        source = _open_source(spark, settings, cleanup, find_medium=lambda: get_model().task.columns.medium)
-        model = get_model()
-        settings = _with_default_columns(settings, source, model)
-        _check_settings_fit_model(settings, model)
-        source = _with_warning_of_unused_tools(source, settings, model)
-        scoring = _choose_scoring(spark, settings, model, cleanup)
+class ScoringJob:
+    """Opens the input and the models, and makes a run or, for a stream, one whenever the input changes.
 
-        def run_once(snapshot: Input) -> None:
-            nonlocal total
-            outcome = ScoringRun(snapshot, settings, model, scoring).execute()
-            for remark in messages_after_run(outcome, settings):
-                logger.info(remark)
-            log_warnings(outcome.warnings)
-            total = outcome.add_earlier_work(total)
+    Attributes:
+        cleanup: Removes the models' files and any scratch folders when the job ends.
+        outcome: What the present run has done. Opening the input and the models counts as part of the first.
+        total: What all finished runs have done.
+    """
 
-        if settings.stream:
-            follow_table(source, run_once, continuous=settings.stream != "available-now")
+    def __init__(self, settings: InferSettings, requests: list[PredictionRequest], cleanup: ExitStack) -> None:
+        self.settings = settings
+        self.requests = requests
+        self.cleanup = cleanup
+        self.outcome = self._new_outcome()
+        self.total = self._new_outcome()
+        self.wait_for_imports = import_transformers_in_background()
+        cleanup.callback(self.wait_for_imports)
+        log_tables = [settings.run_log] if settings.run_log else []
+        self.spark = job_session(resolve_bare_file_name(settings.input), settings.output, *log_tables)
+        self.run_log = RunLog(self.spark, settings) if settings.run_log else None
+        self.models: dict[str, CheckedModel] = {}
+        self.predictions: list[Prediction] = []
+        self.scorings: dict[str, Scoring] = {}
+
+    def execute(self) -> ScoreSummary:
+        started = self.outcome.started
+        with self._logging_failure():
+            if any(request.settings.on_ranks for request in self.requests):
+                require_classic(self.spark, 'A "launcher"')
+            # The input is opened first, so that a mistake in it shows before a model is downloaded.
+            source = self._open_source()
+            for request in self.requests:
+                with prefixed_errors(request.message_prefix):
+                    prediction = self._open_prediction(request, source)
+                    self.scorings[request.name] = self._choose_scoring(prediction)
+                self.predictions.append(prediction)
+        if self.settings.stream:
+            follow_table(source, self._run_once, continuous=self.settings.stream != "available-now")
         else:
-            run_once(source)
-    return _summarize(total, settings, source, model, scoring, seconds=round(time.monotonic() - started, 1))
+            self._run_once(source)
+        launches = {name: scoring.launch for name, scoring in self.scorings.items()}
+        return summarize(self.total, self.settings, source, self.predictions, launches, started)
+
+    def _run_once(self, source: Input) -> None:
+        self.outcome.input_warning_count = len(source.warnings)
+        for prediction in self.predictions:
+            self.outcome.predictions[prediction.name].model_warnings = list(prediction.model.warnings)
+        with self._logging_failure():
+            self._run_until_not_overtaken(source)
+        outcome = self.outcome
+        for remark in messages_after_run(outcome, self.settings, self.requests):
+            logger.info(remark)
+        log_warnings([*outcome.warnings, *(each for part in outcome.predictions.values() for each in part.warnings)])
+        self._log_run(error=None)
+        self.total = outcome.add_earlier_work(self.total)
+        self.outcome = self._new_outcome()
+
+    def _run_until_not_overtaken(self, source: Input) -> None:
+        for attempt in range(1, MAX_ATTEMPTS + 1):
+            try:
+                ScoringRun(source, self.settings, self.predictions, self.scorings, self.outcome).execute()
+                return
+            except Overtaken as overtaken:
+                if not overtaken.by_neighbour or attempt == MAX_ATTEMPTS:
+                    raise
+            logger.info(f"{self.settings.output} was written meanwhile. The run starts again, and keeps its results.")
+            self.outcome = self.outcome.for_next_attempt()
+            # The other job may have published a newer version of the input.
+            if source.table:
+                source = Table(self.spark, source.reference or source.name).read()
+
+    def _new_outcome(self) -> Outcome:
+        return Outcome(predictions={request.name: PredictionOutcome() for request in self.requests})
+
+    # The run log
+
+    @contextmanager
+    def _logging_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, KeyboardInterrupt) as error:
+            self._log_run(error)
+            raise
+
+    def _log_run(self, error: BaseException | None) -> None:
+        if self.run_log and not self.settings.dry_run:
+            models = {
+                name: {"model": model.resolved.name, "task": model.spec.task, "fingerprint": model.spec.fingerprint}
+                for name, model in self.models.items()
+            }
+            self.run_log.append(self.outcome, models, error)
+
+    # Opening
+
+    def _open_source(self) -> Input:
+        """Opens the input. What the first prediction reads tells the header of a CSV file, or the files of a folder."""
+        first = self.requests[0] if self.requests else None
+        settings = self.settings.model_copy(update={"column": self.settings.key or self.settings.column})
+        source = open_input(
+            self.spark,
+            _with_template_columns(first) if first else settings,
+            lambda: self.cleanup.enter_context(scratch_folder(self.spark, self.settings.work_dir, "input-")),
+            (lambda: self._open_model(first).task.columns.medium) if first else None,
+        )
+        if self.settings.stream and not source.table:
+            raise UsageError(f'"stream" follows a Delta table, and {source.name} is none. Schedule the job instead.')
+        if self.run_log:
+            self.run_log.check_is_not_input(source)
+        return source
+
+    def _open_model(self, request: PredictionRequest) -> CheckedModel:
+        if request.name not in self.models:
+            self.wait_for_imports()
+            self.models[request.name] = self.cleanup.enter_context(open_model(request.settings, request.task_options))
+        return self.models[request.name]
+
+    def _open_prediction(self, request: PredictionRequest, source: Input) -> Prediction:
+        model = self._open_model(request)
+        settings = _with_columns(request.settings, source, model)
+        _check_settings_fit_model(settings, model)
+        warnings = [*model.task.column_warnings(len(settings.column)), *_unused_tools_warnings(source, settings, model)]
+        logged = log_warnings(request.message_prefix + warning for warning in warnings)
+        return Prediction(replace(request, settings=settings), replace(model, warnings=[*model.warnings, *logged]))
+
+    def _choose_scoring(self, prediction: Prediction) -> Scoring:
+        """Returns what runs the model: the pandas UDF, or the ranks of a launcher."""
+        settings = prediction.settings
+        if not settings.on_ranks:
+            return UdfScoring(self.spark, prediction, is_exclusive=len(self.requests) > 1)
+        work_dir = self.cleanup.enter_context(shared_folder(self.spark, settings.work_dir))
+        output = Table(self.spark, settings.output)
+        return RankScoring(self.spark, prediction.model, settings, work_dir, output.path or output.name.lower())
 
 
-def _open_source(
-    spark: SparkSession, settings: InferSettings, cleanup: ExitStack, find_medium: Callable[[], str]
-) -> Input:
-    """Opens the input. If reading it takes a scratch folder, `cleanup` removes that."""
-    source = open_input(
-        spark, settings, lambda: cleanup.enter_context(scratch_folder(spark, settings.work_dir, "input-")), find_medium
-    )
-    if settings.stream and not source.table:
-        raise UsageError(f'"stream" follows a Delta table, and {source.name} is none. Schedule the job instead.')
-    return source
+def _with_template_columns(request: PredictionRequest) -> InferSettings:
+    """Returns the request's settings, with the columns of its template if it has one and names no others."""
+    template = request.task_options.get("template")
+    if template is None or "column" in request.settings.model_fields_set:
+        return request.settings
+    with prefixed_errors(request.message_prefix):
+        return request.settings.model_copy(update={"column": list(template_columns(str(template)))})
 
 
-def _with_default_columns(settings: InferSettings, source: Input, model: CheckedModel) -> InferSettings:
-    """Returns the settings with the task's or the model's default for "column", unless the user gave it."""
+def _with_columns(settings: InferSettings, source: Input, model: CheckedModel) -> InferSettings:
+    """Returns the settings with all the columns that the model reads, in its order: the user's, or the usual ones."""
+    columns = model.task.columns
     if "column" in settings.model_fields_set:
-        return settings.model_copy(update={"column": model.task.columns.completed(settings.column)})
-    candidates = [*model.task.columns.usual, model.resolved.defaults.get("column")]
-    return settings.model_copy(update={"column": default_columns(source, candidates)})
+        names = columns.completed(settings.column)
+    else:
+        names = default_columns(source, [*columns.usual, model.resolved.defaults.get("column")])
+    return settings.model_copy(update={"column": columns.ordered(names)})
 
 
 def _check_settings_fit_model(settings: InferSettings, model: CheckedModel) -> None:
@@ -102,76 +203,28 @@ def _check_settings_fit_model(settings: InferSettings, model: CheckedModel) -> N
         raise UsageError('"on_model_change" cannot be "keep" for embeddings: two models\' vectors do not compare.')
 
 
-def _with_warning_of_unused_tools(source: Input, settings: InferSettings, model: CheckedModel) -> Input:
+def _unused_tools_warnings(source: Input, settings: InferSettings, model: CheckedModel) -> list[str]:
     """Warns if the conversations have a column "tools" beside them, as OpenAI's logs do, and the template gets none."""
     task = model.task
-    has_tools_column = "tools" in map(str.lower, source.rows.columns)
-    reads_conversations = task.columns.takes_messages and holds_messages(source, settings.column[0])
-    if task.uses_tools or not (has_tools_column and reads_conversations):
-        return source
-    warning = f'The column "tools" of {source.name} does not reach the chat template. Only the option "tools" does.'
-    return replace(source, warnings=[*source.warnings, *log_warnings([warning])])
+    name = settings.column[0]
+    may_lose_tools = (
+        task.columns.takes_messages and not task.uses_tools and "tools" in map(str.lower, source.rows.columns)
+    )
+    if not (may_lose_tools and column_or_none(source, name) is not None and holds_messages(source, name)):
+        return []
+    return [f'The column "tools" of {source.name} does not reach the chat template. Only the option "tools" does.']
 
 
-def _choose_scoring(
-    spark: SparkSession, settings: InferSettings, model: CheckedModel, cleanup: ExitStack
-) -> UdfScoring | RankScoring:
-    """Returns what runs the model: the pandas UDF, or the ranks of a launcher."""
-    if not settings.on_ranks:
-        return UdfScoring(spark, model, settings.checkpoint_rows)
-    work_dir = cleanup.enter_context(shared_folder(spark, settings.work_dir))
-    output = Table(spark, settings.output)
-    return RankScoring(spark, model, settings, work_dir, output_id=output.path or output.name.lower())
-
-
-def messages_after_run(outcome: Outcome, settings: InferSettings) -> Iterator[str]:
+def messages_after_run(outcome: Outcome, settings: InferSettings, requests: list[PredictionRequest]) -> Iterator[str]:
     """Yields the messages to log after a run: its errors, and a stream's progress or a tip on precision."""
-    for cause in outcome.causes:
-        yield f"Not scored: {cause}"
-    faster_precision = outcome.worker_metrics.faster_precision
-    took_long = outcome.worker_metrics.counts["microseconds"] > MIN_SECONDS_TO_SUGGEST_FAST * 1e6
+    for request in requests:
+        part = outcome.predictions[request.name]
+        for cause in part.causes:
+            yield f"{request.message_prefix}Not scored: {cause}"
+        faster_precision = part.worker_metrics.faster_precision
+        took_long = part.worker_metrics.counts["microseconds"] > MIN_SECONDS_TO_SUGGEST_FAST * 1e6
+        if request.settings.precision == "exact" and faster_precision and took_long and not settings.stream:
+            tip = f"Tip: --precision fast would be faster here, with {join_names(faster_precision)}."
+            yield request.message_prefix + tip
     if settings.stream:
         yield f"At input version {outcome.input_version}: {outcome.written:,} written, {outcome.deleted:,} deleted."
-    elif settings.precision == "exact" and faster_precision and took_long:
-        yield f"Tip: --precision fast would be faster here, with {_join_names(faster_precision)}."
-
-
-def _summarize(
-    outcome: Outcome,
-    settings: InferSettings,
-    source: Input,
-    model: CheckedModel,
-    scoring: UdfScoring | RankScoring,
-    seconds: float,
-) -> ScoreSummary:
-    worker_metrics = outcome.worker_metrics
-    return ScoreSummary(
-        rows=outcome.rows,
-        to_score=outcome.to_score,
-        scored=worker_metrics.counts["scored"],
-        rescored=worker_metrics.counts["rescored"],
-        errors=sum(cause.rows for cause in outcome.causes),
-        error_causes=outcome.causes,
-        truncated=outcome.truncated,
-        written=outcome.written,
-        deleted=outcome.deleted,
-        read=outcome.read,
-        version=outcome.version,
-        seconds=seconds,
-        estimated_seconds=outcome.estimated_seconds,
-        model=model.resolved.name,
-        task=model.spec.task,
-        backend=_join_names(worker_metrics.backends),
-        precision=_join_names(worker_metrics.precisions),
-        device=_join_names(worker_metrics.devices),
-        launcher=scoring.launch.launcher if scoring.launch else None,
-        workers=scoring.launch.workers if scoring.launch else None,
-        output=settings.output,
-        warnings=sorted({*worker_metrics.warnings, *outcome.warnings, *source.warnings, *model.warnings}),
-        skipped_files=list(source.skipped_files),
-    )
-
-
-def _join_names(names: set[str]) -> str | None:
-    """Returns text such as "fp32+int8" for what different nodes chose, or None if there are no names."""
-    return "+".join(sorted(names)) or None

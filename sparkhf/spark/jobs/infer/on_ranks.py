@@ -4,7 +4,7 @@ The executors write the ranks' inputs to a folder that all nodes share, and read
 may hold every task slot, so Spark can stage nothing while they run. Their result files are the checkpoints, and go to
 the staging table when the ranks end or, after a kill, when the next run starts.
 
-Each output table has a folder `infer-<hash>` in the shared one, which holds:
+Each prediction of an output table has a folder `infer-<hash>` in the shared one, which holds:
 
 - `attempt-<id>`: the model, the inputs and the ranks' messages, for one start of the ranks.
 - `results<format>-<fingerprint>-<id>`: that attempt's results, as Arrow files of `key` and `result`.
@@ -30,8 +30,9 @@ from sparkhf.log import log_warnings
 from sparkhf.progress import progress
 from sparkhf.settings.scoring import InferSettings
 from sparkhf.spark.cluster.resources import scheduled_slots, task_count, task_slots
-from sparkhf.spark.jobs.infer.layout import FINGERPRINT_DIGITS
+from sparkhf.spark.jobs.infer.hashing import FINGERPRINT_DIGITS
 from sparkhf.spark.jobs.infer.on_udf import SaveResults
+from sparkhf.spark.jobs.infer.staging import DEFAULT_NAME
 from sparkhf.spark.launchers import Launch, plan_launch
 from sparkhf.spark.udf.predict import CheckedModel
 
@@ -63,7 +64,7 @@ class RankScoring:
         launch: The launcher and the number of ranks.
         parallel_scorers: The number of copies of the model that score at once, one for each tensor-parallel group.
         result_schema: The columns of a result file, `key` and `result`.
-        folder: The folder for all attempts on this output, which is named by a hash of the output's path or name.
+        folder: The folder for all attempts at this prediction, named by a hash of its name and of the output's.
         result_prefixes: How the names of the result folders that this model can use begin. It writes to the first.
     """
 
@@ -76,13 +77,25 @@ class RankScoring:
         self.launch = plan_ranks(spark, settings)
         self.parallel_scorers = self.launch.workers // settings.tensor_parallel
         self.result_schema = spark.createDataFrame([], f"key string, result {model.result_type}").schema
-        # A dry run must not take a real one's files.
-        owner = uuid.uuid4().hex if settings.dry_run else output_id
-        self.folder = work_dir / f"infer-{hashlib.sha256(owner.encode()).hexdigest()[:16]}"
         self.result_prefixes = tuple(
             f"results{FORMAT_VERSION}-{fingerprint[:FINGERPRINT_DIGITS]}"
             for fingerprint in model.spec.accepted_fingerprints
         )
+        self.folder = self._choose_folder(work_dir, output_id)
+
+    def _choose_folder(self, work_dir: SharedPath, output_id: str) -> SharedPath:
+        def folder_of(owner: str) -> SharedPath:
+            return work_dir / f"infer-{hashlib.sha256(owner.encode()).hexdigest()[:16]}"
+
+        # A dry run must not take a real one's files.
+        if self.settings.dry_run:
+            return folder_of(uuid.uuid4().hex)
+        # Release 0.1.0 had one folder for an output, whatever the name of its column.
+        name = self.settings.output_column.lower()
+        earlier_results = list_folder(folder_of(output_id), "results*")
+        if name == DEFAULT_NAME or any(folder.name.startswith(self.result_prefixes) for folder in earlier_results):
+            return folder_of(output_id)
+        return folder_of(f"{output_id}\n{name}")
 
     def recover(self, save: SaveResults) -> bool:
         """Takes over from earlier attempts, whose ranks may still run, and saves what those have finished.

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
@@ -9,9 +10,9 @@ from pyspark.sql import functions as sql
 from sparkhf.engine.worker_metrics import WorkerMetrics
 from sparkhf.progress import progress
 from sparkhf.spark.cluster.resources import present_slots, task_count, task_slots
-from sparkhf.spark.jobs.infer.layout import extract_input_hash
+from sparkhf.spark.jobs.infer.hashing import extract_input_hash
+from sparkhf.spark.jobs.infer.predictions import Prediction
 from sparkhf.spark.udf.metrics import collecting_metrics, metrics_accumulator
-from sparkhf.spark.udf.predict import CheckedModel
 from sparkhf.spark.udf.worker_errors import unwrap_worker_errors
 
 # It takes a DataFrame of `key` and `result`, and runs the Spark action that computes and saves it.
@@ -49,14 +50,17 @@ class UdfScoring:
     Attributes:
         launch: Always None, since no ranks are started.
         checkpoint_rows: The inputs in each checkpoint, or None to size checkpoints by the time that they take.
+        is_exclusive: Whether a worker unloads its other models first, as it does in a run with several.
     """
 
     launch = None
 
-    def __init__(self, spark: SparkSession, model: CheckedModel, checkpoint_rows: int | None) -> None:
+    def __init__(self, spark: SparkSession, prediction: Prediction, is_exclusive: bool) -> None:
         self.spark = spark
-        self.model = model
-        self.checkpoint_rows = checkpoint_rows
+        self.model = prediction.model
+        self.checkpoint_rows = prediction.settings.checkpoint_rows
+        self.is_exclusive = is_exclusive
+        self.title = f"Scoring {prediction.name}" if prediction.request.is_listed else "Scoring"
 
     @property
     def parallel_scorers(self) -> int:
@@ -71,12 +75,13 @@ class UdfScoring:
         """Scores `inputs`, which has `key` and then the model's columns, and calls `save` for each checkpoint."""
         accumulator = metrics_accumulator(self.spark)
         deployed = self.model.deploy(self.spark)
+        deployed = replace(deployed, predictor=replace(deployed.predictor, is_exclusive=self.is_exclusive))
         deployed.check_on_executor(self.spark, accumulator)
         predict = deployed.udf(deterministic=False, worker_metrics=accumulator, extra_columns=deployed.task.samples)
         result = predict(*map(sql.col, inputs.columns[1:]))
         start = 0
         size = self.checkpoint_rows or FIRST_CHECKPOINT_ROWS_PER_SLOT * self.parallel_scorers
-        with progress("Scoring", input_count, lambda: accumulator.value.counts["rows"]), unwrap_worker_errors():
+        with progress(self.title, input_count, lambda: accumulator.value.counts["rows"]), unwrap_worker_errors():
             while start < input_count:
                 started_at = time.monotonic()
                 end = self._checkpoint_end(start, size, input_count)

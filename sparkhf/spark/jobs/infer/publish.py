@@ -1,7 +1,6 @@
 """Step 4 of a run: the one commit by which it changes its output, and the check that no other run came first."""
 
-import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from functools import reduce
@@ -9,21 +8,24 @@ from itertools import takewhile
 from operator import and_
 from typing import Any
 
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as sql
+from pyspark.sql.types import StructField
 
 from sparkhf.errors import RunStopped
 from sparkhf.spark.cluster import compat
 from sparkhf.spark.cluster.connect import is_remote
 from sparkhf.spark.cluster.overrides import override_if_allowed
 from sparkhf.spark.cluster.planning import SMALL_QUERY_CONF, Planner, tuned
-from sparkhf.spark.io.columns import in_backticks
+from sparkhf.spark.io.columns import exact_column, in_backticks
 from sparkhf.spark.io.commits import Commit
 from sparkhf.spark.io.output import CHANGE_FEED, Output, needed_properties, record_as_user_metadata
 from sparkhf.spark.io.tables import Table
 from sparkhf.spark.jobs.infer import storage
+from sparkhf.spark.jobs.infer.describing import ONLY_DESCRIBES, column_comments
 from sparkhf.spark.jobs.infer.layout import OutputLayout
 from sparkhf.spark.jobs.infer.outcome import Totals
+from sparkhf.spark.jobs.infer.races import Overtaken, is_by_neighbour
 
 CHANGE_FEED_COLUMNS = {"_change_type", "_commit_version", "_commit_timestamp"}
 USER_METADATA_SETTING = "spark.databricks.delta.commitInfo.userMetadata"
@@ -51,6 +53,7 @@ class Publisher:
 
     Attributes:
         record: The record for this run's commit. Its "run" is a random id, by which the commit is found again.
+        comments: The comments that describe the predictions, by the names of their columns.
         previous_write: The last commit that had changed the output's rows when the run began, if any.
         has_published: Whether this run's commit has been seen in the output's history.
     """
@@ -59,91 +62,117 @@ class Publisher:
         self.output = output
         self.layout = layout
         self.planner = planner
-        self.record = {**record, "run": uuid.uuid4().hex}
+        self.record = record
+        self.comments = column_comments(record)
         self.previous_write = output.last_write()
         self.has_published = False
 
-    def find_competing_write(self) -> Commit | None:
-        """Returns the output's last write, if someone else has made it since this run began."""
-        last_write = Output(self.output.spark, self.output.name).last_write()
-        if last_write is None or self._is_from_this_run(last_write):
+    def add_to_record(self, totals: Totals | None, counts: Mapping[str, Any]) -> None:
+        """Adds the table's counts after the commit, if they are known, and those of the run."""
+        self.record = {**self.record, "totals": totals and asdict(totals), **counts}
+
+    def find_overtaking(self) -> Overtaken | None:
+        """Returns the error to raise if someone else has written the output since this run began."""
+        commit = Output(self.output.spark, self.output.name).last_write()
+        if commit is None or self._is_from_this_run(commit):
             return None
-        if self.previous_write and last_write.version == self.previous_write.version:
+        if self.previous_write and commit.version == self.previous_write.version:
             return None
-        return last_write
+        who = "Another run published" if commit.record else f"Someone's {commit.operation} made"
+        return Overtaken(
+            f"{who} version {commit.version} of {self.output.name} while this run worked, so this one published "
+            "nothing. Run it again if it has newer input or other settings.",
+            is_by_neighbour(commit, self.layout),
+        )
 
     def stop_if_overtaken(self) -> None:
         """Raises RunStopped if someone else has written the output since this run began."""
-        if commit := self.find_competing_write():
-            who = "Another run published" if commit.record else f"Someone's {commit.operation} made"
-            raise RunStopped(
-                f"{who} version {commit.version} of {self.output.name} while this run worked, so this one published "
-                "nothing. Run it again if it has newer input or other settings."
-            )
+        if overtaken := self.find_overtaking():
+            raise overtaken
 
-    def replace(self, changes: DataFrame, totals: Totals | None) -> Published:
+    def stop_if_overtaken_by_rival(self) -> None:
+        """Is `stop_if_overtaken`, but lets a neighbour's write pass: after that, scoring on is still of use."""
+        if (overtaken := self.find_overtaking()) and not overtaken.by_neighbour:
+            raise overtaken
+
+    def replace(self, changes: DataFrame) -> Published:
         """Writes the table anew, which a new table needs, and one whose columns no longer fit.
 
-        `changes` has the ids, `row`, `key` and `result` for every row of the new table. Here and below, `totals` are
-        the table's counts after the commit, if they are known.
+        `changes` has every row of the new table. Here and below, they are filled as changes.py describes.
         """
-        rows = self._to_output_rows(changes)
+        change = sql.col("change")
+        columns = self._own_columns(change)
+        for other in self.layout.others:
+            columns |= other.output_columns(change)
+        columns |= {each.name: change["old"][each.name] for each in self.layout.users_fields}
+        rows = self._to_output_rows(changes, columns)
         self.stop_if_overtaken()
         properties = {**self._change_feed_property(), **storage.requested_properties(self.layout)}
         with self.planner.running(self.output.spark):
-            self.output.replace(rows, self._record_with(totals), properties, self._idempotent_write_options())
+            self.output.replace(rows, self.record, properties, self._idempotent_write_options())
         return self._confirm_commit()
 
-    def append(self, changes: DataFrame, totals: Totals | None) -> Published:
+    def append(self, changes: DataFrame) -> Published:
         """Publishes changes that are all inserts and add no column. Unlike a MERGE, this reads none of the output."""
-        rows = self._to_output_rows(changes)
+        # Delta fills the columns that are left out, those of other jobs and of users, with nulls or their defaults.
+        rows = self._to_output_rows(changes, self._own_columns(sql.col("change")))
         self._prepare_table()
         with self.planner.running(self.output.spark):
-            self.output.append(rows, self._record_of_changes(totals), self._idempotent_write_options())
+            self.output.append(rows, self._record_of_changes(), self._idempotent_write_options())
         return self._confirm_commit()
 
-    def merge(
-        self, changes: DataFrame, actions: Collection[str], stored: DataFrame, totals: Totals | None
-    ) -> Published:
+    def commit_description(self) -> None:
+        """Makes a write of no rows that carries the record. A release that knows no format 2 looks only at writes."""
+        self.stop_if_overtaken()
+        record = {**self._record_of_changes(), ONLY_DESCRIBES: True}
+        self.output.append(self.output.load().limit(0), record, self._idempotent_write_options())
+        self._confirm_commit()
+
+    def merge(self, changes: DataFrame, actions: Collection[str], stored: DataFrame) -> Published:
         """Applies the changes to the output, whose rows are `stored`, in one MERGE.
 
-        `changes` has `action`, the ids, `row`, `key` and `result`. The MERGE has no clause that `actions` do not call
-        for: with one for inserts, Delta shuffles all rows of the files that it rewrites.
+        The MERGE has no clause that `actions` do not call for: with one for inserts, Delta shuffles all rows of the
+        files that it rewrites.
         """
         layout = self.layout
         self._prepare_table()
 
         # `source` has each change as one struct, named as no column of the table can be, so that every other name is
-        # the table's. It also has the input's new columns: Delta adds one only if the source has a column of its name.
+        # the table's. It also has the run's new columns: Delta adds one only if the source has a column of its name.
         change_name = f"change_{self.record['run']}"
-        new_columns = [sql.col("row")[name].alias(name) for name in layout.carried if name not in stored.columns]
-        source = changes.select(sql.struct("*").alias(change_name), *new_columns)
-
         change = sql.col(change_name)
+        own_columns = self._own_columns(change)
+        new_columns = [self._name_column(own_columns[each.name], each) for each in layout.new_fields(stored.schema)]
+        source = changes.select(sql.struct("*").alias(change_name)).select(change_name, *new_columns)
+
         id_pairs = zip(layout.stored_ids(stored.schema), layout.id_names, strict=True)
         has_same_id = reduce(and_, (stored_id.eqNullSafe(change[id_name]) for stored_id, id_name in id_pairs))
         # An insert never matches, since it may add copies of a row whose old copies the same MERGE deletes.
         matches = has_same_id & (change["action"] != "insert")
         is_delete = change["action"] == "delete"
         is_insert = change["action"] == "insert"
-        values = {in_backticks(name): value for name, value in layout.output_columns(change).items()}
-        record = self._record_of_changes(totals)
+        updated_columns = dict(own_columns)
+        for other in layout.others:
+            updated_columns |= other.output_columns(change, {name: exact_column(name) for name in other.column_names})
+        inserted = {in_backticks(name): value for name, value in own_columns.items()}
+        updated = {in_backticks(name): value for name, value in updated_columns.items()}
+        record = self._record_of_changes()
         with self.output.guard_write(), self._session_for_merge(record) as (spark, carries_record):
             if is_remote(spark) and hasattr(source, "mergeInto"):
                 merge: Any = source.mergeInto(self.output.sql_identifier, matches)
                 merge = merge.whenMatched(is_delete).delete() if "delete" in actions else merge
-                merge = merge.whenMatched().update(values)
-                merge = merge.whenNotMatched(is_insert).insert(values) if "insert" in actions else merge
+                merge = merge.whenMatched().update(updated)
+                merge = merge.whenNotMatched(is_insert).insert(inserted) if "insert" in actions else merge
                 merge.withSchemaEvolution().merge()
             else:
                 merge = Table(spark, self.output.name).as_delta_table().merge(source, matches)
                 merge = merge.whenMatchedDelete(is_delete) if "delete" in actions else merge
-                merge = merge.whenMatchedUpdate(set=values)
-                merge = merge.whenNotMatchedInsert(is_insert, values) if "insert" in actions else merge
+                merge = merge.whenMatchedUpdate(set=updated)
+                merge = merge.whenNotMatchedInsert(is_insert, inserted) if "insert" in actions else merge
                 merge.withSchemaEvolution().execute()
-        return self._confirm_commit() if carries_record else self._record_merge(totals)
+        return self._confirm_commit() if carries_record else self._record_merge()
 
-    def _record_merge(self, totals: Totals | None) -> Published:
+    def _record_merge(self) -> Published:
         """Follows a MERGE that could carry no record by a write of no rows that does. Returns the MERGE's counts.
 
         Without that write, the next run takes the MERGE for someone's edit. It then compares the tables, and finds the
@@ -158,23 +187,32 @@ class Publisher:
         if not merges:
             raise RunStopped(f"Delta made no commit of this run's changes to {output.name}.")
         if len(writes) == 1:
-            record = {**self._record_with(totals), "output_version": merges[0].version}
+            record = {**self.record, "output_version": merges[0].version}
             output.append(output.load().limit(0), record, self._idempotent_write_options())
         return _read_row_counts(merges[0])
 
-    def _to_output_rows(self, changes: DataFrame) -> DataFrame:
-        columns = self.layout.output_columns(sql.col("change"))
+    def _own_columns(self, change: Column) -> dict[str, Column]:
+        """Returns the carried columns and those of the run's predictions, by name, from a struct of a change."""
+        columns = {name: change["row"][name] for name in self.layout.carried}
+        for prediction in self.layout.own:
+            columns |= prediction.output_columns(change)
+        return columns
+
+    def _to_output_rows(self, changes: DataFrame, columns: Mapping[str, Column]) -> DataFrame:
+        """Returns these columns, which are expressions on the struct `change`, in the output's order."""
         arranged = storage.arrange_rows(changes, self.layout, self.planner)
-        return arranged.select(sql.struct("row", "key", "result").alias("change")).select(
-            *(columns[field.name].alias(field.name, metadata=field.metadata) for field in self.layout.schema)
-        )
+        fields = [each for each in (*self.layout.schema, *self.layout.users_fields) if each.name in columns]
+        as_struct = arranged.select(sql.struct("*").alias("change"))
+        return as_struct.select(*(self._name_column(columns[each.name], each) for each in fields))
 
-    def _record_with(self, totals: Totals | None) -> dict[str, Any]:
-        return {**self.record, "totals": totals and asdict(totals)}
+    def _name_column(self, column: Column, field: StructField) -> Column:
+        """Gives a column the field's name and metadata, and if it is a prediction's, the comment that describes it."""
+        comment = {"comment": self.comments[field.name]} if field.name in self.comments else {}
+        return column.alias(field.name, metadata={**comment, **field.metadata})
 
-    def _record_of_changes(self, totals: Totals | None) -> dict[str, Any]:
+    def _record_of_changes(self) -> dict[str, Any]:
         """Returns the record of a commit that builds on the output's rows. It names the version that the run read."""
-        return {**self._record_with(totals), "output_version": self.output.version}
+        return {**self.record, "output_version": self.output.version}
 
     def _prepare_table(self) -> None:
         """Stops if someone has written the output, and otherwise sets the properties that the run's write needs."""

@@ -4,12 +4,11 @@ import hashlib
 from dataclasses import dataclass
 from typing import Any
 
-from sparkhf.errors import RunStopped
 from sparkhf.spark.io.output import Output
 from sparkhf.spark.io.tables import Input, Table
 from sparkhf.spark.jobs.infer.layout import OutputLayout
 from sparkhf.spark.jobs.infer.outcome import Totals
-from sparkhf.spark.udf.predict import CheckedModel
+from sparkhf.spark.jobs.infer.races import Overtaken, is_by_neighbour
 
 # If any of these differs from the last run's, rows that have not changed in the input may need work.
 HASHED_SETTINGS = {"column", "key", "select", "output_column", "flatten", "on_model_change", "where", "limit"}
@@ -17,54 +16,60 @@ HASHED_SETTINGS = {"column", "key", "select", "output_column", "flatten", "on_mo
 
 @dataclass(frozen=True)
 class LastRun:
-    """A run with the same model and settings that covered all rows, and whose commit is the output's last write.
+    """A run with the same models and settings that covered all rows, and whose commit is the output's last write.
 
-    So the output holds exactly the rows of one version of the input, and only later commits can call for changes.
+    So the output holds exactly the rows of one version of the input, no other job has set one of this job's results to
+    null, and only later commits can call for changes.
 
     Attributes:
         input_version: That version.
         input_has_changed: Whether the input has had a commit since then that was no maintenance.
-        totals: The output's counts, unless the run was of a release that recorded none.
+        totals: The output's counts.
     """
 
     input_version: int
     input_has_changed: bool
-    totals: Totals | None
-
-    @property
-    def may_have_left_errors(self) -> bool:
-        return self.totals is None or self.totals.has_errors
+    totals: Totals
 
     @property
     def leaves_nothing_to_do(self) -> bool:
-        return not self.input_has_changed and not self.may_have_left_errors
+        return not self.input_has_changed and not self.totals.with_errors
 
 
-def build_commit_record(source: Input, layout: OutputLayout, model: CheckedModel) -> dict[str, Any]:
-    """Returns what a run's commit says about its model, its input and its settings."""
-    settings = layout.settings
-    hashed = [model.spec.fingerprint, layout.schema.simpleString(), settings.model_dump_json(include=HASHED_SETTINGS)]
-    if layout.may_differ_from_first_release:
-        # So the first run after an upgrade compares the whole table, and finds the rows whose hashes have changed.
-        hashed.append("corrected inputs")
-    if model.task.columns.template:
-        hashed.append(model.task.columns.template.text)
-    if not layout.carries_model_inputs():
-        hashed += layout.read_types
-    if model.task.columns.by_name and any("timestamp" in read_type for read_type in layout.read_types):
-        # A template writes a timestamp in the session's time zone.
-        hashed.append(str(source.rows.sparkSession.conf.get("spark.sql.session.timeZone")))
-    return {
-        "model": model.resolved.name,
-        "fingerprint": model.spec.fingerprint,
-        "task": model.spec.task,
-        "input": source.location,
-        "input_id": source.table.detail.id if source.table else None,
+def build_commit_record(source: Input, layout: OutputLayout, run_id: str) -> dict[str, Any]:
+    """Returns what a run's commit says about the table, its input and the run's settings."""
+    record = {
+        "job": "infer",
+        "run": run_id,
+        **layout.description.as_record(),
         "input_version": source.version,
         "input_timestamp": source.commit.timestamp if source.commit else None,
-        **settings.model_dump(include={"column", "key", "output_column"}),
-        "settings": hashlib.sha256(repr(hashed).encode()).hexdigest()[:16],
+        "settings": _hash_settings(source, layout),
     }
+    if len(layout.own) == 1:
+        # Programs that read the records of format 1 find these where they were.
+        name = layout.own[0].name
+        record |= {entry: record["predictions"][name][entry] for entry in ("model", "fingerprint", "task", "column")}
+        record["output_column"] = name
+    return record
+
+
+def _hash_settings(source: Input, layout: OutputLayout) -> str:
+    """Returns a hash of all that decides the run's rows and results, besides the input's rows."""
+    hashed: list[Any] = [layout.schema.simpleString()]
+    for prediction in layout.own:
+        hashed += [
+            prediction.fingerprints[0],
+            prediction.settings.model_dump_json(include=HASHED_SETTINGS),
+            prediction.task.columns.template,
+            prediction.task.corrected_inputs,
+            prediction.read_types,
+            prediction.time_zone,
+            prediction.where,
+        ]
+    if any(prediction.where for prediction in layout.own):
+        hashed.append(source.rows.sparkSession.conf.get("spark.sql.session.timeZone"))
+    return hashlib.sha256(repr(hashed).encode()).hexdigest()[:16]
 
 
 def find_last_run(source: Input, output: Output, layout: OutputLayout, record: dict[str, Any]) -> LastRun | None:
@@ -75,24 +80,24 @@ def find_last_run(source: Input, output: Output, layout: OutputLayout, record: d
     last_write = output.last_write()
     last_record = (last_write and last_write.record) or {}
     table = source.table
-    if table is None or last_record.get("input_id") != record["input_id"]:
+    if table is None or last_write is None or last_record.get("input_id") != record["input_id"]:
         return None
     last_version = last_record["input_version"]
     if last_version > record["input_version"]:
         if Table(table.spark, table.name).version < last_version:
             return None  # The input has been put back from a backup.
-        raise RunStopped(f"Another run published newer input to {output.name}, so this one published nothing.")
+        message = f"Another run published newer input to {output.name}, so this one published nothing."
+        raise Overtaken(message, is_by_neighbour(last_write, layout))
     # "where" may pick other rows each time, and a file can change while its path stays the same.
-    follows_input_alone = not layout.settings.narrows and not layout.reads_files
+    follows_input_alone = layout.is_steady and bool(layout.roots)
     if not follows_input_alone or last_record["settings"] != record["settings"] or output.ownership.later_writes:
         return None
-    # After a backup was put back, the version's number belongs to another commit. sparkhf 0.1.0 recorded no time.
+    # After a backup was put back, the version's number belongs to another commit.
     commit = table.commit(last_version)
-    if commit is None or commit.timestamp != last_record.get("input_timestamp"):
+    if commit is None or commit.timestamp != last_record["input_timestamp"]:
         return None
-    totals = last_record.get("totals")
     return LastRun(
         input_version=last_version,
         input_has_changed=not all(later.is_maintenance for later in source.commits_since(last_version)),
-        totals=totals and Totals(totals["rows"], totals["truncated"], totals["has_errors"]),
+        totals=Totals(**last_record["totals"]),
     )

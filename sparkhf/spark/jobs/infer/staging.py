@@ -1,4 +1,4 @@
-"""The staging table, beside the output, in which results wait until they are published."""
+"""The staging tables, beside the output, in which results wait until they are published."""
 
 import hashlib
 
@@ -12,12 +12,24 @@ from sparkhf.spark.cluster.connect import is_remote
 from sparkhf.spark.cluster.planning import Planner
 from sparkhf.spark.io.output import Output
 from sparkhf.spark.io.tables import Table
+from sparkhf.spark.jobs.infer.prediction_layout import PredictionLayout
 
 STAGING_SUFFIX = "_sparkhf_staging"
+# The staging table of the prediction with this name has no more after that suffix, as all had in release 0.1.0.
+DEFAULT_NAME = "prediction"
+
+
+def _staging_name(output: Table, prediction_name: str) -> str:
+    name = prediction_name.lower()
+    # A column's name may have characters that a table's may not.
+    ending = "" if name == DEFAULT_NAME else f"_{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+    return output.sibling_name(STAGING_SUFFIX + ending)
 
 
 class Staging:
     """A Delta table that gets a commit for each checkpoint, so that a killed run loses only the one in flight.
+
+    Each prediction has its own, so that the jobs that share an output never touch each other's.
 
     Its columns are `key`, the prediction key, and a `result_<hash>` for each type of result, so that a run of another
     task loses no other's work.
@@ -28,12 +40,14 @@ class Staging:
         result_name: The column for this run's type of result.
     """
 
-    def __init__(self, output: Table, result_type: str, planner: Planner) -> None:
+    def __init__(self, output: Table, prediction: PredictionLayout, planner: Planner) -> None:
         self.spark = output.spark
-        self.name = output.sibling_name(STAGING_SUFFIX)
+        self.output = output
+        self.prediction = prediction
+        self.name = _staging_name(output, prediction.name)
         self.planner = planner
         self.has_appended = False
-        self.result_name = f"result_{hashlib.sha256(result_type.encode()).hexdigest()[:8]}"
+        self.result_name = f"result_{hashlib.sha256(prediction.result_type.encode()).hexdigest()[:8]}"
 
     def open(self, read_only: bool = False) -> DataFrame | None:
         """Returns what earlier runs left, if anything: `key` and, unless only other tasks ran, `result`.
@@ -42,6 +56,9 @@ class Staging:
         did not write has the table's name.
         """
         table = Output(self.spark, self.name)
+        if not table.exists and (earlier_table := self._find_under_earlier_name()):
+            table = earlier_table
+            self.name = table.name
         if table.is_half_removed():
             if not read_only:
                 self.remove()
@@ -56,6 +73,24 @@ class Staging:
         if is_remote(self.spark) and not table.detail.numFiles:
             return None
         return self._select_results(table.read().rows)
+
+    def _find_under_earlier_name(self) -> Output | None:
+        """Returns the table that a run left before the prediction was renamed, or before each had its own."""
+        prediction = self.prediction
+        if prediction.former_name.lower() != prediction.name.lower():
+            table = Output(self.spark, _staging_name(self.output, prediction.former_name))
+            if table.exists:
+                return table
+        if prediction.name.lower() == DEFAULT_NAME:
+            return None
+        table = Output(self.spark, _staging_name(self.output, DEFAULT_NAME))
+        if table.is_half_removed() or not (table.delta and table.is_written_by("staging")):
+            return None
+        # Release 0.1.0 recorded no prediction. A table that was taken over from it has this one's name.
+        if table.ownership.record.get("prediction", prediction.name).lower() != prediction.name.lower():
+            return None
+        own_results = table.load().where(prediction.is_from_this_model(sql.col("key")))
+        return None if own_results.isEmpty() else table
 
     def read(self) -> DataFrame:
         """Returns all that is staged now: `key` and, unless only other tasks ran, `result`."""
@@ -73,7 +108,7 @@ class Staging:
         if not self.planner.is_small:
             # Without the hint, each of many tasks would leave a small file.
             rows = rows.hint("rebalance")
-        Output(self.spark, self.name).append(rows, {"job": "staging"})
+        Output(self.spark, self.name).append(rows, {"job": "staging", "prediction": self.prediction.name})
 
     def is_broken(self) -> bool:
         """Returns whether reading the table's rows fails, as it does when another run has removed some of its files."""

@@ -1,0 +1,107 @@
+"""The *predictions* of a job. Each is a model with its settings, whose results fill one column of the output.
+
+A job without the setting "predictions" has a single one, which is named by "output_column".
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from sparkhf.engine.specify import requested_backend
+from sparkhf.errors import UsageError
+from sparkhf.settings.scoring import SETTINGS_OF_A_RUN, InferSettings
+from sparkhf.spark.udf.predict import CheckedModel
+from sparkhf.tasks.options import split_settings
+
+# Both say what a model reads, so a prediction that has either takes neither from the settings beside it.
+INPUT_SETTINGS = {"column", "template"}
+
+
+@dataclass(frozen=True)
+class PredictionRequest:
+    """A prediction as the user asked for it.
+
+    Attributes:
+        settings: The job's settings, overridden by the prediction's own. Their "output_column" is its name, and their
+            "where" is the job's.
+        task_options: The options of its task, not yet validated.
+        where: The prediction's own condition, if it has one.
+        is_listed: Whether it is an entry of the setting "predictions".
+    """
+
+    settings: InferSettings
+    task_options: Mapping[str, Any]
+    where: str | None = None
+    is_listed: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.settings.output_column
+
+    @property
+    def message_prefix(self) -> str:
+        """What a message about this prediction starts with, so that the user can tell it from the others."""
+        return _message_prefix(self.name) if self.is_listed else ""
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """A request whose model is open, and whose settings name the columns that it reads."""
+
+    request: PredictionRequest
+    model: CheckedModel
+
+    @property
+    def name(self) -> str:
+        return self.request.name
+
+    @property
+    def settings(self) -> InferSettings:
+        return self.request.settings
+
+
+def parse_requests(given: Mapping[str, Any]) -> tuple[InferSettings, list[PredictionRequest]]:
+    """Returns the job's checked settings, and its predictions. There are none if it only drops some."""
+    settings, task_options = split_settings(InferSettings, given)
+    if settings.predictions is not None:
+        requests = [_parse_listed(name, own, given) for name, own in settings.predictions.items()]
+    else:
+        requests = [] if settings.model is None else [PredictionRequest(settings, task_options)]
+    dropped = {name.lower() for name in settings.drop_predictions}
+    for request in requests:
+        if request.name.lower() in dropped:
+            raise UsageError(f'"drop_predictions" names "{request.name}", which this run is also to write.')
+        with prefixed_errors(request.message_prefix):
+            requested_backend(request.settings)  # This refuses settings that do not suit the backend.
+    return settings, requests
+
+
+def _parse_listed(name: str, own: Mapping[str, Any], job_values: Mapping[str, Any]) -> PredictionRequest:
+    """Returns an entry of "predictions". A null among its `own` settings takes back the one that stands beside it."""
+    with prefixed_errors(_message_prefix(name)):
+        if misplaced := sorted(own.keys() & SETTINGS_OF_A_RUN):
+            raise UsageError(f'"{misplaced[0]}" is a setting of the whole run. Put it beside "predictions".')
+        where = own.get("where")
+        if where is not None and not (isinstance(where, str) and where.strip()):
+            raise UsageError('"where" must be a SQL condition, as text.')
+        not_inherited = {"predictions", "drop_predictions", *(INPUT_SETTINGS if own.keys() & INPUT_SETTINGS else ())}
+        values = {setting: value for setting, value in job_values.items() if setting not in not_inherited}
+        values |= {setting: value for setting, value in own.items() if setting != "where"}
+        values = {setting: value for setting, value in values.items() if value is not None}
+        settings, task_options = split_settings(InferSettings, {**values, "output_column": name})
+    return PredictionRequest(settings, task_options, where, is_listed=True)
+
+
+def _message_prefix(name: str) -> str:
+    return f'Prediction "{name}": '
+
+
+@contextmanager
+def prefixed_errors(prefix: str) -> Iterator[None]:
+    """Puts the prefix before the message of a UsageError that the block raises."""
+    try:
+        yield
+    except UsageError as error:
+        error.args = (f"{prefix}{error}",)
+        raise
