@@ -56,8 +56,10 @@ some = quote_names  # Its name in sparkhf 0.1.0.
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """Returns a sentence, with a leading space, that offers the known name nearest to `name`; or "" if none is near."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}
-    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
-    return f' Did you mean "{by_lower_case[nearest[0]]}"?' if nearest else ""
+    near = difflib.get_close_matches(name.lower(), by_lower_case)
+    # difflib rates two swapped letters low, so a name with the very same letters comes first.
+    near.sort(key=lambda candidate: sorted(candidate) != sorted(name.lower()))
+    return f' Did you mean "{by_lower_case[near[0]]}"?' if near else ""
 
 
 def first_line(error: BaseException) -> str:

@@ -13,6 +13,8 @@ jobs:
     timeout-minutes: 300
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # A test runs the first release.
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"

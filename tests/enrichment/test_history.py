@@ -21,7 +21,7 @@ def best_labels(model, texts):
 
 
 def test_history_and_run_log_count_each_run_and_warn_when_one_label_takes_over(spark, tiny, tmp_path, capsys):
-    model = tiny.make()
+    model = tiny.make("distilbert")
     candidates = [f"{first} {second} {SECRET}" for first in WORDS for second in WORDS]
     labels = dict(zip(candidates, best_labels(model, candidates), strict=True))
     (usual, _), (rare, _), *_ = Counter(labels.values()).most_common()

@@ -33,6 +33,14 @@ def ranks_job(stores):
     return {**keyed_job(stores), "output": "golden_ranks", "launcher": "single", "work_dir": stores / "ranks"}
 
 
+def shared_jobs(stores):
+    """Returns the two jobs that made the output of format 2."""
+    tables = {"input": stores / "reviews", "output": stores / "shared", "key": "id", "run_log": stores / "runs"}
+    predictions = {"mood": {"template": "{id}: {text}"}, "echo": {"column": "mood.label", "flatten": True}}
+    first_job = {**tables, "model": stores / "models/classifier", "predictions": predictions}
+    return first_job, {**tables, "model": stores / "models/tagger", "output_column": "names", "redact": True}
+
+
 def training_job(stores):
     tables = {"input": stores / "moods/train", "validation": stores / "moods/test"}
     loop = {"epochs": 2, "batch_size": 8, "learning_rate": 2e-2, "dropout": 0, "precision": "fp32"}

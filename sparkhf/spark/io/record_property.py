@@ -16,6 +16,9 @@ LASTING_ENTRIES = ("format", "job", "input", "input_id", "key", "columns", "pred
 def read_record_property(table: Table) -> dict[str, Any]:
     """Returns the record in a Delta table's properties, or an empty one if it has none."""
     properties = {row[0]: row[1] for row in table.run_sql("SHOW TBLPROPERTIES").collect()}
+    # That statement hides a value with a word such as "token" in it. DESCRIBE DETAIL does not, but replays the log.
+    if properties.get(RECORD_PROPERTY, "").endswith("(redacted)"):
+        properties = Table(table.spark, table.name).detail.properties
     try:
         return json.loads(unquote(properties.get(RECORD_PROPERTY, "{}")))
     except ValueError:  # Someone has edited it.

@@ -56,6 +56,7 @@ class Work:
             `truncated`, whether it is stored, and its result says that it was truncated;
             `new_rows`, the number of the output's rows that get its result.
         stored_results: The `key` and `result` of the output's rows, or None if it has no results of this type.
+        has_earlier_staged: Whether earlier runs have left results in the staging table, which may be of other inputs.
         input_count: The number of inputs.
         to_score: The number of inputs that are not `done`.
         stored_count: The number of inputs that are `stored`.
@@ -70,6 +71,7 @@ class Work:
     planner: Planner
     inputs: DataFrame
     stored_results: DataFrame | None
+    has_earlier_staged: bool
     input_count: int
     to_score: int
     stored_count: int
@@ -92,14 +94,20 @@ class Work:
             sql.lit(None).cast(prediction.result_type).alias("result"),
             sql.lit(STORED).alias("rank"),
         )
-        if with_stored and self.stored_results is not None and self.stored_count:
+        reads_stored = with_stored and self.stored_count > 0
+        if reads_stored and self.stored_results is not None:
             stored = _rank_stored(prediction, self.stored_results)
             candidates = candidates.union(stored.where(f"rank != {STORED_ERROR}"))
         if staged_results is not None:
             candidates = candidates.union(_rank_staged(prediction, staged_results))
         candidates = candidates.withColumn("hash", extract_input_hash(sql.col("key")))
-        needed = self.planner.look_up(candidates, self.inputs.select("hash"), self.input_count, "hash", "semi")
-        best = needed.groupBy("hash").agg(sql.min_by(sql.struct("key", "result"), _preference()).alias("best"))
+        if reads_stored or self.has_earlier_staged:
+            candidates = self.planner.look_up(candidates, self.inputs.select("hash"), self.input_count, "hash", "semi")
+        best = (
+            self.planner.gather(candidates)
+            .groupBy("hash")
+            .agg(sql.min_by(sql.struct("key", "result"), _preference()).alias("best"))
+        )
         return best.select("hash", "best.*")
 
     def count_new_results(self, staged_results: DataFrame | None) -> NewResultCounts:
@@ -169,9 +177,8 @@ def find_work(
         counts = [f"count_if({condition})" for condition in ("true", "NOT done", "stored", "new")]
         sums = [f"sum(if({each}, new_rows, 0))" for each in ("true", "hash IS NOT NULL", "stored", "truncated")]
         numbers = [number or 0 for number in planner.gather(inputs).selectExpr(*counts, *sums).collect()[0]]
-        yield Work(
-            prediction, planner, inputs, stored_results if prediction.has_wide_results else known_results, *numbers
-        )
+        full_results = stored_results if prediction.has_wide_results else known_results
+        yield Work(prediction, planner, inputs, full_results, staged_results is not None, *numbers)
 
 
 def _list_facts(
