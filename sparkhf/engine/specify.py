@@ -77,7 +77,7 @@ def _set_columns(task: Task, parts: ModelParts, model_name: str, template: Any) 
     if template is None and task.name == getattr(parts.config, "sparkhf_task", None):
         template = getattr(parts.config, TEMPLATE_ENTRY, None)
     if template is not None:
-        task.columns = task.columns.with_template(str(template), task.trained_columns)
+        task.columns = task.columns.with_template(template, task.trained_columns)
     elif isinstance(task, TextClassification) and task.columns.least == 1 and task.trained_columns is None:
         task.doubts_pairs = not shows_training_on_pairs(parts, model_name, task.labels)
 

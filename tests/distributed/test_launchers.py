@@ -11,6 +11,7 @@ from functools import partial
 import pytest
 import torch
 
+import sparkhf
 from sparkhf import UsageError
 from sparkhf.distributed.rank_info import RankInfo
 from sparkhf.distributed.supervisor import Assignment, supervise
@@ -22,6 +23,7 @@ from sparkhf.training.rank_entry import train_on_rank
 from tests.helpers.rank_work import assert_correct_exchange, fail_on_rank_1, fit_all, report_exchange
 from tests.helpers.reference import ROOT
 from tests.helpers.spark.commands import assert_all_end
+from tests.helpers.spark.tickets import assert_column_is_right, rows_by_id, tickets
 from tests.helpers.training import (
     alone,
     assert_same_run,
@@ -188,3 +190,13 @@ def test_more_ranks_than_spark_has_task_slots_here_stay_identical_and_lose_nothi
         list(pool.map(lambda rank: supervise(assignment, RankInfo("torch", rank), environment), range(ranks)))
     assignment.raise_failure()
     assert_correct_exchange(json.loads((tmp_path / "report").read_text()))
+
+
+def test_ranks_and_the_udf_score_predictions_of_the_same_run(spark, tiny, tmp_path):
+    predictions = {"mood": {"column": "body", "launcher": "single"}, "echo": {"column": "mood.label"}}
+    job = {"input": tickets(spark), "output": tmp_path / "out", "key": "id", "work_dir": tmp_path / "work"}
+    ran = sparkhf.score_table(tiny.make(), **job, predictions=predictions)
+    rows = rows_by_id(spark, job["output"]).values()
+    assert (ran.launcher, ran.predictions["mood"].scored, list(job["work_dir"].iterdir())) == ("single", 6, [])
+    assert_column_is_right(rows, "mood", tiny.make(), lambda row: row.body)
+    assert_column_is_right(rows, "echo", tiny.make(), lambda row: row.mood.label)

@@ -124,7 +124,10 @@ def test_chain_of_predictions_scores_only_the_rows_that_need_it(spark, tiny, job
     ("predictions", "more", "message"),
     [
         ({"a": {"column": "b.label"}, "b": {"column": "a.label"}}, {}, "cannot read its own result"),
-        ({"a": {}, "b": {"column": "a.lable"}}, {}, 'Prediction "b": Column "a.lable" is not in'),
+        ({"a": {}, "b": {"column": "a.lable"}}, {}, 'Prediction "b": Column "a.lable" .* Did you mean "a.label"'),
+        ({"a": {}, "b": {"column": "a"}}, {}, "Its text fields are: a.label, a.error"),
+        ({"a": {"template": "{ subject } {body}"}}, {}, "Write it without the spaces, as {subject}"),
+        ({"a": {"template": {"body": None}}}, {}, "In YAML, put it in quotes"),
         ({"a": {}, "b": {"template": "{a.label} {subject}"}}, {"select": "body"}, '"subject" must be among those in'),
         ({"a": {"where": "nosuch > 1"}}, {}, 'Prediction "a": "where" is no condition'),
         ({"a": {}, "A_key": {}}, {}, 'There is a column "A_key" in the prediction "a" already'),

@@ -121,7 +121,7 @@ def test_prediction_goes_only_when_it_is_dropped_by_name(spark, jobs):
         score_table(**tables, drop_predictions="mood")
     dropped = score_table(**tables, drop_predictions=["TOPIC", "feelings"])
     assert (dropped.rows, dropped.scored) == (12, 0)
-    assert dropped.warnings[0].endswith('does not have. Did you mean "feeling"?')
+    assert dropped.warnings[0].endswith(f'is no prediction in {jobs.output}. Did you mean "feeling"?')
     columns = "id body mood mood_key echo echo_key feeling feeling_key note"
     assert read(spark, jobs.output).columns == columns.split()
     assert_notes_stay(jobs.check(complete=["mood", "echo"]))
@@ -135,7 +135,7 @@ def test_job_with_another_input_or_key_is_refused(spark, jobs, tmp_path):
         ({"input": save(tickets(spark, 2), tmp_path / "other")}, "need the same input and key"),
         ({"input": tickets(spark).drop("subject"), "overwrite": True}, '"topic" of another job, .* Column "subject"'),
         ({"key": "stars", "overwrite": True}, "must be unique and not null"),
-        ({"output_column": "note", "top_k": 1}, 'added the column\\(s\\) "note"'),
+        ({"output_column": "note", "top_k": 1}, 'added the column\\(s\\) "note" .* another name'),
     ]:
         with pytest.raises(UsageError, match=message):
             jobs.run("mood", **changes)

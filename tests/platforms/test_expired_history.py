@@ -9,6 +9,7 @@ import sparkhf
 from sparkhf import UsageError
 from sparkhf.spark.cluster.overrides import override_conf
 from tests.helpers.spark.tables import assert_in_step, edit, history, read, reviews, save
+from tests.helpers.text_tasks import tagger
 from tests.helpers.training import base_model, examples
 
 
@@ -38,6 +39,18 @@ def test_output_is_known_by_its_properties(spark, job):
     again = sparkhf.score_table(**job)
     assert (again.scored, again.written, again.rows, again.warnings) == (1, 1, 30, [])
     assert_in_step(spark, job["model"], read(spark, job["input"]), job["output"])
+
+
+def test_properties_tell_whose_each_column_is(spark, tiny, job):
+    # Spark hides a property with the word "token" in it, as this task's name has.
+    entities = {**job, "model": tagger(tiny), "output_column": "names"}
+    sparkhf.score_table(**entities)
+    edit(spark, job["output"], "ALTER TABLE {t} ADD COLUMN note string", "UPDATE {t} SET note = 'seen'")
+    expire_history(spark, job["output"])
+    edit(spark, job["input"], "UPDATE {t} SET text = 'the dull plot' WHERE id = 1")
+    assert sparkhf.score_table(**entities).scored == 1
+    stale = read(spark, job["output"]).where("prediction IS NULL").select("id", "note")
+    assert stale.collect() == [(1, "seen")]
 
 
 def test_properties_do_not_give_away_a_table_that_someone_overwrote(spark, job):

@@ -8,7 +8,7 @@ from typing import Any
 from pyspark.errors import AnalysisException, ParseException
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
-from pyspark.sql.types import ArrayType, BinaryType, DataType, MapType, StringType, StructType
+from pyspark.sql.types import ArrayType, BinaryType, DataType, MapType, StringType, StructField, StructType
 
 from sparkhf.errors import UsageError, did_you_mean, first_line
 from sparkhf.spark.io.tables import Input
@@ -108,10 +108,20 @@ def find_column(source: Input, name: str) -> Column:
     column = column_or_none(source, name)
     if column is not None:
         return column
-    names = visible_names(source)
+    parent = name.rpartition(".")[0]
+    fields = [f"{parent}.{field.name}" for field in _list_fields(source, parent)]
+    names = fields or visible_names(source)
+    listing = f'The fields of "{parent}" are' if fields else "Its columns are"
     raise UsageError(
-        f'Column "{name}" is not in {source.name}.{did_you_mean(name, names)} Its columns are: {", ".join(names)}.'
+        f'Column "{name}" is not in {source.name}.{did_you_mean(name, names)} {listing}: {", ".join(names)}.'
     )
+
+
+def _list_fields(source: Input, name: str) -> list[StructField]:
+    """Returns the fields of the column of that name. There are none unless the input has it, and it is a struct."""
+    column = column_or_none(source, name)
+    data_type = None if column is None else source.rows.select(column).schema[0].dataType
+    return data_type.fields if isinstance(data_type, StructType) else []
 
 
 def text_column(source: Input, name: str) -> Column:
@@ -121,9 +131,11 @@ def text_column(source: Input, name: str) -> Column:
     if not isinstance(data_type, StringType | BinaryType):
         schema = source.rows.schema
         text_columns = [each for each in visible_names(source) if isinstance(schema[each].dataType, StringType)]
+        text_fields = [f"{name}.{each.name}" for each in _list_fields(source, name) if each.dataType == StringType()]
+        kind = "fields" if text_fields else "columns"
         raise UsageError(
             f'Column "{name}" of {source.name} is {data_type.simpleString()}, and the model takes text. '
-            f"Its text columns are: {', '.join(text_columns) or 'none'}."
+            f"Its text {kind} are: {', '.join(text_fields or text_columns) or 'none'}."
         )
     return column
 

@@ -10,7 +10,7 @@ from sparkhf.spark.io.tables import Table
 
 RECORD_PROPERTY = "sparkhf.record"
 # The property has only those entries of the record that seldom change, since each change takes a commit of its own.
-LASTING_ENTRIES = ("format", "job", "input", "input_id", "key", "columns", "predictions")
+LASTING_ENTRIES = ("format", "job", "input", "input_id", "input_name", "key", "columns", "predictions")
 
 
 def read_record_property(table: Table) -> dict[str, Any]:

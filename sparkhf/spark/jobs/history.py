@@ -66,6 +66,8 @@ def _read_rows(given: dict[str, Any]) -> tuple[SparkSession, list[dict[str, Any]
     settings = parse_settings(HistorySettings, given)
     spark = job_session(settings.output)
     output = Output(spark, settings.output)
+    if not output.delta and output.is_unfinished():
+        raise UsageError(f"No run has published to {output.name} yet. The first one has not ended, or was killed.")
     output.read()  # This raises the error for a table that is not there.
     if not (output.delta and output.was_written_by("infer")):
         raise UsageError(f"The scoring job has not written {output.name}, so it has no runs to show.")

@@ -9,6 +9,8 @@ from sparkhf.errors import UsageError
 
 # This matches a column's name in braces. Any other brace is text, so that a template can show JSON.
 PLACEHOLDER = re.compile(r"\{([^\W\d][\w.]*(?: \w+)*)\}")
+# This matches a name with spaces inside its braces, as Jinja allows.
+SPACED_PLACEHOLDER = re.compile(r"\{( +[^\W\d][\w.]* *|[^\W\d][\w.]* +)\}")
 # Training writes the template of a task that does not generate into this entry of the model's config.
 TEMPLATE_ENTRY = "sparkhf_template"
 
@@ -17,6 +19,8 @@ Cell = str | bytes | None
 
 def template_columns(template: str) -> tuple[str, ...]:
     """Returns the columns that a template names, in the order of their first use. Raises UsageError if it has none."""
+    if not isinstance(template, str):
+        raise UsageError('"template" must be text. In YAML, put it in quotes, as in "{subject}: {body}".')
     names = tuple(dict.fromkeys(PLACEHOLDER.findall(template)))
     if not names:
         raise UsageError('"template" names no column. Put a name in braces, as in "Is this spam? {text}".')
@@ -31,6 +35,14 @@ class Template:
     """
 
     text: str
+
+    def __post_init__(self) -> None:
+        template_columns(self.text)  # This refuses what is no template at all.
+        if spaced := SPACED_PLACEHOLDER.search(self.text):
+            name = spaced[0].strip("{ }")
+            raise UsageError(
+                f'"template" has {spaced[0]}, which names no column. Write it without the spaces, as {{{name}}}.'
+            )
 
     @cached_property
     def names(self) -> tuple[str, ...]:

@@ -33,8 +33,11 @@ REFUSALS = [
         "NOT_SUPPORTED_WITH_SERVERLESS",
     ),
     (r"DROP TABLE.* PURGE", "UC_COMMAND_NOT_SUPPORTED"),
-    # Managed tables lie in this folder.
-    (r'(paths?|query|"path"\s+value): ".*/spark-warehouse/', "INVALID_PARAMETER_VALUE.LOCATION_OVERLAP"),
+    # Managed tables lie in this folder. To mention it in a property's text is no access to it.
+    (
+        r'(paths?|query|"path"\s+value): "(?!ALTER TABLE [\w`]+ SET TBLPROPERTIES).*/spark-warehouse/',
+        "INVALID_PARAMETER_VALUE.LOCATION_OVERLAP",
+    ),
     (
         r'DESCRIBE HISTORY `?filtered`? |identifier: "`?filtered`?"\s+options \{\s+key: "(versionAsOf|readChangeFeed)',
         "ROW_LEVEL_SECURITY_FEATURE_NOT_SUPPORTED.TIME_TRAVEL",

@@ -12,6 +12,7 @@ from typing import Any
 from sparkhf.spark.io.cells import holds_messages
 from sparkhf.spark.io.columns import column_or_none, visible_names
 from sparkhf.spark.io.output import Output
+from sparkhf.spark.io.table_names import is_path
 from sparkhf.spark.io.tables import Input
 from sparkhf.tasks import TASKS
 from sparkhf.tasks.base import Columns
@@ -85,11 +86,13 @@ class TableDescription:
     Attributes:
         input: The path of the input, or None for a DataFrame or a view.
         input_id: The Delta id of the input, if it is a Delta table.
+        input_name: The input's name in lower case, if the job found it in the catalog.
         columns: The columns that sparkhf writes: the carried ones, and those of all predictions.
     """
 
     input: str | None
     input_id: str | None
+    input_name: str | None
     key: list[str]
     columns: list[str]
     predictions: dict[str, PredictionRecord]
@@ -99,7 +102,8 @@ class TableDescription:
 
     def has_input_of(self, other: "TableDescription") -> bool:
         """Returns whether both have the same input: a table that was moved or made anew counts as the same."""
-        return self.input == other.input or (self.input_id is not None and self.input_id == other.input_id)
+        ours, theirs = ((each.input, each.input_id, each.input_name) for each in (self, other))
+        return ours == theirs or any(own is not None and own == their for own, their in zip(ours, theirs, strict=True))
 
     def has_key_of(self, other: "TableDescription") -> bool:
         return _plain_names(self.key) == _plain_names(other.key)
@@ -108,6 +112,10 @@ class TableDescription:
         """Returns whether later runs would act alike on both. Another name for the same model makes no difference."""
         have_same_rules = _without_models(self.predictions) == _without_models(other.predictions)
         return self.has_input_of(other) and self.has_key_of(other) and have_same_rules
+
+
+def catalog_name(source: Input) -> str | None:
+    return source.reference.lower() if source.reference and not is_path(source.reference) else None
 
 
 def key_column_name(prediction_name: str) -> str:
@@ -136,7 +144,8 @@ def read_description(output: Output, stored_names: list[str], source: Input) -> 
         name: PredictionRecord(**{**entry, "cells": entry["cells"] and CellRule(**entry["cells"])})
         for name, entry in record["predictions"].items()
     }
-    return TableDescription(record["input"], record["input_id"], record["key"], record["columns"], predictions)
+    entries = {name: record[name] for name in ("input", "input_id", "input_name", "key", "columns")}
+    return TableDescription(**entries, predictions=predictions)
 
 
 def _describe_format_1(output: Output, stored_names: list[str], source: Input) -> TableDescription:
@@ -157,9 +166,14 @@ def _describe_format_1(output: Output, stored_names: list[str], source: Input) -
         select=None if set(carried) >= set(input_names) else carried,
         cells=_guess_cell_rule(record, source),
     )
-    columns = [*carried, *prediction_columns]
     return TableDescription(
-        record.get("input"), record.get("input_id"), record.get("key", []), columns, {name: prediction}
+        input=record.get("input"),
+        input_id=record.get("input_id"),
+        # Such a record says nothing of a view, so that is taken to be the one of this run.
+        input_name=None if record.get("input") or source.location else catalog_name(source),
+        key=record.get("key", []),
+        columns=[*carried, *prediction_columns],
+        predictions={name: prediction},
     )
 
 

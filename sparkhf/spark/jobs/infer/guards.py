@@ -21,6 +21,7 @@ from sparkhf.spark.jobs.infer.outcome import DEFAULT_ERROR_RATE, count_rows_and_
 from sparkhf.spark.jobs.infer.prediction_layout import PredictionLayout
 from sparkhf.spark.jobs.infer.predictions import Prediction
 from sparkhf.spark.jobs.infer.races import is_shared
+from sparkhf.spark.jobs.infer.sharing import OVERWRITE
 from sparkhf.spark.jobs.infer.work import Work
 
 
@@ -45,6 +46,12 @@ def check_users_columns(output: Output, stored: DataFrame, layout: OutputLayout)
     """
     taken_names = [each.name for each in layout.plan.users_fields if each not in layout.users_fields]
     with_values = [name for name in taken_names if not stored.where(exact_column(name).isNotNull()).isEmpty()]
+    if with_values and not layout.settings.overwrite:
+        raise UsageError(
+            f"Someone has added the column(s) {quote_names(with_values)} to {output.name}, and a prediction or a "
+            "column of the input has the same name. Give the prediction another name, leave the input's column out "
+            f'with "select", or write over their values with {OVERWRITE}.'
+        )
     lost = [*with_values, *output.ownership.nested_fields_added_by_others()]
     return output.check_added_columns(lost, layout.settings.overwrite)
 

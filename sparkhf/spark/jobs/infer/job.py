@@ -181,7 +181,7 @@ def _with_template_columns(request: PredictionRequest) -> InferSettings:
     if template is None or "column" in request.settings.model_fields_set:
         return request.settings
     with prefixed_errors(request.message_prefix):
-        return request.settings.model_copy(update={"column": list(template_columns(str(template)))})
+        return request.settings.model_copy(update={"column": list(template_columns(template))})
 
 
 def _with_columns(settings: InferSettings, source: Input, model: CheckedModel) -> InferSettings:

@@ -25,7 +25,7 @@ from sparkhf.spark.io.columns import (
 from sparkhf.spark.io.output import check_storable
 from sparkhf.spark.io.tables import Input
 from sparkhf.spark.jobs.infer.dependencies import find_dependencies, in_order_of_dependencies
-from sparkhf.spark.jobs.infer.description import TableDescription, key_column_name
+from sparkhf.spark.jobs.infer.description import TableDescription, catalog_name, key_column_name
 from sparkhf.spark.jobs.infer.hashing import key_as_text, row_digest
 from sparkhf.spark.jobs.infer.other_predictions import OtherPrediction
 from sparkhf.spark.jobs.infer.prediction_layout import (
@@ -73,7 +73,7 @@ class OutputLayout:
         null_columns = _list_null_columns(predictions, plan)
         _check_names_are_free(null_columns, self.carried_input, settings)
         named_nulls = [column.alias(name) for columns in null_columns.values() for name, column in columns.items()]
-        output_rows = Input(self.carried_input.rows.select("*", *named_nulls), settings.output)
+        output_rows = Input(self.carried_input.rows.select("*", *named_nulls), "the rows to write")
         self.schema = StructType([plan.other_fields.get(each.name, each) for each in output_rows.rows.schema])
         check_storable(self.schema, settings.output)
         written_names = {name.lower() for name in self.schema.names}
@@ -103,7 +103,9 @@ class OutputLayout:
         records = {**plan.others, **{each.name: each.describe() for each in self.own}}
         input_id = source.table.detail.id if source.table else None
         ordered_records = {name: records[name] for name in null_columns}
-        self.description = TableDescription(source.location, input_id, settings.key, self.schema.names, ordered_records)
+        self.description = TableDescription(
+            source.location, input_id, catalog_name(source), settings.key, self.schema.names, ordered_records
+        )
 
     @property
     def is_steady(self) -> bool:

@@ -76,7 +76,7 @@ def _remove_dropped(records: dict[str, PredictionRecord], settings: InferSetting
     for name in settings.drop_predictions:
         records.pop(_find_name(name, records) or "", None)
     return [
-        f'"drop_predictions" names "{name}", which {settings.output} does not have.{did_you_mean(name, records)}'
+        f'"drop_predictions" names "{name}", which is no prediction in {settings.output}.{did_you_mean(name, records)}'
         for name in absent
     ]
 
@@ -154,7 +154,7 @@ def check_same_rows(plan: ColumnPlan, planned: TableDescription, settings: Infer
     if plan.stored.key and not planned.has_key_of(plan.stored):
         difference = f"the key {quote_names(plan.stored.key)}"
     elif not planned.has_input_of(plan.stored):
-        difference = f"the input {plan.stored.input or 'of a DataFrame or a view'}"
+        difference = f"the input {plan.stored.input_name or plan.stored.input or 'of a DataFrame'}"
     else:
         return
     raise UsageError(
