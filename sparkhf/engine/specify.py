@@ -74,7 +74,7 @@ def build_spec(resolved: ResolvedModel, settings: ModelSettings, options: Mappin
 
 def _set_columns(task: Task, parts: ModelParts, model_name: str, template: Any) -> None:
     """Has the task read the columns of the user's template or the model's own, and doubt a pair if it should."""
-    if template is None and task.name == getattr(parts.config, "sparkhf_task", None):
+    if template is None and task.trainable and task.name == getattr(parts.config, "sparkhf_task", None):
         template = getattr(parts.config, TEMPLATE_ENTRY, None)
     if template is not None:
         task.columns = task.columns.with_template(template, task.trained_columns)
