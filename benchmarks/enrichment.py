@@ -94,7 +94,7 @@ def main():
     parser = common.make_parser("benchmarks.enrichment", __doc__)
     common.add_cases_argument(parser, cases)
     parser.add_argument("--rows", type=int, default=50_000, help="the number of tickets")
-    parser.add_argument("--repeats", type=int, default=2, help="how often each is timed; the median counts")
+    parser.add_argument("--repeats", type=int, default=1, help="how often each is timed; the median counts")
     options = parser.parse_args()
     table = []
     with tempfile.TemporaryDirectory(prefix="sparkhf-benchmark-") as scratch:

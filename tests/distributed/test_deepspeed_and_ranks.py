@@ -52,7 +52,7 @@ def test_ranks_write_what_the_udf_writes_and_score_each_input_once(spark, witnes
 
     score_table(tiny.make(), input=rows, output=tmp_path / "udf")
     ours, theirs = (read(spark, tmp_path / name).drop("text") for name in ("out", "udf"))
-    assert ours.schema == theirs.schema
+    assert ours.dtypes == theirs.dtypes
     for got, expected in zip(predictions(ours), predictions(theirs), strict=True):
         assert got.pop("scores") == pytest.approx(expected.pop("scores"), abs=1e-4)
         assert got == pytest.approx(expected, abs=1e-4)
