@@ -18,7 +18,7 @@ class WorkerMetrics:
     All fields but the first are sets, because nodes with different hardware may choose differently.
 
     Attributes:
-        counts: The numbers of "rows", of "errors" and "truncated" rows among them, of inputs that were "scored" and
+        counts: The numbers of "rows", of "errors" among them, of inputs that were "scored" and
             that were "rescored" in fp32, the "input_tokens" and generated "output_tokens", and the "microseconds".
         backends: The backends that ran the model.
         precisions: The precisions that it ran in.
@@ -54,13 +54,12 @@ class WorkerMetrics:
 
 
 def count_results(results: Sequence[Result], counts: Counter[str], fail_on_error: bool) -> None:
-    """Adds the numbers of "rows", "errors" and "truncated" rows among the results, and their "output_tokens".
+    """Adds the numbers of "rows" and "errors" among the results, and their "output_tokens", to `counts`.
 
     Raises UsageError instead if `fail_on_error` is true and a result has an error.
     """
     errors = [result["error"] for result in results if "error" in result]
     if errors and fail_on_error:
         raise UsageError(f'A row cannot be scored, and "on_error" is "fail". {errors[0]}')
-    truncated = sum(result.get("truncated", False) for result in results)
     output_tokens = sum(result.get("output_tokens") or 0 for result in results if "finish_reason" in result)
-    counts.update(Counter(rows=len(results), errors=len(errors), truncated=truncated, output_tokens=output_tokens))
+    counts.update(Counter(rows=len(results), errors=len(errors), output_tokens=output_tokens))

@@ -30,6 +30,12 @@ def in_backticks(name: str) -> str:
     return "`" + name.replace("`", "``") + "`"
 
 
+def have_same_names(first: Sequence[str], second: Sequence[str]) -> bool:
+    """Returns whether two lists name the same columns in the same order, whatever their backticks and letter case."""
+    plain_first, plain_second = ([name.replace("`", "").lower() for name in names] for names in (first, second))
+    return plain_first == plain_second
+
+
 def exact_column(name: str) -> Column:
     """Returns the column of exactly that name. A dot in it does not select a nested field."""
     return sql.col(in_backticks(name))

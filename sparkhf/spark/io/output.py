@@ -104,9 +104,9 @@ class Output(Table):
 
     def is_written_by(self, job: str) -> bool:
         """Returns whether the job of that name wrote the table, and nobody has replaced its rows with theirs since."""
-        return self.was_written_by(job) and not self.ownership.overwritten_by
+        return self.has_record_of(job) and not self.ownership.overwritten_by
 
-    def was_written_by(self, job: str) -> bool:
+    def has_record_of(self, job: str) -> bool:
         """Returns whether sparkhf's last write to the table was by that job. Raises UsageError for a newer format."""
         record = self.ownership.record
         if not record:

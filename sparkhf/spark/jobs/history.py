@@ -69,7 +69,7 @@ def _read_rows(given: dict[str, Any]) -> tuple[SparkSession, list[dict[str, Any]
     if not output.delta and output.is_unfinished():
         raise UsageError(f"No run has published to {output.name} yet. The first one has not ended, or was killed.")
     output.read()  # This raises the error for a table that is not there.
-    if not (output.delta and output.was_written_by("infer")):
+    if not (output.delta and output.has_record_of("infer")):
         raise UsageError(f"The scoring job has not written {output.name}, so it has no runs to show.")
     rows = []
     for commit in reversed(list(output.commits())):

@@ -10,7 +10,7 @@ from itertools import takewhile
 from typing import Any
 
 from sparkhf.spark.io.cells import holds_messages
-from sparkhf.spark.io.columns import column_or_none, visible_names
+from sparkhf.spark.io.columns import column_or_none, have_same_names, visible_names
 from sparkhf.spark.io.output import Output
 from sparkhf.spark.io.table_names import is_path
 from sparkhf.spark.io.tables import Input
@@ -106,7 +106,7 @@ class TableDescription:
         return ours == theirs or any(own is not None and own == their for own, their in zip(ours, theirs, strict=True))
 
     def has_key_of(self, other: "TableDescription") -> bool:
-        return _plain_names(self.key) == _plain_names(other.key)
+        return have_same_names(self.key, other.key)
 
     def means_the_same_as(self, other: "TableDescription") -> bool:
         """Returns whether later runs would act alike on both. Another name for the same model makes no difference."""
@@ -120,10 +120,6 @@ def catalog_name(source: Input) -> str | None:
 
 def key_column_name(prediction_name: str) -> str:
     return f"{prediction_name}_key"
-
-
-def _plain_names(names: list[str]) -> list[str]:
-    return [name.replace("`", "").lower() for name in names]
 
 
 def _without_models(predictions: Mapping[str, PredictionRecord]) -> dict[str, PredictionRecord]:

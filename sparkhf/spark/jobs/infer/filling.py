@@ -85,8 +85,10 @@ def with_staleness_check(layout: OutputLayout, rows: DataFrame, other: OtherPred
     old = sql.col("old")
     lost_sources = []
     for source in _find_sources(layout, other):
-        is_own = isinstance(source, PredictionLayout)
-        is_gone = sql.col(source.key_name).isNull() if is_own else ~sql.col(source.holds_name)  # type: ignore[union-attr]
+        if isinstance(source, PredictionLayout):
+            is_gone = sql.col(source.key_name).isNull()
+        else:
+            is_gone = ~sql.col(source.holds_name)
         lost_sources.append(is_gone & old[key_column_name(source.name)].isNotNull())
     holds = other.matches(old, sql.col(other.hashes_name)) & ~any_of(lost_sources)
     return rows.withColumn(other.holds_name, holds).drop(other.hashes_name)

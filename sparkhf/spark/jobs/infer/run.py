@@ -70,6 +70,7 @@ class ScoringRun:
         self.outcome = outcome
         self.output = output = Output(source.rows.sparkSession, settings.output)
         output.check(source, settings.overwrite)
+        # Reading refuses a table whose catalog hides rows, even one that the run is about to overwrite.
         found_rows = output.read().rows if output.delta else None
         self.stored = found_rows if output.delta and output.is_written_by("infer") else None
         self.layout = layout = OutputLayout(source, settings, predictions, self._plan_columns(predictions))

@@ -7,6 +7,7 @@ from pyspark.sql import DataFrame
 from sparkhf.errors import UsageError, first_line, quote_names
 from sparkhf.log import logger
 from sparkhf.spark.cluster.planning import Planner
+from sparkhf.spark.io.columns import have_same_names
 from sparkhf.spark.io.output import Output
 from sparkhf.spark.jobs.infer.layout import OutputLayout
 
@@ -35,10 +36,7 @@ def check_clustering(output: Output, layout: OutputLayout) -> None:
 
 
 def _is_clustered_by_key(output: Output, layout: OutputLayout) -> bool:
-    def plain(names: list[str]) -> list[str]:
-        return [name.replace("`", "").lower() for name in names]
-
-    return plain(output.clustering_columns) == plain(layout.settings.key)
+    return have_same_names(output.clustering_columns, layout.settings.key)
 
 
 def arrange_rows(changes: DataFrame, layout: OutputLayout, planner: Planner) -> DataFrame:
