@@ -5,7 +5,7 @@ RUN := env -u SPARK_HOME PATH="$(CURDIR)/$(BIN):$$PATH"
 # Two processes take whole files, in the order given. Slow folders come first, so that both end together.
 PYTEST := pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: test test-enrichment test-examples test-distributed test-all test-real-models test-platforms test-long
+.PHONY: test test-enrichment test-documents test-examples test-distributed test-all test-real-models test-platforms test-long
 .PHONY: test-oldest test-17.3 quick lint api benchmark soak pins setup horovod
 
 test: setup
@@ -14,13 +14,17 @@ test: setup
 test-enrichment: setup
 	$(RUN) $(PYTEST) -m "not long" tests/enrichment
 
+test-documents: setup
+	$(RUN) $(PYTEST) -m "not long" tests/documents
+
 test-examples: setup
 	$(RUN) $(PYTEST) -m examples tests/e2e tests/unit/test_api.py
 
 test-distributed: horovod
 	$(RUN) $(PYTEST) tests/distributed
 
-test-all: test test-enrichment test-examples test-distributed test-real-models test-platforms test-long test-oldest test-17.3
+test-all: test test-enrichment test-documents test-examples test-distributed
+test-all: test-real-models test-platforms test-long test-oldest test-17.3
 
 test-real-models: setup
 	$(RUN) $(PYTEST) tests/real_models
@@ -30,7 +34,7 @@ test-platforms: horovod
 	$(RUN) $(PYTEST) tests/platforms
 
 test-long: setup
-	$(RUN) pytest -n 2 -m long tests/spark tests/enrichment
+	$(RUN) pytest -n 2 -m long tests/spark tests/enrichment tests/documents
 
 # The engine, the UDF, the scoring job and training, on the stacks of Databricks' ML runtimes 15.4 and 17.3.
 CORE := tests/spark/test_core.py tests/unit/engine/test_engine.py tests/unit/training/test_training_loop.py

@@ -20,6 +20,7 @@ from pydantic.fields import FieldInfo
 
 from sparkhf.cli import JOBS
 from sparkhf.settings.base import fields_of
+from sparkhf.settings.documents import ChunkUdfSettings
 from sparkhf.settings.model import UdfSettings
 from sparkhf.tasks.options import TASK_OPTIONS
 
@@ -35,6 +36,8 @@ TYPES_BY_NAME = {
     "input": "TableLike",
     "output": "PathLike",
     "run_log": "PathLike",
+    "index": "PathLike",
+    "rerank": "ModelLike",
     "predictions": "Arguments",
     "validation": "TableLike",
     "work_dir": "PathLike",
@@ -67,10 +70,14 @@ UDF_FIELDS = {**fields_of(UdfSettings), **TASK_OPTIONS}
 STAGE_PARAMETERS = 'self, model: PathLike | None = None, *, inputCols: Names = "text", {}outputCol: str = "prediction",'
 DECLARATIONS = [
     Declaration("api/predict_udf.py", "predict_udf", UDF_FIELDS, positional=("model", "task")),
+    Declaration("api/chunk_udf.py", "chunk_udf", {**fields_of(ChunkUdfSettings), **TASK_OPTIONS}),
     Declaration("api/score_table.py", "score_table", job_fields("infer")),
     Declaration("api/history.py", "history", job_fields("history"), positional=("output",)),
     Declaration("api/prepare.py", "prepare", job_fields("prepare"), positional=("input",)),
-    *(Declaration(f"api/{job}.py", job, job_fields(job)) for job in ("train", "tune", "evaluate", "promote")),
+    *(
+        Declaration(f"api/{job}.py", job, job_fields(job))
+        for job in ("train", "tune", "evaluate", "promote", "retrieve")
+    ),
     Declaration("ml.py", "Transformer", without(UDF_FIELDS, "model", "token"), (), STAGE_PARAMETERS.format("")),
     Declaration(
         "ml.py",
@@ -170,7 +177,8 @@ def settings_table(fields: Fields) -> str:
 def write_settings_page() -> None:
     """Replaces the table after each line `<!-- settings: NAME -->`."""
     tables = {job: fields_of(JOBS[job].settings) for job in JOBS}
-    tables |= {"predict_udf": fields_of(UdfSettings), "task options": TASK_OPTIONS}
+    tables |= {"predict_udf": fields_of(UdfSettings), "chunk_udf": fields_of(ChunkUdfSettings)}
+    tables["task options"] = TASK_OPTIONS
     page = re.sub(
         r"(<!-- settings: (.+) -->\n)(\|.*\n)*",
         lambda match: match[1] + settings_table(tables[match[2]]),

@@ -1,7 +1,7 @@
 """Run and fine-tune Hugging Face models on Spark tables.
 
 `predict_udf` adds a model's answers to a DataFrame, and `score_table` keeps them up to date in a Delta table.
-`history` shows what its runs did.
+`history` shows what its runs did. `chunk_udf` cuts long texts into chunks, and `retrieve` searches their embeddings.
 `prepare`, `train`, `tune`, `evaluate` and `promote` lead from labelled rows to a model in MLflow's registry.
 """
 
@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any
 from sparkhf.errors import RunStopped, UsageError
 
 if TYPE_CHECKING:
+    from sparkhf.spark.api.chunk_udf import chunk_udf
     from sparkhf.spark.api.evaluate import evaluate
     from sparkhf.spark.api.history import history
     from sparkhf.spark.api.predict_udf import predict_udf
     from sparkhf.spark.api.prepare import prepare
     from sparkhf.spark.api.promote import promote
+    from sparkhf.spark.api.retrieve import retrieve
     from sparkhf.spark.api.score_table import score_table
     from sparkhf.spark.api.train import train
     from sparkhf.spark.api.tune import tune
@@ -43,11 +45,13 @@ __all__ = [
     "TrialSummary",
     "TuneSummary",
     "UsageError",
+    "chunk_udf",
     "evaluate",
     "history",
     "predict_udf",
     "prepare",
     "promote",
+    "retrieve",
     "score_table",
     "spark_session",
     "train",
@@ -68,11 +72,13 @@ _MODULES = {
     "Transformer": "ml",
     "TrialSummary": "jobs.tune",
     "TuneSummary": "jobs.tune",
+    "chunk_udf": "api.chunk_udf",
     "evaluate": "api.evaluate",
     "history": "api.history",
     "predict_udf": "api.predict_udf",
     "prepare": "api.prepare",
     "promote": "api.promote",
+    "retrieve": "api.retrieve",
     "score_table": "api.score_table",
     "spark_session": "cluster.session",
     "train": "api.train",

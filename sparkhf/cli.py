@@ -18,6 +18,7 @@ from sparkhf.errors import RunStopped, UsageError, did_you_mean
 from sparkhf.settings.base import Settings, dbfs_to_local_path, fields_of
 from sparkhf.settings.config_file import read_config
 from sparkhf.settings.doctor import DoctorSettings
+from sparkhf.settings.documents import RetrieveSettings
 from sparkhf.settings.scoring import HistorySettings, InferSettings
 from sparkhf.settings.training import EvaluateSettings, PrepareSettings, PromoteSettings, TrainSettings, TuneSettings
 from sparkhf.tasks.options import TASK_OPTIONS
@@ -61,6 +62,7 @@ JOBS = {
     "tune": Job(TuneSettings, "api.tune", "tune", f'{TO_TRAIN} --search "{{learning_rate: [2e-5, 5e-5]}}"'),
     "evaluate": Job(EvaluateSettings, "api.evaluate", "evaluate", f"{TRAINED} --input ./mail/validation"),
     "promote": Job(PromoteSettings, "api.promote", "promote", "--model spam --alias champion"),
+    "retrieve": Job(RetrieveSettings, "jobs.retrieve.job", "print_matches", '--index ./index --query "Who may sign?"'),
     "history": Job(HistorySettings, "jobs.history", "print_history", "--output ./scored"),
     "doctor": Job(DoctorSettings, "jobs.doctor", "doctor", ""),
 }

@@ -7,6 +7,7 @@ from pydantic import Field, SecretStr
 from sparkhf.settings.base import TOKEN_HELP, Reference, Settings
 
 MODEL_HELP = "a hub id, a model folder, an MLflow URI (models:/name@alias, runs:/...) or, in Python, a pipeline"
+WORK_DIR_HELP = "the path or URI of a folder that all nodes share; on a cluster, launchers and CSV files need one"
 Precision = Literal["exact", "fast", "fp32", "bf16", "fp16", "int8"]
 # "auto", and the selectable backends of `sparkhf.engine.backends`.
 BackendName = Literal["auto", "packed", "padded", "deepspeed", "ctranslate2"]
@@ -50,10 +51,7 @@ class ModelSettings(ModelChoice):
         description="true demands DeepSpeed's fused kernels, and false forbids them; by default the backend "
         '"deepspeed" uses them where they work',
     )
-    work_dir: Reference = Field(
-        None,
-        description="the path or URI of a folder that all nodes share; on a cluster, launchers and CSV files need one",
-    )
+    work_dir: Reference = Field(None, description=WORK_DIR_HELP)
     on_error: Literal["record", "fail"] = Field(
         "record", description='whether a row that cannot be scored gets an "error" in its result, or fails the query'
     )

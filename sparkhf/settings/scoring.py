@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from sparkhf.settings.base import COLUMN_HELP, INTERFACES_HELP, Location, Names, OutputLocation, Reference, Settings
 from sparkhf.settings.config_file import parse_predictions
+from sparkhf.settings.documents import ChunkSettings
 from sparkhf.settings.files import CsvSettings
 from sparkhf.settings.model import MODEL_HELP, ModelSettings
 
@@ -14,7 +15,8 @@ MAX_PREDICTIONS = 50
 # These settings cannot differ between the predictions of a run.
 SETTINGS_OF_A_RUN = {
     *("input", "output", "key", "select", "output_column", "predictions", "drop_predictions", "run_log"),
-    *("overwrite", "deletion_vectors", "cluster_by_key", "limit", "dry_run", "stream"),
+    *("overwrite", "deletion_vectors", "cluster_by_key", "limit", "dry_run", "stream", "parse"),
+    *ChunkSettings.model_fields,
     *CsvSettings.model_fields,
 }
 
@@ -39,7 +41,7 @@ Predictions = Annotated[dict[str, dict[str, Any]] | None, BeforeValidator(_to_pr
 
 
 # An output's commits record a hash of some of these fields in this order, so a new order costs users a full comparison.
-class InferSettings(CsvSettings, ModelSettings):
+class InferSettings(ChunkSettings, CsvSettings, ModelSettings):
     """Scores what is new in a table with Hugging Face models, and keeps its rows and predictions in a Delta table."""
 
     model: Reference = Field(None, description=f'{MODEL_HELP}; required unless each of "predictions" has its own')
@@ -51,6 +53,10 @@ class InferSettings(CsvSettings, ModelSettings):
     key: Names = Field([], description="the columns that identify a row; they must be unique and not null")
     select: Names = Field([], description="the columns to copy to the output, besides the key; by default all")
     output_column: str = Field("prediction", min_length=1, description="the name of the result's column")
+    parse: bool = Field(
+        False,
+        description='read the column, by default "content", as PDF, HTML, DOCX or text files; a folder needs none',
+    )
     predictions: Predictions = Field(
         None,
         description="several models to score in one run: for the name of each column, its settings, which override "
@@ -123,7 +129,7 @@ class InferSettings(CsvSettings, ModelSettings):
             raise ValueError('"output_column" does not go with "predictions", whose names are those of the columns.')
         if self.stream and (self.limit or self.dry_run):
             raise ValueError('"stream" does not go with "limit" or "dry_run".')
-        if self.cluster_by_key and not self.key:
+        if self.cluster_by_key and not (self.key or self.chunk_tokens):
             raise ValueError('"cluster_by_key" needs a "key".')
         for name in ("workers", "interfaces"):
             if not self.on_ranks and getattr(self, name):

@@ -39,11 +39,13 @@ Reads = Literal["logits", "token_logits", "focus_logits", "first_token", "tokens
 PER_TOKEN = ("token_logits", "tokens")
 HEADLESS = ("first_token", "tokens")
 
-# Two kinds of cell hold no text, and start with a byte that UTF-8 never has.
+# Three kinds of cell hold no text, and start with a byte that UTF-8 never has.
 # After this prefix comes a conversation, as JSON.
 MESSAGES = b"\xffmessages"
 # After this prefix comes what identifies the row, so that it draws samples of its own.
 ROW_KEY = b"\xffkey"
+# After this prefix comes why a document could not be read, on one line, and then what identifies the document.
+UNREADABLE = b"\xffunreadable"
 # The fields that every chat message has.
 MESSAGE_FIELDS = ("role", "content")
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from sparkhf.errors import RowError, UsageError
-from sparkhf.tasks.base import Encoded, Prepared, Row
+from sparkhf.tasks.base import UNREADABLE, Encoded, Prepared, Row
 from sparkhf.tasks.inputs.windows import Windows, window_spans
 from sparkhf.tasks.parts import ModelParts
 
@@ -32,8 +32,12 @@ def as_text(cell: str | bytes) -> str:
     size = len(cell.encode()) if isinstance(cell, str) and len(cell) * 4 > MAX_CELL_BYTES else len(cell)
     if size > MAX_CELL_BYTES:
         raise RowError(f"The text is larger than the limit of {MAX_CELL_BYTES >> 20} MiB.")
+    if isinstance(cell, str):
+        return cell
+    if cell.startswith(UNREADABLE):
+        raise RowError(cell.removeprefix(UNREADABLE).partition(b"\n")[0].decode(errors="replace"))
     try:
-        return cell if isinstance(cell, str) else cell.decode()
+        return cell.decode()
     except UnicodeDecodeError:
         raise RowError("The text is not valid UTF-8.") from None
 

@@ -13,6 +13,7 @@ import pytest
 import sparkhf
 from sparkhf import UsageError, cli
 from sparkhf.settings.base import fields_of
+from sparkhf.settings.documents import ChunkUdfSettings
 from sparkhf.settings.model import UdfSettings
 from sparkhf.spark.api.declaring import implemented_by
 from sparkhf.tasks.options import TASK_OPTIONS
@@ -22,10 +23,11 @@ JOB_FIELDS = {name: {**fields_of(job.settings), **job.task_options} for name, jo
 UDF_FIELDS = {**fields_of(UdfSettings), **TASK_OPTIONS}
 FIELDS = {
     "predict_udf": UDF_FIELDS,
+    "chunk_udf": {**fields_of(ChunkUdfSettings), **TASK_OPTIONS},
     "Transformer": UDF_FIELDS,
     "Estimator": JOB_FIELDS["train"],
     "score_table": JOB_FIELDS["infer"],
-    **{name: JOB_FIELDS[name] for name in ("prepare", "train", "tune", "evaluate", "promote", "history")},
+    **{name: JOB_FIELDS[name] for name in ("prepare", "train", "tune", "evaluate", "promote", "history", "retrieve")},
 }
 # A stage describes its model itself, has other names for its columns, and takes no token.
 NOT_AS_IN_THE_FIELDS = {
@@ -70,7 +72,8 @@ def test_flags_equal_the_fields(capsys, job):
 
 def test_tables_of_settings_equal_the_fields():
     expected = {name: fields_of(job.settings) for name, job in cli.JOBS.items() if job.names}
-    expected |= {"predict_udf": fields_of(UdfSettings), "task options": TASK_OPTIONS}
+    expected |= {"predict_udf": fields_of(UdfSettings), "chunk_udf": fields_of(ChunkUdfSettings)}
+    expected["task options"] = TASK_OPTIONS
     page = (ROOT / "docs/reference/settings.md").read_text()
     tables = dict(re.findall(r"<!-- settings: (.+) -->\n((?:\|.*\n)*)", page))
     assert tables.keys() == expected.keys()

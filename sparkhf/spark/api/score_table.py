@@ -38,10 +38,13 @@ def score_table(
     delimiter: str | None = None,
     encoding: str | None = None,
     quoting: bool | None = None,
+    chunk_tokens: int | None = None,
+    chunk_overlap: int = 0,
     column: Names = ("text",),
     key: Names = (),
     select: Names = (),
     output_column: str = "prediction",
+    parse: bool = False,
     predictions: Arguments | None = None,
     drop_predictions: Names = (),
     run_log: PathLike | None = None,
@@ -120,10 +123,14 @@ def score_table(
         encoding: The encoding of CSV files; by default it is found among utf-8, utf-16 and cp1252.
         quoting: Whether a double quote at the start of a cell in a CSV file opens a quoted cell; by default it does,
             except in a TSV file that has a row on each line without that.
+        chunk_tokens: Cut each text into chunks of at most this many tokens, with the model's prompt and special tokens;
+            each chunk is a row.
+        chunk_overlap: How many tokens of the chunk before it a chunk may repeat.
         column: The column to read, or two for a pair of texts; if it is left out, the task's usual name is taken.
         key: The columns that identify a row; they must be unique and not null.
         select: The columns to copy to the output, besides the key; by default all.
         output_column: The name of the result's column.
+        parse: Read the column, by default "content", as PDF, HTML, DOCX or text files; a folder needs none.
         predictions: Several models to score in one run: for the name of each column, its settings, which override those
             beside it, as in "{topic: {model: my/model, column: body}}".
         drop_predictions: The predictions whose columns are to be removed from the output.

@@ -1,7 +1,7 @@
 """Finds and checks the columns that a job is told to use."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -45,13 +45,13 @@ def with_aliases(columns: Sequence[Column], names: Sequence[str]) -> list[Column
     return [column.alias(name) for column, name in zip(columns, names, strict=True)]
 
 
-def filter_input(source: Input, where: str | None) -> DataFrame:
+def filter_input(source: Input, where: str | None, setting: str = "where") -> DataFrame:
     """Returns the input's rows that meet the SQL condition. Raises UsageError if Spark cannot apply it."""
     try:
         rows = source.rows if where is None else source.rows.where(where)
         rows.schema  # noqa: B018 - Spark Connect analyzes a query only when it is asked for something.
     except (AnalysisException, ParseException) as error:
-        raise UsageError(f'"where" is no condition on {source.name}: {first_line(error)}') from None
+        raise UsageError(f'"{setting}" is no condition on {source.name}: {first_line(error)}') from None
     return rows
 
 
@@ -121,6 +121,16 @@ def find_column(source: Input, name: str) -> Column:
     raise UsageError(
         f'Column "{name}" is not in {source.name}.{did_you_mean(name, names)} {listing}: {", ".join(names)}.'
     )
+
+
+def find_top_level_columns(names: Sequence[str], columns: Collection[str]) -> Iterator[str]:
+    """Yields, for each name, the column that has it or that holds it as a nested field, if there is such a column."""
+    for name in names:
+        # The name may be written as a, `a`, a.b or `a.b`.c.
+        spellings = (name, name.strip("`"), name.split(".")[0].strip("`"), name[1:].split("`")[0])
+        matches = [column for spelling in spellings for column in columns if column.lower() == spelling.lower()]
+        if matches:
+            yield matches[0]
 
 
 def _list_fields(source: Input, name: str) -> list[StructField]:

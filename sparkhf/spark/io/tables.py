@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any
 
 from py4j.protocol import Py4JJavaError
 from pyspark.errors import AnalysisException, ParseException, PySparkException
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame, SparkSession
 
 from sparkhf.errors import UsageError, did_you_mean, first_line
 from sparkhf.spark.cluster.connect import is_dataframe, is_remote
@@ -23,6 +23,7 @@ from sparkhf.spark.cluster.planning import INTERPRETED_CONF, ONE_JOB_CONF, tuned
 from sparkhf.spark.cluster.session import get_or_start_session, is_local, require_delta
 from sparkhf.spark.io import catalogs
 from sparkhf.spark.io.commits import Commit, read_commits
+from sparkhf.spark.io.readers.documents import DocumentFiles
 from sparkhf.spark.io.readers.listing import SkippedFiles
 from sparkhf.spark.io.table_names import is_path, join_name, split_name
 
@@ -51,6 +52,8 @@ class Input:
         table: The table, if the input is a Delta table.
         skipped_files: The files in the input's folder or pattern that are not read.
         warnings: The warnings that were logged when the files were opened.
+        files: The files that the rows stand for, if they are documents that the job is to read itself.
+        read_errors: For a column that is null where a document cannot be read, an expression for the cause.
     """
 
     rows: DataFrame
@@ -61,6 +64,8 @@ class Input:
     table: Table | None = None
     skipped_files: Sequence[SkippedFiles] = ()
     warnings: Sequence[str] = ()
+    files: DocumentFiles | None = None
+    read_errors: Mapping[str, Column] = field(default_factory=dict)
 
     @property
     def commit(self) -> Commit | None:

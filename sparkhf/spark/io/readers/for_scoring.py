@@ -3,12 +3,14 @@
 import os
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 from pyspark.sql import DataFrame, SparkSession
 
 from sparkhf.distributed.shared_paths import SharedPath
-from sparkhf.errors import UsageError, quote_names
+from sparkhf.documents.parsing import PARSER_PACKAGES
+from sparkhf.errors import UsageError, quote_names, require
 from sparkhf.log import log_warnings
 from sparkhf.settings.base import dbfs_to_local_path
 from sparkhf.settings.scoring import InferSettings
@@ -16,8 +18,8 @@ from sparkhf.spark.cluster.file_systems import escape_glob
 from sparkhf.spark.cluster.overrides import override_if_allowed
 from sparkhf.spark.io.readers import delimited
 from sparkhf.spark.io.readers.csv_layout import ExpectedColumn
-from sparkhf.spark.io.readers.documents import read_documents
-from sparkhf.spark.io.readers.formats import DOCUMENT_FORMATS, TABULAR_FORMATS, format_of, suffix_of
+from sparkhf.spark.io.readers.documents import LOCATION, DocumentFiles
+from sparkhf.spark.io.readers.formats import DOCUMENT_FORMATS, PARSED_SUFFIXES, TABULAR_FORMATS, format_of, suffix_of
 from sparkhf.spark.io.readers.json_files import read_json
 from sparkhf.spark.io.readers.listing import Listing, list_local_files, list_remote_files
 from sparkhf.spark.io.readers.parquet import read_parquet
@@ -30,6 +32,8 @@ SCORING_FORMATS = {
     **DOCUMENT_FORMATS,
 }
 MEDIA_FORMATS = {"image", "audio"}
+# This is the kind of the files that are skipped because the packages that parse them are missing.
+LACKS_PARSERS = 'in need of the extra "documents"'
 PARTITION_TYPE_INFERENCE = "spark.sql.sources.partitionColumnTypeInference.enabled"
 
 
@@ -63,11 +67,16 @@ def open_input(
         return table.read() if table else read_input(spark, reference)
 
     listing = _list_files(table)
-    file_format = _choose_format(settings.input, listing, find_medium)
+    # Files of rows need a key of their own to be parsed or chunked, so with none the documents are meant.
+    wants_documents = (settings.parse or settings.chunk_tokens) and settings.key in ([], ["path"])
+    file_format = _choose_format(settings.input, listing, find_medium, prefers_documents=bool(wants_documents))
     if file_format != "CSV":
         _check_no_csv_settings(settings)
     suffixes = [suffix for suffix, each_format in SCORING_FORMATS.items() if each_format == file_format]
     listing.keep_formats(dict.fromkeys(suffixes, file_format))
+    if file_format == "text" and not _can_parse(listing, settings):
+        listing.skip_where(lambda file: LACKS_PARSERS if _needs_parser(file.path) else None)
+        suffixes = [suffix for suffix in suffixes if suffix not in PARSED_SUFFIXES]
     is_tabular = file_format in TABULAR_FORMATS.values()
     listing.skip_where(lambda file: None if file.size else "empty")
     if is_tabular and not listing.files:
@@ -75,14 +84,42 @@ def open_input(
     warnings = log_warnings(listing.list_warnings(settings.input))
 
     reading = Reading(spark, make_scratch_folder)
+    files_to_parse = None
     if file_format == "CSV":
         rows = _read_csv(reading, listing, settings)
     elif is_tabular:
         rows = _read_structured(reading, listing, file_format)
+    elif file_format != "text":
+        rows = DocumentFiles(spark, listing, suffixes).read()
+    elif settings.chunk_tokens or settings.parse or any(map(_needs_parser, listing.paths)):
+        files_to_parse = DocumentFiles(spark, listing, suffixes)
+        rows = files_to_parse.list_files().drop(LOCATION)
     else:
-        rows = read_documents(spark, listing, suffixes, is_text=file_format == "text")
+        rows = DocumentFiles(spark, listing, [each for each in suffixes if each not in PARSED_SUFFIXES]).read_as_text()
     warnings += log_warnings(reading.warnings)
-    return Input(rows, settings.input, location=table.path, skipped_files=listing.skipped, warnings=warnings)
+    return Input(
+        rows,
+        settings.input,
+        location=table.path,
+        skipped_files=listing.skipped,
+        warnings=warnings,
+        files=files_to_parse,
+    )
+
+
+def _needs_parser(path: str) -> bool:
+    return suffix_of(path) in PARSED_SUFFIXES
+
+
+def _can_parse(listing: Listing, settings: InferSettings) -> bool:
+    """Returns whether the extra "documents" is installed. Raises UsageError if the job cannot do without it.
+
+    A job on text files that have PDFs beside them can: it ran before sparkhf read those.
+    """
+    if settings.chunk_tokens or settings.parse or all(map(_needs_parser, listing.paths)):
+        for package in PARSER_PACKAGES:
+            require(package, "Reading documents", extra="documents")
+    return all(map(find_spec, PARSER_PACKAGES))
 
 
 def _list_files(table: Table) -> Listing:
@@ -96,9 +133,13 @@ def _list_files(table: Table) -> Listing:
     return list_remote_files(table.path, table.file_system.list_sizes(table.path), SCORING_FORMATS)
 
 
-def _choose_format(input_name: str, listing: Listing, find_medium: Callable[[], str] | None) -> str:
+def _choose_format(
+    input_name: str, listing: Listing, find_medium: Callable[[], str] | None, prefers_documents: bool
+) -> str:
     """Returns the format of the files that hold the data. Raises UsageError unless there is exactly one."""
     formats = {SCORING_FORMATS[suffix_of(path)] for path in listing.paths}
+    if prefers_documents and "text" in formats:
+        return "text"
     if len(formats) > 1 and formats & MEDIA_FORMATS and find_medium:
         other_media = MEDIA_FORMATS - {find_medium()}
         formats = formats - other_media or formats

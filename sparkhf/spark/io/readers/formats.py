@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 
+from sparkhf.documents.parsing import BINARY_SUFFIXES, HTML_SUFFIXES, TEXT_SUFFIXES
+
 # A file in one of these formats holds many rows.
 TABULAR_FORMATS = {
     **dict.fromkeys((".csv", ".tsv", ".tab"), "CSV"),
@@ -20,9 +22,10 @@ AUDIO_SUFFIXES = (
     # Phones and browsers record sound into these too. Of a video, the first audio track is read.
     *(".mp4", ".webm", ".3gp", ".mov", ".mkv"),
 )
+PARSED_SUFFIXES = (*BINARY_SUFFIXES, *HTML_SUFFIXES)
 # A file in one of these formats is one row for the scoring job.
 DOCUMENT_FORMATS = {
-    **dict.fromkeys((".txt", ".text", ".md"), "text"),
+    **dict.fromkeys((*TEXT_SUFFIXES, *PARSED_SUFFIXES), "text"),
     **dict.fromkeys(IMAGE_SUFFIXES, "image"),
     **dict.fromkeys(AUDIO_SUFFIXES, "audio"),
 }

@@ -14,6 +14,7 @@ The other files serve all steps:
 
 - job.py is the entry point. It opens the input and the models of predictions.py, and starts a run.
 - stream.py starts another run whenever the input changes, and races.py says when one that was overtaken starts again.
+- documents/ parses files and cuts texts into chunks, as a part of step 1.
 - description.py is what the output says of its columns, and sharing.py decides which of them stay.
 - layout.py defines the output's columns, with prediction_layout.py, other_predictions.py and dependencies.py.
 - hashing.py has the hashes by which rows and results are matched.

@@ -53,9 +53,9 @@ class ChangeDetector:
 
     def input_rows(self) -> DataFrame:
         """Returns the input's rows that "where" and "limit" pick, as `OutputLayout.to_comparable_rows` gives them."""
-        settings = self.layout.settings
-        rows = self.layout.to_comparable_rows(self.planner.gather(filter_input(self.source, settings.where)))
-        return rows.orderBy(*self.layout.id_names).limit(settings.limit) if settings.limit else rows
+        layout = self.layout
+        rows = layout.to_comparable_rows(self.planner.gather(filter_input(self.source, layout.where)))
+        return rows.orderBy(*layout.id_names).limit(layout.limit) if layout.limit else rows
 
     def find_changes(self, stored: DataFrame | None, last_run: LastRun | None) -> Changes:
         """Returns the changes to the output's `stored` rows. With none to merge into, every input row is an insert."""
@@ -71,7 +71,7 @@ class ChangeDetector:
         if may_vary or is_read_by_several or self.planner.is_small:
             rows = self._cache(rows)
         # A comparison checks the keys on its way, but with "limit" it sees only some of them.
-        if stored is None or self.layout.settings.limit:
+        if stored is None or self.layout.limit:
             self._check_keys(rows)
         return Changes(insert_all(rows), self.planner) if stored is None else self._compare(rows, stored)
 
@@ -87,7 +87,7 @@ class ChangeDetector:
             )
         change_count = counts.actions.total()
         if not change_count:
-            return self._no_changes("table")
+            return self.no_changes("table")
         changes, row_count = self._cache_and_count(
             comparison.fetch_changes(layout, rows, differences, change_count, planner)
         )
@@ -98,8 +98,8 @@ class ChangeDetector:
         layout = self.layout
         if not layout.keys:
             return
-        if layout.settings.limit:
-            keys = filter_input(self.source, layout.settings.where).select(*layout.keys)
+        if layout.limit:
+            keys = filter_input(self.source, layout.where).select(*layout.keys)
         else:
             keys = rows.select(*layout.id_names)
         check_key(self.planner.gather(keys), layout.settings.key, self.source.name)
@@ -115,7 +115,7 @@ class ChangeDetector:
             return None
         rows, row_count, read_from = net_changes
         if rows is None:
-            return self._no_changes(read_from)
+            return self.no_changes(read_from)
         if layout.keys:
             matches = self._cache(find_matches_and_old_rows(layout, stored, rows, row_count, planner))
         else:
@@ -181,7 +181,7 @@ class ChangeDetector:
             rows = rows.unionByName(net_changes.rows, allowMissingColumns=True)
         return net_changes._replace(rows=rows, row_count=net_changes.row_count + failed_count)
 
-    def _no_changes(self, read_from: str) -> Changes:
+    def no_changes(self, read_from: str) -> Changes:
         no_rows = self.layout.to_comparable_rows(self.source.rows.limit(0))
         return Changes(insert_all(no_rows), self.planner, read_from, ChangeCounts())
 

@@ -35,7 +35,7 @@ def find_differences(
     current = rows.select(*layout.id_names, sql.lit(1).alias("copies"), *(["digest"] if layout.keys else []))
     # A union needs one shuffle, where grouping each table and joining them on nullable ids would need two.
     facts = current.unionByName(_describe_stored(layout, stored), allowMissingColumns=True)
-    if layout.keys and layout.settings.where:
+    if layout.keys and layout.where:
         # A row that is in the input but no longer meets the condition is not the run's, and stays.
         input_ids = source.rows.select(*layout.keys).toDF(*layout.id_names)
         facts = facts.unionByName(input_ids.withColumn("must_stay", sql.lit(True)), allowMissingColumns=True)
@@ -62,19 +62,18 @@ def fetch_changes(
     return writes.unionByName(deletes, allowMissingColumns=True)
 
 
-def _may_delete(layout: OutputLayout, stored: DataFrame) -> Column:
+def may_delete(stored: DataFrame, where: str | None, limit: int | None, has_key: bool) -> Column:
     """Returns whether a stored row is the run's to delete, should the input lack it."""
-    where = layout.settings.where
     if where is not None:
         try:
             stored.where(where)  # This raises if the condition names a column that the output lacks.
         except AnalysisException:
-            if layout.keys:
+            if has_key:
                 return sql.lit(False)
             raise UsageError(
                 'Without a "key", "where" must name only columns that the output has, so that its rows can be found.'
             ) from None
-    return sql.lit(False) if layout.settings.limit else sql.expr(where or "true")
+    return sql.lit(False) if limit else sql.expr(where or "true")
 
 
 def _describe_stored(layout: OutputLayout, stored: DataFrame) -> DataFrame:
@@ -87,7 +86,7 @@ def _describe_stored(layout: OutputLayout, stored: DataFrame) -> DataFrame:
     - `must_stay`: whether the run must leave the row, should the input lack it.
     - `old_digest`: its digest, if there is a key.
     """
-    must_stay = ~_may_delete(layout, stored).eqNullSafe(True)
+    must_stay = ~may_delete(stored, layout.where, layout.limit, bool(layout.keys)).eqNullSafe(True)
     new_columns = [sql.lit(None).cast(each.dataType).alias(each.name) for each in layout.new_fields(stored.schema)]
     stored = stored.select("*", *new_columns) if new_columns else stored
     errors = []
@@ -124,7 +123,7 @@ def _choose_actions(layout: OutputLayout, by_id: DataFrame) -> DataFrame:
     is_in_input = copies > 0
     is_in_output = old_copies > 0
     # A limit may take only some of a row's copies.
-    may_see_fewer_copies = layout.settings.limit and not layout.keys
+    may_see_fewer_copies = layout.limit and not layout.keys
     count_holds = old_copies >= copies if may_see_fewer_copies else old_copies == copies
     is_unchanged = count_holds & (sql.col("digest") == sql.col("old_digest")) if layout.keys else count_holds
 

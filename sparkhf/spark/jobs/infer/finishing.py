@@ -14,6 +14,7 @@ from sparkhf.spark.io.output import FORMAT_VERSIONS, Output
 from sparkhf.spark.jobs.infer import guards, storage
 from sparkhf.spark.jobs.infer.change_detector import ChangeDetector
 from sparkhf.spark.jobs.infer.describing import describe_for_sql
+from sparkhf.spark.jobs.infer.documents.detector import DocumentChangeDetector
 from sparkhf.spark.jobs.infer.outcome import Outcome, Totals, count_rows_and_errors
 from sparkhf.spark.jobs.infer.prediction_run import PredictionRun
 from sparkhf.spark.jobs.infer.publish import Published, Publisher
@@ -24,7 +25,11 @@ class Finisher:
     """Clears the staging tables away, counts the output's rows and errors, and has the table describe itself."""
 
     def __init__(
-        self, publisher: Publisher, change_detector: ChangeDetector, parts: Sequence[PredictionRun], outcome: Outcome
+        self,
+        publisher: Publisher,
+        change_detector: ChangeDetector | DocumentChangeDetector,
+        parts: Sequence[PredictionRun],
+        outcome: Outcome,
     ) -> None:
         self.publisher = publisher
         self.output = publisher.output
@@ -45,6 +50,10 @@ class Finisher:
         for part in self.parts:
             with self._warning_on_failure(f"The staging table {part.staging.name} could not be removed"):
                 part.clean_up_staging(bool(published) and not settings.narrows, self._read_published)
+        detector = self.change_detector
+        if isinstance(detector, DocumentChangeDetector) and detector.staging and not settings.narrows:
+            with self._warning_on_failure(f"The staging table {detector.staging.name} could not be removed"):
+                detector.staging.remove()
         # Delta opens a version of over a week's age only while it is the newest, so the commits below come after this.
         if totals is None:
             self._count_rows_of_this_run()
@@ -80,7 +89,7 @@ class Finisher:
                 rows = self._read_published()
                 key, result = prediction.stored_columns(rows.schema)
                 failed = part.planner.gather(rows.where(result["error"].isNotNull()))
-                _, _, part.outcome.causes = count_rows_and_errors(failed, result, self.layout.keys or [key])
+                _, _, part.outcome.causes = count_rows_and_errors(failed, result, self.layout.naming_keys or [key])
 
     def _count_rows_of_this_run(self) -> None:
         rows = self._read_published()
@@ -91,7 +100,7 @@ class Finisher:
             outcome = part.outcome
             key, result = part.prediction.stored_columns(rows.schema)
             outcome.warnings += guards.mixed_model_warnings(self.output, rows, part.prediction)
-            counts = count_rows_and_errors(own_rows, result, self.layout.keys or [key])
+            counts = count_rows_and_errors(own_rows, result, self.layout.naming_keys or [key])
             self.outcome.rows, outcome.truncated, outcome.causes = counts
 
     def _select_rows_of_this_run(self, output_rows: DataFrame) -> DataFrame:

@@ -4,6 +4,7 @@ Throughout, `stored` has the rows of an output table that the job wrote, and `ch
 describes.
 """
 
+import uuid
 from collections import Counter
 from collections.abc import Sequence
 
@@ -14,7 +15,10 @@ from sparkhf.errors import RunStopped, UsageError, quote_names
 from sparkhf.settings.scoring import InferSettings
 from sparkhf.spark.io.columns import check_key, exact_column, with_aliases
 from sparkhf.spark.io.output import Output
+from sparkhf.spark.io.readers.for_scoring import LACKS_PARSERS
+from sparkhf.spark.io.tables import Input
 from sparkhf.spark.jobs.infer.description import key_column_name, models_in
+from sparkhf.spark.jobs.infer.documents.plan import KEY_COLUMN
 from sparkhf.spark.jobs.infer.hashing import FINGERPRINT_DIGITS
 from sparkhf.spark.jobs.infer.layout import OutputLayout
 from sparkhf.spark.jobs.infer.outcome import DEFAULT_ERROR_RATE, count_rows_and_errors, has_too_many_errors
@@ -68,6 +72,25 @@ def check_key_finds_stored_rows(output_name: str, stored: DataFrame, layout: Out
         )
     if not layout.description.has_key_of(described):
         check_key(stored.select(*layout.keys), layout.settings.key, output_name)
+
+
+def check_is_only_job_on_chunks(output_name: str, layout: OutputLayout) -> None:
+    """Refuses to share a table of chunks. Each job would cut them for its own models, and undo the other's work."""
+    if layout.settings.chunk_tokens and layout.others:
+        raise UsageError(
+            f"{output_name} has the prediction(s) {quote_names(each.name for each in layout.others)}, which this run "
+            'does not make, and chunks must fit every model that reads them. Add them to "predictions", or remove them '
+            'with "drop_predictions".'
+        )
+
+
+def check_can_still_parse(output_name: str, stored: DataFrame, source: Input) -> None:
+    """Refuses to delete the rows of parsed files only because the packages that parse them have gone missing."""
+    if KEY_COLUMN in stored.columns and any(each.kind == LACKS_PARSERS for each in source.skipped_files):
+        raise UsageError(
+            f"{output_name} has rows of PDF, HTML or DOCX files, which this Python cannot parse. Install the packages: "
+            'pip install "sparkhf[documents]"'
+        )
 
 
 def check_model_change(output_name: str, stored: DataFrame, prediction: PredictionLayout) -> None:
@@ -125,9 +148,13 @@ def check_error_rate(
     max_rate = prediction.settings.max_error_rate
     if not has_too_many_errors(failed_count, work.new_count, max_rate):
         return
-    ids = changes.select(*layout.id_names, sql.col(prediction.hash_name).alias("hash"))
-    failed = ids.join(work.select_new_failures(staged_results), "hash")
-    example_columns = [sql.col(name) for name in (layout.id_names if layout.keys else ["key"])]
+    # The hash gets a name that no carried column has.
+    own_name = f"hash_{uuid.uuid4().hex}"
+    rows = changes.select("row.*", sql.col(prediction.hash_name).alias(own_name))
+    names = [f"name{index}" for index in range(len(layout.naming_keys))]
+    named = rows.select(*with_aliases(layout.naming_keys, names), sql.col(own_name).alias("hash"))
+    failed = named.join(work.select_new_failures(staged_results), "hash")
+    example_columns = [sql.col(name) for name in names or ["key"]]
     _, _, causes = count_rows_and_errors(failed, sql.col("result"), example_columns)
     raise TooManyErrors(
         f'{prediction.message_prefix}{failed_count:,} of {work.new_count:,} new inputs failed, and "max_error_rate" '

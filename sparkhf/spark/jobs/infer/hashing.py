@@ -14,7 +14,7 @@ from pyspark.sql.types import StringType
 from sparkhf.spark.io.cells import file_stamp_column, input_cells, type_of
 from sparkhf.spark.io.columns import digest_of
 from sparkhf.spark.io.tables import Input
-from sparkhf.tasks.base import ROW_KEY, Columns
+from sparkhf.tasks.base import ROW_KEY, UNREADABLE, Columns
 
 # A prediction key starts with this many digits of the model's fingerprint.
 FINGERPRINT_DIGITS = 16
@@ -71,6 +71,9 @@ class ModelCells:
 
     def __init__(self, source: Input, names: Sequence[str], columns: Columns) -> None:
         self.cells = input_cells(source, names, columns)
+        for name in source.read_errors.keys() & set(names) if columns.medium == "text" else ():
+            unreadable = sql.concat(sql.lit(UNREADABLE), source.read_errors[name].cast("binary"))
+            self.cells[-1] = sql.coalesce(unreadable, self.cells[-1])
         self.are_paths = columns.medium != "text" and isinstance(type_of(source, self.cells[0]), StringType)
 
     def hash(self, extra_cells: Sequence[Column], mark: Column | None) -> Column:

@@ -15,6 +15,7 @@ from sparkhf.spark.io.cells import default_columns, holds_messages
 from sparkhf.spark.io.columns import column_or_none
 from sparkhf.spark.io.readers.for_scoring import open_input, resolve_bare_file_name
 from sparkhf.spark.io.tables import Input, Table, job_session
+from sparkhf.spark.jobs.infer.documents.plan import DocumentPlan, has_documents
 from sparkhf.spark.jobs.infer.on_ranks import RankScoring
 from sparkhf.spark.jobs.infer.on_udf import UdfScoring
 from sparkhf.spark.jobs.infer.outcome import Outcome, PredictionOutcome
@@ -48,6 +49,7 @@ class ScoringJob:
         cleanup: Removes the models' files and any scratch folders when the job ends.
         outcome: What the present run has done. Opening the input and the models counts as part of the first.
         total: What all finished runs have done.
+        document_plan: How rows are made of the input, if it has files to parse or texts to cut into chunks.
     """
 
     def __init__(self, settings: InferSettings, requests: list[PredictionRequest], cleanup: ExitStack) -> None:
@@ -64,6 +66,7 @@ class ScoringJob:
         self.models: dict[str, CheckedModel] = {}
         self.predictions: list[Prediction] = []
         self.scorings: dict[str, Scoring] = {}
+        self.document_plan: DocumentPlan | None = None
 
     def execute(self) -> ScoreSummary:
         started = self.outcome.started
@@ -77,6 +80,8 @@ class ScoringJob:
                     prediction = self._open_prediction(request, source)
                     self.scorings[request.name] = self._choose_scoring(prediction)
                 self.predictions.append(prediction)
+            if has_documents(source, self.settings):
+                self.document_plan = DocumentPlan(source, self.settings, self.predictions)
         if self.settings.stream:
             follow_table(source, self._run_once, continuous=self.settings.stream != "available-now")
         else:
@@ -101,7 +106,7 @@ class ScoringJob:
     def _run_until_not_overtaken(self, source: Input) -> None:
         for attempt in range(1, MAX_ATTEMPTS + 1):
             try:
-                ScoringRun(source, self.settings, self.predictions, self.scorings, self.outcome).execute()
+                self._new_run(source).execute()
                 return
             except Overtaken as overtaken:
                 if not overtaken.by_neighbour or attempt == MAX_ATTEMPTS:
@@ -111,6 +116,12 @@ class ScoringJob:
             # The other job may have published a newer version of the input.
             if source.table:
                 source = Table(self.spark, source.reference or source.name).read()
+
+    def _new_run(self, source: Input) -> ScoringRun:
+        if plan := self.document_plan:
+            rows = plan.describe_rows(source)
+            return ScoringRun(rows, plan.row_settings, plan.predictions, self.scorings, self.outcome)
+        return ScoringRun(source, self.settings, self.predictions, self.scorings, self.outcome)
 
     def _new_outcome(self) -> Outcome:
         return Outcome(predictions={request.name: PredictionOutcome() for request in self.requests})

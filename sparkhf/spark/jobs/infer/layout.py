@@ -5,7 +5,7 @@
 - A row's *id* is the user's "key" or, without one, its digest. hashing.py describes the digest.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Sequence
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
@@ -19,6 +19,7 @@ from sparkhf.spark.io.columns import (
     column_or_none,
     exact_column,
     find_column,
+    find_top_level_columns,
     visible_names,
     with_aliases,
 )
@@ -26,6 +27,7 @@ from sparkhf.spark.io.output import check_storable
 from sparkhf.spark.io.tables import Input
 from sparkhf.spark.jobs.infer.dependencies import find_dependencies, in_order_of_dependencies
 from sparkhf.spark.jobs.infer.description import TableDescription, catalog_name, key_column_name
+from sparkhf.spark.jobs.infer.documents.plan import DocumentRows
 from sparkhf.spark.jobs.infer.hashing import key_as_text, row_digest
 from sparkhf.spark.jobs.infer.other_predictions import OtherPrediction
 from sparkhf.spark.jobs.infer.prediction_layout import (
@@ -45,6 +47,8 @@ class OutputLayout:
 
     Attributes:
         keys: The columns of the user's "key", as expressions that work on the input and on the output.
+        naming_keys: The columns by which a message names a row: the key's or, for a chunk, its document's.
+        where, limit: Those settings, unless they have picked the documents that the rows are made of.
         id_names: `id0`, `id1`, ...: the names that `to_comparable_rows` gives the columns of the id.
         carried: The carried columns as expressions on the input, by their names in the output.
         schema: The columns that sparkhf writes: the carried ones, and those of all predictions.
@@ -66,6 +70,11 @@ class OutputLayout:
         self.keys = [find_column(source, name) for name in settings.key]
         key_types = [type_of(source, key).simpleString() for key in self.keys]
         check_key_types(key_types, settings.key)
+        documents = source.plan if isinstance(source, DocumentRows) else None
+        self.naming_keys = [find_column(source, name) for name in documents.key] if documents else self.keys
+        picks_rows = not (documents and documents.picks_documents)
+        self.where = settings.where if picks_rows else None
+        self.limit = settings.limit if picks_rows else None
         self.id_names = [f"id{index}" for index in range(len(self.keys) or 1)]
         self.carried = _find_carried_columns(source, settings, plan, has_predictions=bool(predictions))
         self.carried_input = Input(source.rows.select(*self.carried.values()), source.name)
@@ -164,7 +173,7 @@ class OutputLayout:
         return [each for each in self.schema if each.name not in schema.names]
 
     def has_key_columns(self, schema: StructType) -> bool:
-        return set(_find_top_level_columns(self.settings.key, self.carried)) <= set(schema.names)
+        return set(find_top_level_columns(self.settings.key, self.carried)) <= set(schema.names)
 
     def can_merge_into(self, schema: StructType) -> bool:
         """Returns whether a table with this schema needs no other change to its columns than new ones."""
@@ -219,16 +228,6 @@ def _about_other_prediction(name: str, settings: InferSettings) -> str:
     return f'{settings.output} has the prediction "{name}" of another job, which only "drop_predictions" removes. '
 
 
-def _find_top_level_columns(names: Sequence[str], columns: Collection[str]) -> Iterator[str]:
-    """Yields, for each name, the column that has it or that holds it as a nested field, if there is such a column."""
-    for name in names:
-        # The name may be written as a, `a`, a.b or `a.b`.c.
-        spellings = (name, name.strip("`"), name.split(".")[0].strip("`"), name[1:].split("`")[0])
-        matches = [column for spelling in spellings for column in columns if column.lower() == spelling.lower()]
-        if matches:
-            yield matches[0]
-
-
 def _find_carried_columns(
     source: Input, settings: InferSettings, plan: ColumnPlan, has_predictions: bool
 ) -> dict[str, Column]:
@@ -239,7 +238,7 @@ def _find_carried_columns(
     if has_predictions or settings.select or not selections:
         selections.insert(0, ("", settings.select or None))
     carries_all = any(names is None for _, names in selections)
-    whole_columns = input_names if carries_all else _find_top_level_columns(settings.key, input_names)
+    whole_columns = input_names if carries_all else find_top_level_columns(settings.key, input_names)
     carried = {name: exact_column(name).alias(name) for name in whole_columns}
     input_spelling = {name.lower(): name for name in input_names}
     for message_prefix, names in selections:

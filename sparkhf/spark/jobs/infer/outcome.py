@@ -121,6 +121,7 @@ class Outcome:
     has_published: bool = False
     version: int | None = None
     rows: int = 0
+    parsed: int = 0
     written: int = 0
     deleted: int = 0
     warnings: list[str] = field(default_factory=list)
@@ -132,6 +133,7 @@ class Outcome:
             predictions={
                 name: each.add_earlier_work(earlier.predictions[name]) for name, each in self.predictions.items()
             },
+            parsed=self.parsed + earlier.parsed,
             written=self.written + earlier.written,
             deleted=self.deleted + earlier.deleted,
             warnings=self.warnings + earlier.warnings,
@@ -140,7 +142,9 @@ class Outcome:
     def for_next_attempt(self) -> "Outcome":
         """Returns what still counts when a run that was overtaken starts again."""
         predictions = {name: each.for_next_attempt() for name, each in self.predictions.items()}
-        return Outcome(predictions, self.run_id, self.started, input_warning_count=self.input_warning_count)
+        return Outcome(
+            predictions, self.run_id, self.started, input_warning_count=self.input_warning_count, parsed=self.parsed
+        )
 
 
 def count_rows_and_errors(rows: DataFrame, result: Column, keys: list[Column]) -> tuple[int, int, list[ErrorCause]]:
@@ -160,8 +164,16 @@ def count_rows_and_errors(rows: DataFrame, result: Column, keys: list[Column]) -
         total_rows += row_count
         total_truncated += truncated_count
         if error is not None:
-            causes.append(ErrorCause(error, row_count, sorted({text[:MAX_EXAMPLE_LENGTH] for text in examples})))
+            causes.append(ErrorCause(error, row_count, sorted(set(map(_shorten, examples)))))
     return total_rows, total_truncated, causes
+
+
+def _shorten(example: str) -> str:
+    """Returns the start and the end of a long key. The end of a path says the most."""
+    if len(example) <= MAX_EXAMPLE_LENGTH:
+        return example
+    start = f"{example[: MAX_EXAMPLE_LENGTH // 4]}..."
+    return start + example[len(start) - MAX_EXAMPLE_LENGTH :]
 
 
 def count_totals(rows: DataFrame, results: Mapping[str, Column]) -> Totals:

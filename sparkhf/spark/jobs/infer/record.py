@@ -6,6 +6,7 @@ from typing import Any
 
 from sparkhf.spark.io.output import Output
 from sparkhf.spark.io.tables import Input, Table
+from sparkhf.spark.jobs.infer.documents.plan import DocumentRows
 from sparkhf.spark.jobs.infer.layout import OutputLayout
 from sparkhf.spark.jobs.infer.outcome import Totals
 from sparkhf.spark.jobs.infer.races import Overtaken, is_by_neighbour
@@ -67,9 +68,21 @@ def _hash_settings(source: Input, layout: OutputLayout) -> str:
             prediction.time_zone,
             prediction.where,
         ]
+    if isinstance(source, DocumentRows):
+        hashed.append(source.plan.fingerprint)
     if any(prediction.where for prediction in layout.own):
         hashed.append(source.rows.sparkSession.conf.get("spark.sql.session.timeZone"))
     return hashlib.sha256(repr(hashed).encode()).hexdigest()[:16]
+
+
+def is_as_this_job_left_it(output: Output, layout: OutputLayout, record: dict[str, Any]) -> bool:
+    """Returns whether the output's last write is of a run on all rows, with the same settings as in this record."""
+    last_write = output.last_write()
+    last_record = (last_write and last_write.record) or {}
+    # "where" may pick other rows each time, and a file can change while its path stays the same.
+    follows_input_alone = layout.is_steady and bool(layout.roots)
+    has_same_settings = last_record.get("settings") == record["settings"]
+    return follows_input_alone and has_same_settings and not output.ownership.later_writes
 
 
 def find_last_run(source: Input, output: Output, layout: OutputLayout, record: dict[str, Any]) -> LastRun | None:
@@ -88,9 +101,7 @@ def find_last_run(source: Input, output: Output, layout: OutputLayout, record: d
             return None  # The input has been put back from a backup.
         message = f"Another run published newer input to {output.name}, so this one published nothing."
         raise Overtaken(message, is_by_neighbour(last_write, layout))
-    # "where" may pick other rows each time, and a file can change while its path stays the same.
-    follows_input_alone = layout.is_steady and bool(layout.roots)
-    if not follows_input_alone or last_record["settings"] != record["settings"] or output.ownership.later_writes:
+    if not is_as_this_job_left_it(output, layout, record):
         return None
     # After a backup was put back, the version's number belongs to another commit.
     commit = table.commit(last_version)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any
 
 from pyspark.sql import DataFrame
 
@@ -20,6 +21,8 @@ from sparkhf.spark.jobs.infer.change_detector import ChangeDetector
 from sparkhf.spark.jobs.infer.changes import ChangeCounts, Changes
 from sparkhf.spark.jobs.infer.describing import only_describes
 from sparkhf.spark.jobs.infer.description import read_description
+from sparkhf.spark.jobs.infer.documents.detector import DocumentChangeDetector
+from sparkhf.spark.jobs.infer.documents.plan import DocumentRows
 from sparkhf.spark.jobs.infer.finishing import Finisher
 from sparkhf.spark.jobs.infer.label_shares import shift_warnings
 from sparkhf.spark.jobs.infer.layout import OutputLayout
@@ -29,7 +32,7 @@ from sparkhf.spark.jobs.infer.prediction_run import PredictionRun, Scoring
 from sparkhf.spark.jobs.infer.predictions import Prediction
 from sparkhf.spark.jobs.infer.publish import Published, Publisher
 from sparkhf.spark.jobs.infer.races import DELTA_WRITE_CONFLICT, Overtaken, is_shared
-from sparkhf.spark.jobs.infer.record import build_commit_record, find_last_run
+from sparkhf.spark.jobs.infer.record import build_commit_record, find_last_run, is_as_this_job_left_it
 from sparkhf.spark.jobs.infer.run_counts import count_earlier_labels, counts_as_record
 from sparkhf.spark.jobs.infer.sharing import ColumnPlan, check_same_rows, plan_columns
 
@@ -86,7 +89,9 @@ class ScoringRun:
             self.can_merge = layout.can_merge_into(self.stored.schema)
         record = build_commit_record(source, layout, outcome.run_id)
         last_run = find_last_run(source, output, layout, record)
-        self.last_run = last_run if self.can_merge else None
+        # The input's log tells of documents, and the output has their rows. So it can show only that nothing changed.
+        is_of_use = last_run and (last_run.leaves_nothing_to_do or not isinstance(source, DocumentRows))
+        self.last_run = last_run if self.can_merge and is_of_use else None
         self.planner = Planner(is_small=self._has_small_queries())
         self.publisher = Publisher(output, layout, self.planner, record)
         self.parts = {
@@ -96,13 +101,13 @@ class ScoringRun:
             for each in layout.own
         }
         self.cleanup = ExitStack()
-        self.change_detector = ChangeDetector(source, layout, self.planner, self.cleanup)
+        self.change_detector = self._choose_change_detector(record)
 
     def execute(self) -> None:
         """Takes the run's steps, and leaves what they did in `outcome`."""
         try:
             with scratch_tables_in(self.output.schema_name), self.cleanup:
-                if self.source.table:
+                if self.source.table or self.source.files:
                     # This optimization finds nothing to prune here, and takes a seventh of a small run's time.
                     self.cleanup.enter_context(override_if_allowed(self.output.spark, CONSTRAINT_PROPAGATION, "false"))
                 self._run_steps()
@@ -198,6 +203,14 @@ class ScoringRun:
         description = read_description(self.output, self.stored.columns, self.source)
         return plan_columns(description, self.stored.schema, self.settings, predictions)
 
+    def _choose_change_detector(self, record: dict[str, Any]) -> ChangeDetector | DocumentChangeDetector:
+        if not isinstance(self.source, DocumentRows):
+            return ChangeDetector(self.source, self.layout, self.planner, self.cleanup)
+        trusts_output = self.can_merge and is_as_this_job_left_it(self.output, self.layout, record)
+        return DocumentChangeDetector(
+            self.source, self.layout, self.output, self.stored, trusts_output, self.planner, self.outcome, self.cleanup
+        )
+
     def _has_small_queries(self) -> bool:
         """Returns whether the tables are so small that a single task is the quickest way to query them."""
         # A run without queries need not have Delta work the output's size out.
@@ -205,7 +218,8 @@ class ScoringRun:
             return False
         table = self.source.table
         reads_files = any(prediction.model_cells.are_paths for prediction in self.layout.own)
-        if table is None or reads_files or table.detail.sizeInBytes > MAX_SMALL_INPUT_BYTES:
+        input_bytes = table.detail.sizeInBytes if table else getattr(self.source.files, "size", None)
+        if input_bytes is None or reads_files or input_bytes > MAX_SMALL_INPUT_BYTES:
             return False
         return not self.output.delta or self.output.detail.sizeInBytes <= MAX_SMALL_OUTPUT_BYTES
 
@@ -237,6 +251,9 @@ class ScoringRun:
         new_rows = next(iter(self.parts.values())).work.new_rows
         # Every stored error was tried again or replaced.
         with_errors = [name for name, part in self.parts.items() if part.new_results.failed_rows]
+        if isinstance(self.source, DocumentRows):
+            # That is not so for files that cannot be read.
+            with_errors = sorted({*with_errors, *stored.with_errors})
         return Totals(stored.rows - counts.old_rows + new_rows, truncated, with_errors)
 
     def _add_warnings_to_publish(self) -> None:
@@ -267,6 +284,8 @@ class ScoringRun:
         if self.last_run is None:
             for prediction in self.layout.own:
                 guards.check_model_change(self.output.name, self.stored, prediction)
+        guards.check_is_only_job_on_chunks(self.output.name, self.layout)
+        guards.check_can_still_parse(self.output.name, self.stored, self.source)
         guards.check_rewrite_covers_all_rows(self.output.name, self.settings, self.can_merge)
         guards.check_key_finds_stored_rows(self.output.name, self.stored, self.layout)
 

@@ -26,6 +26,28 @@ def _staging_name(output: Table, prediction_name: str) -> str:
     return output.sibling_name(STAGING_SUFFIX + ending)
 
 
+def read_staging_table(table: Output, read_only: bool) -> DataFrame | None:
+    """Returns the rows that earlier runs left in a staging table, if any.
+
+    Unless `read_only`, it finishes the removal that a killed run began. Raises UsageError if something that the job
+    did not write has the table's name.
+    """
+    if table.is_half_removed():
+        if not read_only:
+            table.remove()
+        return None
+    if table.exists:
+        is_ours = table.is_written_by("staging") if table.delta else table.is_unfinished()
+        if not is_ours:
+            raise UsageError(f"The job keeps its work in {table.name}, which it did not write. Move that away.")
+    if not table.delta:
+        return None
+    # Spark Connect cannot delete a folder, so there a removed table stays, with no files.
+    if is_remote(table.spark) and not table.detail.numFiles:
+        return None
+    return table.read().rows
+
+
 class Staging:
     """A Delta table that gets a commit for each checkpoint, so that a killed run loses only the one in flight.
 
@@ -50,29 +72,13 @@ class Staging:
         self.result_name = f"result_{hashlib.sha256(prediction.result_type.encode()).hexdigest()[:8]}"
 
     def open(self, read_only: bool = False) -> DataFrame | None:
-        """Returns what earlier runs left, if anything: `key` and, unless only other tasks ran, `result`.
-
-        Unless `read_only`, it finishes the removal that a killed run began. Raises UsageError if something that the job
-        did not write has the table's name.
-        """
+        """Returns what earlier runs left, if anything: `key` and, unless only other tasks ran, `result`."""
         table = Output(self.spark, self.name)
         if not table.exists and (earlier_table := self._find_under_earlier_name()):
             table = earlier_table
             self.name = table.name
-        if table.is_half_removed():
-            if not read_only:
-                self.remove()
-            return None
-        if table.exists:
-            is_ours = table.is_written_by("staging") if table.delta else table.is_unfinished()
-            if not is_ours:
-                raise UsageError(f"The job keeps its work in {self.name}, which it did not write. Move that away.")
-        if not table.delta:
-            return None
-        # Spark Connect cannot delete a folder, so there a removed table stays, with no files.
-        if is_remote(self.spark) and not table.detail.numFiles:
-            return None
-        return self._select_results(table.read().rows)
+        rows = read_staging_table(table, read_only)
+        return None if rows is None else self._select_results(rows)
 
     def _find_under_earlier_name(self) -> Output | None:
         """Returns the table that a run left before the prediction was renamed, or before each had its own."""

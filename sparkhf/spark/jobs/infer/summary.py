@@ -94,6 +94,7 @@ class ScoreSummary:
         warnings: The warnings that were logged.
         skipped_files: The files in the input's folder or pattern that were not read, by kind.
         predictions: What was done for each prediction, by its name.
+        parsed: The files that were parsed, which are the new and the changed ones.
     """
 
     rows: int
@@ -120,6 +121,7 @@ class ScoreSummary:
     warnings: list[str]
     skipped_files: list[SkippedFiles] = field(default_factory=list)
     predictions: dict[str, PredictionSummary] = field(default_factory=dict)
+    parsed: int = 0
 
 
 def summarize(
@@ -161,6 +163,7 @@ def summarize(
         warnings=sorted({*outcome.warnings, *source.warnings, *(each for part in parts for each in part.warnings)}),
         skipped_files=list(source.skipped_files),
         predictions=by_name,
+        parsed=outcome.parsed,
     )
 
 
