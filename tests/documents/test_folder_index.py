@@ -10,6 +10,9 @@ import sparkhf
 from sparkhf.documents.parsed import MAX_FILE_BYTES
 from sparkhf.documents.parsing import parse
 from sparkhf.spark.io.readers import for_scoring
+from sparkhf.spark.io.readers.documents import LOCATION, DocumentFiles
+from sparkhf.spark.io.readers.formats import DOCUMENT_FORMATS
+from sparkhf.spark.io.readers.listing import list_local_files
 from sparkhf.spark.jobs.infer.documents import detector
 from tests.helpers.documents import (
     article,
@@ -138,6 +141,14 @@ def test_index_follows_its_folder(spark, embedder, folder, tmp_path):
         elif row._change_type != "update_preimage":
             store[row.chunk_id] = row.chunk_text
     assert store == {row.chunk_id: row.chunk_text for rows in after.values() for row in rows}
+
+
+def test_only_the_files_that_are_asked_for_are_opened(spark, folder):
+    files = DocumentFiles(spark, list_local_files(str(folder), DOCUMENT_FORMATS), list(DOCUMENT_FORMATS))
+    (location,) = files.list_files().where("path LIKE '%.PDF'").select(LOCATION).first()
+    for name in ("notes.md", "_letter.docx", "more/page.html"):
+        (folder / name).unlink()
+    assert [row.content for row in files.read([location]).collect()] == [(folder / "report 100%.PDF").read_bytes()]
 
 
 def test_new_model_parses_nothing_but_the_files_whose_rows_someone_changed(spark, tiny, embedder, folder, tmp_path):

@@ -4,6 +4,7 @@ A document gives the output one row, or one for each chunk. From there on, those
 
 - plan.py decides, once for a job, which column has the documents and which columns their rows get.
 - stamps.py has the `document_key`, by which a run tells that the output still has a document as it is.
-- detector.py finds the documents that changed, has them read, and gives the changes for their rows.
+- pending.py finds the documents that changed.
 - contents.py reads them, and keeps what it has parsed until the run has published.
+- detector.py takes those two steps, and gives the changes for the documents' rows.
 """

@@ -1,9 +1,4 @@
-"""Step 1 of a run on documents: finds those that changed, makes their rows, and compares only those with the output.
-
-A document is *settled* if the output surely has its rows as they should be. Any other is *pending*, and so is one that
-has left the input. The contents of a pending document come from the output if they are unchanged, or else from the
-staging table, or else from reading it.
-"""
+"""Step 1 of a run on documents: makes the rows of those that are pending, and compares only those with the output."""
 
 from collections import Counter
 from contextlib import ExitStack
@@ -13,26 +8,22 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 
 from sparkhf.errors import RunStopped
-from sparkhf.spark.cluster.caching import cached_step
+from sparkhf.spark.cluster.caching import cached_step, without_plan
 from sparkhf.spark.cluster.planning import Planner
-from sparkhf.spark.io.columns import check_key, exact_column, filter_input, find_column, with_aliases
+from sparkhf.spark.io.columns import check_key, find_column
 from sparkhf.spark.io.output import Output
-from sparkhf.spark.io.readers.documents import LOCATION
 from sparkhf.spark.io.tables import Input
-from sparkhf.spark.jobs.infer import comparison
 from sparkhf.spark.jobs.infer.change_detector import ChangeDetector
-from sparkhf.spark.jobs.infer.changes import Changes, any_of
+from sparkhf.spark.jobs.infer.changes import Changes
 from sparkhf.spark.jobs.infer.documents import stamps
 from sparkhf.spark.jobs.infer.documents.contents import MIN_FILES_TO_STAGE, ContentsStaging, read_contents
+from sparkhf.spark.jobs.infer.documents.pending import CONFLICT, DELETE, FROM_OUTPUT, FROM_STAGING, READ, PendingFinder
 from sparkhf.spark.jobs.infer.documents.plan import ERROR_COLUMN, KEY_COLUMN, TEXT, DocumentRows
 from sparkhf.spark.jobs.infer.layout import OutputLayout
 from sparkhf.spark.jobs.infer.outcome import Outcome
 from sparkhf.spark.jobs.infer.record import LastRun
 from sparkhf.spark.udf.documents import CHUNK_COLUMNS
 from sparkhf.spark.udf.worker_errors import unwrap_worker_errors
-
-# What a run does about a pending document. CONFLICT stands for a key that is null or repeated.
-READ, FROM_OUTPUT, FROM_STAGING, DELETE, CONFLICT = "read", "from output", "from staging", "delete", "conflict"
 
 
 class DocumentChangeDetector:
@@ -45,8 +36,7 @@ class DocumentChangeDetector:
         cleanup: Unpersists the DataFrames that are cached here, when the run ends.
 
     Attributes:
-        pending: A row for each pending document, with its `id`, its `action`, and unless it is to be deleted its
-            `source` and `row` stamps and its file's `location`.
+        pending: The pending documents, as `PendingFinder.find` gives them.
         counts: The number of pending documents for each action.
     """
 
@@ -72,6 +62,7 @@ class DocumentChangeDetector:
         self.planner = planner
         self.outcome = outcome
         self.cleanup = cleanup
+        self.finder = PendingFinder(rows, layout, stored, trusts_output)
         self.staging = ContentsStaging(output, read_only=layout.settings.dry_run) if self.plan.parses else None
         self.counts = Counter[str]()
         self.row_detector = ChangeDetector(Input(rows.rows.limit(0), rows.name), layout, planner, cleanup)
@@ -80,10 +71,10 @@ class DocumentChangeDetector:
         """Returns the changes to the output's `stored` rows. A `last_run` must be one that leaves nothing to do."""
         if last_run is not None:
             return self.row_detector.no_changes("log")
-        self.pending = self._cache(self._find_pending())
+        self.pending = self._cache(self.finder.find(self.staging.rows if self.staging else None, self.planner))
         self.counts.update(dict(self.planner.gather(self.pending).groupBy("action").count().collect()))
         if self.counts[CONFLICT]:
-            keys = self._picked_documents().select(*(find_column(self.source, name) for name in self.plan.key))
+            keys = self.finder.picked_documents().select(*(find_column(self.source, name) for name in self.plan.key))
             check_key(keys, self.plan.key, self.source.name)
             raise RunStopped(
                 f"Nothing was published, since {self.source.name} changed while the job ran. Run it again."
@@ -93,7 +84,7 @@ class DocumentChangeDetector:
             self.row_detector = ChangeDetector(rows, self.layout, self.planner, self.cleanup)
         if stored is None:
             return self.row_detector.find_changes(None, None)
-        covers_all_rows = not self.trusts_output and not self._narrows_documents
+        covers_all_rows = not self.trusts_output and not self.plan.narrows_documents
         if not covers_all_rows and not self.counts.total():
             return self.row_detector.no_changes("table")
         return self.row_detector.find_changes(stored if covers_all_rows else self._join_pending(stored, "semi"), None)
@@ -106,107 +97,23 @@ class DocumentChangeDetector:
         settled = self._join_pending(self.stored, "anti") if self.counts.total() else self.stored
         return ids.union(settled.select(*self.layout.stored_ids(settled.schema)))
 
-    # Finding the pending documents
-
-    @property
-    def _narrows_documents(self) -> bool:
-        return self.plan.settings.narrows and self.plan.picks_documents
-
-    def _picked_documents(self) -> DataFrame:
-        settings = self.plan.settings
-        documents = self.source.files.list_files() if self.source.files else self.source.rows
-        if not self._narrows_documents:
-            return documents
-        documents = filter_input(Input(documents, self.source.name), settings.where)
-        keys = [find_column(self.source, name) for name in self.plan.key]
-        return documents.orderBy(*keys).limit(settings.limit) if settings.limit else documents
-
-    def _find_pending(self) -> DataFrame:
-        source = self.source
-        document_id = stamps.document_id(source, self.plan).alias("id")
-        facts = self._picked_documents().select(
-            document_id,
-            stamps.source_stamp(source, self.plan).alias("source"),
-            stamps.row_stamp(source, self.plan).alias("row"),
-            (sql.col(LOCATION) if source.files else sql.lit(0)).alias("location"),
-        )
-        # A union needs one shuffle, where a join of each kind of facts would need its own.
-        more_facts = [self._describe_stored()]
-        if self._narrows_documents and self.plan.settings.where:
-            # A document that is in the input but does not meet the condition is not the run's, and stays.
-            more_facts.append(source.rows.select(document_id, sql.lit(True).alias("must_stay")))
-        if self.staging and self.staging.rows is not None:
-            more_facts.append(self.staging.rows.select("id", sql.col("source").alias("staged_source")))
-        for each in more_facts:
-            facts = facts.unionByName(each, allowMissingColumns=True)
-
-        def is_only(name: str, value: Column) -> Column:
-            return (sql.min(name) == value) & (sql.max(name) == value)
-
-        source_stamp = sql.max("source")
-        has_same_source = is_only("old_source", source_stamp)
-        is_settled = has_same_source & is_only("old_row", sql.max("row")) & ~sql.max("needs_retry")
-        is_intact = is_only("old_checksum", sql.sum("row_checksum").cast("string")) | sql.lit(self.trusts_output)
-        is_staged = sql.lit(False)
-        if "staged_source" in facts.columns:
-            is_staged = sql.array_contains(sql.collect_set("staged_source"), source_stamp)
-        action = (
-            sql.when(source_stamp.isNull(), sql.when(~sql.max("must_stay"), DELETE))
-            .when((sql.count("source") > 1) | sql.col("id").isNull(), CONFLICT)
-            .when(is_settled & sql.lit(self.trusts_output), None)
-            .when(has_same_source & is_intact & sql.lit(self._output_has_contents()), FROM_OUTPUT)
-            .when(is_staged, FROM_STAGING)
-            .otherwise(READ)
-        )
-        own_facts = [sql.max(name).alias(name) for name in ("source", "row", "location")]
-        by_id = self.planner.gather(facts).groupBy("id").agg(action.alias("action"), *own_facts)
-        return by_id.where("action IS NOT NULL")
-
-    def _output_has_contents(self) -> bool:
-        """Returns whether the output has all columns that are made of a document. "select" may leave out the text."""
-        return self.stored is not None and set(self.plan.own_types) <= set(self.stored.columns)
-
-    def _describe_stored(self) -> DataFrame:
-        """Returns a row for each of the output's, with what it tells of its document."""
-        plan = self.plan
-        stored = self.rows.rows.limit(0) if self.stored is None else self.stored
-        must_stay = sql.lit(False)
-        if self._narrows_documents:
-            must_stay = ~comparison.may_delete(stored, plan.settings.where, plan.settings.limit, has_key=True)
-        absent = {name: sql_type for name, sql_type in plan.own_types.items() if name not in stored.columns}
-        stored = stored.withColumns({name: sql.lit(None).cast(sql_type) for name, sql_type in absent.items()})
-        errors = [each.stored_columns(stored.schema).result["error"].isNotNull() for each in self.layout.own]
-        # An output that is trusted has its texts as they were written, so they need not be read.
-        checked_names = [] if self.trusts_output else [name for name in plan.own_types if name != KEY_COLUMN]
-        return stored.select(
-            stamps.document_id(Input(stored, "the output"), plan).alias("id"),
-            *with_aliases(stamps.split_stored_key(), ["old_source", "old_row", "old_checksum"]),
-            stamps.row_checksum(list(map(sql.col, checked_names))).alias("row_checksum"),
-            # A file that cannot be read would only fail alike.
-            (any_of(errors) & sql.col(ERROR_COLUMN).isNull()).alias("needs_retry"),
-            sql.coalesce(must_stay, sql.lit(True)).alias("must_stay"),
-        )
-
     def _join_pending(self, stored: DataFrame, how: str, action: str | None = None) -> DataFrame:
         """Returns the stored rows that belong to pending documents, or with "anti" the others."""
         pending = self.pending.where(sql.col("action") == action) if action else self.pending
         ids = pending.select(sql.col("id").alias(f"id_{self.outcome.run_id}"))
-        is_pending = stamps.document_id(Input(stored, "the output"), self.plan) == sql.col(ids.columns[0])
+        is_pending = stamps.stored_document_id(stored, self.plan) == sql.col(ids.columns[0])
         return self.planner.look_up(stored, ids, self.counts.total(), is_pending, how)
-
-    # Making their rows
 
     def _make_rows(self) -> DataFrame:
         """Returns the rows of the pending documents that are in the input."""
         plan = self.plan
         contents = self._gather_contents()
-        kept = self.source.rows.select(
-            stamps.document_id(self.source, plan).alias("id"),
-            sql.struct(*map(exact_column, plan.kept_names)).alias("kept"),
-        )
-        kept = self.planner.look_up(
-            kept, self.pending.select("id", "source", "row"), self.counts.total(), "id", "inner"
-        )
+        kept = self.pending.drop("action", "location")
+        if not self.source.files:
+            columns = self.source.rows.select(
+                stamps.document_id(self.source, plan).alias("id"), plan.kept_columns.alias("kept")
+            )
+            kept = self.planner.look_up(columns, kept, self.counts.total(), "id", "inner")
 
         def own_values(chunk: Column) -> dict[str, Column]:
             text = {TEXT: sql.col("text")} if plan.keeps_text else {}
@@ -256,7 +163,7 @@ class DocumentChangeDetector:
             for name, sql_type in CHUNK_COLUMNS.items()
         ]
         no_text = sql.lit(None).cast("string")
-        by_id = self.planner.gather(stored).groupBy(stamps.document_id(Input(stored, "the output"), plan).alias("id"))
+        by_id = self.planner.gather(stored).groupBy(stamps.stored_document_id(stored, plan).alias("id"))
         return by_id.agg(
             (sql.first(TEXT) if plan.keeps_text else no_text).alias("text"),
             sql.collect_list(sql.struct(*chunk)).alias("chunks"),
@@ -274,4 +181,5 @@ class DocumentChangeDetector:
             self.outcome.warnings.append(f"{count:,} file(s), such as {example}: {warning}")
 
     def _cache(self, rows: DataFrame) -> DataFrame:
-        return self.cleanup.enter_context(cached_step(rows))
+        # Every later query of the run builds on these rows, and would spend seconds on analyzing their plan again.
+        return without_plan(self.cleanup.enter_context(cached_step(rows)))

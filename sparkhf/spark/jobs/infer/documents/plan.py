@@ -81,6 +81,16 @@ class DocumentPlan:
         return [name for name in self.own_types if name in CHUNK_COLUMNS]
 
     @property
+    def kept_columns(self) -> Column:
+        """A struct of the `kept_names`."""
+        return sql.struct(*map(exact_column, self.kept_names))
+
+    @property
+    def narrows_documents(self) -> bool:
+        """Whether a run covers only some of the documents."""
+        return self.settings.narrows and self.picks_documents
+
+    @property
     def keeps_text(self) -> bool:
         """Whether the rows have the whole text of a parsed file."""
         return TEXT in self.own_types

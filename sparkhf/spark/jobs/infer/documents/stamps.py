@@ -10,7 +10,7 @@ Its three parts are joined by colons:
 
 from collections.abc import Sequence
 
-from pyspark.sql import Column
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 
 from sparkhf.spark.io.cells import type_of
@@ -24,13 +24,17 @@ STAMP_DIGITS = 16
 
 
 def document_id(rows: Input, plan: DocumentPlan) -> Column:
-    """Returns a hash of the document's key, in the input or in the output. It is null if any part of the key is."""
+    """Returns a hash of the document's key. It is null if any part of the key is, or if the rows lack one."""
     keys = [key for name in plan.key if (key := column_or_none(rows, name)) is not None]
     if len(keys) < len(plan.key):
         return sql.lit(None).cast("string")
     key_text = key_as_text(keys, [type_of(rows, key).simpleString() for key in keys])
     has_null = sql.array_contains(sql.array(*(key.isNull() for key in keys)), True)
     return sql.when(~has_null, _hash(key_text, ID_DIGITS))
+
+
+def stored_document_id(stored: DataFrame, plan: DocumentPlan) -> Column:
+    return document_id(Input(stored, "the output"), plan)
 
 
 def source_stamp(source: Input, plan: DocumentPlan) -> Column:

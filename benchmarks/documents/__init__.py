@@ -1,0 +1,1 @@
+"""Benchmarks of indexing documents and of searching the index: `python -m benchmarks.documents`."""
