@@ -36,9 +36,9 @@ test-platforms: horovod
 test-long: setup
 	$(RUN) pytest -n 2 -m long tests/spark tests/enrichment tests/documents
 
-# The engine, the UDF, the scoring job and training, on the stacks of Databricks' ML runtimes 15.4 and 17.3.
+# The engine, the UDF, the scoring job, documents and training, on the stacks of Databricks' ML runtimes 15.4 and 17.3.
 CORE := tests/spark/test_core.py tests/unit/engine/test_engine.py tests/unit/training/test_training_loop.py
-CORE += tests/gpu/test_training_on_gpu.py
+CORE += tests/gpu/test_training_on_gpu.py tests/documents/test_core.py
 
 test-oldest test-17.3: test-%:
 	scripts/setup-stack.sh $*

@@ -15,7 +15,7 @@ source scripts/package-index.sh
 .venv/bin/uv venv --quiet --clear --python 3.11 "$venv"
 install=(.venv/bin/uv pip install --quiet --python "$venv/bin/python" -c "$constraints")
 UV_HTTP_RETRIES=0 "${install[@]}" --torch-backend cpu torch 2>/dev/null || true
-"${install[@]}" --editable '.[spark,mlflow]' hypothesis pytest pytest-xdist setuptools
+"${install[@]}" --editable '.[spark,mlflow,documents]' hypothesis pytest pytest-xdist setuptools
 
 spark_home=$(echo "$venv"/lib/python*/site-packages/pyspark)
 mkdir -p "$spark_home/conf"

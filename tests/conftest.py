@@ -22,6 +22,7 @@ HELPERS_THAT_ASSERT = [
     "reference",
     "saved.sentence",
     "spark.commands",
+    "spark.document_index",
     "spark.tables",
     "text_tasks",
     "training",

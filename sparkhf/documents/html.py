@@ -36,7 +36,9 @@ def parse_html(content: bytes) -> Parsed:
         raise RowError("The HTML file is broken: it holds no text in any known encoding.")
     parser = etree.HTMLParser(target=_TextCollector(), no_network=True, huge_tree=True)
     parser.feed(content.decode(encoding, "replace"))
-    return Parsed(parser.close())
+    text = parser.close()
+    warning = "Some characters are not valid in the page's encoding, and were read as U+FFFD."
+    return Parsed(text, warning=warning if "\ufffd" in text else None)
 
 
 class _TextCollector:

@@ -20,6 +20,7 @@ BINARY_SUFFIXES = (".pdf", ".docx")
 HEADER_BYTES = 1024
 PDF_HEADER = re.compile(rb"(^|\n)\s*%PDF-\d")
 ZIP_HEADER = b"PK\x03\x04"
+RTF_HEADER = b"{\\rtf"
 # Word 97 saves in this container, and so does any later Word once a document has a password.
 OLE_HEADER = b"\xd0\xcf\x11\xe0"
 ENCRYPTED_STREAM_NAME = "EncryptedPackage".encode("utf-16-le")
@@ -52,6 +53,8 @@ def _parse_by_content(content: bytes, suffix: str | None) -> Parsed:
         if ENCRYPTED_STREAM_NAME in content:
             raise RowError("The DOCX file is encrypted. Save a copy without its password.")
         raise RowError("The file is in an old format of Office, such as .doc. Save it as DOCX.")
+    if header.startswith(RTF_HEADER):
+        raise RowError("The file is in Rich Text Format. Save it as DOCX.")
     if suffix in BINARY_SUFFIXES:
         kind = suffix[1:].upper()
         raise RowError(f"The {kind} file is broken: it does not start as a {kind} file does.")

@@ -13,22 +13,13 @@ from sparkhf.documents import docx as docx_parser
 from sparkhf.documents.parsed import MAX_FILE_BYTES, MAX_PAGES
 from sparkhf.documents.parsing import parse
 from sparkhf.errors import RowError
-from tests.helpers.documents import docx_of, encrypted_pdf, html_of, paragraphs, pdf_of, scan
+from tests.helpers.documents import WORD, docx_of, encrypted_pdf, html_of, paragraphs, pdf_of, scan, zip_of
 
 TEXTS = paragraphs(6)
-WORD = "http://schemas.openxmlformats.org/wordprocessingml/2006/main"
 
 
 def words(*texts):
     return " ".join(texts).split()
-
-
-def zip_of(parts):
-    file = io.BytesIO()
-    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, content in parts.items():
-            archive.writestr(name, content)
-    return file.getvalue()
 
 
 def encrypted_docx():
@@ -187,6 +178,7 @@ def test_markdown_is_read_as_it_is(suffix):
             ".docx",
             "DOCX file is scanned",
         ),
+        (lambda: rb"{\rtf1 good}", None, "Rich Text Format"),
         (lambda: b"<script>run()</script>", ".html", "has no text"),
         (lambda: scan("PNG"), ".html", "HTML file is broken"),
         (lambda: scan("PNG"), None, "no PDF, HTML or DOCX"),

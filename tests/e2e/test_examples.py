@@ -23,6 +23,7 @@ EXPECTED = {
     "prepare_data": ["{'train': 16, 'validation': 4} ['ham', 'spam']"],
     "run_on_a_cluster": ["2 inputs to score", "Scored 2 inputs on the"],
     "score_files": ["praise.txt   |LABEL_", "complaint.txt|LABEL_"],
+    "search_documents": ["|How long is my vacation?|1   |"],
     "search_hyperparameters": ["{'learning_rate': 1e-06} ", "{'learning_rate': 0.0001} ", "The best trial had"],
     "tutorial": ["first run scored 2 of 3", "second run scored 1 of 4", "models:/topics/1 has", "not arrived.|"],
     "use_gpus": ["with the backend packed"],
@@ -38,6 +39,6 @@ def test_example_runs(name, spark, mlflow, tiny, rank_in_this_process, tmp_path,
     if name == "generate_text":  # The tiny tokenizer spells the script's template letter by letter.
         model = shutil.copytree(writer(tiny, "llama"), tmp_path / "writer")
         edit_json(model / "tokenizer_config.json", model_max_length=512)
-    run_example(name, tmp_path, monkeypatch, model, tagger(tiny))
+    run_example(name, tmp_path, monkeypatch, model, tagger(tiny), tiny.make("bert", "AutoModel"))
     printed = capsys.readouterr().out
     assert [text for text in EXPECTED[name] if text not in printed] == [], printed

@@ -41,6 +41,12 @@ def shared_jobs(stores):
     return first_job, {**tables, "model": stores / "models/tagger", "output_column": "names", "redact": True}
 
 
+def documents_job(stores):
+    tables = {"input": stores / "files", "output": stores / "index", "key": "id", "parse": True}
+    model = {"model": stores / "models/encoder", "task": "feature-extraction"}
+    return {**tables, **model, "chunk_tokens": 40, "chunk_overlap": 6}
+
+
 def training_job(stores):
     tables = {"input": stores / "moods/train", "validation": stores / "moods/test"}
     loop = {"epochs": 2, "batch_size": 8, "learning_rate": 2e-2, "dropout": 0, "precision": "fp32"}

@@ -2,8 +2,11 @@
 
 import io
 import random
+import zipfile
 
 from tests.helpers.tiny import WORDS
+
+WORD = "http://schemas.openxmlformats.org/wordprocessingml/2006/main"
 
 
 def sentence(rng):
@@ -65,6 +68,14 @@ def docx_of(heading, texts, edit=lambda document: None):
     edit(document)
     file = io.BytesIO()
     document.save(file)
+    return file.getvalue()
+
+
+def zip_of(parts):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in parts.items():
+            archive.writestr(name, content)
     return file.getvalue()
 
 

@@ -6,6 +6,7 @@ import sparkhf
 from sparkhf import UsageError
 from sparkhf.spark.cluster.connect import is_remote
 from tests.helpers.reference import assert_same_scores, plain_scores, singles
+from tests.helpers.spark.document_index import check_local_folder
 from tests.helpers.spark.tables import edit, read, save
 from tests.helpers.tiny import TEXTS
 from tests.helpers.training import MOODS, examples
@@ -92,3 +93,7 @@ def test_evaluate_works_and_training_says_what_it_needs(spark, tiny):
     assert sparkhf.evaluate(model, input=table).metrics["accuracy"] == right / 40 > 0
     with pytest.raises(UsageError, match='access mode "Dedicated"'):
         sparkhf.train(model, input=table)
+
+
+def test_documents_are_indexed_and_searched(spark, tiny, tmp_path):
+    check_local_folder(spark, tiny, tmp_path / "documents", tmp_path / "index")

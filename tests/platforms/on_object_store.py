@@ -23,6 +23,7 @@ from sparkhf.spark.cluster.file_systems import HadoopFileSystem
 from sparkhf.spark.cluster.work_dir import scratch_folder
 from tests.helpers.platforms.object_store import BUCKET, list_objects, s3_client
 from tests.helpers.reference import assert_same_scores, plain_scores, singles
+from tests.helpers.spark.document_index import check_index_and_search
 from tests.helpers.spark.tables import assert_in_step, edit, read, reviews, save
 from tests.helpers.training import MOODS, assert_same_weights, base_model, examples
 
@@ -215,3 +216,10 @@ def test_wrong_uris_get_their_cause(spark, tiny):
     ]:
         with pytest.raises(UsageError, match=message):
             sparkhf.score_table(**{**job, **changes})
+
+
+def test_documents_are_indexed_and_searched(spark, s3, tiny):
+    def put_file(name, content):
+        put(s3, f"documents/{name}", content)
+
+    check_index_and_search(spark, tiny.make("bert", "AutoModel"), put_file, f"{LAKE}/documents", f"{LAKE}/index")

@@ -6,6 +6,7 @@ from pyspark.errors import AnalysisException
 import sparkhf
 from sparkhf import UsageError
 from tests.helpers.reference import assert_same_scores, plain_scores, singles
+from tests.helpers.spark.document_index import check_local_folder
 from tests.helpers.tiny import TEXTS
 from tests.helpers.training import MOODS, examples
 
@@ -125,3 +126,7 @@ def test_prepare_and_evaluate(spark, tiny):
     right = sum(label == row.label for label, row in zip(given, held_out, strict=True))
     assert sparkhf.evaluate(model, input="moods_validation").metrics["accuracy"] == right / len(held_out)
     assert not tables(spark, "sparkhf_scratch_")
+
+
+def test_documents_are_indexed_and_searched(spark, tiny, tmp_path):
+    check_local_folder(spark, tiny, tmp_path / "documents", "document_index")

@@ -15,6 +15,7 @@ EXPECTED = {
     "prepare_data": ["['ham', 'spam']"],
     "run_on_a_cluster": ["Scored 2 inputs"],
     "score_files": ["praise.txt   |POSITIVE", "complaint.txt|NEGATIVE"],
+    "search_documents": ["Everyone has 30 days"],
     "search_hyperparameters": ["The best trial had {'learning_rate': 0.0001}"],
     "tutorial": ["A wonderful film.|POSITIVE", "accuracy of 100%", "not arrived.|delivery"],
     "use_gpus": ["with the backend packed"],

@@ -34,6 +34,8 @@ OPTIONAL_PACKAGES = (
     "horovod",
     "deepspeed",
     "ctranslate2",
+    "pypdfium2",
+    "semantic-text-splitter",
 )
 # Each check runs in a new process, because a library that was built for another torch may crash as it loads.
 IMPORT_CHECKS = {

@@ -58,7 +58,7 @@ def skipped(source):
 
 def test_summary_and_warning_count_each_file_that_is_not_read(spark, tiny, tmp_path, caplog):
     documents = {"a.txt": "good", "_b.md": "bad", "_drafts/c.txt": "dull"}
-    others = {"a.html": "x", "sub/b.HTML": "x", "c.pdf": "x", "logo.png": "x", "LICENSE": "x", "d.txt.gz": "x"}
+    others = {"a.xlsx": "x", "sub/b.XLSX": "x", "c.doc": "x", "logo.png": "x", "LICENSE": "x", "d.txt.gz": "x"}
     unseen = {"empty.txt": "", ".DS_Store": "x", "_SUCCESS": "", ".a.txt.crc": "x", "_temporary/0/a.txt": "x"}
     folder = write(tmp_path / "in", documents | others | unseen)
     (folder / "gone.txt").symlink_to(tmp_path / "nowhere")
@@ -68,10 +68,10 @@ def test_summary_and_warning_count_each_file_that_is_not_read(spark, tiny, tmp_p
     assert {row.path: row.text for row in rows} == {
         f"file:{folder}/{name}": text for name, text in {**documents, "sub/linked/e.txt": "the plot"}.items()
     }
-    once = dict.fromkeys([".pdf", ".png", ".gz", "no suffix", "empty", "hidden", "unreadable"], 1)
-    assert skipped(summary) == {".html": 2, **once}
-    assert summary.skipped_files[0].examples == ["a.html", "sub/b.HTML"]
-    assert "9 file(s)" in summary.warnings[0] and '2 .html ("a.html", "sub/b.HTML")' in summary.warnings[0]
+    once = dict.fromkeys([".doc", ".png", ".gz", "no suffix", "empty", "hidden", "unreadable"], 1)
+    assert skipped(summary) == {".xlsx": 2, **once}
+    assert summary.skipped_files[0].examples == ["a.xlsx", "sub/b.XLSX"]
+    assert "9 file(s)" in summary.warnings[0] and '2 .xlsx ("a.xlsx", "sub/b.XLSX")' in summary.warnings[0]
     assert summary.warnings[0] in caplog.text
 
 
