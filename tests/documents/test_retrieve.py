@@ -85,6 +85,15 @@ def test_many_groups_on_both_sides_give_the_same_matches(index, model, questions
     assert_best(matches.collect(), np.where(is_allowed, similarities, -np.inf), 4)
 
 
+@pytest.mark.long
+def test_queries_that_were_scored_with_the_query_prompt_are_not_embedded_again(
+    index, model, questions, similarities, tmp_path
+):
+    options = {"prompt_name": "query", "dimensions": 24, "column": "question", "key": "id", "select": "id"}
+    sparkhf.score_table(model, input=questions, output=tmp_path / "queries", **options)
+    assert_best(sparkhf.retrieve(index=index, input=tmp_path / "queries", k=3).collect(), similarities, 3)
+
+
 def test_reranker_orders_the_nearest_rows_anew(tiny, index, questions, similarities):
     reranker = tiny.make(num_labels=1)
     where = "id < 60"

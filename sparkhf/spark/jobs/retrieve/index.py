@@ -67,18 +67,18 @@ class StoredVectors:
             result_type, "names", ()
         )
 
-    def count(self, rows: Input, model: CheckedModel) -> tuple[int, int]:
+    def count(self, rows: Input, *models: CheckedModel) -> tuple[int, int]:
         """Returns how many rows have a vector, and how many an error. Raises UsageError for another model's vectors."""
         fingerprint = sql.when(self.has_vector, sql.substring(self.key, 1, FINGERPRINT_DIGITS))
         counts: dict[str | None, int] = dict(
             rows.rows.where(self.key.isNotNull()).groupBy(fingerprint).count().collect()
         )
         error_count = counts.pop(None, 0)
-        accepted = {each[:FINGERPRINT_DIGITS] for each in model.spec.accepted_fingerprints}
+        accepted = {each[:FINGERPRINT_DIGITS] for model in models for each in model.spec.accepted_fingerprints}
         if foreign_count := sum(count for each, count in counts.items() if each not in accepted):
             raise UsageError(
                 f"{foreign_count:,} row(s) of {rows.name} have embeddings from another model than "
-                f"{model.resolved.name}, or from other options than the index's. Two models' vectors do not compare. "
+                f"{models[0].resolved.name}, or from other options than the index's. Two models' vectors do not compare. "
                 "Score the table again."
             )
         return sum(counts.values()), error_count
@@ -169,9 +169,13 @@ class Index:
         # sentence-transformers saves an empty query prompt with every model.
         if prompts.get("query") or ("query" in prompts and "prompt_name" in options):
             return {"prompt_name": "query"}
-        if any(options.get(name) for name in PROMPT_OPTIONS):
-            log_warnings([NO_QUERY_PROMPT_WARNING])
         return {}
+
+    def prompt_warnings(self, model: CheckedModel) -> list[str]:
+        """Returns a warning if queries would get the prompt that the user chose for the index's rows."""
+        options = self._task_options()
+        rows_have_prompt = any(options.get(name) for name in PROMPT_OPTIONS)
+        return [NO_QUERY_PROMPT_WARNING] if rows_have_prompt and not self._choose_query_prompt(model, options) else []
 
     def _task_options(self) -> dict[str, Any]:
         options = self.vectors.record.options

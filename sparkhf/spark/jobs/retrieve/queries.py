@@ -7,6 +7,7 @@ from pyspark.sql import Column, SparkSession
 from pyspark.sql import functions as sql
 
 from sparkhf.errors import UsageError
+from sparkhf.log import log_warnings
 from sparkhf.settings.documents import RetrieveSettings
 from sparkhf.settings.scoring import InferSettings
 from sparkhf.spark.cluster.resources import task_count, task_slots
@@ -69,6 +70,7 @@ def open_queries(source: Input, index: Index, model: CheckedModel, settings: Ret
     if means_stored_text and not asks_for_new_vectors and index.vectors.is_in(source):
         queries = _with_stored_vectors(source, index, model, settings, is_the_index)
     else:
+        log_warnings(index.prompt_warnings(model))
         queries = _with_new_vectors(source, index.for_queries(model), settings)
     for name in source.rows.select(*queries.columns).columns:
         if name.lower() in RESULT_COLUMNS:
@@ -80,7 +82,7 @@ def _with_stored_vectors(
     source: Input, index: Index, model: CheckedModel, settings: RetrieveSettings, is_the_index: bool
 ) -> Queries:
     stored = index.vectors
-    count, _ = stored.count(source, model)
+    count, _ = stored.count(source, model, index.for_queries(model))
     query_id = sql.when(stored.has_vector, index.row_id(source))
     rows = source.rows.where(stored.has_vector).select(query_id.alias("id"), stored.field("embedding").alias("vector"))
     text = None if settings.rerank is None else index.text(source)

@@ -113,7 +113,7 @@ class PendingFinder:
             may_delete = comparison.may_delete(stored, plan.settings.where, plan.settings.limit, has_key=True)
             must_stay = ~may_delete.eqNullSafe(True)
         absent = {name: sql_type for name, sql_type in plan.own_types.items() if name not in stored.columns}
-        stored = stored.withColumns({name: sql.lit(None).cast(sql_type) for name, sql_type in absent.items()})
+        stored = stored.select("*", *(sql.lit(None).cast(sql_type).alias(name) for name, sql_type in absent.items()))
         errors = [each.stored_columns(stored.schema).result["error"].isNotNull() for each in self.layout.own]
         # An output that is trusted has its texts as they were written, so they need not be read.
         checked_names = [] if self.trusts_output else [name for name in plan.own_types if name != KEY_COLUMN]
