@@ -9,13 +9,16 @@ import zlib
 from typing import Any
 
 from sparkhf.documents.parsed import HEADING_BREAK, MAX_UNPACKED_BYTES, PARAGRAPH_BREAK, Parsed
-from sparkhf.documents.text_builder import CELL_BREAK, LINE_BREAK, TextBuilder
+from sparkhf.documents.text_builder import LINE_BREAK, TAB, TextBuilder
 from sparkhf.errors import RowError
 
 # Tags are named without their namespaces here, since those differ between Word's "strict" and usual formats.
 # A Fallback repeats a text box for old programs. The others hold text that was taken out, or only settings.
 UNREAD_TAGS = {"Fallback", "del", "moveFrom", "pPr", "rPr"}
-BREAK_BY_TAG = {"br": LINE_BREAK, "cr": LINE_BREAK, "tab": CELL_BREAK, "tc": CELL_BREAK, "tr": LINE_BREAK}
+BREAK_BY_TAG = {"p": PARAGRAPH_BREAK, "br": LINE_BREAK, "cr": LINE_BREAK, "tab": TAB}
+# These stand for a character. The last two are a fraction's denominator and a root in an equation.
+TEXT_BY_TAG = {"noBreakHyphen": "-", "den": "/", "rad": "\u221a"}
+TABLE_STARTS = {"tbl": TextBuilder.start_table, "tr": TextBuilder.start_row, "tc": TextBuilder.start_cell}
 # A paragraph at this outline level is no heading.
 BODY_TEXT_LEVEL = "9"
 NOTE_PARTS = ("footnotes", "endnotes")
@@ -67,7 +70,7 @@ def _read_document(package: _Package) -> Parsed:
     text = TextBuilder()
     for part in (document, *map(package.read, NOTE_PARTS)):
         if part is not None:
-            _add_element(text, part, heading_styles, in_table=False)
+            _add_element(text, part, heading_styles)
     if not text.build().strip() and document.find(".//{*}drawing") is not None:
         raise RowError("The DOCX file is scanned: it has images, and no text. Run OCR on it first.")
     has_embedded_file = document.find(".//{*}altChunk") is not None
@@ -75,22 +78,23 @@ def _read_document(package: _Package) -> Parsed:
     return Parsed(text.build(), warning=warning if has_embedded_file else None)
 
 
-def _add_element(text: TextBuilder, element: Any, heading_styles: set[str | None], in_table: bool) -> None:
-    """Adds an element's text. A table's row is one line, with tabs between its cells."""
+def _add_element(text: TextBuilder, element: Any, heading_styles: set[str | None]) -> None:
     tag = str(element.tag).rpartition("}")[2]
     if tag in UNREAD_TAGS:
         return
-    if tag == "t":
-        text.add_text(element.text or "")
-    elif tag == "noBreakHyphen":
-        text.add_text("-")
-    is_block = tag in ("p", "tbl")
-    block_break = " " if in_table else PARAGRAPH_BREAK
-    text_break = block_break if is_block else BREAK_BY_TAG.get(tag, "")
+    text_break = BREAK_BY_TAG.get(tag, "")
     text.add_break(HEADING_BREAK if tag == "p" and _is_heading(element, heading_styles) else text_break)
+    if tag in TABLE_STARTS:
+        TABLE_STARTS[tag](text)
+    text.add_text((element.text or "") if tag == "t" else TEXT_BY_TAG.get(tag, ""))
+    is_raised = tag == "sup" or (tag == "r" and _attribute(element.find("{*}rPr/{*}vertAlign"), "val") == "superscript")
+    text.is_raised |= is_raised
     for child in element:
-        _add_element(text, child, heading_styles, in_table or tag == "tbl")
+        _add_element(text, child, heading_styles)
+    text.is_raised &= not is_raised
     text.add_break(text_break)
+    if tag == "tbl":
+        text.end_table()
 
 
 def _is_heading(paragraph: Any, heading_styles: set[str | None]) -> bool:

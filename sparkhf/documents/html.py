@@ -5,23 +5,27 @@ from collections.abc import Mapping
 
 import chardet
 
-from sparkhf.documents.parsed import HEADING_BREAK, PARAGRAPH_BREAK, Parsed
-from sparkhf.documents.text_builder import CELL_BREAK, LINE_BREAK, TextBuilder
+from sparkhf.documents.parsed import HEADING_BREAK, MAX_FILE_BYTES, PARAGRAPH_BREAK, Parsed
+from sparkhf.documents.text_builder import LINE_BREAK, TextBuilder
 from sparkhf.errors import RowError
 
 # What these elements hold is code, or is not shown as text.
 UNREAD_TAGS = {"script", "style", "template", "noscript", "iframe", "noframes", "noembed", "annotation"}
 HEADING_TAGS = {"h1", "h2", "h3", "h4", "h5", "h6"}
 BLOCK_TAGS = {
-    *("title", "p", "div", "pre", "blockquote", "ul", "ol", "dl", "table", "figure", "hr", "address", "form"),
+    *("title", "p", "div", "pre", "blockquote", "ul", "ol", "dl", "figure", "hr", "address", "form"),
     *("section", "article", "header", "footer", "main", "nav", "aside", "details", "fieldset", "center"),
 }
-LINE_TAGS = {"br", "li", "dt", "dd", "tr", "caption", "figcaption", "summary", "legend", "option"}
+LINE_TAGS = {"br", "li", "dt", "dd", "caption", "figcaption", "summary", "legend", "option"}
 BREAK_BY_TAG = {
     **dict.fromkeys(BLOCK_TAGS | HEADING_TAGS, PARAGRAPH_BREAK),
     **dict.fromkeys(LINE_TAGS, LINE_BREAK),
-    **dict.fromkeys(("td", "th"), CELL_BREAK),
     **dict.fromkeys(("button", "label", "text"), " "),
+}
+TABLE_STARTS = {
+    "table": TextBuilder.start_table,
+    "tr": TextBuilder.start_row,
+    **dict.fromkeys(("td", "th"), TextBuilder.start_cell),
 }
 # Outside <pre>, a browser shows each run of these as one space.
 WHITESPACE = re.compile(r"[ \t\r\n\f]+")
@@ -31,7 +35,7 @@ def parse_html(content: bytes) -> Parsed:
     """Returns the page's title and text, without its scripts, styles, comments and tags."""
     from lxml import etree
 
-    encoding = chardet.detect(content, max_bytes=len(content), prefer_superset=True)["encoding"]
+    encoding = chardet.detect(content, max_bytes=MAX_FILE_BYTES, prefer_superset=True)["encoding"]
     if encoding is None:
         raise RowError("The HTML file is broken: it holds no text in any known encoding.")
     parser = etree.HTMLParser(target=_TextCollector(), no_network=True, huge_tree=True)
@@ -51,11 +55,17 @@ class _TextCollector:
 
     def start(self, tag: str, attributes: Mapping[str, str]) -> None:
         self.text.add_break(HEADING_BREAK if tag in HEADING_TAGS else BREAK_BY_TAG.get(tag, ""))
+        if tag in TABLE_STARTS:
+            TABLE_STARTS[tag](self.text)
+        self.text.is_raised |= tag == "sup"
         self.unread_depth += tag in UNREAD_TAGS
         self.preformatted_depth += tag == "pre"
 
     def end(self, tag: str) -> None:
         self.text.add_break(BREAK_BY_TAG.get(tag, ""))
+        if tag == "table":
+            self.text.end_table()
+        self.text.is_raised &= tag != "sup"
         self.unread_depth -= tag in UNREAD_TAGS
         self.preformatted_depth -= tag == "pre"
 

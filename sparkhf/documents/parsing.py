@@ -8,7 +8,6 @@ from sparkhf.documents.html import parse_html
 from sparkhf.documents.parsed import MAX_FILE_BYTES, TOO_LARGE_ERROR, Parsed, check_text_size
 from sparkhf.documents.pdf import parse_pdf
 from sparkhf.errors import RowError
-from sparkhf.tasks.text import as_text
 
 # The packages of the extra "documents" that the parsers import.
 PARSER_PACKAGES = ("pypdfium2", "lxml")
@@ -35,7 +34,7 @@ def parse(content: bytes, suffix: str | None = None) -> Parsed:
     if len(content) > MAX_FILE_BYTES:
         raise RowError(TOO_LARGE_ERROR)
     if suffix in TEXT_SUFFIXES:
-        return _read_text(content)
+        return _read_text(content, "The text is not valid UTF-8. Save the file in that encoding.")
     parsed = _parse_by_content(content, suffix)
     check_text_size(len(parsed.text.encode()))
     if not parsed.text.strip():
@@ -60,11 +59,12 @@ def _parse_by_content(content: bytes, suffix: str | None) -> Parsed:
         raise RowError(f"The {kind} file is broken: it does not start as a {kind} file does.")
     if suffix in HTML_SUFFIXES or _looks_like_html(header, content):
         return parse_html(content)
-    try:
-        content.decode()
-    except UnicodeDecodeError:
-        raise RowError("The file is no PDF, HTML or DOCX file, and no text in UTF-8.") from None
-    return _read_text(content)
+    return _read_text(content, "The file is no PDF, HTML or DOCX file, and no text in UTF-8.")
+
+
+def needs_parsing(content: bytes) -> bool:
+    """Returns whether the bytes are surely those of a file, and no text."""
+    return content.startswith((b"%PDF-", ZIP_HEADER, OLE_HEADER))
 
 
 def _looks_like_html(header: bytes, content: bytes) -> bool:
@@ -73,5 +73,9 @@ def _looks_like_html(header: bytes, content: bytes) -> bool:
     return header.lstrip().startswith(b"<") and (is_fragment or bool(PAGE_TAG.search(header)))
 
 
-def _read_text(content: bytes) -> Parsed:
-    return Parsed(as_text(content.removeprefix(codecs.BOM_UTF8)))
+def _read_text(content: bytes, error: str) -> Parsed:
+    check_text_size(len(content))
+    try:
+        return Parsed(content.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise RowError(error) from None

@@ -8,7 +8,7 @@ from sparkhf.documents.parsed import MAX_PAGES, Parsed, check_text_size
 from sparkhf.errors import RowError
 
 # Where a hyphen splits a word over two lines, PDFium joins the lines and puts one of these for the hyphen.
-SOFT_HYPHENS = re.compile("[\x02\ufffe\xad]")
+LINE_END_HYPHEN = re.compile("[\x02\ufffe](.?)")
 LINE_END = re.compile(r"(?<! ) *\r?\n")
 
 
@@ -50,8 +50,14 @@ def _read_page(page: Any) -> str:
     """Returns a page's lines. Its end is like any line's, so that text which moves to the next page stays the same."""
     with closing(page.get_textpage()) as text_page:
         text = text_page.get_text_range()
-    lines = LINE_END.sub("\n", SOFT_HYPHENS.sub("", text)).strip()
+    lines = LINE_END.sub("\n", LINE_END_HYPHEN.sub(_join_word, text)).replace("\xad", "").strip()
     return f"{lines}\n" if lines else ""
+
+
+def _join_word(hyphen: re.Match[str]) -> str:
+    """Keeps a hyphen that surely belongs to the word, as in COVID-19."""
+    next_character = hyphen[1]
+    return f"-{next_character}" if next_character.isupper() or next_character.isdigit() else next_character
 
 
 def _has_image(page: Any) -> bool:

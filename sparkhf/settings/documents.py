@@ -1,5 +1,7 @@
 """The settings for cutting documents into chunks, and for searching the index that is made of them."""
 
+from typing import Any
+
 from pydantic import Field, SecretStr, model_validator
 
 from sparkhf.settings.base import TOKEN_HELP, Location, Names, OutputLocation, Reference, Settings
@@ -74,6 +76,13 @@ class RetrieveSettings(Settings):
     def nearest_count(self) -> int:
         """How many of the nearest rows are looked for."""
         return self.k if self.rerank is None else self.candidates or max(self.k, DEFAULT_CANDIDATES)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_index_is_named(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if hasattr(values.get("index"), "sparkSession"):
+            raise ValueError('"index" takes a table\'s name or path, and no DataFrame. Filter it with "index_where".')
+        return values
 
     @model_validator(mode="after")
     def _check_combinations(self) -> "RetrieveSettings":

@@ -55,7 +55,7 @@ def rows_by_file(spark, output):
 def assert_follows_folder(spark, embedder, folder, output, unreadable=()):
     """Asserts that each file's chunks cover its text, and have the vectors that sentence-transformers gives."""
     by_file = rows_by_file(spark, output)
-    files = {file.name: file for file in folder.rglob("*.*") if file.suffix not in (".json", ".png")}
+    files = {file.name: file for file in folder.rglob("[!~]*.*") if file.suffix not in (".json", ".png")}
     assert by_file.keys() == files.keys()
     rows = [row for name in files.keys() - set(unreadable) for row in by_file[name]]
     for name in files.keys() - set(unreadable):
@@ -87,6 +87,7 @@ def test_index_follows_its_folder(spark, embedder, folder, tmp_path):
     (folder / "scanned.pdf").write_bytes(scan())
     (folder / "partly scanned.pdf").write_bytes(pdf_of(None, paragraphs(1)))
     (folder / "more/logo.png").write_bytes(scan("PNG"))
+    (folder / "~$letter.docx").write_text("The author's name")
     (folder / "more/site.json").write_text("{}")
     with (folder / "huge.pdf").open("wb") as file:
         file.truncate(16 * MAX_FILE_BYTES)  # Spark fails on any file over 2 GiB that it is asked to read.
@@ -102,7 +103,7 @@ def test_index_follows_its_folder(spark, embedder, folder, tmp_path):
         *("chunk_page", "document_error", "document_key", "prediction", "prediction_key"),
     ]
     assert (first.parsed, first.errors, first.truncated) == (8, 3, 0)
-    assert {each.kind for each in first.skipped_files} == {".png", ".json"}
+    assert {each.kind for each in first.skipped_files} == {".png", ".json", "hidden"}
     assert any("partly scanned.pdf: Some pages are images" in warning for warning in first.warnings)
     for name, cause in causes.items():
         (row,) = before[name]
@@ -154,6 +155,8 @@ def test_only_the_files_that_are_asked_for_are_opened(spark, folder):
 def test_new_model_parses_nothing_but_the_files_whose_rows_someone_changed(spark, tiny, embedder, folder, tmp_path):
     output = tmp_path / "index"
     sparkhf.score_table(embedder, input=folder, output=output, **CHUNKS)
+    with pytest.raises(sparkhf.UsageError, match='this run has no "chunk_tokens"'):
+        sparkhf.score_table(embedder, input=folder, output=output, key="path")
     edit(spark, output, "DELETE FROM {t} WHERE path LIKE '%notes.md' AND chunk_index = 3")
     other = tiny.make("distilbert", "AutoModel")
     summary = sparkhf.score_table(other, input=folder, output=output, **CHUNKS)

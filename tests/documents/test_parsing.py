@@ -73,14 +73,24 @@ def test_docx_gives_headings_and_tables_in_their_places():
     def add_more(document):
         document.add_heading("Cast", level=2)
         table = document.add_table(2, 2)
-        for cell, text in zip([*table.row_cells(0), *table.row_cells(1)], "abcd", strict=True):
+        for cell, text in zip([*table.row_cells(0), *table.row_cells(1)], ["a", "b", "", "d"], strict=True):
             cell.text = text
         document.add_paragraph("one\ttwo\nthree")
         document.sections[0].header.paragraphs[0].text = "Page header"
 
-    assert (
-        parse(docx_of("Plot", ["Good."], add_more)).text == "Plot\n\nGood.\n\n\nCast\n\na\tb\nc\td\n\none\ttwo\nthree"
-    )
+    assert parse(docx_of("Plot", ["Good."], add_more)).text == "Plot\n\nGood.\n\n\nCast\n\na\tb\n\td\n\none\ttwo\nthree"
+
+
+def test_docx_keeps_powers_and_fractions_from_reading_as_other_numbers():
+    power = '<w:r><w:t>10</w:t></w:r><w:r><w:rPr><w:vertAlign w:val="superscript"/></w:rPr><w:t>3</w:t></w:r>'
+    fraction = '<f xmlns="urn:math"><num><r><t>1</t></r></num><den><r><t>2</t></r></den></f>'
+    document = f'<w:document xmlns:w="{WORD}"><w:p>{power}</w:p><w:p>{fraction}</w:p></w:document>'
+    assert parse(zip_of({"word/document.xml": document})).text == "10^3\n\n1/2"
+
+
+def test_pdf_joins_a_split_word_and_keeps_the_hyphen_of_a_name():
+    text = parse(pdf_of(["the inter-<br/>national COVID-<br/>19 and Franco-<br/>German talks"])).text
+    assert text == "the international COVID-19 and Franco-German talks\n"
 
 
 def test_docx_has_insertions_text_boxes_and_notes_once_and_no_deletions():
@@ -104,12 +114,14 @@ def test_docx_has_insertions_text_boxes_and_notes_once_and_no_deletions():
         ("<title>T</title><style>p{}</style><!-- c --><p>a <b>b</b>c &amp;\n d</p>", "T\n\na bc & d"),
         ("<p>a</p><h2>H</h2><ul><li>1<li>2</ul>x<br>y", "a\n\n\nH\n\n1\n2\n\nx\ny"),
         ("<table><tr><th>a</th><td>b</td></tr><tr><td>c</td><td>d</td></tr></table>", "a\tb\nc\td"),
+        ("x<table><tr><td><p>a</p></td><td><p>b</p></td><tr><td></td><td>d</td></table>y", "x\n\na\tb\n\td\n\ny"),
+        ("10<sup>3</sup> on the 1<sup>st</sup><sup></sup>2", "10^3 on the 1st2"),
         ("<p>code:</p><pre>if a:\n    b &lt; c</pre>", "code:\n\nif a:\n    b < c"),
         ("<script>if (a < b) { x = '</p>' }</script><noscript>Turn it on</noscript><p>a</p>", "a"),
         ("<html><body>a</body></html><p>b</p>", "a\n\nb"),
         ("<div>" * 50_000 + "deep", "deep"),
     ],
-    ids=["inline", "blocks", "table", "pre", "script", "after the end", "deep"],
+    ids=["inline", "blocks", "table", "cells", "raised", "pre", "script", "after the end", "deep"],
 )
 def test_html_reads_as_a_browser_shows_it(page, text):
     assert parse(page.encode(), ".html").text == text
@@ -179,6 +191,7 @@ def test_markdown_is_read_as_it_is(suffix):
             "DOCX file is scanned",
         ),
         (lambda: rb"{\rtf1 good}", None, "Rich Text Format"),
+        (lambda: b"", ".html", "has no text"),
         (lambda: b"<script>run()</script>", ".html", "has no text"),
         (lambda: scan("PNG"), ".html", "HTML file is broken"),
         (lambda: scan("PNG"), None, "no PDF, HTML or DOCX"),

@@ -1,6 +1,7 @@
 """Texts and files in a table are cut into chunks, by the job and by `chunk_udf` alike."""
 
 import pytest
+from pyspark.errors import PythonException
 from pyspark.sql import functions as sql
 
 import sparkhf
@@ -45,6 +46,8 @@ def test_job_and_udf_give_the_same_chunks_and_the_table_follows_its_input(spark,
     assert [(number, *chunk) for number in (1, 2, 5) for chunk in by_udf[number]] == [
         (row.id, row.chunk_index, row.chunk_text, row.chunk_start, row.chunk_end) for row in chunks
     ]
+    with pytest.raises(PythonException, match="takes a column of text"):
+        read(spark, articles).select(udf("id")).collect()
     assert_chunks_cover(TEXTS[2], [(chunk.start, chunk.end, chunk.text) for chunk in by_udf[2]])
 
     assert (run().read, first.parsed) == ("log", 0)
@@ -100,11 +103,12 @@ def test_mistakes_are_refused_with_their_cure(spark, tiny, articles, tmp_path):
         ({"chunk_tokens": 100}, "Give 48 or fewer"),
         ({"column": ["title", "body"]}, "task on one text"),
         ({"column": "bodies"}, 'Did you mean "body"'),
+        ({"input": rows.withColumn("body", sql.lit(pdf_of(["a"]))), "max_error_rate": 0}, 'Set "parse"'),
         ({"parse": True}, '"parse" takes the bytes of files'),
         ({"input": rows.withColumn("Chunk_ID", sql.lit(1))}, 'has a column "Chunk_ID"'),
         ({"input": rows.union(rows.where("id = 2"))}, r"2 row\(s\) with the key 2"),
     ]
     for changes, message in mistakes:
-        with pytest.raises(sparkhf.UsageError, match=message):
+        with pytest.raises((sparkhf.UsageError, sparkhf.RunStopped), match=message):
             sparkhf.score_table(tiny.make(), **usual | changes)
     assert not (tmp_path / "chunks").exists()

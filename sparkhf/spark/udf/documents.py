@@ -15,11 +15,11 @@ from pyspark.sql import functions as sql
 
 from sparkhf.documents.chunking import Chunker
 from sparkhf.documents.parsed import TOO_LARGE_ERROR, Parsed
-from sparkhf.documents.parsing import parse
+from sparkhf.documents.parsing import needs_parsing, parse
 from sparkhf.documents.token_budget import ChunkReader, TokenBudget
 from sparkhf.engine.runtime.process import gc_paused, set_up_process
 from sparkhf.engine.spec import ModelSpec
-from sparkhf.errors import RowError
+from sparkhf.errors import RowError, UsageError
 from sparkhf.spark.udf.broadcast import BroadcastModel
 from sparkhf.spark.udf.task_overhead import forget_zip_importers
 from sparkhf.tasks import task_named
@@ -86,13 +86,15 @@ def users_chunk_udf(chunking: Chunking) -> Callable[..., Column]:
     """Returns the UDF of `sparkhf.chunk_udf`."""
 
     def split(cell: str | bytes) -> list[dict[str, Any]]:
+        if not isinstance(cell, str | bytes):
+            raise UsageError(f"chunk_udf takes a column of text, and was given one of {type(cell).__name__}.")
         text = as_text(cell)
         spans = enumerate(_open_chunker(chunking).split(text))
         return [{"index": index, "text": text[start:end], "start": start, "end": end} for index, (start, end) in spans]
 
     def chunks(batches: Iterator[pd.Series]) -> Iterator[pd.Series]:
         for cells in batches:
-            yield pd.Series([None if pd.isna(cell) else split(cell) for cell in cells], dtype=object)
+            yield pd.Series([None if pd.isna(cell) is True else split(cell) for cell in cells], dtype=object)
 
     return sql.pandas_udf(chunks, USERS_CHUNKS_TYPE)  # type: ignore[call-overload]
 
@@ -155,7 +157,11 @@ class DocumentReader:
             raise RowError(TOO_LARGE_ERROR)  # Spark was told not to read the file.
         if cell is None:
             return None
-        return parse(cell, suffix) if self.parses else Parsed(as_text(cell))
+        if self.parses:
+            return parse(cell, suffix)
+        if needs_parsing(cell):
+            raise RowError('The cell holds a file, such as a PDF, and no text. Set "parse" to read it.')
+        return Parsed(as_text(cell))
 
     def _list_chunks(self, document_id: str, parsed: Parsed) -> list[dict[str, Any]]:
         """Returns the values of the `CHUNK_COLUMNS` for each chunk. A document without any still gets one row."""

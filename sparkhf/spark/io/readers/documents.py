@@ -12,7 +12,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
 from sparkhf.spark.cluster.file_systems import escape_glob
-from sparkhf.spark.io.readers.listing import ListedFile, Listing
+from sparkhf.spark.io.readers.listing import WORD_LOCK_FILE, ListedFile, Listing
 from sparkhf.spark.io.readers.reading import is_unreadable_name, spark_path
 
 UTF8_BOM = b"\xef\xbb\xbf"
@@ -87,7 +87,7 @@ def _union(parts: Sequence[DataFrame]) -> DataFrame:
 def _read_with_spark(spark: SparkSession, paths: Sequence[str], suffixes: Sequence[str]) -> DataFrame:
     files = spark.read.format("binaryFile").option("recursiveFileLookup", True).load(list(map(spark_path, paths)))
     has_suffix = sql.lower("path").rlike(f"({'|'.join(map(re.escape, suffixes))})$")
-    return files.where(has_suffix).select(
+    return files.where(has_suffix & ~sql.col("path").rlike(WORD_LOCK_FILE.pattern)).select(
         "path",
         sql.col("length").alias("size"),
         sql.col("modificationTime").alias("modified"),

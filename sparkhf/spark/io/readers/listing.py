@@ -20,6 +20,8 @@ BOOKKEEPING_NAME = re.compile(
     r"_SUCCESS|_(common_)?metadata|_(started|committed)_(vacuum)?\d+|\..*\.crc|.*_\$folder\$"
     r"|_temporary|_spark_metadata|_delta_log|_change_data|\.spark-staging-.*"
 )
+# Word keeps such a file beside a document while that is open.
+WORD_LOCK_FILE = re.compile(r"(?i)/~\$[^/]*\.docx$")
 # The datasets library keeps these files beside the data.
 METADATA_FILES = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 # Listing a remote folder takes the driver a few calls to the JVM for each file.
@@ -209,7 +211,7 @@ def _add_file(listing: Listing, file: ListedFile) -> None:
     if any(map(BOOKKEEPING_NAME.fullmatch, parts)):
         return
     # Such files are the system's, as "._DSC0001.JPG" is macOS's, or an editor's.
-    if any(part.startswith(".") for part in parts):
+    if any(part.startswith(".") for part in parts) or WORD_LOCK_FILE.search(f"/{file.name}"):
         listing.skip(file.name, "hidden")
     else:
         listing.files.append(file)

@@ -84,6 +84,16 @@ def check_is_only_job_on_chunks(output_name: str, layout: OutputLayout) -> None:
         )
 
 
+def check_keeps_chunks(output_name: str, stored: DataFrame, layout: OutputLayout) -> None:
+    """Refuses to replace a table of chunks by whole documents, as a run that forgot "chunk_tokens" would."""
+    has_chunks = {"chunk_id", KEY_COLUMN} <= set(stored.columns)
+    if has_chunks and "chunk_id" not in layout.schema.names and not layout.settings.overwrite:
+        raise UsageError(
+            f'{output_name} has a row for each chunk, and this run has no "chunk_tokens". Give that setting, or '
+            f"replace the chunks by whole documents with {OVERWRITE}."
+        )
+
+
 def check_can_still_parse(output_name: str, stored: DataFrame, source: Input) -> None:
     """Refuses to delete the rows of parsed files only because the packages that parse them have gone missing."""
     if KEY_COLUMN in stored.columns and any(each.kind == LACKS_PARSERS for each in source.skipped_files):
@@ -159,7 +169,7 @@ def check_error_rate(
     raise TooManyErrors(
         f'{prediction.message_prefix}{failed_count:,} of {work.new_count:,} new inputs failed, and "max_error_rate" '
         f"is {DEFAULT_ERROR_RATE if max_rate is None else max_rate}. Nothing was published; the results so far are "
-        "kept for the next run.",
+        "kept for the next run. To publish the failures as error rows, raise that setting.",
         examples=" ".join(map(str, causes)),
     )
 

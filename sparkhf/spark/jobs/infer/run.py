@@ -285,6 +285,7 @@ class ScoringRun:
             for prediction in self.layout.own:
                 guards.check_model_change(self.output.name, self.stored, prediction)
         guards.check_is_only_job_on_chunks(self.output.name, self.layout)
+        guards.check_keeps_chunks(self.output.name, self.stored, self.layout)
         guards.check_can_still_parse(self.output.name, self.stored, self.source)
         guards.check_rewrite_covers_all_rows(self.output.name, self.settings, self.can_merge)
         guards.check_key_finds_stored_rows(self.output.name, self.stored, self.layout)

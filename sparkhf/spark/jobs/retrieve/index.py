@@ -78,8 +78,8 @@ class StoredVectors:
         if foreign_count := sum(count for each, count in counts.items() if each not in accepted):
             raise UsageError(
                 f"{foreign_count:,} row(s) of {rows.name} have embeddings from another model than "
-                f"{models[0].resolved.name}, or from other options than the index's. Two models' vectors do not compare. "
-                "Score the table again."
+                f"{models[0].resolved.name}, or from other options than the index's. Two models' vectors do not "
+                "compare. Score the table again."
             )
         return sum(counts.values()), error_count
 
@@ -97,12 +97,12 @@ class Index:
     def __init__(self, spark: SparkSession, settings: RetrieveSettings) -> None:
         self.settings = settings
         table = Output(spark, settings.index)
-        source = table.read()
-        if not (table.delta and table.has_record_of("infer")):
+        if table.exists and not (table.delta and table.has_record_of("infer")):
             raise UsageError(
                 f"The scoring job has not written {table.name}, so nothing tells which model made its vectors. Make "
                 "the index with score_table."
             )
+        source = table.read()
         description = read_description(table, source.rows.columns, Input(source.rows.select(), source.name))
         self.key = description.key
         predictions = [StoredVectors(name, record) for name, record in description.predictions.items()]

@@ -122,6 +122,9 @@ def _find_matches(queries: Queries, index: Index, model: CheckedModel, settings:
         log_warnings([f"{error_count:,} row(s) of {source.name} have an error and no vector, so none can match."])
     if not row_count:
         log_warnings([f'No row of {source.name} that "index_where" allows has a vector, so nothing can match.'])
+    is_cosine = uses_cosine(model)
+    if is_cosine and (settings.min_similarity or 0) > 1:
+        raise UsageError(f'"min_similarity" is {settings.min_similarity}, and a cosine is at most 1.')
     row_id = index.row_id(source)
     vectors = index.searched_rows.select(row_id.alias("id"), index.vectors.field("embedding").alias("vector"))
     (dimensions,) = vectors.select(sql.size("vector")).first() or (0,)
@@ -131,7 +134,7 @@ def _find_matches(queries: Queries, index: Index, model: CheckedModel, settings:
         Vectors(vectors, row_count),
         dimensions,
         k=settings.nearest_count + queries.is_the_index,
-        is_cosine=uses_cosine(model),
+        is_cosine=is_cosine,
         min_similarity=settings.min_similarity,
     )
     if queries.is_the_index:
