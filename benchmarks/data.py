@@ -93,7 +93,7 @@ DATASETS = {
     ),
     "squad": Dataset(
         credit="SQuAD v1.1, by Rajpurkar et al. (2016)",
-        columns="title, context, question, answers (a struct with the list text)",
+        columns="id, title, context, question, answers (a struct with the list text)",
         repository="ngoquanghuy99/SQuAD-T5",
         path="data/dev-v1.1.json.zip",
     ),

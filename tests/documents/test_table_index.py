@@ -94,6 +94,16 @@ def test_several_models_share_the_chunks_and_a_second_job_is_refused(spark, tiny
         sparkhf.score_table(predictions={"label": predictions["label"]}, **settings)
 
 
+@pytest.mark.long
+def test_stream_on_ranks_scores_chunks_and_records_an_unreadable_file(spark, tiny, tmp_path):
+    files = spark.createDataFrame([(1, html_of("Plot", paragraphs(4))), (2, b"%PDF-1.4")], "id long, content binary")
+    tables = {"input": save(files, tmp_path / "files"), "output": tmp_path / "chunks", "key": "id", "parse": True}
+    how = {"stream": "available-now", "launcher": "single", "work_dir": tmp_path / "work"}
+    summary = sparkhf.score_table(tiny.make(), **tables, **how, **CHUNKS)
+    assert (summary.parsed, summary.scored, summary.launcher) == (2, summary.rows - 1, "single")
+    assert [cause.error for cause in summary.error_causes] == ["The PDF file is broken, or was cut short."]
+
+
 def test_mistakes_are_refused_with_their_cure(spark, tiny, articles, tmp_path):
     rows = read(spark, articles)
     usual = {"input": articles, "output": tmp_path / "chunks", "key": "id", "column": "body", **CHUNKS}
