@@ -39,6 +39,8 @@ def test_example_runs(name, spark, mlflow, tiny, rank_in_this_process, tmp_path,
     if name == "generate_text":  # The tiny tokenizer spells the script's template letter by letter.
         model = shutil.copytree(writer(tiny, "llama"), tmp_path / "writer")
         edit_json(model / "tokenizer_config.json", model_max_length=512)
-    run_example(name, tmp_path, monkeypatch, model, tagger(tiny), tiny.make("bert", "AutoModel"))
+    embedder = tiny.copy(tmp_path / "embedder", "bert", "AutoModel", max_position_embeddings=256)
+    edit_json(embedder / "tokenizer_config.json", model_max_length=256)
+    run_example(name, tmp_path, monkeypatch, model, tagger(tiny), embedder)
     printed = capsys.readouterr().out
     assert [text for text in EXPECTED[name] if text not in printed] == [], printed

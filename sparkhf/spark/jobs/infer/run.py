@@ -252,7 +252,7 @@ class ScoringRun:
         # Every stored error was tried again or replaced.
         with_errors = [name for name, part in self.parts.items() if part.new_results.failed_rows]
         if isinstance(self.source, DocumentRows):
-            # That is not so for files that cannot be read.
+            # The errors of unreadable files are not tried again, and stay.
             with_errors = sorted({*with_errors, *stored.with_errors})
         return Totals(stored.rows - counts.old_rows + new_rows, truncated, with_errors)
 
