@@ -71,11 +71,12 @@ def _read_document(package: _Package) -> Parsed:
     for part in (document, *map(package.read, NOTE_PARTS)):
         if part is not None:
             _add_element(text, part, heading_styles)
-    if not text.build().strip() and document.find(".//{*}drawing") is not None:
+    whole_text = text.build()
+    if not whole_text.strip() and document.find(".//{*}drawing") is not None:
         raise RowError("The DOCX file is scanned: it has images, and no text. Run OCR on it first.")
     has_embedded_file = document.find(".//{*}altChunk") is not None
     warning = "The document embeds another file, which was not read. Saving it in Word merges the two."
-    return Parsed(text.build(), warning=warning if has_embedded_file else None)
+    return Parsed(whole_text, warning=warning if has_embedded_file else None)
 
 
 def _add_element(text: TextBuilder, element: Any, heading_styles: set[str | None]) -> None:

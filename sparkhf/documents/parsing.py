@@ -7,7 +7,7 @@ from sparkhf.documents.docx import parse_docx
 from sparkhf.documents.html import parse_html
 from sparkhf.documents.parsed import MAX_FILE_BYTES, TOO_LARGE_ERROR, Parsed, check_text_size
 from sparkhf.documents.pdf import parse_pdf
-from sparkhf.errors import RowError
+from sparkhf.errors import RowError, require
 
 # The packages of the extra "documents" that the parsers import.
 PARSER_PACKAGES = ("pypdfium2", "lxml")
@@ -24,6 +24,12 @@ RTF_HEADER = b"{\\rtf"
 OLE_HEADER = b"\xd0\xcf\x11\xe0"
 ENCRYPTED_STREAM_NAME = "EncryptedPackage".encode("utf-16-le")
 PAGE_TAG = re.compile(rb"<(!doctype html|html|head|body)[\s>]", re.IGNORECASE)
+
+
+def require_parsers(purpose: str) -> None:
+    """Raises UsageError if a package that the parsers import is missing. `purpose` starts the message."""
+    for package in PARSER_PACKAGES:
+        require(package, purpose, extra="documents")
 
 
 def parse(content: bytes, suffix: str | None = None) -> Parsed:

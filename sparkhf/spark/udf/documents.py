@@ -5,7 +5,7 @@ import hashlib
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
@@ -21,6 +21,7 @@ from sparkhf.engine.runtime.process import gc_paused, set_up_process
 from sparkhf.engine.spec import ModelSpec
 from sparkhf.errors import RowError, UsageError
 from sparkhf.spark.udf.broadcast import BroadcastModel
+from sparkhf.spark.udf.struct_types import struct_type
 from sparkhf.spark.udf.task_overhead import forget_zip_importers
 from sparkhf.tasks import task_named
 from sparkhf.tasks.inputs.template import Template
@@ -37,7 +38,7 @@ CHUNK_COLUMNS = {
     "chunk_page": "int",
 }
 CHUNK_ID_DIGITS = 32
-CHUNKS_TYPE = f"array<struct<{','.join(f'{name}:{sql_type}' for name, sql_type in CHUNK_COLUMNS.items())}>>"
+CHUNKS_TYPE = f"array<{struct_type(CHUNK_COLUMNS)}>"
 CONTENTS_FIELDS = {"text": "string", "chunks": CHUNKS_TYPE, "error": "string", "warning": "string"}
 USERS_CHUNKS_TYPE = "array<struct<index:int,text:string,start:int,end:int>>"
 # A worker sends results on once they hold this much text, since a batch of small files may unpack to far more.
@@ -50,13 +51,8 @@ class ChunkingModel:
 
     spec: ModelSpec
     template: Template | None
-    broadcast: BroadcastModel
-
-    def __hash__(self) -> int:
-        return hash(self.spec)
-
-    def __eq__(self, other: Any) -> bool:
-        return (self.spec, self.template) == (other.spec, other.template)
+    # A worker keeps its chunkers by these objects, and the spec already tells the files.
+    broadcast: BroadcastModel = field(compare=False)
 
     def open(self) -> ChunkReader:
         spec = self.spec
@@ -121,9 +117,8 @@ class DocumentReader:
                 yield from self._read_batch(batch)
             forget_zip_importers()
 
-        result_type = f"struct<{','.join(f'{name}:{sql_type}' for name, sql_type in CONTENTS_FIELDS.items())}>"
         # Spark's optimizer may repeat a call of a deterministic UDF.
-        udf = sql.pandas_udf(read, result_type).asNondeterministic()  # type: ignore[call-overload]
+        udf = sql.pandas_udf(read, struct_type(CONTENTS_FIELDS)).asNondeterministic()  # type: ignore[call-overload]
         return udf(document_id, cell, suffix)
 
     def _read_batch(self, batch: Sequence[pd.Series]) -> Iterator[pd.DataFrame]:

@@ -37,6 +37,7 @@ from sparkhf.spark.cluster.session import spark_session
 from sparkhf.spark.udf.arrow_limits import limit_arrow_batches
 from sparkhf.spark.udf.broadcast import BroadcastModel, broadcast_model
 from sparkhf.spark.udf.metrics import METRICS_FIELD, ConnectAccumulator, metrics_accumulator
+from sparkhf.spark.udf.struct_types import struct_type
 from sparkhf.spark.udf.worker import Predictor
 from sparkhf.tasks.base import Task
 from sparkhf.tasks.builtin.any_pipeline import AnyPipeline
@@ -198,8 +199,7 @@ class CheckedModel:
     @property
     def result_type(self) -> str:
         """The Spark SQL type of a result, as "struct<...>"."""
-        fields = ",".join(f"{name}:{sql_type}" for name, sql_type in self.fields.items())
-        return f"struct<{fields}>"
+        return struct_type(self.fields)
 
     def deploy(self, spark: SparkSession, broadcast: BroadcastModel | None = None) -> DeployedModel:
         """Makes the model ready for UDFs. Its files are sent to the executors, unless `broadcast` has them already."""

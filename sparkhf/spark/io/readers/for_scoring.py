@@ -9,8 +9,8 @@ from pathlib import Path
 from pyspark.sql import DataFrame, SparkSession
 
 from sparkhf.distributed.shared_paths import SharedPath
-from sparkhf.documents.parsing import PARSER_PACKAGES
-from sparkhf.errors import UsageError, quote_names, require
+from sparkhf.documents.parsing import PARSER_PACKAGES, require_parsers
+from sparkhf.errors import UsageError, quote_names
 from sparkhf.log import log_warnings
 from sparkhf.settings.base import dbfs_to_local_path
 from sparkhf.settings.scoring import InferSettings
@@ -117,8 +117,7 @@ def _can_parse(listing: Listing, settings: InferSettings) -> bool:
     A job on text files that have PDFs beside them can: it ran before sparkhf read those.
     """
     if settings.chunk_tokens or settings.parse or all(map(_needs_parser, listing.paths)):
-        for package in PARSER_PACKAGES:
-            require(package, "Reading documents", extra="documents")
+        require_parsers("Reading documents")
     return all(map(find_spec, PARSER_PACKAGES))
 
 

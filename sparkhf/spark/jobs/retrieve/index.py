@@ -63,9 +63,8 @@ class StoredVectors:
         if not set(self.record.column_names(self.name)) <= set(rows.rows.columns):
             return False
         result_type = rows.rows.schema[self.record.result_columns[0]].dataType
-        return f"{self.name}_embedding" in self.record.result_columns or "embedding" in getattr(
-            result_type, "names", ()
-        )
+        has_flattened_embedding = f"{self.name}_embedding" in self.record.result_columns
+        return has_flattened_embedding or "embedding" in getattr(result_type, "names", ())
 
     def count(self, rows: Input, *models: CheckedModel) -> tuple[int, int]:
         """Returns how many rows have a vector, and how many an error. Raises UsageError for another model's vectors."""

@@ -12,11 +12,11 @@ from sparkhf.settings.documents import RetrieveSettings
 from sparkhf.settings.scoring import InferSettings
 from sparkhf.spark.cluster.resources import task_count, task_slots
 from sparkhf.spark.cluster.work_dir import scratch_folder
-from sparkhf.spark.io.cells import default_columns
+from sparkhf.spark.io.cells import default_columns, input_cells
 from sparkhf.spark.io.columns import exact_column, have_same_names, visible_names
 from sparkhf.spark.io.readers.for_scoring import open_input
 from sparkhf.spark.io.tables import Input
-from sparkhf.spark.jobs.infer.hashing import DIGEST_BYTES, ModelCells
+from sparkhf.spark.jobs.infer.hashing import DIGEST_BYTES
 from sparkhf.spark.jobs.retrieve.index import Index
 from sparkhf.spark.jobs.retrieve.search import Vectors
 from sparkhf.spark.udf.predict import CheckedModel
@@ -96,17 +96,17 @@ def _with_new_vectors(source: Input, model: CheckedModel, settings: RetrieveSett
     columns = model.task.columns.filled
     usual_names = [[name] for name in USUAL_COLUMNS] if columns.medium == "text" else columns.usual
     names = [settings.column] if settings.column else default_columns(source, usual_names)
-    cells = ModelCells(source, names, columns)
-    query_id = sql.substring(sql.unhex(sql.sha2(cells.cells[0], 256)), 1, DIGEST_BYTES)
+    (cell,) = input_cells(source, names, columns)
+    query_id = sql.substring(sql.unhex(sql.sha2(cell, 256)), 1, DIGEST_BYTES)
     count = len(settings.query) or source.rows.count()
-    distinct = source.rows.select(query_id.alias("id"), cells.cells[0].alias("cell")).dropna().dropDuplicates(["id"])
+    distinct = source.rows.select(query_id.alias("id"), cell.alias("cell")).dropna().dropDuplicates(["id"])
     embed = model.deploy(spark).udf(deterministic=False)
     embedded = distinct.repartition(task_count(count, task_slots(spark))).select("id", embed("cell").alias("result"))
     # A query that the model cannot read stops the search, which would otherwise seem to have found nothing for it.
     error = sql.concat(sql.lit("sparkhf: a query cannot be embedded. "), "result.error")
     vector = sql.when(sql.col("result.error").isNull(), sql.col("result.embedding")).otherwise(sql.raise_error(error))
     vectors = Vectors(embedded.select("id", vector.alias("vector")), count)
-    return Queries(source, list(map(exact_column, visible_names(source))), query_id, cells.cells[0], vectors)
+    return Queries(source, list(map(exact_column, visible_names(source))), query_id, cell, vectors)
 
 
 def _reads_table(source: Input, table: Input) -> bool:

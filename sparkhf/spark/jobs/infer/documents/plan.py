@@ -3,16 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from pyspark.errors import AnalysisException, ParseException
 from pyspark.sql import Column
 from pyspark.sql import functions as sql
 from pyspark.sql.types import BinaryType
 
-from sparkhf.documents.parsing import PARSER_PACKAGES
-from sparkhf.errors import UsageError, require
+from sparkhf.documents.parsing import require_parsers
+from sparkhf.errors import UsageError
 from sparkhf.settings.scoring import InferSettings
 from sparkhf.spark.io.cells import type_of
-from sparkhf.spark.io.columns import exact_column, find_column, find_top_level_columns, text_column, visible_names
+from sparkhf.spark.io.columns import (
+    exact_column,
+    filter_input,
+    find_column,
+    find_top_level_columns,
+    text_column,
+    visible_names,
+)
 from sparkhf.spark.io.tables import Input
 from sparkhf.spark.jobs.infer.predictions import Prediction, prefixed_errors
 from sparkhf.spark.udf.chunks import check_budget
@@ -59,8 +65,7 @@ class DocumentPlan:
             setting = "chunk_tokens" if settings.chunk_tokens else "parse"
             raise UsageError(f'"{setting}" needs a "key": the columns by which a later run finds each document again.')
         if settings.parse:
-            for package in PARSER_PACKAGES:
-                require(package, '"parse"', extra="documents")
+            require_parsers('"parse"')
         self.column = TEXT if source.files else _choose_column(source, settings, predictions)
         self.text_name = CHUNK_TEXT if settings.chunk_tokens else TEXT
         self.picks_documents = _is_condition_on(source, settings.where)
@@ -192,7 +197,7 @@ def _choose_column(source: Input, settings: InferSettings, predictions: Sequence
 
 def _is_condition_on(source: Input, where: str | None) -> bool:
     try:
-        source.rows.where(where or "true").schema  # noqa: B018 - Spark Connect analyzes a query only when asked.
-    except (AnalysisException, ParseException):
+        filter_input(source, where)
+    except UsageError:
         return False
     return True
