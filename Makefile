@@ -1,29 +1,29 @@
 BIN := .venv/bin
-# Activates .venv for one command.
-RUN := env -u SPARK_HOME PATH="$(CURDIR)/$(BIN):$$PATH"
+# Activates .venv for one command. Without bytecode, every rank and worker would compile sparkhf again.
+RUN := env -u SPARK_HOME -u PYTHONDONTWRITEBYTECODE PATH="$(CURDIR)/$(BIN):$$PATH"
 
 # Two processes take whole files, in the order given. Slow folders come first, so that both end together.
 PYTEST := pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: test test-enrichment test-documents test-examples test-distributed test-all test-real-models test-platforms test-long
+.PHONY: test test-tables test-examples test-distributed test-all test-real-models test-platforms test-long
 .PHONY: test-oldest test-17.3 quick lint api benchmark soak pins setup horovod
 
 test: setup
 	$(RUN) $(PYTEST) -m "not long and not examples" tests/e2e tests/spark tests/golden tests/gpu tests/unit
 
-test-enrichment: setup
-	$(RUN) $(PYTEST) -m "not long" tests/enrichment
+# These tests follow a table through many runs of the scoring job.
+TABLES := tests/incremental tests/enrichment tests/documents
 
-test-documents: setup
-	$(RUN) $(PYTEST) -m "not long" tests/documents
+test-tables: setup
+	$(RUN) $(PYTEST) -m "not long" $(TABLES)
 
 test-examples: setup
 	$(RUN) $(PYTEST) -m examples tests/e2e tests/unit/test_api.py
 
 test-distributed: horovod
-	$(RUN) $(PYTEST) tests/distributed
+	$(RUN) $(PYTEST) -m "not long" tests/distributed
 
-test-all: test test-enrichment test-documents test-examples test-distributed
+test-all: test test-tables test-examples test-distributed
 test-all: test-real-models test-platforms test-long test-oldest test-17.3
 
 test-real-models: setup
@@ -33,8 +33,8 @@ test-platforms: horovod
 	scripts/setup-platforms.sh
 	$(RUN) $(PYTEST) tests/platforms
 
-test-long: setup
-	$(RUN) pytest -n 2 -m long tests/spark tests/enrichment tests/documents
+test-long: horovod
+	$(RUN) pytest -n 2 -m long tests/distributed $(TABLES)
 
 # The engine, the UDF, the scoring job, documents and training, on the stacks of Databricks' ML runtimes 15.4 and 17.3.
 CORE := tests/spark/test_core.py tests/unit/engine/test_engine.py tests/unit/training/test_training_loop.py

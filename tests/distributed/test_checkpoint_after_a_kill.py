@@ -4,6 +4,7 @@ import subprocess
 import time
 
 import psutil
+import pytest
 from safetensors.torch import load_file
 
 import sparkhf
@@ -26,6 +27,7 @@ def kill_after_a_checkpoint(command, folder):
     assert_all_end(started)
 
 
+@pytest.mark.long
 def test_killed_run_goes_on_to_the_weights_of_a_whole_one(spark, tiny, mlflow, tmp_path):
     settings = {"model": base_model(tiny), "epochs": 6, "learning_rate": 3e-3, "workers": 2, "precision": "fp32"}
     for name, rows in {"input": examples(360), "validation": examples(40, seed=1)}.items():

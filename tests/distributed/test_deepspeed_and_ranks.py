@@ -58,6 +58,7 @@ def test_ranks_write_what_the_udf_writes_and_score_each_input_once(spark, witnes
         assert got == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.long
 def test_more_ranks_than_rows_and_embeddings(spark, tiny, texts, tmp_path):
     from tests.helpers.bare_engine import plain_means
 
@@ -74,6 +75,7 @@ def test_two_ranks_share_one_model(spark, tiny, texts, tmp_path):
     assert_same_scores(predictions(read(spark, tmp_path / "out")), plain_scores(folder, singles(TEXTS)))
 
 
+@pytest.mark.long
 def test_model_that_deepspeed_cannot_slice_is_refused_and_nothing_is_written(tiny, texts, tmp_path):
     with pytest.raises(UsageError, match=r"^DeepSpeed cannot shard this model over 2 ranks"):
         score_table(

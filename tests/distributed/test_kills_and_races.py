@@ -191,7 +191,7 @@ def test_run_whose_ranks_are_taken_over_exits_with_code_3_and_loses_no_result(sp
     assert_whole(spark, job["output"])
 
 
-@pytest.mark.parametrize("key", [[], ["id"]])
+@pytest.mark.parametrize("key", [pytest.param([], marks=pytest.mark.long), ["id"]])
 def test_stream_follows_appends_deletes_and_new_columns_once_across_restarts(spark, witness, tmp_path, key):
     source = save(numbered(spark, 10), tmp_path / "in", feed=bool(key))
     output = tmp_path / "out"

@@ -147,7 +147,7 @@ def test_deepspeed_on_one_worker(spark, one_worker, tmp_path):
     assert_same_run(spec, one_worker)
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("launcher", ["horovod", pytest.param("torch", marks=pytest.mark.long)])
 @pytest.mark.parametrize(
     ("how", "message"),
     [
@@ -181,7 +181,7 @@ def test_work_dir_that_executors_do_not_see_is_refused(spark, tmp_path, monkeypa
         Launch("single", 1, 1).run(spark, print, type(tmp_path)("/proc/self/cwd/work"))
 
 
-@pytest.mark.parametrize("ranks", [3, 4])
+@pytest.mark.parametrize("ranks", [3, pytest.param(4, marks=pytest.mark.long)])
 def test_more_ranks_than_spark_has_task_slots_here_stay_identical_and_lose_nothing(tmp_path, ranks):
     with socket.create_server(("127.0.0.1", 0)) as free:
         environment = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}

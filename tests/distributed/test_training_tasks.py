@@ -3,6 +3,7 @@
 import json
 
 import pandas as pd
+import pytest
 
 import sparkhf
 from tests.helpers.entities import SPANS, WORD_TAGS, encoder, tagged
@@ -49,6 +50,7 @@ def test_images_are_learned_from_bytes_on_two_ranks_and_evaluated_from_paths(spa
     assert served["label"].tolist() == [rows[0][1]]
 
 
+@pytest.mark.long
 def test_gpt2_learns_whole_texts_on_two_ranks_under_deepspeed(spark, tiny, mlflow):
     texts = [(" ".join((WORDS * 5)[start % 19 :][: 3 + start % 60]),) for start in range(200)]
     table = spark.createDataFrame([*texts, (" ",)], ["text"]).coalesce(1)

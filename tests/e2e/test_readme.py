@@ -22,10 +22,11 @@ def test_with_no_arguments_the_script_scores_its_sample(tmp_path):
     assert [summary(finished)[name] for name in ("rows", "scored", "truncated", "backend")] == [8, 7, 1, "packed"]
 
 
+@pytest.mark.examples
 def test_readme_examples(tmp_path):
     (tmp_path / "spark-submit.sh").symlink_to(ROOT / "spark-submit.sh")
     blocks = re.findall(r"```(python|bash)\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    # The first block is the two commands: one has a test of its own, and the other is running now.
+    # The first block is the two commands: one has a test of its own, and the other runs the tests.
     assert [line.split("#")[0].strip() for line in blocks[0][1].splitlines()] == ["./spark-submit.sh", "make test"]
     (_, python), (_, shell), (_, training) = blocks[1:]
     assert "POSITIVE" in run([sys.executable, "-c", python], tmp_path, **SPARKS_DEFAULTS).stdout

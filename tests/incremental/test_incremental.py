@@ -14,7 +14,14 @@ from tests.helpers.tiny import WORDS, numbered
 BAD = "cast(unhex('FF{:02}') AS string)"
 
 
-@pytest.mark.parametrize(("key", "feed"), [([], False), (["id"], False), (["id"], True)])
+@pytest.mark.parametrize(
+    ("key", "feed"),
+    [
+        ([], False),
+        pytest.param(["id"], False, marks=pytest.mark.long),
+        (["id"], True),
+    ],
+)
 def test_runs_after_random_edits_score_only_new_texts_and_match_the_input(spark, tiny, tmp_path, key, feed):
     source = save(reviews(spark), tmp_path / "in", feed)
     output = tmp_path / "out"
