@@ -33,7 +33,9 @@ def test_udf_runs_deepspeed_uninjected_on_a_cpu_and_says_why(spark, tiny, texts,
         predict_udf(tiny.make(), kernel_inject=True, device="cpu")
 
 
-@pytest.mark.parametrize(("launcher", "backend"), [("horovod", "padded"), ("torch", "deepspeed")])
+@pytest.mark.parametrize(
+    ("launcher", "backend"), [("horovod", "padded"), pytest.param("torch", "deepspeed", marks=pytest.mark.long)]
+)
 def test_ranks_write_what_the_udf_writes_and_score_each_input_once(spark, witness, tiny, tmp_path, launcher, backend):
     odd = "(901, NULL), (902, '[MASK] 7'), (903, cast(X'FF' AS string)), (904, repeat('good ', 99))"
     rows = numbered(spark, 101).union(spark.sql(f"VALUES {odd}"))

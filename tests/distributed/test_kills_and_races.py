@@ -118,7 +118,7 @@ def test_half_deleted_staging_table_is_not_read(spark, job, tmp_path):
     assert (score_table(**job).scored, staging.exists()) == (ROWS, False)
 
 
-@pytest.mark.parametrize("launcher", [None, "torch"])
+@pytest.mark.parametrize("launcher", [None, pytest.param("torch", marks=pytest.mark.long)])
 def test_killed_worker_or_rank_costs_only_the_checkpoint_in_flight(spark, witness, job, tmp_path, launcher):
     edit_json(witness.folder / "config.json", dies_after=0.8 * ROWS)
     (witness.folder / "diary.jsonl.fuse").touch()
@@ -131,7 +131,7 @@ def test_killed_worker_or_rank_costs_only_the_checkpoint_in_flight(spark, witnes
     assert not list(tmp_path.glob("work/*"))
 
 
-@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize("exists", [pytest.param(False, marks=pytest.mark.long), True])
 def test_run_that_is_overtaken_just_before_its_commit_says_so(spark, tiny, job, monkeypatch, exists):
     job["model"] = tiny.make()
     if exists:

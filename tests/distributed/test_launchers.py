@@ -141,6 +141,7 @@ def test_bytes_sent_are_at_least_the_gradients(two_workers):
     assert spec.run.state().bytes_sent > 1.9 * gradients
 
 
+@pytest.mark.long
 def test_deepspeed_on_one_worker(spark, one_worker, tmp_path):
     spec = elsewhere(one_worker, tmp_path, deepspeed=read_config("zero3"))
     Launch("single", 1, 2).run(spark, partial(train_on_rank, spec), spec.run.attempt)

@@ -37,6 +37,7 @@ def test_entities_are_learned_on_two_ranks_under_zero3_registered_and_promoted(s
     assert (promotion.promoted, promotion.score) == (False, worse.metrics["f1"]) and promotion.holder_score > 0.9
 
 
+@pytest.mark.long
 def test_images_are_learned_from_bytes_on_two_ranks_and_evaluated_from_paths(spark, tiny, mlflow, tmp_path):
     rows = [(saved(make_image(seed, colour=colour)), colour) for seed in range(50) for colour in COLOURS]
     table = spark.createDataFrame([*rows, (b"broken", "red")], "image binary, label string")

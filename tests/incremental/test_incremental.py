@@ -19,7 +19,7 @@ BAD = "cast(unhex('FF{:02}') AS string)"
     [
         ([], False),
         pytest.param(["id"], False, marks=pytest.mark.long),
-        (["id"], True),
+        pytest.param(["id"], True, marks=pytest.mark.long),
     ],
 )
 def test_runs_after_random_edits_score_only_new_texts_and_match_the_input(spark, tiny, tmp_path, key, feed):
@@ -134,7 +134,7 @@ def test_what_makes_a_model_new_and_what_the_user_can_do_about_it(spark, tiny, t
     assert_in_step(spark, tiny.make(), read(spark, source), output)
 
 
-@pytest.mark.parametrize("key", [[], ["id"]])
+@pytest.mark.parametrize("key", [pytest.param([], marks=pytest.mark.long), ["id"]])
 def test_where_and_limit_leave_other_rows_untouched(spark, tiny, tmp_path, key):
     source = save(reviews(spark), tmp_path / "in")
     output = tmp_path / "out"
