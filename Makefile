@@ -34,7 +34,7 @@ test-platforms: horovod
 	$(RUN) $(PYTEST) tests/platforms
 
 test-long: horovod
-	$(RUN) pytest -n 2 -m long tests/distributed $(TABLES)
+	$(RUN) pytest -n 2 -m long tests/distributed tests/spark $(TABLES)
 
 # The engine, the UDF, the scoring job, documents and training, on the stacks of Databricks' ML runtimes 15.4 and 17.3.
 CORE := tests/spark/test_core.py tests/unit/engine/test_engine.py tests/unit/training/test_training_loop.py
