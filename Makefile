@@ -6,7 +6,7 @@ RUN := env -u SPARK_HOME -u PYTHONDONTWRITEBYTECODE PATH="$(CURDIR)/$(BIN):$$PAT
 PYTEST := pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: test test-tables test-examples test-distributed test-all test-real-models test-platforms test-long
-.PHONY: test-oldest test-17.3 quick lint api benchmark soak pins setup horovod
+.PHONY: test-servers test-oldest test-17.3 quick lint api benchmark soak pins setup horovod
 
 test: setup
 	$(RUN) $(PYTEST) -m "not long and not examples" tests/e2e tests/spark tests/golden tests/gpu tests/unit
@@ -24,10 +24,14 @@ test-distributed: horovod
 	$(RUN) $(PYTEST) -m "not long" tests/distributed
 
 test-all: test test-tables test-examples test-distributed
-test-all: test-real-models test-platforms test-long test-oldest test-17.3
+test-all: test-real-models test-servers test-platforms test-long test-oldest test-17.3
 
 test-real-models: setup
 	$(RUN) $(PYTEST) tests/real_models
+
+test-servers: setup
+	scripts/setup-llama.sh
+	$(RUN) pytest tests/servers
 
 test-platforms: horovod
 	scripts/setup-platforms.sh

@@ -39,7 +39,7 @@ install_packages() {
 [[ -x $venv/bin/pip ]] || make_venv
 pins=$(cat setup.cfg constraints.txt | cksum)
 missing=()
-for extra in spark mlflow tune datasets vision audio documents generation deepspeed "$@"; do
+for extra in spark mlflow tune datasets vision audio documents generation endpoint server deepspeed "$@"; do
   [[ $(cat "$venv/.installed-$extra" 2>/dev/null) == "$pins" ]] || missing+=("$extra")
 done
 if ((${#missing[@]})); then

@@ -21,7 +21,7 @@ from pydantic.fields import FieldInfo
 from sparkhf.cli import JOBS
 from sparkhf.settings.base import fields_of
 from sparkhf.settings.documents import ChunkUdfSettings
-from sparkhf.settings.model import UdfSettings
+from sparkhf.settings.remote import UdfSettings
 from sparkhf.tasks.options import TASK_OPTIONS
 
 ROOT = Path(__file__).parents[1]
@@ -45,6 +45,7 @@ TYPES_BY_NAME = {
     "class_weights": "Mapping[Any, float] | str",
     "schema": "SchemaLike",
     "tools": "Tools",
+    "labels": "Labels",
 }
 
 
@@ -78,7 +79,9 @@ DECLARATIONS = [
         Declaration(f"api/{job}.py", job, job_fields(job))
         for job in ("train", "tune", "evaluate", "promote", "retrieve")
     ),
-    Declaration("ml.py", "Transformer", without(UDF_FIELDS, "model", "token"), (), STAGE_PARAMETERS.format("")),
+    Declaration(
+        "ml.py", "Transformer", without(UDF_FIELDS, "model", "token", "api_key"), (), STAGE_PARAMETERS.format("")
+    ),
     Declaration(
         "ml.py",
         "Estimator",

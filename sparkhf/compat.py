@@ -5,9 +5,9 @@ DeepSpeed's and cloudpickle's private names are here too. PySpark's are in `spar
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from packaging.version import Version
 
@@ -23,7 +23,7 @@ T5_FAMILY = ("t5", "mt5", "umt5")
 
 
 class LoadedWeights(NamedTuple):
-    """A transformers model in fp32, with the names of the weights that did not load as they were saved.
+    """A transformers model, with the names of the weights that did not load as they were saved.
 
     Attributes:
         missing: The weights that the files lack. transformers has initialized them anew.
@@ -54,13 +54,18 @@ def quiet_transformers() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def load_weights(auto_class: str, folder: Path, trust_remote_code: bool, **changes: Any) -> LoadedWeights:
-    """Loads a model with the transformers class named `auto_class`. `changes` are first made to its config."""
+def load_weights(
+    auto_class: str, folder: Path, trust_remote_code: bool, dtype: Any = None, **changes: Any
+) -> LoadedWeights:
+    """Loads a model with the transformers class named `auto_class`, by default in fp32.
+
+    `changes` are first made to its config.
+    """
     import torch
     import transformers
 
     is_version_4 = transformers.__version__.startswith("4.")
-    arguments: dict[str, Any] = {"torch_dtype" if is_version_4 else "dtype": torch.float32}
+    arguments: dict[str, Any] = {"torch_dtype" if is_version_4 else "dtype": dtype or torch.float32}
     config = json.loads((folder / "config.json").read_bytes())
     # FlashAttention runs neither on a CPU nor in fp32. ModernBERT in transformers 4 takes it wherever it is installed,
     # and compiles parts of itself on a GPU, which keeps it from being copied.
@@ -87,6 +92,11 @@ def load_weights(auto_class: str, folder: Path, trust_remote_code: bool, **chang
         )
     mismatched = sorted(entry if isinstance(entry, str) else entry[0] for entry in report["mismatched_keys"])
     return LoadedWeights(model, sorted(report["missing_keys"]), mismatched, sorted(report["unexpected_keys"]))
+
+
+def modules_kept_in_fp32(model: Any) -> list[str]:
+    """Returns the last parts of the names of the modules that transformers keeps out of fp16, such as T5's "wo"."""
+    return list(getattr(model, "_keep_in_fp32_modules", None) or ())
 
 
 def cached_hub_listing(repository: str, commit: str) -> list[str] | None:
@@ -128,6 +138,34 @@ def variable_length_attention() -> Any:
     except ImportError:
         return None
     return varlen_attn
+
+
+@contextmanager
+def true_fp32() -> Iterator[None]:
+    """Keeps torch from running fp32 products and convolutions in TF32 or bf16, and then restores the user's choice.
+
+    Other code in the process may have allowed that, and cuDNN does by default. torch 2.9 added a second set of
+    switches, and refuses to read the first once the two disagree.
+    """
+    import torch
+
+    backends = torch.backends
+    operators: list[Any] = []
+    if torch.__version__ >= "2.9":
+        cudnn, mkldnn = cast(Any, backends.cudnn), cast(Any, backends.mkldnn)
+        operators = [backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
+    with ExitStack() as restore:
+        for operator in operators:
+            restore.callback(setattr, operator, "fp32_precision", operator.fp32_precision)
+        with suppress(RuntimeError):
+            restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        with suppress(RuntimeError):
+            restore.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+            backends.cudnn.allow_tf32 = False
+        for operator in operators:
+            operator.fp32_precision = "ieee"
+        yield
 
 
 def has_fused_adamw(device_type: str) -> bool:

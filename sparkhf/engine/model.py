@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 # This is part of the names in the node's cache. Raise it when what is stored there, or how it is chosen, changes.
-CACHE_VERSION = 8
+CACHE_VERSION = 9
 # Checkpoints may lack weights with these names, since only training reads them.
 TRAINING_ONLY_WEIGHTS = ("masked_spec_embed", "num_batches_tracked")
 # This matches a weight of a transformer's numbered layers, and not that of a head which the task does without.
@@ -54,6 +54,7 @@ class LocalModel:
 
     Attributes:
         unused_weights: After `load`, the weights in the model's files that belong to its layers and were not loaded.
+        half_type: "bf16" or "fp16" for a large model, which is held only once, in that type. See `single_copy.py`.
     """
 
     parts: ModelParts
@@ -62,10 +63,11 @@ class LocalModel:
     device: Device
     tensor_parallel: TensorParallelGroup = NO_TENSOR_PARALLELISM
     unused_weights: list[str] = field(default_factory=list)
+    half_type: str | None = None
 
-    def load(self) -> Any:
-        """Returns a new copy of the transformers model, in fp32 on the CPU. Refuses one with missing weights."""
-        loaded = load_weights(self.task.auto_class, self.parts.folder, self.spec.trust_remote_code)
+    def load(self, dtype: Any = None) -> Any:
+        """Returns a new copy of the transformers model on the CPU, by default in fp32. Refuses missing weights."""
+        loaded = load_weights(self.task.auto_class, self.parts.folder, self.spec.trust_remote_code, dtype)
         if loaded.mismatched:
             raise UsageError(
                 f"The model's weights do not fit its config.json: {loaded.mismatched[0]} has another shape."
@@ -86,12 +88,22 @@ class LocalModel:
 
     @cached_property
     def plain(self) -> Any:
-        """The transformers model as `load` gives it. Backends share this copy, and must not change its weights."""
-        model = self.load()
+        """The transformers model that computes in fp32. Backends share this copy, and must not change its weights.
+
+        It is on the CPU, unless it has a `half_type`.
+        """
+        model = self._load_widened() if self.half_type else self.load()
         # The first load imports transformers' model code, and much else with it.
         release_library_pages()
         release_free_memory()
         return model
+
+    def _load_widened(self) -> Any:
+        from sparkhf.engine.forward.linear import HALF_DTYPES
+        from sparkhf.engine.forward.widened import widen
+
+        # Weights that keep their stored type are only mapped from their files, and so go straight to a GPU.
+        return widen(self.load(HALF_DTYPES[str(self.half_type)]).to(self.device.torch_device))
 
     def unload_plain(self) -> bool:
         """Drops `plain` if the packed weights stand in for it, and returns whether it has. It can be loaded again."""

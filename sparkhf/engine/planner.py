@@ -50,6 +50,7 @@ ROUNDING_FACTOR = 4.0
 CLOSE_CALL_FACTOR = 3.0
 # The share of a worker's GPU memory that the model's two copies, in half precision and in fp32, may take.
 MAX_WEIGHT_SHARE = 0.6
+NO_BACKEND = "No backend can run the model"
 # Code that does not fit a model fails with one of these errors, and does so every time. Any other may be the machine's.
 LASTING_ERRORS = (ValueError, TypeError, LookupError, AttributeError, AssertionError, NotImplementedError)
 
@@ -128,6 +129,7 @@ def _cache_key(model: LocalModel) -> str:
     gpu = model.device.gpu
     facts = [
         model.spec,
+        model.half_type,
         platform.machine(),
         torch.backends.cpu.get_cpu_capability(),
         gpu and (gpu.name, gpu.capability, gpu.memory * model.device.share),
@@ -179,7 +181,22 @@ class Planner:
                 "int8 is calibrated on tones and not on speech, and can garble every transcript, as it does "
                 'whisper-tiny\'s. Use the precision "exact", or compare the two on a sample.'
             )
-        return Plan(self._fastest_choice(exact, asked), exact, warnings=self.warnings)
+        choice = self._fastest_choice(exact, asked)
+        if asked in HALF_DTYPES and self._try_precision(choice, self._check_inputs) is None:
+            choice = self._fastest_choice(exact, "fp32")
+        return Plan(choice, exact, warnings=self.warnings)
+
+    def _try_precision(self, choice: BackendChoice, model_inputs: list[Any]) -> np.ndarray | None:
+        """Returns the values of a choice at a lower precision. If the model fails, it warns and returns None."""
+        values = None
+
+        def run() -> None:
+            nonlocal values
+            values = self._open(choice)(model_inputs)
+
+        if problem := self._run_check(run):
+            self.warnings.append(f"{choice.precision} is not used: {problem}.")
+        return values
 
     def _warn_of_unused_weights(self) -> None:
         if unused_weights := self.model.unused_weights:
@@ -198,7 +215,9 @@ class Planner:
             release_free_memory()
             earlier_warnings = list(self.warnings)
             choice = self._fastest_choice(exact, precision)
-            values = self._open(choice)(model_inputs)
+            values = self._try_precision(choice, model_inputs)
+            if values is None:
+                continue
             if self.task.tolerates(exact_values, values):
                 worst_error = float(self.task.margin_errors(exact_values, values).max())
                 return Plan(choice, exact, close_margin=CLOSE_CALL_FACTOR * worst_error, warnings=self.warnings)
@@ -230,7 +249,9 @@ class Planner:
         return self._filter_by_model(self._filter_by_backend(precisions))
 
     def _filter_by_backend(self, precisions: list[str]) -> list[str]:
-        """Returns those of the precisions that the requested backend can run, or all if none was requested."""
+        """Returns those of the precisions that the requested backend, if any, can run with the weights that it gets."""
+        if self.model.half_type:
+            return [precision for precision in precisions if precision == self.model.half_type]
         requested = BACKENDS.get(self.model.spec.backend)
         if isinstance(requested, PlannedBackend):
             return requested.filter_precisions(self.model, precisions)
@@ -272,7 +293,7 @@ class Planner:
             if problem is None:
                 return choice
             self._report_failure(backend, choice, problem)
-        raise UsageError(f"No backend can run the model, even in batches of equally long rows: {problem}.")
+        raise UsageError(f"{NO_BACKEND}, even in batches of equally long rows: {problem}.")
 
     def _prepare_check(self, backend: PlannedBackend) -> None:
         """Has the backend convert its weights while the plain model runs, and then frees what neither needs."""
@@ -296,7 +317,7 @@ class Planner:
         if self.model.tensor_parallel.size > 1:
             return True
         device = self.model.device
-        if self.model.spec.precision in EXACT_PRECISIONS or device.gpu is None:
+        if self.model.spec.precision in EXACT_PRECISIONS or device.gpu is None or self.model.half_type:
             return False
         weights = sum(weight.numel() for weight in self.model.plain.parameters())
         bytes_of_both_copies = weights * (4 + 2)

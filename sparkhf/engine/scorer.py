@@ -1,28 +1,33 @@
 """Scores rows with one model: the task prepares them, a backend runs them, and the task decodes the outputs."""
 
+import sys
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
+from sparkhf.compat import true_fp32
 from sparkhf.engine.backends.base import Runner
 from sparkhf.engine.loading import load
 from sparkhf.engine.model import NO_TENSOR_PARALLELISM, TensorParallelGroup
 from sparkhf.engine.runtime.devices import CPU, Device
 from sparkhf.engine.spec import ModelSpec
 from sparkhf.engine.worker_metrics import WorkerMetrics
-from sparkhf.errors import RowError
+from sparkhf.errors import RowError, first_line
 from sparkhf.tasks.base import Prepared, Result
 
 # The cells of one row, a cell for each input column.
 Cells = tuple[str | bytes | None, ...]
 # Waits for a runner, and returns the outputs of each row that it was given.
 FetchOutputs = Callable[[], list[np.ndarray]]
+T = TypeVar("T")
 
 # Rows are prepared and sorted a slice at a time, which bounds memory whatever the size of an Arrow batch.
 SLICE_ROWS = 4096
@@ -83,6 +88,9 @@ class Scorer:
         self.exact_runner = loaded.exact_runner
         # A GPU works on one slice while this thread decodes the last one and prepares the next.
         self.looks_ahead = device.gpu is not None
+        # Ranks that share a model must all run it in the same precision.
+        self.may_fall_back = tensor_parallel.size == 1
+        self.has_fallen_back = False
 
     def report(self, counts: Counter[str], with_tip: bool = True) -> WorkerMetrics:
         """Returns the `counts` together with the backend, precision and device that really ran, for the driver.
@@ -120,13 +128,25 @@ class Scorer:
         counts = Counter() if counts is None else counts
         started = time.perf_counter()
         slices = self._slices(batches, first_rows)
-        if self.looks_ahead:
+        if open_stream := getattr(self.runner, "open_stream", None):
+            yield from self._run_queued(open_stream(), slices, counts)
+        elif self.looks_ahead:
             yield from self._run_overlapped(slices, counts)
         else:
             for part in slices:
-                fetch = self._start(part, counts)
+                fetch = self._start(self.runner, part, counts)
                 yield self._decode(part, fetch())
         counts["microseconds"] += round(1e6 * (time.perf_counter() - started))
+
+    def _run_queued(self, runner: Runner, slices: Iterable[_Slice], counts: Counter[str]) -> Iterator[list[Result]]:
+        """Queues each slice before it fetches the one before, so that a generator can keep its batch full."""
+        queued: deque[tuple[_Slice, FetchOutputs]] = deque()
+        for part in chain(slices, [None]):
+            if part is not None:
+                queued.append((part, self._start(runner, part, counts)))
+            if len(queued) > 1 or (part is None and queued):
+                earlier_part, fetch = queued.popleft()
+                yield self._decode(earlier_part, fetch())
 
     def _run_overlapped(self, slices: Iterable[_Slice], counts: Counter[str]) -> Iterator[list[Result]]:
         """Starts each slice before it decodes the one before, so that the device does not wait for Python."""
@@ -134,7 +154,7 @@ class Scorer:
         fetch: FetchOutputs = list
         for part in slices:
             outputs = fetch()
-            fetch = self._start(part, counts)
+            fetch = self._start(self.runner, part, counts)
             if running is not None:
                 yield self._decode(running, outputs)
             running = part
@@ -169,13 +189,40 @@ class Scorer:
         if part.results:
             yield part
 
-    def _start(self, part: _Slice, counts: Counter[str]) -> FetchOutputs:
+    def _start(self, runner: Runner, part: _Slice, counts: Counter[str]) -> FetchOutputs:
         inputs = part.inputs
         counts["scored"] += len(inputs)
         if self.task.columns.medium == "text":
             counts["input_tokens"] += part.tokens
-        fetch = _start_rows(self.runner, inputs)
-        return lambda: self._rescore_close_calls(inputs, fetch(), counts)
+        fetch = self._unless_fallen_back(runner, lambda: _start_rows(runner, inputs))
+
+        def fetch_or_fall_back() -> list[np.ndarray]:
+            outputs = self._unless_fallen_back(runner, fetch) if fetch else None
+            if outputs is None:
+                outputs = _start_rows(self.exact_runner, inputs)()
+            return self._rescore_close_calls(inputs, outputs, counts)
+
+        return fetch_or_fall_back
+
+    def _unless_fallen_back(self, runner: Runner, step: Callable[[], T]) -> T | None:
+        """Returns what a step of the runner gives, or None if a lower precision has failed, now or earlier.
+
+        Some operators lack a 16-bit kernel for shapes that the calibration rows do not have. fp32 then takes over.
+        """
+        if self.has_fallen_back and runner is not self.exact_runner:
+            return None
+        try:
+            return step()
+        except RuntimeError as error:
+            from sparkhf.engine.runner import is_out_of_memory
+
+            if self.runner is self.exact_runner or not self.may_fall_back or is_out_of_memory(error):
+                raise
+            warning = f"The model has failed in {self.plan.precision}, and goes on in fp32: {first_line(error)}"
+        self.plan = replace(self.plan, choice=self.plan.exact, warnings=[*self.plan.warnings, warning])
+        self.runner = self.exact_runner
+        self.has_fallen_back = True
+        return None
 
     def _rescore_close_calls(
         self, inputs: list[Prepared], outputs: list[np.ndarray], counts: Counter[str]
@@ -224,13 +271,20 @@ def _select_inputs(prepared: Prepared, indices: list[int] | None) -> Prepared:
 def _start_rows(runner: Runner, inputs: Sequence[Prepared]) -> FetchOutputs:
     """Starts the runner on the model inputs of all rows. What it returns joins the outputs of each row again."""
     model_inputs = [model_input for prepared in inputs for model_input in prepared.model_inputs]
-    fetch: FetchOutputs = runner.start(model_inputs) if model_inputs else list
+    with _without_tf32():
+        fetch: FetchOutputs = runner.start(model_inputs) if model_inputs else list
 
     def fetch_by_row() -> list[np.ndarray]:
-        outputs = iter(fetch())
+        with _without_tf32():
+            outputs = iter(fetch())
         return [_join(list(islice(outputs, len(prepared.model_inputs)))) for prepared in inputs]
 
     return fetch_by_row
+
+
+def _without_tf32() -> AbstractContextManager[None]:
+    # A backend that has not imported torch does not use it.
+    return true_fp32() if "torch" in sys.modules else nullcontext()
 
 
 def _join(outputs: list[np.ndarray]) -> np.ndarray:

@@ -39,12 +39,14 @@ def build_spec(resolved: ResolvedModel, settings: ModelSettings, options: Mappin
     parts = ModelParts(resolved.folder, settings.trust_remote_code)
     task_name = settings.task or resolved.defaults.get("task")
     task_class = task_named(task_name) if task_name else task_of(parts, options)
+    task_class = task_class.class_for(parts)
     _check_files_are_known(resolved, task_class)
     options_in_name = task_class.options_in(task_name or task_class.name, parts)
-    saved_options = _saved_options_in_force(resolved, task_class, options)
+    saved_options = saved_options_in_force(resolved, task_class, options)
     all_options = {**saved_options, **options_in_name, **options}
     # Such a template is filled before the text is hashed or scored, so neither a worker nor a fingerprint has it.
-    template = None if task_class.generates else all_options.pop("template", None)
+    fills_own_template = "template" in {option.name for option in fields(task_class.Options)} and task_class.generates
+    template = None if fills_own_template else all_options.pop("template", None)
     checked_options = check_options(task_class, all_options)
     max_length = settings.max_length or resolved.defaults.get("max_length")
 
@@ -91,9 +93,7 @@ def _check_files_are_known(resolved: ResolvedModel, task_class: type[Task]) -> N
         )
 
 
-def _saved_options_in_force(
-    resolved: ResolvedModel, task_class: type[Task], given: Mapping[str, Any]
-) -> dict[str, Any]:
+def saved_options_in_force(resolved: ResolvedModel, task_class: type[Task], given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the options that came with the model, except those of other tasks and those that the user's replace."""
     option_names = {option.name for option in fields(task_class.Options)}
     return {

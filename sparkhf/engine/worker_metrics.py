@@ -25,6 +25,7 @@ class WorkerMetrics:
         devices: The names of the GPUs that it ran on, or "cpu".
         faster_precision: The lower precisions that would be faster on those devices, as a tip for the user.
         warnings: Messages for the user.
+        failures: The errors for which tasks have stopped sending rows to a server, each as "ErrorClass: message".
     """
 
     counts: Counter[str] = field(default_factory=Counter)
@@ -33,6 +34,7 @@ class WorkerMetrics:
     devices: set[str] = field(default_factory=set)
     faster_precision: set[str] = field(default_factory=set)
     warnings: set[str] = field(default_factory=set)
+    failures: set[str] = field(default_factory=set)
 
     def __add__(self, other: WorkerMetrics) -> WorkerMetrics:
         unions = {name: getattr(self, name) | getattr(other, name) for name in self._names_of_sets()}

@@ -82,6 +82,9 @@ COLUMN_HELP = "the column to read, or two for a pair of texts; if it is left out
 INTERFACES_HELP = "the network interfaces that ranks talk over, such as eth1; by default the one that Spark uses"
 TOKEN_HELP = "a Hugging Face hub token; by default HF_TOKEN or the saved login"
 
+# No message shows the value of these settings, which may hold a token or a key.
+SECRET_SETTINGS = ("token", "api_key", "endpoint", "server", "predictions")
+
 # What to write in place of the arguments that people bring along from `transformers.pipeline`, or from another job.
 _HINTS = {
     "batch_size": " Batches are sized by tokens, with no setting.",
@@ -89,6 +92,7 @@ _HINTS = {
     "candidate_labels": ' Here it is "labels".',
     "aggregation_strategy": ' Here it is "aggregation".',
     "handle_impossible_answer": ' Here it is "allow_no_answer".',
+    "base_url": ' Here it is "endpoint".',
     "padding": " Padding needs no setting.",
     "device": " Training runs on a GPU where there is one.",
     "device_map": ' A task takes its GPU from Spark. "tensor_parallel" shards a model over several.',
@@ -138,5 +142,5 @@ def _explain(problem: Mapping[str, Any], known: list[str]) -> str:
         return f'There is no setting "{name}".{_HINTS.get(name) or did_you_mean(name, known)}'
     if problem["type"] == "missing":
         return f'The setting "{name}" is required.'
-    shown_value = "as given" if name in ("token", "predictions") else repr(problem["input"])
+    shown_value = "as given" if name in SECRET_SETTINGS else repr(problem["input"])
     return f'The setting "{name}" cannot be {shown_value}. {problem["msg"].removeprefix("Value error, ")}.'

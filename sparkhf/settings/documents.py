@@ -6,6 +6,7 @@ from pydantic import Field, SecretStr, model_validator
 
 from sparkhf.settings.base import TOKEN_HELP, Location, Names, OutputLocation, Reference, Settings
 from sparkhf.settings.model import MODEL_HELP, WORK_DIR_HELP, ModelChoice, Precision
+from sparkhf.settings.remote import API_KEY_HELP, Endpoint, Server
 
 CHUNK_TOKENS_HELP = "cut each text into chunks of at most this many tokens, with the model's prompt and special tokens"
 MAX_MATCHES = 1000
@@ -71,6 +72,9 @@ class RetrieveSettings(Settings):
     tokenizer: Reference = Field(None, description="the tokenizer that the index was made with, if not the model's own")
     trust_remote_code: bool = Field(False, description="run the Python code that comes with the models")
     work_dir: Reference = Field(None, description=WORK_DIR_HELP)
+    endpoint: Endpoint | None = Field(None, description="the endpoint that embeds the queries, if one made the index")
+    api_key: SecretStr | None = Field(None, description=API_KEY_HELP)
+    server: Server | None = Field(None, description='the "server" that the index was made with, if any')
 
     @property
     def nearest_count(self) -> int:

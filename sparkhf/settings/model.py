@@ -20,7 +20,9 @@ class ModelChoice(Settings):
     task: str | None = Field(
         None, description="the task, such as text-classification or translation; by default it is read from the model"
     )
-    revision: str | None = Field(None, description="the branch, tag or commit of a hub model")
+    revision: str | None = Field(
+        None, description="the branch, tag or commit of a hub model; for an endpoint, any name for the model's version"
+    )
     token: SecretStr | None = Field(None, description=TOKEN_HELP)
     tokenizer: Reference = Field(
         None, description="a hub id, a folder or, in Python, a tokenizer, to use in place of the model's own"
@@ -60,11 +62,3 @@ class ModelSettings(ModelChoice):
     def ranks_per_model(self) -> int:
         """How many ranks the model is sharded over. Only the scoring job can have more than one."""
         return 1
-
-
-class UdfSettings(ModelSettings):
-    """The settings of `predict_udf`."""
-
-    deterministic: bool = Field(
-        True, description="false keeps Spark from running the model twice on a row, as it may for a filter"
-    )

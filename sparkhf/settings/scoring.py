@@ -9,13 +9,14 @@ from sparkhf.settings.base import COLUMN_HELP, INTERFACES_HELP, Location, Names,
 from sparkhf.settings.config_file import parse_predictions
 from sparkhf.settings.documents import ChunkSettings
 from sparkhf.settings.files import CsvSettings
-from sparkhf.settings.model import MODEL_HELP, ModelSettings
+from sparkhf.settings.model import MODEL_HELP
+from sparkhf.settings.remote import RemoteSettings
 
 MAX_PREDICTIONS = 50
 # These settings cannot differ between the predictions of a run.
 SETTINGS_OF_A_RUN = {
     *("input", "output", "key", "select", "output_column", "predictions", "drop_predictions", "run_log"),
-    *("overwrite", "deletion_vectors", "cluster_by_key", "limit", "dry_run", "stream", "parse"),
+    *("overwrite", "deletion_vectors", "cluster_by_key", "limit", "dry_run", "stream", "parse", "max_tokens_to_spend"),
     *ChunkSettings.model_fields,
     *CsvSettings.model_fields,
 }
@@ -41,7 +42,7 @@ Predictions = Annotated[dict[str, dict[str, Any]] | None, BeforeValidator(_to_pr
 
 
 # An output's commits record a hash of some of these fields in this order, so a new order costs users a full comparison.
-class InferSettings(ChunkSettings, CsvSettings, ModelSettings):
+class InferSettings(ChunkSettings, CsvSettings, RemoteSettings):
     """Scores what is new in a table with Hugging Face models, and keeps its rows and predictions in a Delta table."""
 
     model: Reference = Field(None, description=f'{MODEL_HELP}; required unless each of "predictions" has its own')
@@ -88,6 +89,12 @@ class InferSettings(ChunkSettings, CsvSettings, ModelSettings):
     max_rows_to_score: int | None = Field(
         None, ge=0, description="stop before scoring anything if the run would have to score more inputs than this"
     )
+    max_tokens_to_spend: int | None = Field(
+        None,
+        gt=0,
+        description="stop, and keep the results so far, before requests to servers have cost more tokens than this, in "
+        "and out together",
+    )
     max_error_rate: float | None = Field(
         None,
         ge=0,
@@ -96,7 +103,10 @@ class InferSettings(ChunkSettings, CsvSettings, ModelSettings):
         "inputs if that is more",
     )
     checkpoint_rows: int | None = Field(
-        None, gt=0, description="how many inputs are scored between checkpoints; by default 4 minutes' worth"
+        None,
+        gt=0,
+        description="how many inputs are scored between checkpoints; by default 4 minutes' worth, or 45 seconds' "
+        "with a server",
     )
     launcher: Literal["horovod", "torch", "single", "auto"] | None = Field(
         None, description="score on ranks that this launcher starts; by default the UDF scores"

@@ -15,7 +15,8 @@ from pyspark.ml.util import DefaultParamsReadable, DefaultParamsWritable
 from pyspark.sql import DataFrame
 
 from sparkhf.errors import UsageError
-from sparkhf.spark.api.declaring import Arguments, Names, PathLike, SchemaLike, TableLike, Tools, implemented_by
+from sparkhf.settings.remote import DATABRICKS, check_endpoint
+from sparkhf.spark.api.declaring import Arguments, Labels, Names, PathLike, SchemaLike, TableLike, Tools, implemented_by
 from sparkhf.spark.cluster import compat
 from sparkhf.spark.io.columns import check_name_is_free, find_column, in_backticks
 from sparkhf.spark.io.tables import Input
@@ -36,6 +37,12 @@ def _to_saved_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the settings as plain JSON values, which is how Spark saves a stage's parameters."""
     if "token" in settings:
         raise UsageError('A stage would save its "token". Set HF_TOKEN on the driver instead.')
+    if "api_key" in settings:
+        raise UsageError('A stage would save its "api_key". Set OPENAI_API_KEY on the driver instead.')
+    try:
+        check_endpoint(settings.get("endpoint") or DATABRICKS)
+    except ValueError as error:
+        raise UsageError(f'The setting "endpoint" cannot be as given. {error}.') from None
     try:
         return json.loads(json.dumps(settings, default=os.fspath))
     except TypeError:
@@ -117,6 +124,12 @@ class Transformer(_Stage, ml.Model):
         kernel_inject: bool | None = None,
         work_dir: PathLike | None = None,
         on_error: Literal["record", "fail"] = "record",
+        endpoint: str | None = None,
+        server: str | None = None,
+        max_concurrency: int | None = None,
+        requests_per_minute: int | None = None,
+        tokens_per_minute: int | None = None,
+        request_timeout: float = 300,
         deterministic: bool = True,
         schema: SchemaLike | None = None,
         arguments: Arguments | None = None,
@@ -144,9 +157,10 @@ class Transformer(_Stage, ml.Model):
         max_answer_tokens: int | None = None,
         aggregation: Literal["first", "average", "max", "simple", "none"] | None = None,
         redact: bool | Names | None = None,
-        labels: Names | None = None,
+        labels: Labels | None = None,
         multi_label: bool | None = None,
         hypothesis_template: str | None = None,
+        label_descriptions: Arguments | None = None,
     ) -> None:
         """Makes the stage. Its settings are checked when it first transforms a DataFrame.
 
@@ -155,7 +169,7 @@ class Transformer(_Stage, ml.Model):
             inputCols: The column to read, or two for pairs.
             outputCol: The name of the result's column.
             task: The task, such as text-classification or translation; by default it is read from the model.
-            revision: The branch, tag or commit of a hub model.
+            revision: The branch, tag or commit of a hub model; for an endpoint, any name for the model's version.
             tokenizer: A hub id, a folder or, in Python, a tokenizer, to use in place of the model's own.
             trust_remote_code: Run the Python code that comes with the model.
             max_length: How many tokens of each row are read; by default the model's limit.
@@ -168,13 +182,22 @@ class Transformer(_Stage, ml.Model):
                 "deepspeed" uses them where they work.
             work_dir: The path or URI of a folder that all nodes share; on a cluster, launchers and CSV files need one.
             on_error: Whether a row that cannot be scored gets an "error" in its result, or fails the query.
-            deterministic: False keeps Spark from running the model twice on a row, as it may for a filter.
+            endpoint: The base URL of an OpenAI-compatible server that has the model, or "databricks" for the
+                workspace's serving endpoints.
+            server: Start a server for the model on each node or GPU: "vllm", "transformers", or a command with {model}
+                and {port}.
+            max_concurrency: The most requests in flight, over all tasks; by default 16 for an endpoint.
+            requests_per_minute: The most requests in a minute, over all tasks.
+            tokens_per_minute: The most tokens in a minute, in and out together, over all tasks.
+            request_timeout: The seconds after which a request with no reply is tried again.
+            deterministic: False keeps Spark from running the model twice on a row, as it may for a filter; with
+                "endpoint" or "server" it is false unless it is given.
             schema: For text-generation, summarization and translation: the structure that the model must write, as a
                 JSON Schema or a Spark type; for a pipeline object: the Spark type of its result, as in "label string,
                 score float".
             arguments: For a pipeline object: the keyword arguments to pass in each call.
-            generation: For text-generation, summarization, translation and automatic-speech-recognition with Whisper:
-                arguments of transformers' generate, as in "{max_new_tokens: 50}".
+            generation: For text-generation, summarization, translation, automatic-speech-recognition with Whisper, and
+                zero-shot-classification in a server: arguments of transformers' generate, as in "{max_new_tokens: 50}".
             num_generations: For text-generation, summarization and translation: how many texts to generate for each
                 prompt.
             seed: For text-generation, summarization and translation: a seed that makes each row's sampled texts the
@@ -183,14 +206,15 @@ class Transformer(_Stage, ml.Model):
                 before every input; by default the prompt or prefix that is saved with the model.
             template: For tasks on text: the text or the prompt to read, with column names in braces, as in "{subject}:
                 {body}".
-            system: For text-generation, summarization and translation: the system prompt of a chat model.
+            system: For text-generation, summarization, translation and zero-shot-classification: the system prompt of a
+                chat model.
             chat: For text-generation, summarization and translation: apply the tokenizer's chat template, by default if
                 it has one; for feature-extraction: the same, by default if sentence-transformers would.
             choices: For text-generation, summarization and translation: the only texts that the model may generate.
             tools: For text-generation, summarization and translation: the functions that a chat model may call, as a
                 list of JSON Schemas.
-            chat_template_kwargs: For text-generation, summarization and translation: variables for the chat template,
-                as in "{enable_thinking: false}".
+            chat_template_kwargs: For text-generation, summarization, translation and zero-shot-classification:
+                variables for the chat template, as in "{enable_thinking: false}".
             src_lang: For translation: the language of the input, in the model's own code, such as deu_Latn for NLLB.
             tgt_lang: For translation: the language to translate into, in the model's own code.
             top_k: For text-classification, zero-shot-classification and image-classification: how many of the best
@@ -218,11 +242,14 @@ class Transformer(_Stage, ml.Model):
                 aggregation_strategy; by default first, which keeps words whole.
             redact: For token-classification: add the field "redacted", the text with [LABEL] in place of each entity,
                 or of those with these labels.
-            labels: For zero-shot-classification: the labels to choose from.
+            labels: For zero-shot-classification: the labels to choose from or, in Python and YAML, a mapping of them to
+                descriptions.
             multi_label: For zero-shot-classification: score each label independently, so that a text can have several
                 or none.
             hypothesis_template: For zero-shot-classification: a sentence with {} where the label goes; by default "This
                 example is {}.".
+            label_descriptions: For zero-shot-classification: what some or all of the labels mean, as in "{billing:
+                charges and refunds}".
 
         Example:
             >>> stage = sparkhf.Transformer("models:/spam@champion", inputCols="body", precision="fast")
@@ -317,7 +344,7 @@ class Estimator(_Stage, HasLabelCol, ml.Estimator):
             labelCol: The label column.
             outputCol: The name of the result's column, in the Transformer that `fit` returns.
             task: The task, such as text-classification or translation; by default it is read from the model.
-            revision: The branch, tag or commit of a hub model.
+            revision: The branch, tag or commit of a hub model; for an endpoint, any name for the model's version.
             tokenizer: A hub id, a folder or, in Python, a tokenizer, to use in place of the model's own.
             trust_remote_code: Run the Python code that comes with the model.
             max_length: How many tokens of each row are read; by default the model's limit.

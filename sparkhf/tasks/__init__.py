@@ -96,6 +96,8 @@ def task_of(parts: ModelParts, options: Collection[str] = ()) -> type[Task]:
             'Set "task" to use it for one all the same, as any encoder can be for feature-extraction. '
             f"{_AVAILABLE_TASKS_HINT}"
         )
+    if "labels" in options and ZeroShotClassification.class_for(parts) is not ZeroShotClassification:
+        return ZeroShotClassification
     # Every task on text takes a template, but only those that generate have it among their options.
     for needed_options in (set(options), set(options) - {"template"}):
         for task in candidates:

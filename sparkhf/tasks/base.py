@@ -273,6 +273,11 @@ class Task(ABC):
         return bool(cls.head) and cls.head in parts.architecture
 
     @classmethod
+    def class_for(cls, parts: ModelParts) -> type[Task]:
+        """Returns the class that performs the task with this model, if another kind of model needs another class."""
+        return cls
+
+    @classmethod
     def options_in(cls, name: str, parts: ModelParts) -> dict[str, Any]:
         """Returns the options that a longer name of the task implies, as translation_en_to_de implies a prefix."""
         return {}

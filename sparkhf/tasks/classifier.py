@@ -12,6 +12,7 @@ from sparkhf.tasks.parts import ModelParts
 from sparkhf.tasks.shared_descriptions import THRESHOLD_DESCRIPTION, TOP_K_DESCRIPTION
 
 DEFAULT_THRESHOLD = 0.5
+LABEL_FIELDS = {"label": "string", "score": "float", "scores": "map<string,float>"}
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Classifier(Task):
         self.threshold = options.threshold or DEFAULT_THRESHOLD
         self.function_to_apply = "sigmoid" if multi_label or len(labels) == 1 else "softmax"
         self.reads = "logits"
-        self.fields = {"label": "string", "score": "float", "scores": "map<string,float>"}
+        self.fields = dict(LABEL_FIELDS)
         if multi_label:
             self.fields["labels"] = "array<string>"
 

@@ -46,7 +46,17 @@ def split_settings(settings_class: type[SettingsT], values: Mapping[str, Any]) -
     """
     general_settings = {name: value for name, value in values.items() if name not in TASK_OPTIONS}
     options = {name: value for name, value in values.items() if name in TASK_OPTIONS and value is not None}
+    if isinstance(options.get("labels"), Mapping):
+        options |= _split_described_labels(options)
     return parse_settings(settings_class, general_settings, also_known=TASK_OPTIONS), options
+
+
+def _split_described_labels(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns "labels" and "label_descriptions" for a mapping of labels to descriptions, some of which may be null."""
+    if "label_descriptions" in options:
+        raise UsageError('Give descriptions either in "labels" or in "label_descriptions".')
+    descriptions = {label: description for label, description in options["labels"].items() if description}
+    return {"labels": list(options["labels"]), **({"label_descriptions": descriptions} if descriptions else {})}
 
 
 def check_options(task: type[Task], options: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,8 +3,13 @@
 `--help` and the docs show one description for each name, so it must be right for every task that has the option.
 """
 
-GENERATION_TASKS = "text-generation, summarization and translation"
+from sparkhf.settings.prompt_help import TEMPLATE_ARGUMENTS_HELP
 
+GENERATION_TASKS = "text-generation, summarization and translation"
+PROMPTED_TASKS = "text-generation, summarization, translation and zero-shot-classification"
+
+SYSTEM_DESCRIPTION = f"for {PROMPTED_TASKS}: the system prompt of a chat model"
+TEMPLATE_ARGUMENTS_DESCRIPTION = f"for {PROMPTED_TASKS}: {TEMPLATE_ARGUMENTS_HELP}"
 TOP_K_DESCRIPTION = (
     "for text-classification, zero-shot-classification and image-classification: how many of the best labels to keep "
     "in `scores`, by default all; for fill-mask: how many candidate tokens to give, by default 5"
@@ -33,8 +38,8 @@ CHAT_DESCRIPTION = (
     "the same, by default if sentence-transformers would"
 )
 GENERATION_DESCRIPTION = (
-    "for text-generation, summarization, translation and automatic-speech-recognition with Whisper: arguments of "
-    'transformers\' generate, as in "{max_new_tokens: 50}"'
+    "for text-generation, summarization, translation, automatic-speech-recognition with Whisper, and "
+    'zero-shot-classification in a server: arguments of transformers\' generate, as in "{max_new_tokens: 50}"'
 )
 SCHEMA_DESCRIPTION = (
     f"for {GENERATION_TASKS}: the structure that the model must write, as a JSON Schema or a Spark type; for a "

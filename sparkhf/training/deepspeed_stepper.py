@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from pydantic import ValidationError
@@ -10,8 +11,9 @@ from torch import Tensor
 from sparkhf.compat import has_fused_adamw
 from sparkhf.distributed.process_groups import ProcessGroup
 from sparkhf.engine.forward.deepspeed_engine import import_deepspeed
+from sparkhf.engine.forward.linear import HALF_DTYPES
 from sparkhf.errors import UsageError
-from sparkhf.training.deepspeed_config import HALF_PRECISIONS, fill_auto_values
+from sparkhf.training.deepspeed_config import HALF_PRECISIONS, fill_auto_values, is_zero3
 from sparkhf.training.learner import Learner
 from sparkhf.training.spec import TrainingSpec
 from sparkhf.training.steppers import AccumulationPass
@@ -49,11 +51,27 @@ class DeepSpeedStepper:
         if "optimizer" not in config:
             optimizer = torch.optim.AdamW(parameter_groups, lr=self.settings.learning_rate, fused=fused)
         try:
+            if is_zero3(config):
+                self._partition_weights(learner, config)
             self.module, *_ = deepspeed.initialize(
                 model=learner, optimizer=optimizer, model_parameters=parameter_groups, config=config
             )
         except (ValidationError, AssertionError, ValueError) as error:
             raise UsageError(f"DeepSpeed refuses its config: {' '.join(str(error).split())}") from error
+
+    def _partition_weights(self, learner: Learner, config: dict[str, Any]) -> None:
+        """Takes the weights from the CPU to the device one at a time, and keeps only this rank's share of each.
+
+        Left to itself, `deepspeed.initialize` would first move the whole model to each GPU.
+        """
+        import deepspeed
+
+        for weight in learner.parameters():
+            weight.data = weight.data.to(HALF_DTYPES.get(self.precision, torch.float32))
+        for module in learner.modules():
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, name, buffer.to(self.group.device))
+        deepspeed.zero.Init(module=learner, config_dict_or_path=config, mem_efficient_linear=False)
 
     def step(self, passes: Sequence[AccumulationPass], rate_factor: float) -> dict[str, float]:
         engine = self.module

@@ -46,6 +46,7 @@ class Learner(nn.Module):
         device: The device to train on.
         may_split: Whether a call may split its batch into several forward passes. If not, each call is exactly one
             pass, whatever padding that takes.
+        moves_weights: Whether to move the weights to the device. ZeRO-3 moves only each rank's share of them.
 
     Attributes:
         model: The transformers model.
@@ -57,7 +58,12 @@ class Learner(nn.Module):
     """
 
     def __init__(
-        self, starting_model: StartingModel, settings: LoopSettings, device: torch.device, may_split: bool = True
+        self,
+        starting_model: StartingModel,
+        settings: LoopSettings,
+        device: torch.device,
+        may_split: bool = True,
+        moves_weights: bool = True,
     ) -> None:
         super().__init__()
         self.task = starting_model.open_task()
@@ -81,7 +87,9 @@ class Learner(nn.Module):
             for name, weight in self.model.named_parameters():
                 # Softmax cancels a key's bias. Its gradient is rounding noise, which Adam would blow up into steps.
                 weight.requires_grad_(not name.endswith(KEY_BIAS_SUFFIXES))
-        self.to(device)
+        self.device = device
+        if moves_weights:
+            self.to(device)
 
     def _load_checked_model(self) -> Any:
         """Returns the starting model. Raises UsageError if it lacks any weights but those of its head or pooler."""
@@ -105,7 +113,7 @@ class Learner(nn.Module):
 
     def enable_quantization_aware_training(self, model_inputs: Sequence[Any], at_once: int) -> None:
         """Makes the model simulate int8 from now on. It is calibrated on `model_inputs`, in batches of `at_once`."""
-        if self.model.device.type == "cpu" and "int8" not in measure_speedups():
+        if self.device.type == "cpu" and "int8" not in measure_speedups():
             raise UsageError('This CPU cannot run int8 with this torch, so "qat" cannot be measured on it.')
         self.eval()
 
@@ -119,7 +127,7 @@ class Learner(nn.Module):
         """Returns the outputs in fp32, in order: a vector for each model input or, for some tasks, for each token."""
         slices = micro_batches([model_input.size for model_input in model_inputs], overhead=self.pass_overhead_tokens)
         uses_autocast = self.training and self.autocast_dtype is not None
-        with torch.autocast(self.model.device.type, self.autocast_dtype, enabled=uses_autocast):
+        with torch.autocast(self.device.type, self.autocast_dtype, enabled=uses_autocast):
             outputs = [self.forward_pass.run(model_inputs[micro_batch]) for micro_batch in slices]
         # A forward pass returns either one tensor, or a list with a tensor for each model input.
         tensors = [torch.cat(output) if isinstance(output, list) else output for output in outputs]
@@ -135,7 +143,7 @@ class Learner(nn.Module):
 
     def fastest_precision(self) -> str:
         """Returns the precision that this model trains fastest in on this rank's device."""
-        device = self.model.device
+        device = self.device
         if device.type == "cuda":
             supports_bf16 = torch.cuda.get_device_capability(device)[0] >= 8
             return "bf16" if supports_bf16 else "fp16"

@@ -73,7 +73,8 @@ class TrainingLoop:
         # All ranks take the state that rank 0 reads, in case another node's view of the shared folder is stale.
         self.state = group.gather(spec.run.state())[0]
         # Under ZeRO-3 all ranks must make equally many forward passes, so no rank may split a batch.
-        self.learner = Learner(spec.model, self.settings, group.device, may_split=not is_zero3(spec.deepspeed))
+        is_whole = not is_zero3(spec.deepspeed)
+        self.learner = Learner(spec.model, self.settings, group.device, may_split=is_whole, moves_weights=is_whole)
         self.micro_batch_size = math.ceil(self.settings.batch_size / (group.size * self.settings.gradient_accumulation))
         if self.settings.qat:
             # Calibration uses the starting weights and not the checkpoint, so that a resumed run quantizes as before.

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from sparkhf.engine.runtime.devices import choose_device
 from sparkhf.engine.runtime.node_cache import cache_root
@@ -77,3 +78,28 @@ def spec_of(model, **values):
     settings, options = split_settings(ModelSettings, {"model": model, **values})
     with resolve_model(settings) as resolved:
         return build_spec(resolved, settings, options)[0]
+
+
+def plain_label_scores(tokenizer, model, prompt, labels):
+    """Returns the probability with which the model would answer with each label, if it could write nothing else."""
+    if tokenizer.chat_template:
+        messages = [{"role": "user", "content": prompt}]
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    prompt_ids = tokenizer(prompt, add_special_tokens=not tokenizer.chat_template)["input_ids"]
+    label_by_ids = {
+        (*tokenizer(text, add_special_tokens=False)["input_ids"], model.generation_config.eos_token_id): label
+        for label in labels
+        for text in (label, label[0].upper() + label[1:])
+    }
+    scores = dict.fromkeys(labels, 0.0)
+    for ids, label in label_by_ids.items():
+        if model.config.is_encoder_decoder:
+            logits = model(torch.tensor([prompt_ids]), labels=torch.tensor([ids])).logits[0]
+        else:
+            logits = model(torch.tensor([[*prompt_ids, *ids]])).logits[0, len(prompt_ids) - 1 :]
+        probability = 1.0
+        for step, token in enumerate(ids):
+            allowed = sorted({other[step] for other in label_by_ids if other[:step] == ids[:step]})
+            probability *= logits[step, allowed].softmax(0)[allowed.index(token)].item()
+        scores[label] += probability
+    return scores

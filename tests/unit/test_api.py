@@ -14,7 +14,7 @@ import sparkhf
 from sparkhf import UsageError, cli
 from sparkhf.settings.base import fields_of
 from sparkhf.settings.documents import ChunkUdfSettings
-from sparkhf.settings.model import UdfSettings
+from sparkhf.settings.remote import UdfSettings
 from sparkhf.spark.api.declaring import implemented_by
 from sparkhf.tasks.options import TASK_OPTIONS
 from tests.helpers.reference import ROOT
@@ -29,9 +29,9 @@ FIELDS = {
     "score_table": JOB_FIELDS["infer"],
     **{name: JOB_FIELDS[name] for name in ("prepare", "train", "tune", "evaluate", "promote", "history", "retrieve")},
 }
-# A stage describes its model itself, has other names for its columns, and takes no token.
+# A stage describes its model itself, has other names for its columns, and takes no token or key.
 NOT_AS_IN_THE_FIELDS = {
-    "Transformer": {"self", "model", "token", "inputCols", "outputCol"},
+    "Transformer": {"self", "model", "token", "api_key", "inputCols", "outputCol"},
     "Estimator": {"self", "model", "token", "inputCols", "outputCol", "labelCol", "input", "column", "label"},
 }
 

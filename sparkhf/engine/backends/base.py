@@ -71,6 +71,10 @@ class Backend(ABC):
         """Returns why it cannot run this task or model, as far as the driver can tell without weights; else None."""
         return None
 
+    def needs_fp32_weights(self, task: Task) -> bool:
+        """Returns whether it makes a copy of its own from fp32 weights, and cannot share a large model's."""
+        return False
+
     def open_task(self, task_class: type[Task], parts: ModelParts, options: Any, max_length: int | None) -> Task:
         """Returns the task that prepares this backend's inputs and decodes its outputs."""
         return task_class(parts, options, max_length)

@@ -40,13 +40,16 @@ class CTranslate2Backend(PlannedBackend):
             return f"it generates text, and does not run {task.name}"
         return why_not_greedy(task)
 
+    def needs_fp32_weights(self, task: Task) -> bool:
+        return True
+
     def accelerates(self, model: LocalModel, current: PlannedBackend, precision: str) -> bool:
         from sparkhf.engine.generation.ctranslate import supported_precisions, why_ctranslate2_cannot_run
 
         task = model.task
         if model.spec.backend != AUTO:
             return model.spec.backend == self.name
-        if not isinstance(task, GenerationTask) or why_ctranslate2_cannot_run(task):
+        if not isinstance(task, GenerationTask) or model.half_type or why_ctranslate2_cannot_run(task):
             return False
         has_long_template = task.is_decoder_only and task.prompt_builder.template_tokens >= LONG_TEMPLATE_TOKENS
         # Quantization-aware training taught the model sparkhf's int8, and CTranslate2 quantizes differently.

@@ -47,6 +47,9 @@ class DeepSpeedBackend(PlannedBackend):
     def accelerates(self, model: LocalModel, current: PlannedBackend, precision: str) -> bool:
         return model.spec.backend == self.name
 
+    def needs_fp32_weights(self, task: Task) -> bool:
+        return True
+
     def filter_precisions(self, model: LocalModel, precisions: list[str]) -> list[str]:
         return [precision for precision in precisions if precision != "int8"]
 

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 
 from sparkhf.engine.forward.kernel_support import kernel_support
-from sparkhf.engine.forward.linear import HALF_DTYPES, LinearFactory, TorchLinears, onednn_is_faster
+from sparkhf.engine.forward.linear import HALF_DTYPES, LinearFactory, TorchLinears, measure_speedups, onednn_is_faster
 from sparkhf.engine.forward.padded import copy_to_device, replace_linears
+from sparkhf.engine.forward.widened import SharedLinears
 from sparkhf.engine.model import LocalModel
 from sparkhf.engine.plan import BackendChoice
 from sparkhf.engine.runner import BatchRunner, ForwardPass, token_budget
@@ -40,6 +41,10 @@ def kernel_target(model: LocalModel, choice: BackendChoice) -> Any:
 
 def linears_for(model: LocalModel, choice: BackendChoice, make_linear: LinearFactory | None) -> LinearFactory | None:
     """Returns what makes the model's linear layers, or None to keep torch's own."""
+    if model.half_type:
+        # On a CPU without instructions for the half type, fp32 is both quicker and more precise.
+        is_half = choice.precision in HALF_DTYPES
+        return SharedLinears(is_half and (bool(model.device.gpu) or measure_speedups().get(choice.precision, 0) > 1))
     if isinstance(make_linear, TorchLinears) and (target := kernel_target(model, choice)):
         from sparkhf.engine.forward.compiled import CompiledLinears
 
@@ -56,10 +61,12 @@ def linears_for(model: LocalModel, choice: BackendChoice, make_linear: LinearFac
 def transformers_model(model: LocalModel, choice: BackendChoice, make_linear: LinearFactory | None) -> Any:
     """Returns the transformers model on the chosen device, at the chosen precision. `model.plain` stays as it is."""
     device = choice.device(model.device)
-    if device.gpu:
+    if model.half_type and choice.precision == "fp32":
+        return model.plain
+    if device.gpu and not model.half_type:
         return copy_to_device(model.plain, device.torch_device, gpu_half_type(model, choice))
     make_linear = linears_for(model, choice, make_linear)
-    return replace_linears(model.plain, make_linear) if make_linear else model.plain
+    return replace_linears(model.plain, make_linear, with_head=bool(model.half_type)) if make_linear else model.plain
 
 
 def batch_runner(model: LocalModel, choice: BackendChoice, forward_pass: ForwardPass) -> BatchRunner:

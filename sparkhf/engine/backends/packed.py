@@ -35,16 +35,21 @@ class PackedBackend(PlannedBackend):
             return why_not_packed(parts.config, task.reads)
         from sparkhf.engine.generation.networks import why_no_network
 
-        if arguments := task.decoding.transformers_only_arguments:
+        if not task.label_tree and (arguments := task.decoding.transformers_only_arguments):
             return f"only transformers' generate has {', '.join(arguments)}"
         return why_no_network(parts.config)
 
     def is_candidate(self, model: LocalModel) -> bool:
         if model.spec.backend not in (AUTO, self.name) or self.why_unsupported(model.task, model.parts):
             return False
+        if model.half_type and self.needs_fp32_weights(model.task):
+            return False
         # On a GPU the other families run here only on request, since they have not been timed there.
         is_known_on_gpu = model.task.generates or model.parts.config.model_type in BERT_LIKE
         return is_known_on_gpu or model.device.gpu is None or model.spec.backend == self.name
+
+    def needs_fp32_weights(self, task: Task) -> bool:
+        return not task.generates
 
     def convert_weights(self, model: LocalModel) -> None:
         if not model.task.generates:
@@ -115,8 +120,9 @@ def _open_generator(
     from sparkhf.engine.generation.networks import read_network
 
     device = choice.device(model.device)
-    source = opening.transformers_model(model, choice, None) if device.gpu else model.plain
+    source = opening.transformers_model(model, choice, None) if device.gpu and not model.half_type else model.plain
     linears = opening.linears_for(model, choice, make_linear)
     assert linears is not None
     cache_dtype = opening.gpu_half_type(model, choice) or torch.float32
-    return ContinuousBatchingGenerator(task, read_network(source, linears), device, cache_dtype)
+    network = read_network(source, linears, copies_weights=not (device.gpu or model.half_type))
+    return ContinuousBatchingGenerator(task, network, device, cache_dtype)

@@ -78,7 +78,7 @@ class EqualShapesBackend(PlannedBackend):
 
 
 def open_reference(model: LocalModel) -> Any:
-    """Returns the runner that all backends are checked against: the plain model on the CPU, one row at a time."""
+    """Returns the runner that all backends are checked against: the plain model, one row at a time."""
     from sparkhf.engine.forward.arrays import ArrayModel
     from sparkhf.engine.forward.padded import PaddedModel
     from sparkhf.engine.generation.transformers_generate import TransformersGenerator

@@ -162,7 +162,7 @@ def _select_features(output: Any) -> Tensor:
     return features
 
 
-def _is_linear(module: Any) -> bool:
+def is_linear(module: Any) -> bool:
     """Returns whether the module is exactly torch's Linear, or the Conv1D that GPT-2 has in its place."""
     from transformers.pytorch_utils import Conv1D
 
@@ -171,7 +171,7 @@ def _is_linear(module: Any) -> bool:
 
 def copy_to_device(model: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
     """Returns a copy of the model on `device`, with its linear layers in `dtype` to spare autocast the casts."""
-    linears = filter(_is_linear, model.modules())
+    linears = filter(is_linear, model.modules())
     dtype_by_id = {id(parameter): dtype for linear in linears for parameter in linear.parameters()}
     # `deepcopy` takes whatever its memo holds for an object's id as the copy of that object.
     memo = {id(buffer): buffer.to(device) for buffer in model.buffers()}
@@ -186,7 +186,7 @@ def named_linears(model: Any, with_head: bool = False) -> dict[str, Any]:
 
     If `with_head` is true and the model has an LM head outside its base model, that is included as "head".
     """
-    linears = {name: module for name, module in model.base_model.named_modules() if _is_linear(module)}
+    linears = {name: module for name, module in model.base_model.named_modules() if is_linear(module)}
     head = model.get_output_embeddings() if with_head else None
     if head is not None and head not in linears.values():
         linears["head"] = head
@@ -206,10 +206,10 @@ def replace_linears(model: Any, make_linear: LinearFactory, with_head: bool = Fa
     model_copy = copy.deepcopy(model, memo=shared_tensors)
     for name, module in named_linears(model_copy, with_head).items():
         weight, bias = weight_and_bias(module)
-        module.forward = _allow_batch_dimensions(make_linear(name, weight.contiguous(), bias))
+        module.forward = allow_batch_dimensions(make_linear(name, weight.contiguous(), bias))
     return model_copy
 
 
-def _allow_batch_dimensions(linear: Linear) -> Linear:
+def allow_batch_dimensions(linear: Linear) -> Linear:
     """Wraps a linear layer for matrices so that it takes inputs of shape [..., in_features], and returns fp32."""
     return lambda x: linear(x.reshape(-1, x.shape[-1])).float().unflatten(0, x.shape[:-1])

@@ -9,6 +9,7 @@ import torch
 
 from sparkhf.engine.runner import Fetch, is_out_of_memory
 from sparkhf.tasks.generation.decoding import Prompt
+from sparkhf.tasks.generation.label_tree import LabelTree
 from sparkhf.tasks.generation.task import GenerationTask
 
 # The new token ids of each of a prompt's completions, or None if the model's logits overflowed on that prompt.
@@ -54,12 +55,19 @@ class Generator(ABC):
         The lists all have the same length, and the result has shape [prompts, length].
         """
 
+    def label_log_probabilities(self, prompts: Sequence[Prompt], tree: LabelTree) -> np.ndarray:
+        """Returns the log-probability of each label as the answer to each prompt, [prompts, labels]."""
+        raise NotImplementedError(f"{type(self).__name__} gives no logits.")
+
     @torch.inference_mode()
     def __call__(self, prompts: Sequence[Prompt]) -> np.ndarray:
         """Returns log-probabilities of shape [prompts, length] by which two backends can be compared.
 
-        They are those of each prompt being continued by a few of its tokens, taken from its middle onwards.
+        They are those of each prompt being continued by a few of its tokens, taken from its middle onwards. For a task
+        with labels, they are those of the labels.
         """
+        if tree := self.task.label_tree:
+            return self.label_log_probabilities(prompts, tree)
         length = min(CHECKED_TOKENS, *(prompt.max_new_tokens for prompt in prompts))
         continuations = []
         for prompt in prompts:
@@ -70,19 +78,27 @@ class Generator(ABC):
 
     @torch.inference_mode()
     def start(self, prompts: Sequence[Prompt]) -> Fetch:
-        """Generates for all prompts, and returns a function that gives an array of completions for each of them."""
+        """Runs all prompts, and returns a function that gives each one's completions, or its labels' values."""
         while True:
             try:
-                outputs = list(map(_to_output_array, self.generate(prompts))) if prompts else []
+                outputs = self._run(prompts) if prompts else []
                 return lambda: outputs
             except (MemoryError, RuntimeError) as error:
-                may_retry = self.may_shrink and self.memory_share >= MIN_MEMORY_SHARE and is_out_of_memory(error)
-                if not may_retry:
-                    raise
-                self.memory_share /= 2
+                self.shrink_or_raise(error)
+
+    def _run(self, prompts: Sequence[Prompt]) -> list[np.ndarray]:
+        if tree := self.task.label_tree:
+            return list(self.label_log_probabilities(prompts, tree)[:, None])
+        return list(map(to_output_array, self.generate(prompts)))
+
+    def shrink_or_raise(self, error: Exception) -> None:
+        """Halves the batches if the error is a lack of memory and they can still shrink. Otherwise it raises it."""
+        if not (self.may_shrink and self.memory_share >= MIN_MEMORY_SHARE and is_out_of_memory(error)):
+            raise error
+        self.memory_share /= 2
 
 
-def _to_output_array(generated: Generated) -> np.ndarray:
+def to_output_array(generated: Generated) -> np.ndarray:
     """Returns a prompt's completions as an object array of lists of ids, or a single NaN if the model overflowed."""
     return np.array([np.nan]) if generated is None else np.fromiter(generated, object)
 

@@ -39,6 +39,8 @@ def why_not_greedy(task: GenerationTask) -> str | None:
     CTranslate2's beam search, penalties and sampling do not give the same texts as those of transformers.
     """
     decoding = task.decoding
+    if task.label_tree:
+        return "it gives no probabilities of labels"
     if decoding.is_greedy and not decoding.stop_strings:
         return None
     other_arguments = sorted(decoding.arguments.keys() - set(SPECIAL_TOKEN_ARGUMENTS))

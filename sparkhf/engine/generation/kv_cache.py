@@ -1,7 +1,7 @@
 """The KV cache for continuous batching, with the prefill and the decode step that fill it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
 import torch
@@ -11,6 +11,9 @@ from torch.nn import functional
 from sparkhf.engine.generation.packed_tokens import PackedTokens
 from sparkhf.engine.generation.transformer import CrossAttend, Network, Stack
 from sparkhf.engine.runtime.devices import to_device
+
+# A prompt is read in blocks of this many tokens, since the attention mask has a row for each token of a block.
+PREFILL_BLOCK_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,15 @@ class CacheSize:
     slots: int
     decoder_tokens: int
     encoder_tokens: int = 0
+
+    @property
+    def tokens(self) -> int:
+        """How many tokens it holds in all, which its memory is proportional to."""
+        return self.slots * (self.decoder_tokens + self.encoder_tokens)
+
+    def covering(self, other: "CacheSize") -> "CacheSize":
+        """Returns the smallest size that is at least this one and the other in each dimension."""
+        return CacheSize(*map(max, astuple(self), astuple(other)))
 
 
 class KVCache:
@@ -88,21 +100,26 @@ class KVCache:
         self.decoder_lengths[slots] = 0
         if self.network.encoder:
             self._run_encoder(self.network.encoder, slots, prompts)
-        elif any(len(prompt) > self.prefix_length + 1 for prompt in prompts):
-            self._run_decoder(slots, [prompt[self.prefix_length : -1] for prompt in prompts], is_prefill=True)
+            return
+        new_ids = [prompt[self.prefix_length : -1] for prompt in prompts]
+        for start in range(0, max(map(len, new_ids)), PREFILL_BLOCK_TOKENS):
+            blocks = [ids[start : start + PREFILL_BLOCK_TOKENS] for ids in new_ids]
+            while not blocks[-1]:
+                blocks.pop()
+            self._run_decoder(slice(first, first + len(blocks)), blocks, is_prefill=True)
 
     def decode_step(self, tokens: Sequence[int]) -> Tensor:
         """Appends a token to each of the first slots, and returns their fp32 logits, [len(tokens), vocab_size]."""
         hidden = self._run_decoder(slice(0, len(tokens)), [[token] for token in tokens], is_prefill=False)
         return self.network.lm_head(self.decoder.final_norm(hidden)).float()
 
-    def copy_slot(self, source: int, target: int) -> None:
-        """Replaces the sequence in the slot `target` with a copy of that in the slot `source`."""
-        caches = ((self.self_attention_kv, self.decoder_lengths), (self.cross_attention_kv, self.encoder_lengths))
-        for kv, lengths in caches:
-            length = lengths[source]
-            lengths[target] = length
-            kv[:, :, target, :, :length] = kv[:, :, source, :, :length]
+    def copy_slot(self, source: int, target: int, source_cache: "KVCache | None" = None) -> None:
+        """Replaces the sequence in the slot `target` with a copy of that in `source`, by default of this cache."""
+        other = source_cache or self
+        self.decoder_lengths[target] = length = other.decoder_lengths[source]
+        self.self_attention_kv[:, :, target, :, :length] = other.self_attention_kv[:, :, source, :, :length]
+        self.encoder_lengths[target] = length = other.encoder_lengths[source]
+        self.cross_attention_kv[:, :, target, :, :length] = other.cross_attention_kv[:, :, source, :, :length]
 
     def clear_slot(self, slot: int) -> None:
         """Zeroes a slot. The attention mask hides finite leftovers from the slot's next sequence, but not NaN."""

@@ -19,16 +19,24 @@ from sparkhf.engine.generation.transformer import Attention, Layer, Network, Sta
 
 @dataclass
 class _LinearBuilder:
-    """Rebuilds a model's linear modules with `make_linear`, under the names that their int8 statistics have."""
+    """Rebuilds a model's linear modules with `make_linear`, under the names that their int8 statistics have.
+
+    Attributes:
+        copies_weights: Whether modules are fused by joining their weights, which is quicker, or only their outputs.
+    """
 
     make_linear: LinearFactory
     name_by_module: dict[Any, str]
+    copies_weights: bool
 
     def __call__(self, *modules: Any, bias: Tensor | None = None) -> Linear:
         """Fuses modules that take the same input into a single linear layer, which is named after the first of them.
 
         If `bias` is given, it replaces the biases of the modules.
         """
+        if len(modules) > 1 and not self.copies_weights:
+            linears = list(map(self, modules))
+            return lambda x: torch.cat([linear(x) for linear in linears], dim=1)
         weights, biases = zip(*map(weight_and_bias, modules), strict=True)
         weight = torch.cat(weights) if len(weights) > 1 else weights[0].contiguous()
         if bias is None:
@@ -252,8 +260,11 @@ def why_no_network(config: Any) -> str | None:
     return why_long_texts_differ(config)
 
 
-def read_network(model: Any, make_linear: LinearFactory) -> Network:
-    """Returns the `Network` of a transformers model, with its linear layers built by `make_linear`."""
+def read_network(model: Any, make_linear: LinearFactory, copies_weights: bool = True) -> Network:
+    """Returns the `Network` of a transformers model, with its linear layers built by `make_linear`.
+
+    The network keeps the model alive. Unless it `copies_weights`, it takes no memory besides.
+    """
     name_by_module = {module: name for name, module in named_linears(model, with_head=True).items()}
     read_family = _READER_BY_MODEL_TYPE[model.config.model_type]
-    return read_family(model, _LinearBuilder(make_linear, name_by_module))
+    return read_family(model, _LinearBuilder(make_linear, name_by_module, copies_weights))

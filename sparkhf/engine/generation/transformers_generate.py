@@ -2,8 +2,10 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,7 @@ from sparkhf.tasks.generation.decoding import (
     Prompt,
     restrict_logits,
 )
+from sparkhf.tasks.generation.label_tree import LabelTree, Path
 from sparkhf.tasks.generation.task import GenerationTask
 
 # The budget of a batch, which counts the tokens of its prompts and of their completions.
@@ -109,21 +112,50 @@ class TransformersGenerator(Generator):
         return log_probabilities
 
     def _score_batch(self, prompts: list[Prompt], forced_ids: list[list[int]]) -> np.ndarray:
-        """Forces `generate` to produce `forced_ids`, and returns their log-probabilities, [prompts, length]."""
+        """Returns the log-probabilities of `forced_ids` after the prompts, [prompts, length]."""
         log_probabilities = np.zeros(np.shape(forced_ids), np.float32)
-        length = log_probabilities.shape[1]
+
+        def record(step: int, scores: Tensor, step_ids: Tensor) -> None:
+            log_probabilities[:, step] = scores.log_softmax(dim=1).gather(1, step_ids)[:, 0].cpu().numpy()
+
+        self._force(prompts, forced_ids, record)
+        return log_probabilities
+
+    def label_log_probabilities(self, prompts: Sequence[Prompt], tree: LabelTree) -> np.ndarray:
+        results = np.empty((len(prompts), tree.label_count), np.float32)
+        short_prompts = [replace(prompt, max_new_tokens=tree.depth) for prompt in prompts]
+        for batch in self._make_batches(short_prompts, self.model_allows_padding, MAX_BATCH_SIZE):
+            results[batch] = self._walk_tree([prompts[index] for index in batch], tree)
+        return results
+
+    def _walk_tree(self, prompts: list[Prompt], tree: LabelTree) -> np.ndarray:
+        """Takes the prompts down each branch of the tree. Not every model's cache can go back, so each is a call."""
+        logits_by_path: dict[Path, np.ndarray] = {}
+
+        def record(branch: Path, step: int, scores: Tensor, step_ids: Tensor) -> None:
+            logits_by_path[branch[:step]] = scores[:, tree.children[branch[:step]]].float().cpu().numpy()
+
+        for branch in reversed(tree.children):
+            if branch not in logits_by_path:
+                self._force(prompts, [[*branch, tree.children[branch][0]]] * len(prompts), partial(record, branch))
+        return tree.log_probabilities(logits_by_path)
+
+    def _force(
+        self, prompts: list[Prompt], forced_ids: list[list[int]], record: Callable[[int, Tensor, Tensor], None]
+    ) -> None:
+        """Forces `generate` to produce `forced_ids`, and shows `record` each step's number, logits and forced ids."""
+        length = len(forced_ids[0])
         steps = iter(range(length))
 
         def force_tokens(input_ids: Tensor, scores: Tensor) -> Tensor:
             step = next(steps)
             step_ids = torch.tensor([[ids[step]] for ids in forced_ids], device=scores.device)
-            log_probabilities[:, step] = scores.log_softmax(dim=1).gather(1, step_ids)[:, 0].cpu().numpy()
+            record(step, scores, step_ids)
             return torch.full_like(scores, -torch.inf).scatter_(1, step_ids, 0)
 
         # The EOS token is outside the vocabulary, so that no forced token ends a sequence.
         unused_id = self.task.vocab_size
         self._call_generate(prompts, [force_tokens], max_new_tokens=length, eos_token_id=unused_id)
-        return log_probabilities
 
     def _make_batches(self, prompts: Sequence[Prompt], pads: bool, max_batch_size: int) -> Iterator[list[int]]:
         """Yields the indices of each batch's prompts, which agree in `max_new_tokens` and, unless `pads`, in length.
@@ -260,19 +292,14 @@ class _SamplingProcessor:
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         self.nan_flags.append(scores.isnan().any())
-        if self.constraint_states is None and not self.seeds:
-            return scores
-        scores_by_sequence = list(scores.split(1))
-        for index, new_ids in enumerate(input_ids[:, self.prompt_length :].tolist()):
-            sequence_scores = scores_by_sequence[index]
-            if self.constraint_states is not None:
-                allowed_tokens = self.constraint_states[index]
-                sequence_scores = restrict_logits(sequence_scores, allowed_tokens(new_ids))
-            if self.seeds:
-                token = self.decoding.sample(sequence_scores, self.seeds[index], len(new_ids))
-                sequence_scores = restrict_logits(torch.zeros_like(sequence_scores), [token])
-            scores_by_sequence[index] = sequence_scores
-        return torch.cat(scores_by_sequence)
+        new_ids = input_ids[:, self.prompt_length :]
+        if (states := self.constraint_states) is not None:
+            allowed_tokens = [states[index](ids) for index, ids in enumerate(new_ids.tolist())]
+            scores = torch.cat(list(map(restrict_logits, scores.split(1), allowed_tokens)))
+        if self.seeds:
+            tokens = self.decoding.sampler(scores, self.seeds, steps=[new_ids.shape[1]] * len(self.seeds))
+            scores = torch.full_like(scores, -torch.inf).scatter_(1, tokens[:, None], 0)
+        return scores
 
     def has_seen_nan(self) -> bool:
         return bool(torch.stack(self.nan_flags).any())

@@ -121,6 +121,14 @@ def choose_device(
     return Device(index, gpus[index], share=1 / processes_per_gpu)
 
 
+def require_gpu(address: str | None) -> None:
+    """Raises UsageError, which names the cause, if torch sees no GPU. It takes none of a GPU's memory."""
+    import torch
+
+    if not torch.cuda.is_available():
+        _fall_back_to_cpu("cuda", address)
+
+
 def visible_gpus() -> list[Gpu]:
     """Returns the GPUs that torch can use, in torch's order."""
     if VISIBLE_DEVICES not in os.environ:

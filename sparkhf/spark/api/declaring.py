@@ -22,6 +22,8 @@ ModelLike = PathLike | Pipeline
 TableLike = PathLike | DataFrame
 # One name, or several.
 Names = str | Sequence[str]
+# Labels, or a mapping of them to their descriptions.
+Labels = Names | Mapping[str, str | None]
 # A mapping, or one written as YAML or JSON.
 Arguments = Mapping[str, Any] | str
 # A list of JSON Schemas, or one written as YAML or JSON.

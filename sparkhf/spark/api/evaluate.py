@@ -46,7 +46,7 @@ def evaluate(
         model: A hub id, a model folder, an MLflow URI (models:/name@alias, runs:/...) or, in Python, a pipeline.
         input: The labelled table: a catalog name, a path (with a / in it) or, in Python, a DataFrame.
         task: The task, such as text-classification or translation; by default it is read from the model.
-        revision: The branch, tag or commit of a hub model.
+        revision: The branch, tag or commit of a hub model; for an endpoint, any name for the model's version.
         token: A Hugging Face hub token; by default HF_TOKEN or the saved login.
         tokenizer: A hub id, a folder or, in Python, a tokenizer, to use in place of the model's own.
         trust_remote_code: Run the Python code that comes with the model.

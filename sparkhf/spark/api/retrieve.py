@@ -32,6 +32,9 @@ def retrieve(
     tokenizer: Any = None,
     trust_remote_code: bool = False,
     work_dir: PathLike | None = None,
+    endpoint: str | None = None,
+    api_key: str | None = None,
+    server: str | None = None,
 ) -> DataFrame:
     """Gives each query its nearest rows in a table of embeddings that `score_table` wrote. The search is exact.
 
@@ -60,6 +63,9 @@ def retrieve(
         tokenizer: The tokenizer that the index was made with, if not the model's own.
         trust_remote_code: Run the Python code that comes with the models.
         work_dir: The path or URI of a folder that all nodes share; on a cluster, launchers and CSV files need one.
+        endpoint: The endpoint that embeds the queries, if one made the index.
+        api_key: The endpoint's key; by default OPENAI_API_KEY on the driver or, for Databricks, the session's login.
+        server: The "server" that the index was made with, if any.
 
     Returns:
         A row for each query and match, in no order: the query's columns, `rank` from 1, `score`, and `match`, a struct

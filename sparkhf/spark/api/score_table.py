@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from sparkhf.spark.api.declaring import (
     Arguments,
+    Labels,
     ModelLike,
     Names,
     PathLike,
@@ -34,6 +35,13 @@ def score_table(
     kernel_inject: bool | None = None,
     work_dir: PathLike | None = None,
     on_error: Literal["record", "fail"] = "record",
+    endpoint: str | None = None,
+    api_key: str | None = None,
+    server: str | None = None,
+    max_concurrency: int | None = None,
+    requests_per_minute: int | None = None,
+    tokens_per_minute: int | None = None,
+    request_timeout: float = 300,
     header: Names = (),
     delimiter: str | None = None,
     encoding: str | None = None,
@@ -58,6 +66,7 @@ def score_table(
     stream: Literal["continuous", "available-now"] | bool = False,
     on_model_change: Literal["rescore", "keep", "fail"] = "rescore",
     max_rows_to_score: int | None = None,
+    max_tokens_to_spend: int | None = None,
     max_error_rate: float | None = None,
     checkpoint_rows: int | None = None,
     launcher: Literal["horovod", "torch", "single", "auto"] | None = None,
@@ -90,9 +99,10 @@ def score_table(
     max_answer_tokens: int | None = None,
     aggregation: Literal["first", "average", "max", "simple", "none"] | None = None,
     redact: bool | Names | None = None,
-    labels: Names | None = None,
+    labels: Labels | None = None,
     multi_label: bool | None = None,
     hypothesis_template: str | None = None,
+    label_descriptions: Arguments | None = None,
 ) -> ScoreSummary:
     """Scores what is new in `input`, and keeps its rows and their predictions in the Delta table `output`.
 
@@ -105,7 +115,7 @@ def score_table(
         input: A catalog name, the path (with a / in it) of a Delta table or of files or, in Python, a DataFrame.
         output: The Delta table to write: a catalog name, or a path.
         task: The task, such as text-classification or translation; by default it is read from the model.
-        revision: The branch, tag or commit of a hub model.
+        revision: The branch, tag or commit of a hub model; for an endpoint, any name for the model's version.
         token: A Hugging Face hub token; by default HF_TOKEN or the saved login.
         tokenizer: A hub id, a folder or, in Python, a tokenizer, to use in place of the model's own.
         trust_remote_code: Run the Python code that comes with the model.
@@ -118,6 +128,15 @@ def score_table(
             "deepspeed" uses them where they work.
         work_dir: The path or URI of a folder that all nodes share; on a cluster, launchers and CSV files need one.
         on_error: Whether a row that cannot be scored gets an "error" in its result, or fails the query.
+        endpoint: The base URL of an OpenAI-compatible server that has the model, or "databricks" for the workspace's
+            serving endpoints.
+        api_key: The endpoint's key; by default OPENAI_API_KEY on the driver or, for Databricks, the session's login.
+        server: Start a server for the model on each node or GPU: "vllm", "transformers", or a command with {model} and
+            {port}.
+        max_concurrency: The most requests in flight, over all tasks; by default 16 for an endpoint.
+        requests_per_minute: The most requests in a minute, over all tasks.
+        tokens_per_minute: The most tokens in a minute, in and out together, over all tasks.
+        request_timeout: The seconds after which a request with no reply is tried again.
         header: The column names, for CSV files that have no header line.
         delimiter: The delimiter of CSV files; by default it is found among comma, semicolon, pipe and tab.
         encoding: The encoding of CSV files; by default it is found among utf-8, utf-16 and cp1252.
@@ -145,9 +164,12 @@ def score_table(
         stream: Follow the input with Structured Streaming; true means "continuous".
         on_model_change: What becomes of stored results that came from another model or other options.
         max_rows_to_score: Stop before scoring anything if the run would have to score more inputs than this.
+        max_tokens_to_spend: Stop, and keep the results so far, before requests to servers have cost more tokens than
+            this, in and out together.
         max_error_rate: The share of new inputs that may fail before the run refuses to publish; by default 0.05, or 20
             inputs if that is more.
-        checkpoint_rows: How many inputs are scored between checkpoints; by default 4 minutes' worth.
+        checkpoint_rows: How many inputs are scored between checkpoints; by default 4 minutes' worth, or 45 seconds'
+            with a server.
         launcher: Score on ranks that this launcher starts; by default the UDF scores.
         workers: How many ranks the launcher starts; by default one for each task slot.
         interfaces: The network interfaces that ranks talk over, such as eth1; by default the one that Spark uses.
@@ -156,8 +178,8 @@ def score_table(
             Schema or a Spark type; for a pipeline object: the Spark type of its result, as in "label string, score
             float".
         arguments: For a pipeline object: the keyword arguments to pass in each call.
-        generation: For text-generation, summarization, translation and automatic-speech-recognition with Whisper:
-            arguments of transformers' generate, as in "{max_new_tokens: 50}".
+        generation: For text-generation, summarization, translation, automatic-speech-recognition with Whisper, and
+            zero-shot-classification in a server: arguments of transformers' generate, as in "{max_new_tokens: 50}".
         num_generations: For text-generation, summarization and translation: how many texts to generate for each prompt.
         seed: For text-generation, summarization and translation: a seed that makes each row's sampled texts the same in
             every run.
@@ -165,14 +187,15 @@ def score_table(
             every input; by default the prompt or prefix that is saved with the model.
         template: For tasks on text: the text or the prompt to read, with column names in braces, as in "{subject}:
             {body}".
-        system: For text-generation, summarization and translation: the system prompt of a chat model.
+        system: For text-generation, summarization, translation and zero-shot-classification: the system prompt of a
+            chat model.
         chat: For text-generation, summarization and translation: apply the tokenizer's chat template, by default if it
             has one; for feature-extraction: the same, by default if sentence-transformers would.
         choices: For text-generation, summarization and translation: the only texts that the model may generate.
         tools: For text-generation, summarization and translation: the functions that a chat model may call, as a list
             of JSON Schemas.
-        chat_template_kwargs: For text-generation, summarization and translation: variables for the chat template, as in
-            "{enable_thinking: false}".
+        chat_template_kwargs: For text-generation, summarization, translation and zero-shot-classification: variables
+            for the chat template, as in "{enable_thinking: false}".
         src_lang: For translation: the language of the input, in the model's own code, such as deu_Latn for NLLB.
         tgt_lang: For translation: the language to translate into, in the model's own code.
         top_k: For text-classification, zero-shot-classification and image-classification: how many of the best labels
@@ -199,11 +222,14 @@ def score_table(
             aggregation_strategy; by default first, which keeps words whole.
         redact: For token-classification: add the field "redacted", the text with [LABEL] in place of each entity, or of
             those with these labels.
-        labels: For zero-shot-classification: the labels to choose from.
+        labels: For zero-shot-classification: the labels to choose from or, in Python and YAML, a mapping of them to
+            descriptions.
         multi_label: For zero-shot-classification: score each label independently, so that a text can have several or
             none.
         hypothesis_template: For zero-shot-classification: a sentence with {} where the label goes; by default "This
             example is {}.".
+        label_descriptions: For zero-shot-classification: what some or all of the labels mean, as in "{billing: charges
+            and refunds}".
 
     Returns:
         What the run read, scored and wrote.

@@ -80,7 +80,7 @@ def tune(
         search: A list or a range for each setting to vary, as in "{seed: [1, 2], learning_rate: {low: 1e-5, high:
             1e-4}}".
         task: The task, such as text-classification or translation; by default it is read from the model.
-        revision: The branch, tag or commit of a hub model.
+        revision: The branch, tag or commit of a hub model; for an endpoint, any name for the model's version.
         token: A Hugging Face hub token; by default HF_TOKEN or the saved login.
         tokenizer: A hub id, a folder or, in Python, a tokenizer, to use in place of the model's own.
         trust_remote_code: Run the Python code that comes with the model.

@@ -38,9 +38,14 @@ def gpu_share(spark: SparkSession) -> float:
 
 def task_gpu() -> str | None:
     """Returns the address of the GPU that Spark gave the running task, or None if there is no such GPU or task."""
+    return next(iter(task_gpus()), None)
+
+
+def task_gpus() -> list[str]:
+    """Returns the addresses of all GPUs that Spark gave the running task."""
     context = TaskContext.get()
     gpus = context.resources().get("gpu") if context else None
-    return gpus.addresses[0] if gpus and gpus.addresses else None
+    return sorted(gpus.addresses) if gpus else []
 
 
 def present_slots(spark: SparkSession) -> int:
@@ -77,12 +82,12 @@ def node_cores(spark: SparkSession) -> int | None:
     return None
 
 
-def slots_per_executor(cores: float, task_cores: int, gpus: float, task_gpus: float) -> int:
+def slots_per_executor(cores: float, task_cores: int, gpus: float, gpus_per_task: float) -> int:
     """Returns how many tasks fit in an executor that has `cores` and `gpus`. An amount that is not set is 0."""
     limits = [cores // task_cores] if cores else []
-    if task_gpus:
+    if gpus_per_task:
         # A task's fraction of a GPU never spans two GPUs.
-        limits.append(gpus * int(1 / task_gpus) if task_gpus < 1 else gpus // task_gpus)
+        limits.append(gpus * int(1 / gpus_per_task) if gpus_per_task < 1 else gpus // gpus_per_task)
     return int(min(limits, default=1))
 
 
@@ -123,7 +128,7 @@ def _count_executor_slots(spark: SparkSession) -> int:
         cores=_numeric_setting(spark, "spark.executor.cores", default=0),
         task_cores=task_cpus(spark),
         gpus=_numeric_setting(spark, EXECUTOR_GPUS_SETTING, default=0),
-        task_gpus=_numeric_setting(spark, TASK_GPUS_SETTING, default=0),
+        gpus_per_task=_numeric_setting(spark, TASK_GPUS_SETTING, default=0),
     )
 
 

@@ -38,6 +38,8 @@ QUICK_START_DEFAULTS = {
     # Spark 4 otherwise gives each session a class loader, and so compiles all again in the clone that a MERGE runs in.
     "spark.sql.artifact.isolation.enabled": "false",
 }
+# Spark's UI and event log show the job's command line, unless it matches. This adds --api-key to Spark's own pattern.
+REDACTION_DEFAULTS = {"spark.redaction.regex": "(?i)secret|password|token|access[.]?key|api.key"}
 
 
 def spark_session(conf: Mapping[str, str] | None = None) -> SparkSession:
@@ -98,7 +100,7 @@ def _start_classic_session(conf: Mapping[str, str], defaults: Mapping[str, str])
     jvm_conf = conf if compat.is_jvm_running() else _prepare_jvm_launch(conf, spark_home)
     compat.start_jvm(jvm_conf)
 
-    settings = {**QUICK_START_DEFAULTS, **defaults, **dict(SparkConf().getAll()), **conf}
+    settings = {**QUICK_START_DEFAULTS, **REDACTION_DEFAULTS, **defaults, **dict(SparkConf().getAll()), **conf}
     if _has_delta_classes():
         settings = _add_delta_settings(settings)
     spark = SparkSession.builder.config(map={**settings}).getOrCreate()

@@ -29,7 +29,8 @@ from sparkhf.spark.labels.labelled import (
 )
 from sparkhf.spark.labels.measure import measure
 from sparkhf.spark.labels.readers import label_reader_for
-from sparkhf.spark.udf.predict import DeployedModel, deploy_model
+from sparkhf.spark.udf.models import DeployedModel
+from sparkhf.spark.udf.predict import deploy_model
 from sparkhf.tasks import trainable_task
 from sparkhf.tasks.base import Task
 from sparkhf.tasks.objectives.metrics import improvement, is_lower_better

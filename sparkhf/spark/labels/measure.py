@@ -15,7 +15,7 @@ from sparkhf.spark.labels.matching import describe_guess, match_labels
 from sparkhf.spark.labels.readers import label_reader_for
 from sparkhf.spark.labels.readers.base import LabelReader
 from sparkhf.spark.udf.metrics import collect_metrics, metrics_accumulator
-from sparkhf.spark.udf.predict import DeployedModel
+from sparkhf.spark.udf.models import DeployedModel
 from sparkhf.spark.udf.worker_errors import unwrap_worker_errors
 from sparkhf.tasks import trainable_task
 from sparkhf.tasks.objectives.metrics import Counts, Metrics

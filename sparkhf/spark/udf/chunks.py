@@ -7,14 +7,16 @@ from pyspark.sql import Column, SparkSession
 
 from sparkhf.documents.chunking import SPLITTER_PACKAGE
 from sparkhf.documents.token_budget import ChunkReader, TokenBudget
-from sparkhf.errors import require
+from sparkhf.errors import UsageError, require
 from sparkhf.settings.documents import ChunkSettings, ChunkUdfSettings
 from sparkhf.settings.model import ModelSettings
 from sparkhf.spark.cluster.session import spark_session
 from sparkhf.spark.udf.arrow_limits import limit_arrow_batches
 from sparkhf.spark.udf.broadcast import broadcast_model
 from sparkhf.spark.udf.documents import Chunking, ChunkingModel, users_chunk_udf
-from sparkhf.spark.udf.predict import CheckedModel, open_model
+from sparkhf.spark.udf.models import CheckedModel
+from sparkhf.spark.udf.predict import open_model
+from sparkhf.spark.udf.remote import RemoteModel
 from sparkhf.tasks.options import split_settings
 
 
@@ -33,6 +35,11 @@ def check_budget(models: Sequence[CheckedModel], settings: ChunkSettings) -> Tok
     """Returns what fits into a chunk for these models. Raises UsageError if the settings do not suit them."""
     assert settings.chunk_tokens
     require(SPLITTER_PACKAGE, '"chunk_tokens"', extra="documents")
+    if any(isinstance(model, RemoteModel) for model in models):
+        raise UsageError(
+            '"chunk_tokens" needs the tokenizer of a model in the worker. For a server, make rows of chunks with '
+            "chunk_udf and the model's hub id first, and score those."
+        )
     readers = [ChunkReader(model.task, model.task.columns.template) for model in models]
     return TokenBudget(readers, settings.chunk_tokens, settings.chunk_overlap)
 

@@ -56,8 +56,8 @@ class ChunkingModel:
 
     def open(self) -> ChunkReader:
         spec = self.spec
-        task_class = task_named(spec.task)
         parts = ModelParts(self.broadcast.fetch_to_node(), spec.trust_remote_code)
+        task_class = task_named(spec.task).class_for(parts)
         return ChunkReader(task_class(parts, task_class.Options(**spec.options), spec.max_length), self.template)
 
 

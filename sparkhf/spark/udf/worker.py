@@ -18,14 +18,14 @@ import pandas as pd
 from pyspark import TaskContext
 
 from sparkhf.engine.runtime import node_cache
-from sparkhf.engine.runtime.devices import Device, choose_device
+from sparkhf.engine.runtime.devices import Device, choose_device, require_gpu
 from sparkhf.engine.runtime.process import gc_paused, set_up_process
 from sparkhf.engine.runtime.resident_memory import release_free_memory, release_library_pages
 from sparkhf.engine.spec import ModelSpec
-from sparkhf.engine.worker_metrics import count_results
+from sparkhf.engine.worker_metrics import WorkerMetrics, count_results
 from sparkhf.errors import UsageError
 from sparkhf.log import logger
-from sparkhf.spark.cluster.resources import task_gpu
+from sparkhf.spark.cluster.resources import task_gpu, task_gpus
 from sparkhf.spark.udf.batches import batch_to_rows
 from sparkhf.spark.udf.broadcast import BroadcastModel
 from sparkhf.spark.udf.memory import measure_memory
@@ -98,7 +98,7 @@ class Predictor:
         # If the last result is to carry the metrics, the latest result is always held back, since it may be the last.
         held_back: list[Result] = []
         for results in scorer.stream(chain([first_batch], row_batches), counts, ROWS_IN_FIRST_RESULTS):
-            count_results(results, counts, self.fail_on_error)
+            self.count(results, counts)
             if self.metrics_in_rows:
                 unsent = [*held_back, *results]
                 results = unsent[:-1]
@@ -111,6 +111,23 @@ class Predictor:
         if self.accumulator is not None:
             self.accumulator.add(scorer.report(counts, self.reports_tip))
         forget_zip_importers()
+
+    def count(self, results: Sequence[Result], counts: Counter[str]) -> None:
+        """Adds the results to the task's counts."""
+        count_results(results, counts, self.fail_on_error)
+
+    def try_out(self, loads_model: bool) -> WorkerMetrics:
+        """Raises UsageError unless this worker has the GPU that the model needs and, if asked, can load the model.
+
+        It keeps no model on a GPU. Spark runs a pandas UDF in other workers than this one, and they need the memory.
+        """
+        if not loads_model:
+            require_gpu(task_gpu())
+            return WorkerMetrics()
+        metrics = self.load_scorer().report(Counter(), self.reports_tip)
+        if metrics.devices != {"cpu"}:
+            _unload_model(self.spec)
+        return metrics
 
     def check_column_count(self, count: int) -> None:
         """Raises UsageError unless the model can take that many columns. `count` includes the extra columns."""
@@ -182,10 +199,13 @@ def _make_room(needed_bytes: int) -> None:
 
 def _load_model(spec: ModelSpec, broadcast: BroadcastModel, device: Device) -> None:
     """Loads a model into `_loaded`, and unloads as many others as MAX_LOADED_MODEL_BYTES requires."""
+    from sparkhf.engine.remote.node_server import end_idle_servers
     from sparkhf.engine.scorer import Scorer
 
     # Until the model is loaded, the size of its files is the only estimate of its memory.
     _make_room(broadcast.size)
+    if device.gpu:
+        end_idle_servers(task_gpus())
     bytes_before = measure_memory(device)
     release_library_pages()
     try:

@@ -1,35 +1,22 @@
-"""The task zero-shot-classification, which scores the user's labels with a natural language inference model."""
+"""The task zero-shot-classification, which scores the user's labels with a natural language inference model.
+
+With an instruction-tuned language model, `prompted_classification.py` performs the task instead.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from sparkhf.errors import UsageError, quote_names
-from sparkhf.tasks.base import Prepared, Row, option
-from sparkhf.tasks.classifier import Classifier, LabelOptions, read_label_names
+from sparkhf.tasks.base import Prepared, Row, Task
+from sparkhf.tasks.builtin.prompted_classification import PromptedClassification
+from sparkhf.tasks.classifier import Classifier, read_label_names
+from sparkhf.tasks.label_prompt import PROMPT_OPTIONS, check_labels
 from sparkhf.tasks.parts import ModelParts
 from sparkhf.tasks.text import TextEncoder
-from sparkhf.tasks.text_task import TextOptions, TextTask
-
-MAX_LABELS = 10_000
-DEFAULT_TEMPLATE = "This example is {}."
-
-
-@dataclass(frozen=True)
-class ZeroShotOptions(TextOptions, LabelOptions):
-    """The options of zero-shot-classification."""
-
-    labels: list[str] | None = option(
-        "for zero-shot-classification: the labels to choose from", min_length=1, max_length=MAX_LABELS
-    )
-    multi_label: bool | None = option(
-        "for zero-shot-classification: score each label independently, so that a text can have several or none"
-    )
-    hypothesis_template: str | None = option(
-        f'for zero-shot-classification: a sentence with {{}} where the label goes; by default "{DEFAULT_TEMPLATE}"'
-    )
+from sparkhf.tasks.text_task import TextTask
+from sparkhf.tasks.zero_shot_options import DEFAULT_TEMPLATE, ZeroShotOptions
 
 
 class ZeroShotClassification(Classifier, TextTask):
@@ -41,22 +28,26 @@ class ZeroShotClassification(Classifier, TextTask):
     auto_class = "AutoModelForSequenceClassification"
 
     def __init__(self, parts: ModelParts, options: ZeroShotOptions, max_length: int | None) -> None:
-        self.check_head(parts, cure=", such as facebook/bart-large-mnli")
-        labels = options.labels
+        self.check_head(parts, cure=", such as facebook/bart-large-mnli, or an instruction-tuned language model")
+        for name in PROMPT_OPTIONS:
+            if getattr(options, name) is not None:
+                raise UsageError(f'"{name}" is for a language model, and this model was trained on entailment.')
+        labels = check_labels(options.labels, options.label_descriptions)
+        descriptions = options.label_descriptions or {}
         template = options.hypothesis_template or DEFAULT_TEMPLATE
-        if not labels:
-            raise UsageError(f'{self.name} needs "labels" to choose from.')
-        if len(set(labels)) < len(labels) or not all(map(str.strip, labels)):
-            raise UsageError('"labels" must all differ, and none may be blank.')
         if "{}" not in template:
             raise UsageError('"hypothesis_template" must have {} where the label goes.')
         self.set_labels(labels, multi_label=bool(options.multi_label), options=options)
-        self.hypotheses = [template.replace("{}", label) for label in labels]
+        self.hypotheses = [template.replace("{}", descriptions.get(label, label)) for label in labels]
         self.copies = len(labels)
         self.windowed = options.long_text == "window"
         self.entailment_id = _find_entailment_id(read_label_names(parts.config))
         self.contradiction_id = -1 if self.entailment_id == 0 else 0
         self.use(TextEncoder(parts, max_length), needs_offsets=True)
+
+    @classmethod
+    def class_for(cls, parts: ModelParts) -> type[Task]:
+        return PromptedClassification if PromptedClassification.can_prompt(parts) else cls
 
     def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
         return {

@@ -21,7 +21,7 @@ from sparkhf.tasks.generation.arguments import (
 )
 from sparkhf.tasks.generation.constraints import Choices, Grammar
 from sparkhf.tasks.generation.detokenizer import Detokenizer
-from sparkhf.tasks.generation.sampling import DEFAULT_SAMPLING_ARGUMENTS, WARPERS, build_warpers, sample_token
+from sparkhf.tasks.generation.sampling import DEFAULT_SAMPLING_ARGUMENTS, WARPERS, Sampler
 from sparkhf.tasks.parts import ModelParts
 
 if TYPE_CHECKING:
@@ -57,6 +57,7 @@ class Decoding:
         count: How many sequences are generated for each prompt.
         num_beams: The number of beams.
         samples: Whether tokens are sampled.
+        sampler: What samples them.
         stop_strings: The stop strings.
         max_new_tokens: The limit on the new tokens, if there is one.
         max_total_tokens: The limit that `generate` calls "max_length", which counts a decoder-only model's prompt too.
@@ -144,7 +145,7 @@ class Decoding:
             with quiet_transformers(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 GenerationConfig(**self.arguments, num_beams=self.num_beams)
-            self.warpers = build_warpers(self.sampling_arguments) if self.samples else []
+            self.sampler = Sampler(self.sampling_arguments if self.samples else dict.fromkeys(WARPERS))
             self.build_logits_processors(Prompt([0], max_new_tokens=1), "cpu")
         except (ValueError, TypeError) as error:
             raise UsageError(f'"generation" has a value that generate refuses: {first_line(error)}') from error
@@ -207,19 +208,11 @@ class Decoding:
             processors.append(transformers.ForcedBOSTokenLogitsProcessor(arguments["forced_bos_token_id"]))
         if "forced_eos_token_id" in arguments:
             max_length = prompt_length + prompt.max_new_tokens
-            processors.append(transformers.ForcedEOSTokenLogitsProcessor(max_length, arguments["forced_eos_token_id"]))
+            forced_ids = torch.tensor(arguments["forced_eos_token_id"], device=device).reshape(-1)
+            processors.append(transformers.ForcedEOSTokenLogitsProcessor(max_length, forced_ids))
         if "suppress_tokens" in arguments:
-            processors.append(transformers.SuppressTokensLogitsProcessor(arguments["suppress_tokens"]))
+            processors.append(transformers.SuppressTokensLogitsProcessor(arguments["suppress_tokens"], device=device))
         return processors
-
-    def sample(self, scores: Tensor, draw: int, step: int) -> int:
-        """Returns a token that is sampled from logits of the shape (1, vocabulary), after the warpers are applied.
-
-        `draw` is the sequence's seed, and `step` the number of tokens that it has generated.
-        """
-        for warper in self.warpers:
-            scores = warper(None, scores)
-        return sample_token(scores[0].cpu().numpy(), seed=draw, step=step)
 
     def has_stopped(self, ids: Sequence[int]) -> bool:
         """Returns whether the last token completes a stop string."""

@@ -15,13 +15,14 @@ from sparkhf.tasks.generation.architectures import can_generate, choose_auto_cla
 from sparkhf.tasks.generation.arguments import read_saved_arguments
 from sparkhf.tasks.generation.constraints import Choices, Grammar
 from sparkhf.tasks.generation.decoding import Decoding, Prompt
+from sparkhf.tasks.generation.label_tree import LabelTree
 from sparkhf.tasks.generation.languages import (
     find_language_prefix,
     prefix_for_direction,
     set_language_tokens,
     task_specific_params,
 )
-from sparkhf.tasks.generation.options import PROMPT_OPTIONS, GenerationOptions
+from sparkhf.tasks.generation.options import PROMPT_OPTIONS, RESULT_FIELDS, GenerationOptions
 from sparkhf.tasks.generation.prompts import PromptBuilder
 from sparkhf.tasks.parts import ModelParts
 from sparkhf.tasks.schemas import json_schema
@@ -52,6 +53,8 @@ class GenerationTask(Task):
     Options = GenerationOptions
     reads = "logits"
     generates = True
+    # A task that has this generates nothing. The backends give it the log-probabilities of its labels instead.
+    label_tree: LabelTree | None = None
     deciding_files = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 
     def __init__(self, parts: ModelParts, options: GenerationOptions, max_length: int | None) -> None:
@@ -74,13 +77,7 @@ class GenerationTask(Task):
         self.samples = self.decoding.samples
         self.repeats = not self.samples or options.seed is not None
         self.uses_tools = bool(prompt_options.get("tools"))
-        self.fields = {
-            "text": "string",
-            "texts": "array<string>",
-            "finish_reason": "string",
-            "input_tokens": "int",
-            "output_tokens": "int",
-        }
+        self.fields = dict(RESULT_FIELDS)
         self.trained_config = {
             "sparkhf_task": self.name,
             "sparkhf_prompt": prompt_options,
@@ -96,7 +93,7 @@ class GenerationTask(Task):
         encoder.max_length = self.max_length
         encoder.adds_special_tokens = getattr(config, "sparkhf_add_special_tokens", True)
         self.vocab_size = encoder.vocabulary
-        self.prompt_builder = PromptBuilder(encoder, self.is_decoder_only, prompt_options, parts.prompt_template)
+        self.prompt_builder = PromptBuilder(encoder, self.is_decoder_only, prompt_options, self.texts_around(parts))
         self.corrections = self._list_corrections(parts)
         if names := self.prompt_builder.column_names:
             self.columns = Columns("text", least=len(names), most=len(names), usual=(names,), by_name=True)
@@ -130,6 +127,10 @@ class GenerationTask(Task):
         if self.languages.prefix:
             del defaults["prefix"]
         return defaults
+
+    def texts_around(self, parts: ModelParts) -> Sequence[str]:
+        """Returns the texts that a row's text is put between, before any prefix and chat template."""
+        return parts.prompt_template
 
     def _set_languages(self, parts: ModelParts, prompt_options: dict[str, Any], arguments: dict[str, Any]) -> None:
         """Sets `languages`, and changes the `prompt_options` to fit. `arguments` are those for `generate`."""
@@ -225,11 +226,7 @@ class GenerationTask(Task):
 
     def _constrain_to_schema(self, schema: Any, vocab_size: int) -> None:
         """Holds the output to a Spark type or a JSON Schema, and adds the result field "value" to hold it."""
-        is_spark_type = json_schema.is_spark_type(schema)
-        spark_type = schema if is_spark_type else json_schema.to_spark(schema, schema)
-        self.schema = ResultSchema(json.dumps({"type": "struct", "fields": [{"name": "value", "type": spark_type}]}))
-        as_json_schema = json_schema.from_spark(schema) if is_spark_type else schema
-        enforced = json_schema.forbid_extra_properties(as_json_schema)
+        self.schema, enforced = json_schema.read_output_schema(schema)
         self.decoding.constraint = Grammar(enforced, self.tokenizer, vocab_size, self.decoding.eos_token_ids)
         self.fields |= self.schema.fields
 

@@ -4,9 +4,11 @@ A Spark type is given in its JSON form, as from `DataType.jsonValue()`: a name s
 an array or a map.
 """
 
+import json
 from typing import Any
 
 from sparkhf.errors import UsageError
+from sparkhf.tasks.schemas.result_schema import ResultSchema
 
 SPARK_TYPE_BY_JSON_TYPE = {"string": "string", "boolean": "boolean", "integer": "long", "number": "double"}
 # The other simple Spark types that a result can have are called the same in JSON Schema.
@@ -19,6 +21,13 @@ MAX_DEPTH = 16
 def is_spark_type(schema: Any) -> bool:
     """Returns whether parsed JSON describes a Spark type, as opposed to being a JSON Schema."""
     return isinstance(schema, str) or any(key in schema for key in ("fields", "elementType", "keyType"))
+
+
+def read_output_schema(schema: Any) -> tuple[ResultSchema, dict[str, Any]]:
+    """Returns the result's field "value" for a Spark type or a JSON Schema, and the JSON Schema to enforce."""
+    spark_type = schema if is_spark_type(schema) else to_spark(schema, schema)
+    result_schema = ResultSchema(json.dumps({"type": "struct", "fields": [{"name": "value", "type": spark_type}]}))
+    return result_schema, forbid_extra_properties(from_spark(schema) if is_spark_type(schema) else schema)
 
 
 def from_spark(spark_type: Any) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from sparkhf.spark.io.readers.for_scoring import open_input, resolve_bare_file_n
 from sparkhf.spark.io.tables import Input, Table, job_session
 from sparkhf.spark.jobs.infer.documents.plan import DocumentPlan, has_documents
 from sparkhf.spark.jobs.infer.on_ranks import RankScoring
+from sparkhf.spark.jobs.infer.on_server import ServerScoring, TokenBudget
 from sparkhf.spark.jobs.infer.on_udf import UdfScoring
 from sparkhf.spark.jobs.infer.outcome import Outcome, PredictionOutcome
 from sparkhf.spark.jobs.infer.prediction_run import Scoring
@@ -26,7 +27,8 @@ from sparkhf.spark.jobs.infer.run import ScoringRun
 from sparkhf.spark.jobs.infer.run_log import RunLog
 from sparkhf.spark.jobs.infer.stream import follow_table
 from sparkhf.spark.jobs.infer.summary import ScoreSummary, join_names, summarize
-from sparkhf.spark.udf.predict import CheckedModel, open_model
+from sparkhf.spark.udf.models import CheckedModel
+from sparkhf.spark.udf.predict import open_model
 from sparkhf.tasks.inputs.template import template_columns
 
 # A shorter run is mostly start-up, which a lower precision does not shorten.
@@ -58,7 +60,8 @@ class ScoringJob:
         self.cleanup = cleanup
         self.outcome = self._new_outcome()
         self.total = self._new_outcome()
-        self.wait_for_imports = import_transformers_in_background()
+        needs_transformers = not all(request.settings.endpoint for request in requests)
+        self.wait_for_imports = import_transformers_in_background() if needs_transformers else lambda: None
         cleanup.callback(self.wait_for_imports)
         log_tables = [settings.run_log] if settings.run_log else []
         self.spark = job_session(resolve_bare_file_name(settings.input), settings.output, *log_tables)
@@ -67,6 +70,7 @@ class ScoringJob:
         self.predictions: list[Prediction] = []
         self.scorings: dict[str, Scoring] = {}
         self.document_plan: DocumentPlan | None = None
+        self.token_budget = TokenBudget(settings.max_tokens_to_spend)
 
     def execute(self) -> ScoreSummary:
         started = self.outcome.started
@@ -177,8 +181,10 @@ class ScoringJob:
         return Prediction(replace(request, settings=settings), replace(model, warnings=[*model.warnings, *logged]))
 
     def _choose_scoring(self, prediction: Prediction) -> Scoring:
-        """Returns what runs the model: the pandas UDF, or the ranks of a launcher."""
+        """Returns what runs the model: a server, the pandas UDF, or the ranks of a launcher."""
         settings = prediction.settings
+        if settings.is_remote:
+            return ServerScoring(self.spark, prediction, self.token_budget)
         if not settings.on_ranks:
             return UdfScoring(self.spark, prediction, is_exclusive=len(self.requests) > 1)
         work_dir = self.cleanup.enter_context(shared_folder(self.spark, settings.work_dir))

@@ -34,7 +34,7 @@ from sparkhf.spark.jobs.infer.hashing import FINGERPRINT_DIGITS
 from sparkhf.spark.jobs.infer.on_udf import SaveResults
 from sparkhf.spark.jobs.infer.staging import DEFAULT_NAME
 from sparkhf.spark.launchers import Launch, plan_launch
-from sparkhf.spark.udf.predict import CheckedModel
+from sparkhf.spark.udf.models import CheckedModel
 
 # This is the format of the result files, and part of their folder's name.
 FORMAT_VERSION = 1

@@ -70,6 +70,8 @@ class PredictionOutcome:
     truncated: int = 0
     seconds: float = 0.0
     estimated_seconds: float | None = None
+    estimated_input_tokens: int | None = None
+    estimated_output_tokens: int | None = None
     causes: list[ErrorCause] = field(default_factory=list)
     labels: LabelCounts = field(default_factory=LabelCounts)
     worker_metrics: WorkerMetrics = field(default_factory=WorkerMetrics)

@@ -14,7 +14,8 @@ from sparkhf.spark.jobs.infer.changes import Changes
 from sparkhf.spark.jobs.infer.label_shares import LabelCounts
 from sparkhf.spark.jobs.infer.layout import OutputLayout
 from sparkhf.spark.jobs.infer.on_ranks import RankScoring
-from sparkhf.spark.jobs.infer.on_udf import UdfScoring, select_hash_range
+from sparkhf.spark.jobs.infer.on_server import ServerScoring
+from sparkhf.spark.jobs.infer.on_udf import SaveResults, UdfScoring, select_hash_range
 from sparkhf.spark.jobs.infer.outcome import PredictionOutcome
 from sparkhf.spark.jobs.infer.prediction_layout import PredictionLayout
 from sparkhf.spark.jobs.infer.staging import Staging
@@ -23,8 +24,10 @@ from sparkhf.spark.jobs.infer.work import NewResultCounts, Work, find_work
 
 # A dry run times this many inputs for each task slot or tensor-parallel group.
 SAMPLE_ROWS_PER_SCORER = 64
+# It sends a server only this many in all, since they cost money.
+PAID_SAMPLE_ROWS = 32
 
-Scoring = UdfScoring | RankScoring
+Scoring = UdfScoring | RankScoring | ServerScoring
 
 
 class PredictionRun:
@@ -94,17 +97,23 @@ class PredictionRun:
             guards.check_max_rows_to_score(self.work)
 
     def estimate(self) -> None:
-        """Scores a sample without saving it, and works out how long all of the work would take at that throughput."""
+        """Scores a sample without saving it, and works out the time and the tokens that all of the work would take."""
         outcome = self.outcome
-        parallel_scorers = self.scoring.parallel_scorers
-        sample_size = min(self.work.to_score, SAMPLE_ROWS_PER_SCORER * parallel_scorers)
-        outcome.estimated_seconds = 0
+        scoring = self.scoring
+        is_remote = isinstance(scoring, ServerScoring)
+        most_rows = PAID_SAMPLE_ROWS if is_remote else SAMPLE_ROWS_PER_SCORER * scoring.parallel_scorers
+        sample_size = min(self.work.to_score, most_rows)
         if sample_size:
             sample = select_hash_range(self.work.unscored(), start=0, end=sample_size / self.work.to_score)
-            outcome.worker_metrics = self.scoring.score(sample, sample_size, _compute_and_discard)
-            counts = outcome.worker_metrics.counts
-            seconds_per_row = counts["microseconds"] / 1e6 / max(counts["rows"], 1)
-            outcome.estimated_seconds = round(outcome.to_score * seconds_per_row / parallel_scorers, 1)
+            outcome.worker_metrics = scoring.score(sample, sample_size, _compute_and_discard)
+        counts = outcome.worker_metrics.counts
+        scale = outcome.to_score / max(counts["rows"], 1)
+        seconds = counts["microseconds"] / 1e6 / scoring.parallel_scorers
+        if isinstance(scoring, ServerScoring):
+            seconds = max(seconds, scoring.seconds_at_rate_limits(counts))
+        outcome.estimated_seconds = round(scale * seconds, 1)
+        outcome.estimated_input_tokens = round(scale * counts["input_tokens"])
+        outcome.estimated_output_tokens = round(scale * counts["output_tokens"])
 
     def score(self, changes: DataFrame, stop_if_overtaken: Callable[[], None]) -> None:
         """Scores into the staging table. Raises RunStopped if too many inputs fail, or `stop_if_overtaken` does."""
@@ -118,7 +127,7 @@ class PredictionRun:
 
         with self._timed():
             if work.to_score:
-                outcome.worker_metrics += self.scoring.score(work.unscored(), work.to_score, save_checkpoint)
+                self._score_inputs(save_checkpoint)
                 self.staged_results = self.staging.read()
             with self.planner.running(self.spark):
                 self.new_results = new = work.count_new_results(self.staged_results)
@@ -126,6 +135,23 @@ class PredictionRun:
         outcome.reused = max(0, work.rows_with_input - new.failed_rows - outcome.worker_metrics.counts["scored"])
         outcome.labels = LabelCounts(new.rows - new.failed_rows, new.label_rows)
         guards.check_error_rate(self.layout, work, changes, self.staged_results, new.new_failures)
+
+    def _score_inputs(self, save: SaveResults) -> None:
+        scoring = self.scoring
+        inputs = self.work.unscored()
+        if not isinstance(scoring, ServerScoring):
+            self.outcome.worker_metrics += scoring.score(inputs, self.work.to_score, save)
+            return
+        try:
+            scoring.score(inputs, self.work.to_score, save, self._read_newly_staged)
+        finally:
+            # The run log is to show what a stopped run has paid for.
+            self.outcome.worker_metrics += scoring.last_metrics
+
+    def _read_newly_staged(self) -> DataFrame:
+        """Returns the `key` of what this run has staged. An earlier run may have left an error under the same key."""
+        keys = self.staging.read().select("key")
+        return keys if self.earlier_staged is None else keys.exceptAll(self.earlier_staged.select("key"))
 
     def results(self) -> DataFrame:
         """Returns `hash`, `key` and `result` for each of its inputs that has a result."""

@@ -10,8 +10,9 @@ from typing import Any
 
 from sparkhf.engine.specify import requested_backend
 from sparkhf.errors import UsageError
+from sparkhf.settings.remote import REQUEST_SETTINGS, settings_without_effect
 from sparkhf.settings.scoring import SETTINGS_OF_A_RUN, InferSettings
-from sparkhf.spark.udf.predict import CheckedModel
+from sparkhf.spark.udf.models import CheckedModel
 from sparkhf.tasks.options import split_settings
 
 # Both say what a model reads, so a prediction that has either takes neither from the settings beside it.
@@ -68,6 +69,7 @@ def parse_requests(given: Mapping[str, Any]) -> tuple[InferSettings, list[Predic
         requests = [_parse_listed(name, own, given) for name, own in settings.predictions.items()]
     else:
         requests = [] if settings.model is None else [PredictionRequest(settings, task_options)]
+    _check_server_settings_are_used(settings, requests)
     dropped = {name.lower() for name in settings.drop_predictions}
     for request in requests:
         if request.name.lower() in dropped:
@@ -86,11 +88,34 @@ def _parse_listed(name: str, own: Mapping[str, Any], job_values: Mapping[str, An
         if where is not None and not (isinstance(where, str) and where.strip()):
             raise UsageError('"where" must be a SQL condition, as text.')
         not_inherited = {"predictions", "drop_predictions", *(INPUT_SETTINGS if own.keys() & INPUT_SETTINGS else ())}
+        not_inherited |= _settings_of_other_ways(own, job_values)
         values = {setting: value for setting, value in job_values.items() if setting not in not_inherited}
         values |= {setting: value for setting, value in own.items() if setting != "where"}
         values = {setting: value for setting, value in values.items() if value is not None}
         settings, task_options = split_settings(InferSettings, {**values, "output_column": name})
     return PredictionRequest(settings, task_options, where, is_listed=True)
+
+
+def _settings_of_other_ways(own: Mapping[str, Any], job_values: Mapping[str, Any]) -> set[str]:
+    """Returns the settings that a prediction does not inherit, since they are for models that run elsewhere."""
+    ways = own if own.get("endpoint") or own.get("server") else {**job_values, **own}
+    names = {*settings_without_effect(bool(ways.get("endpoint")), bool(ways.get("server")))}
+    if ways is own:
+        names |= {"endpoint", "server"}
+    if ways.get("endpoint") or ways.get("server"):
+        names |= {"workers", "interfaces"}
+    # A key is for the endpoint that it stands beside.
+    if job_values.get("endpoint") not in (None, ways.get("endpoint")):
+        names.add("api_key")
+    return names
+
+
+def _check_server_settings_are_used(settings: InferSettings, requests: list[PredictionRequest]) -> None:
+    if any(request.settings.is_remote for request in requests):
+        return
+    for name in ("max_tokens_to_spend", "api_key", *REQUEST_SETTINGS):
+        if getattr(settings, name) != InferSettings.model_fields[name].default:
+            raise UsageError(f'"{name}" applies only with "endpoint" or "server".')
 
 
 def _message_prefix(name: str) -> str:

@@ -35,6 +35,10 @@ class PredictionSummary:
         precision: The precision that ran, or None if nothing was scored.
         device: The device that ran, or None if nothing was scored.
         warnings: The warnings about this model and its results.
+        input_tokens: The tokens of text that the model read.
+        output_tokens: The tokens that it generated.
+        estimated_input_tokens: A dry run's estimate of the tokens that a run would read.
+        estimated_output_tokens: The same for those that it would generate.
     """
 
     to_score: int
@@ -53,6 +57,10 @@ class PredictionSummary:
     precision: str | None
     device: str | None
     warnings: list[str]
+    input_tokens: int = 0
+    output_tokens: int = 0
+    estimated_input_tokens: int | None = None
+    estimated_output_tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -95,6 +103,12 @@ class ScoreSummary:
         skipped_files: The files in the input's folder or pattern that were not read, by kind.
         predictions: What was done for each prediction, by its name.
         parsed: The files that were parsed, which are the new and the changed ones.
+        input_tokens: The tokens of text that the models read for `scored`. With a server, they are those that it
+            reported, also for replies that became errors.
+        output_tokens: The same for the tokens that they generated.
+        estimated_input_tokens: A dry run's estimate of `input_tokens` for all of `to_score`. It is None whenever
+            `estimated_seconds` is.
+        estimated_output_tokens: The same for `output_tokens`.
     """
 
     rows: int
@@ -122,6 +136,10 @@ class ScoreSummary:
     skipped_files: list[SkippedFiles] = field(default_factory=list)
     predictions: dict[str, PredictionSummary] = field(default_factory=dict)
     parsed: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    estimated_input_tokens: int | None = None
+    estimated_output_tokens: int | None = None
 
 
 def summarize(
@@ -164,6 +182,10 @@ def summarize(
         skipped_files=list(source.skipped_files),
         predictions=by_name,
         parsed=outcome.parsed,
+        input_tokens=sum(part.input_tokens for part in parts),
+        output_tokens=sum(part.output_tokens for part in parts),
+        estimated_input_tokens=sum(part.estimated_input_tokens or 0 for part in parts) if estimates else None,
+        estimated_output_tokens=sum(part.estimated_output_tokens or 0 for part in parts) if estimates else None,
     )
 
 
@@ -186,6 +208,10 @@ def _summarize_prediction(prediction: Prediction, outcome: PredictionOutcome) ->
         precision=join_names(worker_metrics.precisions),
         device=join_names(worker_metrics.devices),
         warnings=outcome.all_warnings,
+        input_tokens=worker_metrics.counts["input_tokens"],
+        output_tokens=worker_metrics.counts["output_tokens"],
+        estimated_input_tokens=outcome.estimated_input_tokens,
+        estimated_output_tokens=outcome.estimated_output_tokens,
     )
 
 

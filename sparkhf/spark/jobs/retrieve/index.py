@@ -9,12 +9,13 @@ from typing import Any
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
+from sparkhf.engine.remote.specify import SERVERS_PRECISION, build_remote_spec
 from sparkhf.engine.specify import build_spec
 from sparkhf.errors import UsageError, did_you_mean, quote_names
 from sparkhf.log import log_warnings
 from sparkhf.settings.base import parse_settings
 from sparkhf.settings.documents import RetrieveSettings
-from sparkhf.settings.model import ModelSettings
+from sparkhf.settings.remote import RemoteSettings
 from sparkhf.spark.io.cells import input_cells
 from sparkhf.spark.io.columns import column_or_none, digest_of, exact_column, filter_input
 from sparkhf.spark.io.output import Output
@@ -22,10 +23,12 @@ from sparkhf.spark.io.tables import Input
 from sparkhf.spark.jobs.infer.description import PredictionRecord, key_column_name, read_description
 from sparkhf.spark.jobs.infer.hashing import DIGEST_BYTES, FINGERPRINT_DIGITS
 from sparkhf.spark.jobs.infer.predictions import prefixed_errors
-from sparkhf.spark.udf.predict import CheckedModel, open_model
+from sparkhf.spark.udf.models import CheckedModel
+from sparkhf.spark.udf.predict import open_model
 from sparkhf.tasks.builtin.feature_extraction import FeatureExtraction
 from sparkhf.tasks.parts import ModelParts
 
+MODEL_WITH_REVISION = re.compile(r"(.+)@(.+)")
 HUB_MODEL = re.compile(r"([\w.-]+(?:/[\w.-]+)?)@([0-9a-f]{40})")
 PROMPT_OPTIONS = ("prefix", "prompt_name")
 NO_QUERY_PROMPT_WARNING = (
@@ -156,6 +159,9 @@ class Index:
         if prompt := self._choose_query_prompt(model, options):
             options = {name: value for name, value in options.items() if name not in PROMPT_OPTIONS} | prompt
         settings = self._model_settings()
+        if settings.is_remote:
+            spec, remote_task = build_remote_spec(model.resolved, settings, options)
+            return replace(model, spec=spec, task=remote_task)
         settings = settings.model_copy(update={"precision": self.settings.precision or settings.precision})
         spec, task = build_spec(model.resolved, settings, options)
         return replace(model, spec=spec, task=task)
@@ -180,10 +186,16 @@ class Index:
         options = self.vectors.record.options
         return {name: value for name, value in options.items() if name not in ("max_length", "precision", "template")}
 
-    def _model_settings(self) -> ModelSettings:
+    def _model_settings(self) -> RemoteSettings:
         settings = self.settings
         record = self.vectors.record
+        is_from_server = record.options.get("precision") == SERVERS_PRECISION
+        if is_from_server != bool(settings.endpoint or settings.server):
+            cure = 'Give its "endpoint" or "server"' if is_from_server else 'Leave "endpoint" and "server" out'
+            raise UsageError(f"{self.source.name} was made {'by a' if is_from_server else 'with no'} server. {cure}.")
         on_hub = HUB_MODEL.fullmatch(record.model)
+        if settings.endpoint:
+            on_hub = None if settings.model == record.model else MODEL_WITH_REVISION.fullmatch(record.model)
         model = settings.model
         if model is None and record.model.startswith("pipeline("):
             raise UsageError(
@@ -193,13 +205,14 @@ class Index:
             model = on_hub[1] if on_hub else record.model
         values = {
             **{name: getattr(settings, name) for name in ("token", "tokenizer", "trust_remote_code", "work_dir")},
+            **{name: getattr(settings, name) for name in ("endpoint", "api_key", "server")},
             "model": model,
             "revision": settings.revision or (on_hub[2] if on_hub and model == on_hub[1] else None),
             "task": record.task,
             "max_length": record.options.get("max_length") or None,
-            "precision": record.options.get("precision", "exact"),
+            "precision": "exact" if is_from_server else record.options.get("precision", "exact"),
         }
-        return parse_settings(ModelSettings, values)
+        return parse_settings(RemoteSettings, values)
 
 
 def uses_cosine(model: CheckedModel) -> bool:

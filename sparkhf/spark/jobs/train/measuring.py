@@ -12,7 +12,8 @@ from sparkhf.spark.jobs.train.setup import TrainingSetup
 from sparkhf.spark.labels.labelled import LabelledRows
 from sparkhf.spark.labels.measure import Measurement, measure
 from sparkhf.spark.udf.broadcast import temporary_broadcast
-from sparkhf.spark.udf.predict import DeployedModel, open_model
+from sparkhf.spark.udf.models import DeployedModel
+from sparkhf.spark.udf.predict import open_model
 from sparkhf.training.spec import TrainingSpec
 
 

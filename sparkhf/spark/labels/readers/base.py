@@ -15,7 +15,7 @@ from sparkhf.settings.training import LabelSettings
 from sparkhf.spark.io.cells import default_columns
 from sparkhf.spark.io.columns import find_column
 from sparkhf.spark.io.tables import Input
-from sparkhf.spark.udf.predict import DeployedModel
+from sparkhf.spark.udf.models import DeployedModel
 from sparkhf.tasks.objectives.base import Objective
 from sparkhf.tasks.objectives.metrics import Counts, Metrics
 

@@ -13,7 +13,7 @@ from sparkhf.settings.training import LabelSettings
 from sparkhf.spark.io.columns import column_or_none
 from sparkhf.spark.io.tables import Input
 from sparkhf.spark.labels.readers.base import LabelReader, Labels
-from sparkhf.spark.udf.predict import DeployedModel
+from sparkhf.spark.udf.models import DeployedModel
 from sparkhf.tasks.generation.likelihood import NO_TARGET
 from sparkhf.tasks.generation.task import CONTINUES_ENTRY
 from sparkhf.tasks.objectives.base import Objective
