@@ -21,6 +21,7 @@ EXPECTED = {
     "keep_a_table_scored": ["Scored 2 rows, read from the table.", "Scored 1 row, read from the change feed."],
     "monitor_a_job": ["|0      |2     |98    |", "|unchanged|"],
     "prepare_data": ["{'train': 16, 'validation': 4} ['ham', 'spam']"],
+    "run_an_llm": ["Scored 2 rows, with ", "I was charged twice.|"],
     "run_on_a_cluster": ["2 inputs to score", "Scored 2 inputs on the"],
     "score_files": ["praise.txt   |LABEL_", "complaint.txt|LABEL_"],
     "search_documents": ["|How long is my vacation?|1   |"],
@@ -36,7 +37,7 @@ def test_example_runs(name, spark, mlflow, tiny, rank_in_this_process, tmp_path,
     if name == "search_hyperparameters":  # Trials run side by side, so each needs a process of its own.
         monkeypatch.undo()
     model = tiny.make()
-    if name == "generate_text":  # The tiny tokenizer spells the script's template letter by letter.
+    if name in ("generate_text", "run_an_llm"):  # The tiny tokenizer spells the script's template letter by letter.
         model = shutil.copytree(writer(tiny, "llama"), tmp_path / "writer")
         edit_json(model / "tokenizer_config.json", model_max_length=512)
     embedder = tiny.copy(tmp_path / "embedder", "bert", "AutoModel", max_position_embeddings=256)

@@ -78,15 +78,28 @@ def test_choices_and_schema_fill_typed_columns(spark, llama):
     assert (first.value.days, first.choice in ("good", "bad"), tuple(null)) == (3, True, (None, None))
 
 
-def test_label_scores_are_those_of_transformers_and_of_the_worker(llama):
+def test_label_scores_of_the_worker_are_those_of_transformers():
     prompts = [text.join(texts_around(list(LABELS), LABELS)) for text in TEXTS]
     with torch.no_grad():
         expected = [plain_label_scores(*loaded(CHAT_MODEL), prompt, LABELS) for prompt in prompts]
-    local = open_scorer(CHAT_MODEL, labels=LABELS).score(singles(TEXTS))
-    for result, local_result, scores in zip(ask(llama, TEXTS, labels=LABELS), local, expected, strict=True):
-        assert local_result["scores"] == pytest.approx(scores, abs=1e-4)
-        # A server lists only its 20 likeliest tokens, and every spelling among them counts.
-        assert result["scores"] == pytest.approx(scores, abs=0.05) and result["label"] == local_result["label"]
+    for result, scores in zip(open_scorer(CHAT_MODEL, labels=LABELS).score(singles(TEXTS)), expected, strict=True):
+        assert result["scores"] == pytest.approx(scores, abs=1e-4)
+
+
+def test_label_scores_of_a_server_are_transformers_probabilities_where_the_answer_names_the_label(llama):
+    tokenizer, model = loaded(CHAT_MODEL)
+    token_labels = [tokenizer.decode([token]).strip(' "').title() for token in range(len(tokenizer))]
+    for text, result in zip(TEXTS, ask(llama, TEXTS, labels=LABELS), strict=True):
+        messages = [{"role": "user", "content": text.join(texts_around(list(LABELS), LABELS))}]
+        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        output = model.generate(**inputs, max_new_tokens=24, output_logits=True, return_dict_in_generate=True)
+        logits = next(step[0] for step in output.logits if token_labels[step.argmax()] in LABELS)
+        weights = {label: logits.softmax(0)[np.array(token_labels) == label].sum().item() for label in LABELS}
+        expected = {label: weight / sum(weights.values()) for label, weight in weights.items()}
+        # A server lists only its 20 likeliest tokens.
+        assert result["scores"] == pytest.approx(expected, abs=0.02) and result["label"] == max(
+            expected, key=expected.get
+        )
 
 
 def test_server_without_log_probabilities_gives_a_label_and_null_scores(transformers_serve):

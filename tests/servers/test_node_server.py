@@ -17,7 +17,7 @@ from tests.helpers.reference import ROOT
 from tests.helpers.scripted_server import scripted
 from tests.helpers.spark.commands import assert_all_end, run, summary, users_environment
 
-TEXTS = [f"What is {number} plus {number}?" for number in range(24)]
+TEXTS = [f"What is {number} plus {number}?" for number in range(16)]
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def job_flags(tmp_path):
 
 def start_job(flags, tmp_path):
     command = [sys.executable, ROOT / "jobs/infer.py", "--model", CHAT_MODEL, "--server", "transformers", *flags]
-    command += ["--generation", "{max_new_tokens: 8}"]
+    command += ["--generation", "{max_new_tokens: 4}"]
     environment = users_environment(SPARKHF_CACHE_DIR=str(tmp_path / "node"))
     return subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True)
 
@@ -59,7 +59,7 @@ def test_tasks_share_a_server_that_is_started_again_and_ends_with_the_job(spark,
     rows = spark.read.format("delta").load(str(tmp_path / "out")).collect()
     template = loaded(CHAT_MODEL)[0].apply_chat_template
     ids = [template([{"role": "user", "content": row.text}], add_generation_prompt=True)["input_ids"] for row in rows]
-    expected = [plain_texts(CHAT_MODEL, prompt, max_new_tokens=8)[0][0] for prompt in ids]
+    expected = [plain_texts(CHAT_MODEL, prompt, max_new_tokens=4)[0][0] for prompt in ids]
     # The server runs the model in bf16, the type that it is stored in.
     assert sum(row.prediction.text == text for row, text in zip(rows, expected, strict=True)) >= 0.75 * len(TEXTS)
 

@@ -18,10 +18,19 @@ DECORATION = b" \t\r\n\"'`*"
 SENTENCE_STARTS = {b"a", b"an", b"as", b"i", b"in", b"it", b"the", b"to"}
 
 
+def places_from(places: Sequence[Json], answer: str, position: int) -> Sequence[Json]:
+    """Returns the places from that of the token which holds a character of the answer, or none if they lack it."""
+    tokens = list(map(_to_bytes, places))
+    # Some servers list the tokens of the model's reasoning first.
+    start = b"".join(tokens).rfind(answer[position:].strip().encode())
+    ends = np.cumsum(list(map(len, tokens)))
+    return places[int(np.searchsorted(ends, start, side="right")) :] if start >= 0 else []
+
+
 def label_probabilities(labels: Sequence[str], places: Sequence[Json]) -> np.ndarray | None:
     """Returns a probability for each label, which sum to 1; or None if the tokens do not tell which is the likeliest.
 
-    `places` is the "content" of a reply's "logprobs".
+    `places` are entries of the "content" of a reply's "logprobs", from where the label starts.
     """
     spellings = [label.encode().lower().strip(DECORATION) for label in labels]
     weights = _weigh(spellings, list(places), written=b"")

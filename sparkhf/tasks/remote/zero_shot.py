@@ -1,5 +1,6 @@
 """The task zero-shot-classification, by asking a language model in a server for the label."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,20 +13,21 @@ from sparkhf.tasks.label_prompt import check_options_for_prompt, texts_around
 from sparkhf.tasks.remote.arguments import RequestArguments
 from sparkhf.tasks.remote.base import Fallbacks, Json, Refusal, RemoteTask, Request, Send
 from sparkhf.tasks.remote.constraints import ChoiceFormat
-from sparkhf.tasks.remote.label_probabilities import label_probabilities
+from sparkhf.tasks.remote.label_probabilities import label_probabilities, places_from
 from sparkhf.tasks.remote.replies import read_text
 from sparkhf.tasks.text import as_text
 from sparkhf.tasks.zero_shot_options import ZeroShotOptions
 
 # OpenAI, vLLM and Databricks list at most the first number of tokens for each place, and some servers the second.
 TOP_LOGPROBS = (20, 5)
-# A reply has room for this many tokens besides the label's, such as quotes or a blank line.
-SPARE_TOKENS = 4
+# A reply has room for this many tokens besides the label's, for a model that answers in a sentence.
+SPARE_TOKENS = 16
+NEGATION = re.compile(r"\b(not?|none|neither|cannot)\b|n['\u2019]t\b", re.IGNORECASE)
 NO_SCORES_WARNING = 'The server gave no log-probabilities of the labels for some rows, whose "scores" are null.'
 
 
 class RemoteZeroShot(RemoteTask):
-    """Reads the labels' probabilities off the model's free answer.
+    """Reads the labels' probabilities off the model's free answer, at the place where that names a label.
 
     That is not held to the labels, since a server's grammar would force tokens on the model that distort them. Only a
     row whose answer shows no label is asked again, with a schema.
@@ -39,6 +41,9 @@ class RemoteZeroShot(RemoteTask):
         self.options = options
         self.texts_around = texts_around(self.labels, options.label_descriptions)
         self.format = ChoiceFormat(self.labels)
+        self.longest_first = sorted(self.labels, key=len, reverse=True)
+        groups = "|".join(f"({re.escape(label.strip())})" for label in self.longest_first)
+        self.label_pattern = re.compile(rf"(?<!\w)(?:{groups})(?!\w)", re.IGNORECASE)
         longest_label = max(len(label.encode()) for label in self.labels)
         self.arguments = RequestArguments(options.generation or {}, longest_label + SPARE_TOKENS)
         self.schema_arguments = RequestArguments(options.generation or {}, self.format.max_tokens)
@@ -56,13 +61,30 @@ class RemoteZeroShot(RemoteTask):
         reply = self.fallbacks.send(send, lambda fields: self._make_request(text, self.arguments, fields))
         choice = reply["choices"][0]
         answer = read_text(choice)
+        mention = self._find_mention(answer)
         places = (choice.get("logprobs") or {}).get("content") or []
-        probabilities = label_probabilities(self.labels, _without_reasoning(places, answer))
-        if probabilities is not None:
-            return [self._to_result(probabilities)]
-        label = self.format.find(answer.strip().partition("\n")[0]) or self._ask_with_schema(text, send)
+        if mention:
+            probabilities = label_probabilities(self.labels, places_from(places, answer, mention.start()))
+            if probabilities is not None:
+                return [self._to_result(probabilities)]
+        label = self._label_of(mention) if mention else self._ask_with_schema(text, send)
         self.warnings = [NO_SCORES_WARNING]
         return [{"label": label, "truncated": False}]
+
+    def _find_mention(self, answer: str) -> re.Match[str] | None:
+        """Returns where the answer names its label: at its start, or in a sentence that names one and denies nothing."""
+        mentions = list(self.label_pattern.finditer(answer))
+        if not mentions:
+            return None
+        first = mentions[0]
+        first_line = answer.strip().partition("\n")[0]
+        if self.format.find(first_line) == self._label_of(first):
+            return first
+        names_one = len(set(map(self._label_of, mentions))) == 1
+        return first if names_one and not NEGATION.search(answer[: first.start()]) else None
+
+    def _label_of(self, mention: re.Match[str]) -> str:
+        return self.longest_first[(mention.lastindex or 1) - 1]
 
     def _make_request(self, text: str, arguments: RequestArguments, fields: Json) -> Request:
         messages = [{"role": "user", "content": text.join(self.texts_around)}]
@@ -90,11 +112,3 @@ class RemoteZeroShot(RemoteTask):
         scores = {self.labels[index]: float(probabilities[index]) for index in ranking}
         label = self.labels[ranking[0]]
         return {"label": label, "score": scores[label], "scores": scores, "truncated": False}
-
-
-def _without_reasoning(places: list[Json], answer: str) -> list[Json]:
-    """Returns the places from the answer's start on. Some servers also list the tokens of the model's reasoning."""
-    tokens = [place["token"] for place in places]
-    start = "".join(tokens).rfind(answer.strip())
-    ends = np.cumsum([len(token) for token in tokens])
-    return places[int(np.searchsorted(ends, start, side="right")) :] if start > 0 and answer.strip() else places

@@ -142,6 +142,22 @@ def test_fields_that_a_server_refuses_are_given_up_once():
     assert result == {"label": "none", "truncated": False} and "no log-probabilities" in min(metrics.warnings)
 
 
+@pytest.mark.parametrize(
+    ("answer", "label"),
+    [
+        ('The label is "Very good".', "very good"),
+        ("It is not good.", None),
+        ("It isn't bad.", None),
+        ("Good, or bad.", None),
+        ("Goodness!", None),
+    ],
+)
+def test_answer_in_sentences_counts_only_if_it_names_one_label(answer, label):
+    with scripted(lambda body: completion(answer)) as server:
+        (result,) = ask(server.url, ["a"], labels=["good", "very good", "bad"])
+    assert result.get("label") == label and ("error" in result) == (label is None)
+
+
 def test_text_that_spoils_a_batch_of_embeddings_is_found():
     def embed(body):
         data = [{"index": index, "embedding": [len(text), 0, 1]} for index, text in enumerate(body["input"])]

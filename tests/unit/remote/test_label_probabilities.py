@@ -5,6 +5,8 @@ import math
 import pytest
 
 from sparkhf.tasks.remote.label_probabilities import label_probabilities
+from tests.helpers.remote import ask
+from tests.helpers.scripted_server import completion, scripted
 
 
 def places(*tables):
@@ -33,3 +35,10 @@ def places(*tables):
 def test_tokens_count_for_the_labels_that_they_begin(labels, tables, expected):
     probabilities = label_probabilities(labels, places(*tables))
     assert probabilities is None if expected is None else list(probabilities) == pytest.approx(expected)
+
+
+def test_scores_are_read_where_a_sentence_names_the_label_and_not_in_the_reasoning():
+    content = places({"Bad": 1.0}, {"?": 1.0}, {"It": 0.9, "Bad": 0.001}, {" is": 1.0}, {" good": 0.6, " bad": 0.2})
+    with scripted(lambda body: completion("It is good", logprobs={"content": content})) as server:
+        (result,) = ask(server.url, ["a"], labels=["bad", "good"])
+    assert result["scores"] == pytest.approx({"good": 0.75, "bad": 0.25}) and len(server.requests) == 1
