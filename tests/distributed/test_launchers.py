@@ -63,6 +63,7 @@ def two_workers(request, spark, one_worker, tmp_path_factory):
     runs = {name: variant(name, deepspeed) for name, deepspeed in DEEPSPEED_CONFIGS.items()}
     runs["own optimizer"] = variant("own", str(ROOT / "conf/deepspeed/zero2.json"), warmup_ratio=0)
     runs["bf16"] = variant("bf16", "zero2", precision="bf16")
+    runs["zero3 in bf16"] = variant("zero3 in bf16", "zero3", precision="bf16")
     runs["gcq"] = variant("gcq", None, gcq=True)
     stopped = {"interrupted": variant("interrupted", "zero3" if request.param == "horovod" else "zero2")}
     stopped["interrupted gcq"] = variant("interrupted gcq", None, gcq=True)
@@ -96,6 +97,12 @@ def test_deepspeed_in_bf16_saves_its_fp32_originals(two_workers, one_worker):
     head = AutoModelForSequenceClassification.from_pretrained(run.path / run.state().best).classifier.weight
     assert head.dtype == torch.float32
     assert not torch.equal(head, head.bfloat16().float())
+
+
+def test_zero3_never_moves_the_whole_model_to_one_device(two_workers, one_worker):
+    moved_whole = dict(zip(DEEPSPEED_CONFIGS, two_workers["moved_whole"], strict=False))
+    assert moved_whole == {name: not name.startswith("zero3") for name in DEEPSPEED_CONFIGS}
+    assert curve(two_workers["zero3 in bf16"], "loss") == pytest.approx(curve(one_worker, "loss"), abs=0.1)
 
 
 def test_zero3_saves_whole_weights_that_plain_transformers_loads(two_workers, one_worker):

@@ -91,3 +91,11 @@ def student(tiny, architecture):
         architecture, {"initializer_range": 0.05}
     )
     return writer(tiny, architecture, **small)
+
+
+def stored_in_bf16(tiny, folder, architecture):
+    """Saves a tiny language model in the folder in bf16, as large ones are, and returns the folder."""
+    source = writer(tiny, architecture)
+    getattr(transformers, auto_class(architecture)).from_pretrained(source).bfloat16().save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(source).save_pretrained(folder)
+    return folder

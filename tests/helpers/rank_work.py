@@ -117,14 +117,22 @@ def fit_all(specs, interrupted, tests_pid, report, group):
     found = {"resumed_from": [spec.run.state().step for spec in interrupted], "exchange": try_exchange(group)}
     names = ("NCCL_DEBUG", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME", "HOROVOD_GLOO_IFACE")
     found["variables"] = group.gather({name: os.environ.get(name) for name in names})[-1]
-    for spec in (*specs, *interrupted):
-        train_on_rank(spec, group)
+    found["moved_whole"] = [_train_and_see_if_moved_whole(spec, group) for spec in (*specs, *interrupted)]
     if group.rank == 0:
         tests = psutil.Process(tests_pid)
         sockets = [each for process in (tests, *tests.children(recursive=True)) for each in _sockets(process)]
         addresses = sorted({address.ip for each in sockets for address in (each.laddr, each.raddr) if address})
         listening = sum(each.status == "LISTEN" for each in _sockets(psutil.Process()))
         report.write_text(json.dumps({"addresses": addresses, "listening": listening, **found}))
+
+
+def _train_and_see_if_moved_whole(spec, group):
+    """Trains, and returns whether anything moved the whole model to the device, which on a CPU leaves no trace."""
+    from sparkhf.training.learner import Learner
+
+    with patch.object(Learner, "to", autospec=True, side_effect=Learner.to) as move:
+        train_on_rank(spec, group)
+    return move.called
 
 
 def _sockets(process):

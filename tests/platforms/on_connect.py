@@ -3,9 +3,10 @@
 import pytest
 
 import sparkhf
-from sparkhf import UsageError
+from sparkhf import RunStopped, UsageError
 from sparkhf.spark.cluster.connect import is_remote
 from tests.helpers.reference import assert_same_scores, plain_scores, singles
+from tests.helpers.scripted_server import scripted
 from tests.helpers.spark.document_index import check_local_folder
 from tests.helpers.spark.tables import edit, read, save
 from tests.helpers.tiny import TEXTS
@@ -30,6 +31,20 @@ def test_udf(spark, tiny, tmp_path, by_folder):
     results = (rows.selectExpr("classify(text)") if by_folder else rows.select(classify("text"))).collect()
     assert_same_scores([result.asDict() for (result,) in results], plain_scores(model, singles(TEXTS)))
     assert bool(list(tmp_path.glob("model-*/model.safetensors"))) == by_folder
+
+
+def test_endpoint_keeps_to_its_limits_and_its_paid_results_without_a_driver_to_ask(spark, tmp_path):
+    rows = spark.range(0, 40, 1, 4).selectExpr("id", "concat('row ', id) AS text")
+    with scripted(latency=0.02) as server:
+        settings = {"endpoint": server.url, "max_concurrency": 4, "generation": {"max_new_tokens": 5}}
+        results = rows.select(sparkhf.predict_udf("m", **settings)("text").text).collect()
+        assert [text for (text,) in results] == [f"ROW {number}" for number in range(40)]
+        job = {"input": save(rows, tmp_path / "in"), "output": tmp_path / "out", **settings}
+        with pytest.raises(RunStopped, match="max_tokens_to_spend"):
+            sparkhf.score_table("m", max_tokens_to_spend=300, **job)
+        assert 40 < len(server.requests) <= 60
+        assert sparkhf.score_table("m", **job).rows == 40
+    assert len(server.requests) == 80 and server.most_in_flight <= 4
 
 
 def test_job_scores_only_what_changed_and_guards_its_input(spark, tiny, tmp_path):

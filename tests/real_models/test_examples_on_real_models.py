@@ -13,6 +13,7 @@ EXPECTED = {
     "keep_a_table_scored": ["Worth every penny.|POSITIVE"],
     "monitor_a_job": ['"NEGATIVE" takes nearly all new rows', "|unchanged|"],
     "prepare_data": ["['ham', 'spam']"],
+    "run_an_llm": ["Scored 2 rows, with ", "I was charged twice.|"],
     "run_on_a_cluster": ["Scored 2 inputs"],
     "score_files": ["praise.txt   |POSITIVE", "complaint.txt|NEGATIVE"],
     "search_documents": ["Everyone has 30 days"],

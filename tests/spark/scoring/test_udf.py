@@ -23,7 +23,7 @@ from sparkhf import UsageError, predict_udf
 from sparkhf.engine.runtime.node_cache import cache_root
 from sparkhf.settings.model import ModelSettings
 from sparkhf.spark.udf import broadcast, worker
-from sparkhf.spark.udf.predict import deploy_model
+from sparkhf.spark.udf.predict import deploy_model, open_model
 from tests.helpers.reference import assert_same_scores, embeddings, open_scorer, plain_scores, singles
 from tests.helpers.tiny import TEXTS, VOCABULARY, edit_json, make_tokenizer, numbered
 
@@ -240,6 +240,13 @@ def test_worker_lets_go_of_the_model_that_it_used_longest_ago_by_memory_and_not_
     for predictor in (first, second, first, third):
         list(predictor.predict([pd.Series(["good"])]))
     assert list(worker._loaded) == [first.spec, third.spec]
+
+
+def test_looking_for_a_gpu_loads_no_model(spark, tiny, monkeypatch):
+    with open_model(ModelSettings(model=tiny.make(), device="cuda"), {}) as model:
+        predictor = model.deploy(spark).predictor
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert predictor.try_out(loads_model=False).backends == set() and predictor.spec not in worker._loaded
 
 
 def test_cuda_without_a_gpu_is_an_error_on_the_driver(spark, tiny):

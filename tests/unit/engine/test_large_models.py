@@ -6,14 +6,21 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-import transformers
 
 from sparkhf.compat import true_fp32
 from sparkhf.engine import single_copy
 from sparkhf.engine.forward import widened
 from sparkhf.engine.generation import kv_cache
 from sparkhf.engine.generation.kv_cache import KVCache
-from tests.helpers.generating import GREEDY, PROMPTS, SAMPLED, assert_as_alone, auto_class, frequent_ends, writer
+from tests.helpers.generating import (
+    GREEDY,
+    PROMPTS,
+    SAMPLED,
+    assert_as_alone,
+    frequent_ends,
+    stored_in_bf16,
+    writer,
+)
 from tests.helpers.reference import embeddings, open_scorer, singles
 
 INSTRUCTION = "a good film and a bad film " * 3
@@ -23,13 +30,6 @@ INSTRUCTION = "a good film and a bad film " * 3
 def all_models_are_large(monkeypatch):
     monkeypatch.setattr(single_copy, "MIN_PARAMETERS", 0)
     monkeypatch.setattr(widened, "BLOCK_WEIGHTS", {"cpu": 700, "cuda": 700})
-
-
-def stored_in_bf16(tiny, folder, architecture):
-    source = writer(tiny, architecture)
-    getattr(transformers, auto_class(architecture)).from_pretrained(source).bfloat16().save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained(source).save_pretrained(folder)
-    return folder
 
 
 def matrix_bytes():
