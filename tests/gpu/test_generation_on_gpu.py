@@ -54,8 +54,8 @@ def test_row_that_overflows_is_generated_again_and_spares_the_next_row_in_its_kv
 def test_large_model_runs_in_both_precisions_from_its_single_copy(tiny, device, backend, tmp_path, monkeypatch):
     monkeypatch.setattr(single_copy, "MIN_PARAMETERS", 0)
     folder = stored_in_bf16(tiny, tmp_path, "llama")
-    exact, half = (generator(folder, device, backend=backend, precision=each) for each in ("exact", "bf16"))
+    exact, half = (generator(folder, device, backend=backend, precision=each) for each in ("exact", "fp16"))
     results = exact.score(ROWS)
     assert_as_alone(results, folder, PROMPTS, **GREEDY)
     assert np.mean([one == other for one, other in zip(results, half.score(ROWS), strict=True)]) > 0.3
-    assert (half.plan.precision, half.plan.warnings, exact.plan.warnings) == ("bf16", [], [])
+    assert (half.plan.precision, half.plan.warnings, exact.plan.warnings) == ("fp16", [], [])

@@ -72,7 +72,7 @@ class RemoteZeroShot(RemoteTask):
         return [{"label": label, "truncated": False}]
 
     def _find_mention(self, answer: str) -> re.Match[str] | None:
-        """Returns where the answer names its label: at its start, or in a sentence that names one and denies nothing."""
+        """Returns where the answer names its label: at its start, or in a sentence that names one and denies none."""
         mentions = list(self.label_pattern.finditer(answer))
         if not mentions:
             return None
