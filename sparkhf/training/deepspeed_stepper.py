@@ -71,6 +71,8 @@ class DeepSpeedStepper:
         for module in learner.modules():
             for name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, name, buffer.to(self.group.device))
+        # Until DeepSpeed has joined the process group, it checks the config's batch size against a single rank.
+        deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
         deepspeed.zero.Init(module=learner, config_dict_or_path=config, mem_efficient_linear=False)
 
     def step(self, passes: Sequence[AccumulationPass], rate_factor: float) -> dict[str, float]:
