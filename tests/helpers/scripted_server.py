@@ -66,6 +66,10 @@ class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
+    def handle(self):
+        with suppress(ConnectionError):
+            super().handle()
+
     def do_GET(self):
         self._reply(200 if self.path == "/health" else 404, {})
 
@@ -80,8 +84,7 @@ class _Handler(BaseHTTPRequestHandler):
         reply = server.answer(body)
         with server.lock:
             server.in_flight -= 1
-        with suppress(ConnectionError):
-            self._reply(*reply)
+        self._reply(*reply)
 
     def _reply(self, status, body, headers=None):
         content = body if isinstance(body, bytes) else json.dumps(body).encode()

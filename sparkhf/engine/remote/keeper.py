@@ -20,6 +20,8 @@ import psutil
 
 # Each task that uses the server holds a shared lock on this file in the server's folder.
 USERS_FILE = "users"
+# A check for users locks that file too. Checks take turns by this one, so that none takes another for a user.
+CHECKS_FILE = "checks"
 # This file asks the keeper to end the server if no task uses it.
 YIELD_FILE = "yield"
 IDLE_SECONDS = 600
@@ -35,7 +37,9 @@ def is_alive(process: psutil.Process) -> bool:
 
 
 def is_in_use(folder: Path) -> bool:
-    with (folder / USERS_FILE).open("a") as users:
+    """Returns whether a task holds its lock on the server."""
+    with (folder / CHECKS_FILE).open("a") as checks, (folder / USERS_FILE).open("a") as users:
+        fcntl.flock(checks, fcntl.LOCK_EX)
         try:
             fcntl.flock(users, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

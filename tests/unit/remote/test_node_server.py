@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from sparkhf.engine.remote import keeper
 from sparkhf.engine.remote.limits import Limits
 from sparkhf.engine.remote.node_server import NodeServer
 from sparkhf.engine.remote.server_commands import ServerCommand
@@ -91,6 +92,11 @@ def test_idle_server_makes_room_for_another_model_and_a_busy_one_stays(applicati
     process_id(server_of(application, model="new"))
     assert_all_end([idle_pid])
     assert process_id(busy) == busy_pid
+
+
+def test_checks_for_users_do_not_take_each_other_for_one(tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        assert not any(pool.map(keeper.is_in_use, [tmp_path] * 2000))
 
 
 def test_vllm_gets_the_flags_of_its_docs(monkeypatch, tmp_path):
