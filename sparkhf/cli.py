@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple, NoReturn
 from pydantic.fields import FieldInfo
 
 from sparkhf.errors import RunStopped, UsageError, did_you_mean
-from sparkhf.settings.base import Settings, dbfs_to_local_path, fields_of
+from sparkhf.settings.base import Settings, dbfs_to_local_path, fields_of, hint_for
 from sparkhf.settings.config_file import read_config
 from sparkhf.settings.doctor import DoctorSettings
 from sparkhf.settings.documents import RetrieveSettings
@@ -147,7 +147,8 @@ def _refuse_argument(argument: str, job: Job) -> NoReturn:
     if not flag.startswith("-"):
         raise UsageError("One of the arguments belongs to no flag. Put a value that has spaces in quotes.")
     known = [_flag_for(name) for name in ("config", *job.names)]
-    raise UsageError(f"There is no flag {flag}.{did_you_mean(flag, known)} Spark's own go before the job's file.")
+    hint = hint_for(flag.lstrip("-").replace("-", "_")) or did_you_mean(flag, known)
+    raise UsageError(f"There is no flag {flag}.{hint} Spark's own go before the job's file.")
 
 
 def _flag_for(setting: str) -> str:

@@ -97,6 +97,8 @@ _HINTS = {
     "device": " Training runs on a GPU where there is one.",
     "device_map": ' A task takes its GPU from Spark. "tensor_parallel" shards a model over several.',
     **dict.fromkeys(("launcher", "tensor_parallel"), " Scoring on ranks is for the job: see score_table."),
+    **dict.fromkeys(("dry_run", "max_tokens_to_spend"), " It is for the scoring job: see score_table."),
+    "max_tokens": ' The limit on a reply goes in "generation", as in "{max_new_tokens: ...}".',
     **{
         name: f' It goes in "generation", as in "{{{name}: ...}}".'
         for name in ("max_new_tokens", "do_sample", "num_beams", "temperature", "top_p", "stop_strings")
@@ -133,13 +135,18 @@ def parse_settings(
         raise UsageError(" ".join(_explain(problem, known) for problem in error.errors())) from None
 
 
+def hint_for(unknown_setting: str) -> str:
+    """Returns a sentence, with a leading space, on what to write in place of a usual slip; or "" for another name."""
+    return _HINTS.get(unknown_setting, "")
+
+
 def _explain(problem: Mapping[str, Any], known: list[str]) -> str:
     """Returns one of pydantic's errors as a sentence for the user."""
     if not problem["loc"]:  # It comes from a check of several settings together.
         return str(problem["ctx"]["error"])
     name = str(problem["loc"][0])
     if problem["type"] == "extra_forbidden":
-        return f'There is no setting "{name}".{_HINTS.get(name) or did_you_mean(name, known)}'
+        return f'There is no setting "{name}".{hint_for(name) or did_you_mean(name, known)}'
     if problem["type"] == "missing":
         return f'The setting "{name}" is required.'
     shown_value = "as given" if name in SECRET_SETTINGS else repr(problem["input"])

@@ -37,6 +37,8 @@ def check_endpoint(endpoint: str) -> str:
 
 
 def _check_server(server: str) -> str:
+    if server.startswith(("http://", "https://")):
+        raise ValueError('The URL of a server that runs already goes in "endpoint"')
     if server not in KNOWN_SERVERS and not ("{model}" in server and "{port}" in server):
         raise ValueError('Give "vllm", "transformers", or a command with {model} and {port} in it')
     shlex.split(server)  # This refuses a quote that is not closed.

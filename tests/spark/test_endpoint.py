@@ -5,7 +5,7 @@ import pytest
 import sparkhf
 from sparkhf import RunStopped, UsageError
 from sparkhf.spark.jobs.infer import on_server
-from tests.helpers.scripted_server import prompt_of, refusal, scripted, shout
+from tests.helpers.scripted_server import completion, prompt_of, refusal, scripted, shout
 from tests.helpers.spark.tables import read, save
 
 KEY = "sk-very-private"
@@ -27,6 +27,16 @@ def test_udf_keeps_to_the_concurrency_over_all_tasks_and_pays_once_under_a_filte
         assert_all_shouted(scored.collect(), 24)
     assert (len(server.requests), server.most_in_flight, server.keys) == (24, concurrency, {f"Bearer {KEY}"})
     assert KEY not in scored._jdf.queryExecution().toString()
+
+
+def test_udf_that_is_called_for_each_field_pays_once(spark):
+    with scripted() as server:
+        udf = sparkhf.predict_udf("m", endpoint=server.url)
+        fields = tickets(spark, 3, 1).select(udf("text").text, udf("text").output_tokens).collect()
+        assert list(map(tuple, fields)) == [(f"TICKET {number}", 5) for number in range(3)]
+        assert len(server.requests) == 3
+        other_rows = spark.sql("SELECT 'other' AS text").withColumn("a", udf("text")).withColumn("b", udf("text"))
+        assert tuple(other_rows.select("a.text", "b.text").first()) == ("OTHER", "OTHER")
 
 
 def test_job_that_is_stopped_keeps_its_work_and_pays_for_no_row_twice(spark, tmp_path, caplog):
@@ -72,6 +82,23 @@ def test_dry_run_estimates_tokens_and_a_budget_for_all_predictions_stops_the_run
         sparkhf.score_table(**job)
     assert len(server.requests) == 200
     assert_all_shouted(read(spark, tmp_path / "out").collect(), 100)
+
+
+@pytest.mark.long
+def test_runs_within_a_budget_get_to_the_end_although_half_the_rows_fail(spark, tmp_path):
+    with scripted(lambda body: completion("yes" if int(prompt_of(body).split()[1]) % 2 else "maybe")) as server:
+        job = {
+            **{"input": tickets(spark, 30), "output": tmp_path / "out", "endpoint": server.url, "max_concurrency": 1},
+            **{"choices": ["yes", "no"], "generation": {"max_new_tokens": 5}, "max_tokens_to_spend": 200},
+            "max_error_rate": 0.6,
+        }
+        assert sparkhf.score_table("m", dry_run=True, **job).estimated_input_tokens == 300
+        server.requests.clear()
+        for _ in range(2):
+            with pytest.raises(RunStopped, match=r"of which \d+ are errors, are kept"):
+                sparkhf.score_table("m", **job)
+        assert sparkhf.score_table("m", **job).errors == 15
+    assert len(server.prompts) == len(set(server.prompts)) == 30
 
 
 @pytest.mark.long

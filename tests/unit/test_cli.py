@@ -130,6 +130,7 @@ def test_example_configs_are_valid(example):
     ("arguments", "config", "message"),
     [
         (["--colum", "text", *REQUIRED], None, 'There is no flag --colum. Did you mean "--column"?'),
+        (["--max-new-tokens", "5", *REQUIRED], None, 'It goes in "generation"'),
         (["--tokn=hf_secret", *REQUIRED], None, 'Did you mean "--token"?'),
         (["--master", "local", *REQUIRED], None, "Spark's own go before"),
         ([*REQUIRED, "hf_secret"], None, "belongs to no flag"),

@@ -111,7 +111,8 @@ class Connection:
 
     Attributes:
         counts: The "requests" that were answered, their "input_tokens" and "output_tokens", and the "microseconds"
-            that they took. "estimated_requests" are those whose reply did not tell its tokens.
+            that they took. "estimated_requests" are those whose reply did not tell its tokens. "busy_replies" are
+            the attempts that were told to wait.
         answered_at: When a request was last answered, by `time.monotonic()`; or None if none has been.
     """
 
@@ -156,6 +157,8 @@ class Connection:
                 return self._attempt(request, is_new_row and not attempts)
             except _Failure as failure:
                 attempts += 1
+                with self._lock:
+                    self.counts["busy_replies"] += failure.is_busy
                 if failure.is_unreachable and self._has_moved():
                     attempts = 1
                     failing_since = None
@@ -227,7 +230,7 @@ class Connection:
         if status == 401:
             # The server's words are left out, since some repeat a part of the key.
             problem = "refuses the key" if self.target.api_key else "needs a key"
-            return UsageError(f'{title} {problem} (401). Set "api_key", or OPENAI_API_KEY on the driver.')
+            return UsageError(f'{title} {problem} (401). It is sent "api_key", or else the driver\'s OPENAI_API_KEY.')
         if status == 402 or (status == 429 and "insufficient_quota" in detail):
             return RunStopped(f"{title} has no credit left for this key ({status}).")
         if status in (404, 405, 501):
@@ -263,10 +266,11 @@ class Connection:
         return tokens_in + tokens_out
 
     def quote(self, detail: str) -> str:
-        """Returns the start of the server's words on one line, without the key."""
+        """Returns the start of the server's words on one line, without the key, and with a full stop."""
         api_key = self.target.api_key
         without_key = detail.replace(api_key, "***") if api_key else detail
-        return " ".join(without_key.split())[:MAX_QUOTED_CHARACTERS] or "nothing"
+        words = " ".join(without_key.split())[:MAX_QUOTED_CHARACTERS] or "nothing"
+        return words.removesuffix(".") + "."
 
 
 def _read_retry_after(headers: Any) -> float | None:

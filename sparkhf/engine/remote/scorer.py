@@ -29,6 +29,10 @@ PROBE_TEXT = "Hello."
 # A reply that lacks a field, or has one of another type, raises one of these where the task reads it.
 MALFORMED_REPLY_ERRORS = (LookupError, TypeError, ValueError, AttributeError)
 ESTIMATED_TOKENS_WARNING = "The server does not report its tokens, so those in the summary are high estimates."
+BUSY_WARNING = (
+    'The server was busy, so requests waited and were sent again. To keep within its limits, lower "max_concurrency", '
+    'or set "requests_per_minute" or "tokens_per_minute".'
+)
 
 
 @dataclass
@@ -95,6 +99,8 @@ class RemoteScorer:
         warnings = {*self.warnings, *self.task.warnings, *self.target.warnings}
         if counts["estimated_requests"]:
             warnings.add(ESTIMATED_TOKENS_WARNING)
+        if counts["busy_replies"]:
+            warnings.add(BUSY_WARNING)
         failures = {f"{type(self._failure).__name__}: {self._failure}"} if self._failure else set()
         return WorkerMetrics(counts, {self.backend}, warnings=warnings, failures=failures)
 

@@ -4,6 +4,7 @@
 runs on the executors is in worker.py, and in remote_worker.py for a model in a server.
 """
 
+import functools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -55,7 +56,24 @@ def build_udf_and_task(options: dict[str, Any]) -> tuple[Callable[..., Column], 
     udf = model.udf(
         deterministic=settings.deterministic and may_repeat, worker_metrics=worker_metrics, warns_of_columns=True
     )
+    if not may_repeat and model.task.repeats:
+        udf = _sharing_equal_calls(udf)
     return udf, model.task
+
+
+def _sharing_equal_calls(udf: Callable[..., Column]) -> Callable[..., Column]:
+    """Returns a UDF that gives one Column for the same column names, since Spark runs it once for each Column.
+
+    Otherwise `select(udf("text").label, udf("text").score)` would pay for each row twice.
+    """
+    cached_udf = functools.cache(udf)
+
+    @functools.wraps(udf)
+    def call(*columns: Column | str) -> Column:
+        are_names = all(isinstance(column, str) for column in columns)
+        return cached_udf(*columns) if are_names else udf(*columns)
+
+    return call
 
 
 @contextmanager

@@ -15,6 +15,10 @@ KNOWN_ARGUMENTS = (
     *API_ARGUMENTS,
     "extra_body",
 )
+HINTS = {
+    "max_tokens": ' Here it is "max_new_tokens".',
+    "repetition_penalty": ' If your server knows it, give "{extra_body: {repetition_penalty: ...}}".',
+}
 # sparkhf sets these fields itself, or could not read the reply if they were set.
 RESERVED_FIELDS = {"model", "messages", "prompt", "stream", "n", "response_format", "max_tokens"}
 
@@ -58,9 +62,7 @@ class RequestArguments:
 def _check_names(arguments: Mapping[str, Any]) -> None:
     for name in arguments:
         if name not in KNOWN_ARGUMENTS:
-            suggestion = (
-                ' Here it is "max_new_tokens".' if name == "max_tokens" else did_you_mean(name, KNOWN_ARGUMENTS)
-            )
+            suggestion = HINTS.get(name) or did_you_mean(name, KNOWN_ARGUMENTS)
             raise UsageError(
                 f'For a server, "generation" cannot have "{name}".{suggestion} It takes {", ".join(KNOWN_ARGUMENTS)}. '
                 "The last holds any other fields that your server knows."

@@ -143,7 +143,7 @@ class RemoteGeneration(RemoteTask):
             return {**self.format.read(text), "finish_reason": "stop"}
         except RowError as error:
             if finish_reason == "length":
-                raise RowError(f'{error} It was also cut off at "max_new_tokens".') from None
+                raise RowError(f'The reply was cut off at "max_new_tokens". {error}') from None
             raise
 
 

@@ -47,7 +47,8 @@ def test_retry_after_holds_back_all_requests():
     with scripted(lambda body: replies.pop() if replies else shout(body)) as server:
         scorer = remote_scorer(server.url, ONE_AT_A_TIME)
         scorer.threads = 4
-        results, _ = run(scorer, TEXTS)
+        results, metrics = run(scorer, TEXTS)
+    assert any("was busy" in warning for warning in metrics.warnings)
     first, second, *_ = (request[0] for request in server.requests)
     assert second - first >= 0.4 and texts_of(results) == [text.upper() for text in TEXTS]
 

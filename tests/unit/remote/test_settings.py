@@ -47,6 +47,8 @@ def test_fingerprint_is_the_name_the_revision_and_the_options():
         ({"max_length": 100}, "server decides"),
         ({"task": "translation"}, "and not translation"),
         ({"generation": {"num_beams": 2}}, 'cannot have "num_beams"'),
+        ({"generation": {"repetition_penalty": 2}}, "extra_body: {repetition_penalty"),
+        ({"max_tokens": 2}, 'goes in "generation"'),
         ({"generation": {"max_tokens": 2}}, 'Here it is "max_new_tokens"'),
         ({"generation": {"top_p": 0.5}}, "no effect without sampling"),
         ({"generation": {"extra_body": {"model": "other"}}}, 'cannot set "model"'),

@@ -174,16 +174,22 @@ class _Checkpoints:
     def _stop_if_asked(self, has_run_out: bool) -> None:
         metrics: WorkerMetrics = self.accumulator.value
         prefix = self.scoring.message_prefix
-        done = metrics.counts["rows"] - metrics.counts["errors"]
-        has_results = done and not self.scoring.settings.dry_run
-        kept = f" This run's {done:,} result(s) are kept, and the next run goes on from them." if has_results else ""
+        is_dry_run = self.scoring.settings.dry_run
+        answered = metrics.counts["rows"]
+        errors = metrics.counts["errors"]
+        kept = ""
+        if answered and not is_dry_run:
+            with_errors = f", of which {errors:,} are errors," if errors else ""
+            kept = f" This run's {answered:,} result(s){with_errors} are kept, and the next run goes on from them."
         if metrics.failures:
             error_name, _, message = min(metrics.failures).partition(": ")
             error_class = UsageError if error_name == UsageError.__name__ else RunStopped
             separator = "\n" if kept and "\n" in message else " "
             raise error_class(f"{prefix}{message}{separator}{kept.strip()}".rstrip())
-        if has_run_out:
+        # A dry run can estimate from a smaller sample.
+        if has_run_out and not (is_dry_run and answered):
+            cure = "" if self.budget.spent else ' A request needs room for its prompt and for all "max_new_tokens".'
             raise RunStopped(
                 f"{prefix}The run has spent {self.budget.spent:,} tokens, and another request could take it past "
-                f'"max_tokens_to_spend", which is {self.budget.limit:,}. Nothing was published.{kept}'
+                f'"max_tokens_to_spend", which is {self.budget.limit:,}.{cure} Nothing was published.{kept}'
             )

@@ -126,24 +126,43 @@ class PredictionRun:
             self.staging.append(results)
 
         with self._timed():
-            if work.to_score:
-                self._score_inputs(save_checkpoint)
-                self.staged_results = self.staging.read()
-            with self.planner.running(self.spark):
-                self.new_results = new = work.count_new_results(self.staged_results)
+            for inputs, input_count in self._inputs_in_turn():
+                if input_count:
+                    self._score_inputs(inputs, input_count, save_checkpoint)
+                    self.staged_results = self.staging.read()
+                with self.planner.running(self.spark):
+                    self.new_results = new = work.count_new_results(self.staged_results)
+                if not guards.has_too_many_errors(new.new_failures, work.new_count, self.settings.max_error_rate):
+                    break
         outcome.failed = new.failed_rows
         outcome.reused = max(0, work.rows_with_input - new.failed_rows - outcome.worker_metrics.counts["scored"])
         outcome.labels = LabelCounts(new.rows - new.failed_rows, new.label_rows)
         guards.check_error_rate(self.layout, work, changes, self.staged_results, new.new_failures)
 
-    def _score_inputs(self, save: SaveResults) -> None:
+    def _inputs_in_turn(self) -> list[tuple[DataFrame, int]]:
+        """Returns the inputs to score and their number; then any that are scored only if there are too many errors.
+
+        The second are those that failed at a server in a run that was stopped. They are paid for, and runs that each
+        began with them again might never get further.
+        """
+        work = self.work
+        inputs = work.unscored()
+        if not (work.to_score and isinstance(self.scoring, ServerScoring) and self.staged_results is not None):
+            return [(inputs, work.to_score)]
+        failed_keys = self.staged_results.where("result.error IS NOT NULL").select("key")
+        failed = inputs.join(failed_keys, "key", "semi")
+        failed_count = failed.count()
+        if not failed_count:
+            return [(inputs, work.to_score)]
+        return [(inputs.join(failed_keys, "key", "anti"), work.to_score - failed_count), (failed, failed_count)]
+
+    def _score_inputs(self, inputs: DataFrame, input_count: int, save: SaveResults) -> None:
         scoring = self.scoring
-        inputs = self.work.unscored()
         if not isinstance(scoring, ServerScoring):
-            self.outcome.worker_metrics += scoring.score(inputs, self.work.to_score, save)
+            self.outcome.worker_metrics += scoring.score(inputs, input_count, save)
             return
         try:
-            scoring.score(inputs, self.work.to_score, save, self._read_newly_staged)
+            scoring.score(inputs, input_count, save, self._read_newly_staged)
         finally:
             # The run log is to show what a stopped run has paid for.
             self.outcome.worker_metrics += scoring.last_metrics
