@@ -6,7 +6,9 @@ copies do not fit. `forward/widened.py` computes in fp32 from its 16-bit weights
 
 import math
 from collections import Counter
+from importlib.metadata import version
 
+from packaging.version import Version
 from safetensors import safe_open
 
 from sparkhf.engine.backends import BACKENDS
@@ -18,6 +20,8 @@ MIN_PARAMETERS = 750_000_000
 PRECISION_BY_TYPE = {"BF16": "bf16", "F16": "fp16", "F32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 # These families never cast an activation to the type of a weight, so they compute just as they would in fp32.
 EXACT_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+# Earlier versions of transformers round some of their rotary embeddings to the type that the model is loaded in.
+MIN_EXACT_TRANSFORMERS = Version("4.45")
 
 
 def choose_half_type(model: LocalModel) -> str | None:
@@ -38,7 +42,8 @@ def choose_half_type(model: LocalModel) -> str | None:
     if stored_type not in ("bf16", "fp16"):
         return None
     if spec.precision in EXACT_PRECISIONS:
-        return stored_type if len(counts) == 1 and config.model_type in EXACT_MODEL_TYPES else None
+        is_exact = config.model_type in EXACT_MODEL_TYPES and Version(version("transformers")) >= MIN_EXACT_TRANSFORMERS
+        return stored_type if is_exact and len(counts) == 1 else None
     if spec.precision != "fast":
         return None
     lacks_bf16 = model.device.gpu is not None and "bf16" not in model.device.half_precisions

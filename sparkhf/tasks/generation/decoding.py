@@ -211,7 +211,10 @@ class Decoding:
             forced_ids = torch.tensor(arguments["forced_eos_token_id"], device=device).reshape(-1)
             processors.append(transformers.ForcedEOSTokenLogitsProcessor(max_length, forced_ids))
         if "suppress_tokens" in arguments:
-            processors.append(transformers.SuppressTokensLogitsProcessor(arguments["suppress_tokens"], device=device))
+            # Its constructor takes no device in transformers 4.41.
+            suppression = transformers.SuppressTokensLogitsProcessor(arguments["suppress_tokens"])
+            suppression.suppress_tokens = torch.tensor(arguments["suppress_tokens"], device=device)
+            processors.append(suppression)
         return processors
 
     def has_stopped(self, ids: Sequence[int]) -> bool:

@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 from transformers import AutoModelForSequenceClassification
 
 from sparkhf import UsageError
-from sparkhf.engine import calibration, planner
+from sparkhf.engine import calibration, planner, single_copy
 from sparkhf.engine.batching import batches_by_tokens
 from sparkhf.engine.forward import projections
 from sparkhf.engine.forward.linear import Int8Linear, TorchLinears, measure_speedups
-from tests.helpers.reference import assert_same_scores, open_scorer, plain_scores, singles
+from tests.helpers.generating import GREEDY, PROMPTS, assert_as_alone, stored_in_bf16, writer
+from tests.helpers.reference import assert_same_scores, embeddings, open_scorer, plain_scores, singles
 from tests.helpers.text_tasks import NLI
 from tests.helpers.tiny import TEXTS, WORDS, edit_json
 
@@ -241,3 +242,18 @@ def test_onednn_gives_torchs_own_product(monkeypatch, prepacks, rows):
     layer = torch.nn.Linear(24, 40).requires_grad_(False)
     x = torch.randn(rows, 48)[:, ::2]
     torch.testing.assert_close(TorchLinears("fp32", {}, prepacks)("", layer.weight, layer.bias)(x), layer(x))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2"])
+def test_large_model_is_exact_on_every_version_of_transformers(tiny, tmp_path, monkeypatch, architecture):
+    folder = stored_in_bf16(tiny, tmp_path, architecture)
+    expected = embeddings(open_scorer(folder, task="feature-extraction").score(singles(PROMPTS)))
+    monkeypatch.setattr(single_copy, "MIN_PARAMETERS", 0)
+    found = embeddings(open_scorer(folder, task="feature-extraction").score(singles(PROMPTS)))
+    np.testing.assert_allclose(found, expected, atol=2e-5)
+
+
+def test_logits_processors_are_built_on_every_version_of_transformers(tiny):
+    folder = writer(tiny, "llama")
+    how = {**GREEDY, "suppress_tokens": list(range(5, 25)), "forced_eos_token_id": 3, "min_new_tokens": 2}
+    assert_as_alone(open_scorer(folder, generation=how).score(singles(PROMPTS[:4])), folder, PROMPTS[:4], **how)
