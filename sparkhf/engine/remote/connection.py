@@ -230,7 +230,7 @@ class Connection:
         if status == 401:
             # The server's words are left out, since some repeat a part of the key.
             problem = "refuses the key" if self.target.api_key else "needs a key"
-            return UsageError(f'{title} {problem} (401). It is sent "api_key", or else the driver\'s OPENAI_API_KEY.')
+            return UsageError(f'{title} {problem} (401). Check "api_key" or, without it, OPENAI_API_KEY on the driver.')
         if status == 402 or (status == 429 and "insufficient_quota" in detail):
             return RunStopped(f"{title} has no credit left for this key ({status}).")
         if status in (404, 405, 501):

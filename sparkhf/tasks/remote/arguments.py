@@ -15,6 +15,7 @@ KNOWN_ARGUMENTS = (
     *API_ARGUMENTS,
     "extra_body",
 )
+# What to write in place of an argument that the nearest known name would mislead about.
 HINTS = {
     "max_tokens": ' Here it is "max_new_tokens".',
     "repetition_penalty": ' If your server knows it, give "{extra_body: {repetition_penalty: ...}}".',

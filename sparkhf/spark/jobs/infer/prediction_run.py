@@ -16,7 +16,7 @@ from sparkhf.spark.jobs.infer.layout import OutputLayout
 from sparkhf.spark.jobs.infer.on_ranks import RankScoring
 from sparkhf.spark.jobs.infer.on_server import ServerScoring
 from sparkhf.spark.jobs.infer.on_udf import SaveResults, UdfScoring, select_hash_range
-from sparkhf.spark.jobs.infer.outcome import PredictionOutcome
+from sparkhf.spark.jobs.infer.outcome import PredictionOutcome, has_too_many_errors
 from sparkhf.spark.jobs.infer.prediction_layout import PredictionLayout
 from sparkhf.spark.jobs.infer.staging import Staging
 from sparkhf.spark.jobs.infer.stored_matches import find_matches
@@ -132,7 +132,7 @@ class PredictionRun:
                     self.staged_results = self.staging.read()
                 with self.planner.running(self.spark):
                     self.new_results = new = work.count_new_results(self.staged_results)
-                if not guards.has_too_many_errors(new.new_failures, work.new_count, self.settings.max_error_rate):
+                if not has_too_many_errors(new.new_failures, work.new_count, self.settings.max_error_rate):
                     break
         outcome.failed = new.failed_rows
         outcome.reused = max(0, work.rows_with_input - new.failed_rows - outcome.worker_metrics.counts["scored"])
@@ -140,10 +140,10 @@ class PredictionRun:
         guards.check_error_rate(self.layout, work, changes, self.staged_results, new.new_failures)
 
     def _inputs_in_turn(self) -> list[tuple[DataFrame, int]]:
-        """Returns the inputs to score and their number; then any that are scored only if there are too many errors.
+        """Returns one or two sets of inputs to score, each with its size.
 
-        The second are those that failed at a server in a run that was stopped. They are paid for, and runs that each
-        began with them again might never get further.
+        The second has the inputs that failed at a server in a run that was stopped, and is scored only if there are too
+        many errors to publish. They are paid for, and runs that each began with them again might never get further.
         """
         work = self.work
         inputs = work.unscored()
