@@ -11,8 +11,8 @@ PYTEST := pytest -n 2 --dist loadfile --no-loadscope-reorder
 test: setup
 	$(RUN) $(PYTEST) -m "not long and not examples" tests/e2e tests/spark tests/golden tests/gpu tests/unit
 
-# These tests follow a table through many runs of the scoring job.
-TABLES := tests/incremental tests/enrichment tests/documents
+# These tests follow a table through many runs of a job.
+TABLES := tests/incremental tests/enrichment tests/documents tests/judging
 
 test-tables: setup
 	$(RUN) $(PYTEST) -m "not long" $(TABLES)

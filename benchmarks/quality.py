@@ -19,7 +19,7 @@ from benchmarks.data import add_data_argument, read_sample, require_files
 from benchmarks.training_runs import map_concurrently, prepare_runs, to_spark, training_session
 from sparkhf.distributed import codec
 from sparkhf.settings.model import ModelSettings
-from sparkhf.spark.labels.measure import measure
+from sparkhf.spark.labels.measure import Question, measure
 from sparkhf.spark.udf.predict import deploy_model
 
 BATCH_SIZE = 32
@@ -109,10 +109,11 @@ def train_and_score_in_int8(spark, runs, metric, qat):
         model_folder = run.path / state.best
         runs.spec.model.copy_supporting_files(model_folder)
         settings = ModelSettings(model=model_folder, task=runs.setup.task.name, precision="int8")
-        measurement = measure(runs.data.validation, deploy_model(spark, settings, {}))
+        with measure(runs.data.validation, deploy_model(spark, settings, {}), Question()) as scored:
+            int8_metrics = scored.findings.metrics
         return QuantizedRun(
             validation_score=state.epochs[state.best_epoch - 1][metric],
-            int8_score=measurement.metrics[metric],
+            int8_score=int8_metrics[metric],
             rows_per_second=state.rows_per_second,
         )
 

@@ -37,6 +37,9 @@ TYPES_BY_NAME = {
     "output": "PathLike",
     "run_log": "PathLike",
     "index": "PathLike",
+    "rows_output": "PathLike",
+    "candidate": "ModelLike",
+    "positive_label": "str | int",
     "rerank": "ModelLike",
     "predictions": "Arguments",
     "validation": "TableLike",
@@ -75,6 +78,7 @@ DECLARATIONS = [
     Declaration("api/score_table.py", "score_table", job_fields("infer")),
     Declaration("api/history.py", "history", job_fields("history"), positional=("output",)),
     Declaration("api/prepare.py", "prepare", job_fields("prepare"), positional=("input",)),
+    Declaration("api/compare.py", "compare", job_fields("compare"), positional=("model", "candidate")),
     *(
         Declaration(f"api/{job}.py", job, job_fields(job))
         for job in ("train", "tune", "evaluate", "promote", "retrieve")
@@ -110,6 +114,8 @@ def parameter_text(name: str, field: FieldInfo) -> str:
     annotation = (
         TYPES_BY_NAME[name] if name in TYPES_BY_NAME and not is_registered_name else type_text(field.annotation)
     )
+    if name == "threshold" and field.annotation is Any:  # In training, it may also be a goal.
+        annotation = "float | str | Mapping[str, float]"
     if field.is_required():
         return f"{name}: {annotation},"
     if field.default is None:

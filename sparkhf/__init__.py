@@ -3,6 +3,7 @@
 `predict_udf` adds a model's answers to a DataFrame, and `score_table` keeps them up to date in a Delta table.
 `history` shows what its runs did. `chunk_udf` cuts long texts into chunks, and `retrieve` searches their embeddings.
 `prepare`, `train`, `tune`, `evaluate` and `promote` lead from labelled rows to a model in MLflow's registry.
+`compare` shows where two models differ.
 """
 
 from importlib import import_module
@@ -12,6 +13,7 @@ from sparkhf.errors import RunStopped, UsageError
 
 if TYPE_CHECKING:
     from sparkhf.spark.api.chunk_udf import chunk_udf
+    from sparkhf.spark.api.compare import compare
     from sparkhf.spark.api.evaluate import evaluate
     from sparkhf.spark.api.history import history
     from sparkhf.spark.api.predict_udf import predict_udf
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from sparkhf.spark.api.train import train
     from sparkhf.spark.api.tune import tune
     from sparkhf.spark.cluster.session import spark_session
+    from sparkhf.spark.jobs.compare.summary import CompareSummary
     from sparkhf.spark.jobs.evaluate import EvaluateSummary
     from sparkhf.spark.jobs.infer.outcome import ErrorCause
     from sparkhf.spark.jobs.infer.summary import PredictionSummary, ScoreSummary
@@ -32,6 +35,7 @@ if TYPE_CHECKING:
     from sparkhf.spark.ml import Estimator, Transformer
 
 __all__ = [
+    "CompareSummary",
     "ErrorCause",
     "Estimator",
     "EvaluateSummary",
@@ -46,6 +50,7 @@ __all__ = [
     "TuneSummary",
     "UsageError",
     "chunk_udf",
+    "compare",
     "evaluate",
     "history",
     "predict_udf",
@@ -61,6 +66,7 @@ __all__ = [
 # The module of each name, in sparkhf.spark. It is imported on first use, so that `import sparkhf` loads neither torch
 # nor Spark.
 _MODULES = {
+    "CompareSummary": "jobs.compare.summary",
     "ErrorCause": "jobs.infer.outcome",
     "Estimator": "ml",
     "EvaluateSummary": "jobs.evaluate",
@@ -73,6 +79,7 @@ _MODULES = {
     "TrialSummary": "jobs.tune",
     "TuneSummary": "jobs.tune",
     "chunk_udf": "api.chunk_udf",
+    "compare": "api.compare",
     "evaluate": "api.evaluate",
     "history": "api.history",
     "predict_udf": "api.predict_udf",

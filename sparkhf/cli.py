@@ -19,8 +19,9 @@ from sparkhf.settings.base import Settings, dbfs_to_local_path, fields_of, hint_
 from sparkhf.settings.config_file import read_config
 from sparkhf.settings.doctor import DoctorSettings
 from sparkhf.settings.documents import RetrieveSettings
+from sparkhf.settings.judging import EVALUATED_OPTIONS, CompareSettings, EvaluateSettings, PromoteSettings
 from sparkhf.settings.scoring import HistorySettings, InferSettings
-from sparkhf.settings.training import EvaluateSettings, PrepareSettings, PromoteSettings, TrainSettings, TuneSettings
+from sparkhf.settings.training import PrepareSettings, TrainSettings, TuneSettings
 from sparkhf.tasks.options import TASK_OPTIONS
 
 EXIT_PROBLEMS_FOUND = 1
@@ -60,7 +61,20 @@ JOBS = {
     "prepare": Job(PrepareSettings, "api.prepare", "prepare", "--input mail.csv --output ./mail"),
     "train": Job(TrainSettings, "api.train", "train", f"{TO_TRAIN} --register spam --promote champion"),
     "tune": Job(TuneSettings, "api.tune", "tune", f'{TO_TRAIN} --search "{{learning_rate: [2e-5, 5e-5]}}"'),
-    "evaluate": Job(EvaluateSettings, "api.evaluate", "evaluate", f"{TRAINED} --input ./mail/validation"),
+    "evaluate": Job(
+        EvaluateSettings,
+        "api.evaluate",
+        "evaluate",
+        f"{TRAINED} --input ./mail/validation",
+        {name: TASK_OPTIONS[name] for name in EVALUATED_OPTIONS},
+    ),
+    "compare": Job(
+        CompareSettings,
+        "jobs.compare.job",
+        "compare_for_cli",
+        f"{TRAINED} --candidate models:/spam/7 --input ./inbox",
+        {name: option for name, option in TASK_OPTIONS.items() if name not in CompareSettings.model_fields},
+    ),
     "promote": Job(PromoteSettings, "api.promote", "promote", "--model spam --alias champion"),
     "retrieve": Job(RetrieveSettings, "jobs.retrieve.job", "print_matches", '--index ./index --query "Who may sign?"'),
     "history": Job(HistorySettings, "jobs.history", "print_history", "--output ./scored"),

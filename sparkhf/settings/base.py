@@ -37,6 +37,11 @@ def _to_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def to_label_name(label: Any) -> Any:
+    """Returns a number or a boolean as Spark would cast it to text, which spells booleans in lower case."""
+    return str(label).lower() if isinstance(label, bool | int | float) else label
+
+
 def _to_switch_or_list(value: Any) -> Any:
     """Returns a flag's or a YAML file's "true" or "false" as a bool, and any other name as a list of one."""
     names = _to_list(value)
@@ -75,6 +80,8 @@ Location = Annotated[Any, BeforeValidator(_to_table_location)]
 OutputLocation = Annotated[str, BeforeValidator(_to_table_location)]
 # A list of names, or a single one.
 Names = Annotated[list[str], BeforeValidator(_to_list)]
+# A label, which Python may give as a number or a boolean.
+LabelName = Annotated[str, BeforeValidator(to_label_name)]
 # True for all, false for none, or the names of some.
 AllOrNames = Annotated[bool | list[str], BeforeValidator(_to_switch_or_list)]
 
@@ -83,7 +90,7 @@ INTERFACES_HELP = "the network interfaces that ranks talk over, such as eth1; by
 TOKEN_HELP = "a Hugging Face hub token; by default HF_TOKEN or the saved login"
 
 # No message shows the value of these settings, which may hold a token or a key.
-SECRET_SETTINGS = ("token", "api_key", "endpoint", "server", "predictions")
+SECRET_SETTINGS = ("token", "api_key", "endpoint", "server", "predictions", "model_settings", "candidate_settings")
 
 # What to write in place of the arguments that people bring along from `transformers.pipeline`, or from another job.
 _HINTS = {

@@ -8,10 +8,17 @@ from typing import Any
 import yaml
 
 from sparkhf.errors import UsageError
+from sparkhf.log import logger
 from sparkhf.settings.typed_yaml import load_typed
 
 # These mappings go to libraries that take no text for a number, so their values are read with YAML's own types.
 TYPED_SETTINGS = ("generation", "arguments", "schema", "search", "deepspeed", "tools", "chat_template_kwargs")
+# In release 0.1.0 these settings were only other jobs'. So above the sections of a file, they still do not reach these.
+ONLY_IN_OWN_SECTION = {
+    "train": ("threshold",),
+    "tune": ("threshold",),
+    "evaluate": ("labels", "hypothesis_template", "multi_label", "choices", "long_text", "pooling", "normalize"),
+}
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -42,7 +49,13 @@ def read_config(path: Path, job: str, names_by_job: Mapping[str, Collection[str]
     # A name that no job has stays, so that the job reports it as misspelt.
     only_of_other_jobs = set().union(*names_by_job.values()) - set(names_by_job[job])
     shared = {name: value for name, value in config.items() if name not in sections and name not in only_of_other_jobs}
-    return {**shared, **sections.get(job, {})}
+    own = sections.get(job, {})
+    for name in ONLY_IN_OWN_SECTION.get(job, ()):
+        if shared.pop(name, None) is not None and name not in own:
+            logger.warning(
+                f'"{name}" stands above the sections, where it is not for {job}. Put it in {job}\'s section.'
+            )
+    return {**shared, **own}
 
 
 def parse_predictions(text: str) -> Any:
@@ -95,6 +108,8 @@ def _normalize(section: Mapping[Any, Any], typed_section: Mapping[Any, Any]) -> 
             settings[name] = _normalize_predictions(value, typed_section[key])
         elif name in TYPED_SETTINGS and isinstance(value, dict | list):
             settings[name] = json.dumps(typed_section[key])
+        elif name in ("model_settings", "candidate_settings") and isinstance(value, dict):
+            settings[name] = _normalize_predictions({name: value}, {name: typed_section[key]})[name]
         elif value is not None:
             settings[name] = value
     return settings

@@ -1,4 +1,4 @@
-"""The settings of the jobs that work with labelled rows. The docstring of a job's class is that job's help."""
+"""The settings of labelled rows, and of the jobs that train on them. A job's help is the docstring of its class."""
 
 from typing import Annotated, Any, Literal
 
@@ -10,15 +10,17 @@ from sparkhf.settings.base import (
     INTERFACES_HELP,
     TOKEN_HELP,
     Arguments,
+    LabelName,
     Location,
     Mappings,
     Names,
     OutputLocation,
     Reference,
     Settings,
+    to_label_name,
 )
 from sparkhf.settings.files import CsvSettings
-from sparkhf.settings.model import ModelChoice, ModelSettings
+from sparkhf.settings.model import ModelChoice
 from sparkhf.settings.prompt_help import (
     SOURCE_LANGUAGE_HELP,
     TARGET_LANGUAGE_HELP,
@@ -26,9 +28,14 @@ from sparkhf.settings.prompt_help import (
     TEMPLATE_HELP,
     TOOLS_HELP,
 )
+from sparkhf.settings.threshold import ThresholdSetting
 
 Problem = Literal["classification", "multi-label", "regression"]
 DEFAULT_VALIDATION_FRACTION = 0.1
+QUERY_PREFIX_HELP = "for an embedder: text to put before each query; by default the model's prompt for queries"
+REQUIRED_SCORE_HELP = (
+    'what "metric" must reach for the alias to move, even if no version has it yet; a ceiling where lower is better'
+)
 
 
 def _check_distinct(names: list[str]) -> list[str]:
@@ -43,17 +50,12 @@ def _to_class_weights(value: Any) -> Any:
         return value
     try:
         given = yaml.load(value, yaml.BaseLoader) if isinstance(value, str) else value
-        weights = {_label_name(label): float(weight) for label, weight in given.items()}
+        weights = {str(to_label_name(label)): float(weight) for label, weight in given.items()}
     except (yaml.YAMLError, AttributeError, TypeError, ValueError):
         raise ValueError('Give "balanced", or a weight for each label, as in "{spam: 5, ham: 1}"') from None
     if not all(0 < weight < float("inf") for weight in weights.values()):
         raise ValueError("Each weight must be above 0")
     return weights
-
-
-def _label_name(label: Any) -> str:
-    """Returns a label as Spark would cast it to text, which spells booleans in lower case."""
-    return str(label).lower() if isinstance(label, bool) else str(label)
 
 
 LabelNames = Annotated[Names, AfterValidator(_check_distinct)]
@@ -66,7 +68,7 @@ class LabelSettings(Settings):
     column: Names = Field(["text"], min_length=1, description=COLUMN_HELP)
     label: str = Field(
         "label",
-        description="the column of labels or target texts; if it is left out, the task's usual name is taken",
+        description="the column of labels, scores or target texts; if it is left out, the task's usual name is taken",
     )
     label_names: LabelNames = Field([], description="names for the labels 0, 1, 2 and so on")
     problem: Problem | None = Field(
@@ -75,12 +77,20 @@ class LabelSettings(Settings):
     minus_one: Literal["auto", "unlabelled", "label"] = Field(
         "auto", description='what the label -1 means; "auto" is unlabelled, unless other labels are negative too'
     )
+    positive_label: LabelName | None = Field(
+        None,
+        description='the class that f1, precision, recall and "threshold" are about; by default the one that is saved '
+        "with the model, or else the second of two",
+    )
 
 
 class PromptSettings(Settings):
-    """How a model is prompted. Training saves these with it. All but "template" are only for one that generates."""
+    """How a model is prompted. Training saves these with it. Most are only for one that generates."""
 
-    prefix: str | None = Field(None, description="text to put before every prompt; by default the model's own")
+    prefix: str | None = Field(
+        None, description="text to put before every prompt, or an embedder's texts; by default the model's own"
+    )
+    query_prefix: str | None = Field(None, description=QUERY_PREFIX_HELP)
     template: str | None = Field(None, description=TEMPLATE_HELP)
     system: str | None = Field(None, description="the system prompt of a chat model")
     chat: bool | None = Field(None, description="use the tokenizer's chat template; by default, if it has one")
@@ -94,8 +104,8 @@ class PromptSettings(Settings):
 
     @property
     def prompt_options(self) -> dict[str, Any]:
-        """The settings of this class that are set, as options for a generation task."""
-        return self.model_dump(include=set(PromptSettings.model_fields), exclude_none=True)
+        """The settings of this class that are set, as task options."""
+        return self.model_dump(include=set(PromptSettings.model_fields) - {"query_prefix"}, exclude_none=True)
 
 
 class LoopSettings(Settings):
@@ -138,8 +148,8 @@ class LoopSettings(Settings):
     seed: int = Field(42, ge=0, lt=2**32, description="the seed for the new head, the order of rows and dropout")
     metric: str = Field(
         "loss",
-        description="the metric that picks the best epoch and decides a promotion; if it is left out, a task may "
-        "take its own, as entities and answers take f1",
+        description="the metric that picks the best epoch and decides a promotion; if it is left out, it is f1 "
+        'with "positive_label" or "threshold", and a task may take its own, as entities take f1 and pairs ndcg_at_10',
     )
     patience: int | None = Field(None, gt=0, description="stop after this many epochs without a better metric")
 
@@ -156,6 +166,11 @@ class TrainSettings(LoopSettings, PromptSettings, LabelSettings, ModelChoice):
     )
     group: Names = Field(
         [], description="rows with equal values in these columns are held out together; by default equal texts are"
+    )
+    threshold: ThresholdSetting = Field(
+        None,
+        description='the probability of "positive_label" from which a row gets it, which is saved with the model: '
+        'a number, or a goal for the validation rows, which is "best_f1", "{precision: 0.9}" or "{recall: 0.9}"',
     )
     workers: int | None = Field(
         None, gt=0, description="how many ranks train; by default it is chosen from the cluster"
@@ -181,6 +196,7 @@ class TrainSettings(LoopSettings, PromptSettings, LabelSettings, ModelChoice):
         None, description="an alias to move to the new version, if that beats the version that has the alias"
     )
     min_improvement: float = Field(0, ge=0, description="by how much the new version must be better to get the alias")
+    required_score: float | None = Field(None, allow_inf_nan=False, description=REQUIRED_SCORE_HELP)
 
     @model_validator(mode="after")
     def _check_combinations(self) -> "TrainSettings":
@@ -188,6 +204,8 @@ class TrainSettings(LoopSettings, PromptSettings, LabelSettings, ModelChoice):
             raise ValueError('"promote" moves an alias of a registered model, so it needs "register".')
         if self.min_improvement and self.promote is None:
             raise ValueError('"min_improvement" applies only with "promote".')
+        if self.required_score is not None and self.promote is None:
+            raise ValueError('"required_score" applies only with "promote".')
         holdout_settings = {"group", "validation_fraction"} & self.model_fields_set
         if self.validation is not None and holdout_settings:
             raise ValueError(
@@ -221,47 +239,6 @@ class TuneSettings(TrainSettings):
     workers: int = Field(1, gt=0, description="how many ranks train in each trial")
     halving: int = Field(3, gt=0, description="one trial in this many survives each comparison; 1 stops none")
     min_epochs: int = Field(1, gt=0, description="how many epochs run before trials are first compared")
-
-
-class EvaluateSettings(PromptSettings, LabelSettings, ModelSettings):
-    """Scores a labelled table with a model, and reports the metrics."""
-
-    input: Location = Field(
-        description="the labelled table: a catalog name, a path (with a / in it) or, in Python, a DataFrame"
-    )
-    metric: str | None = Field(None, description='a metric to repeat in the summary, as its "score"')
-    threshold: float | None = Field(
-        None, gt=0, lt=1, description="the score from which a multi-label model gives a label; by default 0.5"
-    )
-
-
-class PromoteSettings(LabelSettings):
-    """Moves an alias to a version that beats the one that has it now; or forces a version, or rolls back.
-
-    The rows, columns and metric default to those that the version was trained with.
-    """
-
-    model: str = Field(description="the registered model's name, or a URI such as models:/name/3")
-    version: int | None = Field(None, gt=0, description="the version to promote; by default the newest")
-    alias: str = Field("champion", description="the alias to move")
-    validation: Location = Field(
-        None, description="the table to compare on; by default the rows that the version was validated on"
-    )
-    metric: str = Field(
-        "loss", description="the metric to compare by; if it is left out, the one that the version was trained with"
-    )
-    min_improvement: float = Field(0, ge=0, description="by how much the version must be better to get the alias")
-    trust_remote_code: bool = Field(False, description="run the Python code that comes with the models")
-    force: bool = Field(False, description="move the alias without comparing")
-    rollback: bool = Field(False, description="give the alias back to the version that had it before")
-
-    @model_validator(mode="after")
-    def _check_combinations(self) -> "PromoteSettings":
-        if self.rollback and (self.force or self.version):
-            raise ValueError('"rollback" finds the version itself, so it takes neither "force" nor "version".')
-        if (self.rollback or self.force) and (self.validation is not None or self.min_improvement):
-            raise ValueError('"force" and "rollback" compare nothing: leave out "validation" and "min_improvement".')
-        return self
 
 
 class PrepareSettings(CsvSettings):

@@ -153,6 +153,7 @@ class Transformer(_Stage, ml.Model):
         dimensions: int | None = None,
         language: str | None = None,
         threshold: float | None = None,
+        positive_label: str | int | None = None,
         allow_no_answer: bool | None = None,
         max_answer_tokens: int | None = None,
         aggregation: Literal["first", "average", "max", "simple", "none"] | None = None,
@@ -232,9 +233,11 @@ class Transformer(_Stage, ml.Model):
                 embedding, as Matryoshka models allow.
             language: For automatic-speech-recognition with Whisper: the spoken language, as in "fr"; by default it is
                 detected in each recording.
-            threshold: For text-classification, zero-shot-classification and image-classification, when they are
-                multi-label: the minimum score of a label in `labels`; for object-detection: the minimum score of an
-                object; by default 0.5.
+            threshold: For a classifier with two labels: the probability from which a row gets "positive_label"; for a
+                multi-label one: the minimum score of a label in `labels`; for object-detection: the minimum score of an
+                object; by default the one that is saved with the model, or else 0.5.
+            positive_label: For a classifier with two labels: the label whose probability "threshold" is about; by
+                default the one that is saved with the model, or else its second.
             allow_no_answer: For question-answering: give an empty answer where the model finds none, as models trained
                 on SQuAD 2 can.
             max_answer_tokens: For question-answering: the maximum length of an answer, in tokens; by default 15.
@@ -294,7 +297,9 @@ class Estimator(_Stage, HasLabelCol, ml.Estimator):
         label_names: Names = (),
         problem: Literal["classification", "multi-label", "regression"] | None = None,
         minus_one: Literal["auto", "unlabelled", "label"] = "auto",
+        positive_label: str | int | None = None,
         prefix: str | None = None,
+        query_prefix: str | None = None,
         template: str | None = None,
         system: str | None = None,
         chat: bool | None = None,
@@ -325,6 +330,7 @@ class Estimator(_Stage, HasLabelCol, ml.Estimator):
         validation: TableLike | None = None,
         validation_fraction: float = 0.1,
         group: Names = (),
+        threshold: float | str | Mapping[str, float] | None = None,
         workers: int | None = None,
         launcher: Literal["auto", "horovod", "torch", "single"] = "auto",
         deepspeed: PathLike | Mapping[str, Any] | None = None,
@@ -335,6 +341,7 @@ class Estimator(_Stage, HasLabelCol, ml.Estimator):
         register: str | None = None,
         promote: str | None = None,
         min_improvement: float = 0,
+        required_score: float | None = None,
     ) -> None:
         """Makes the stage. Its settings are checked when it is fitted.
 
@@ -351,7 +358,10 @@ class Estimator(_Stage, HasLabelCol, ml.Estimator):
             label_names: Names for the labels 0, 1, 2 and so on.
             problem: The kind of a classifier's labels; by default it is read from the column's type.
             minus_one: What the label -1 means; "auto" is unlabelled, unless other labels are negative too.
-            prefix: Text to put before every prompt; by default the model's own.
+            positive_label: The class that f1, precision, recall and "threshold" are about; by default the one that is
+                saved with the model, or else the second of two.
+            prefix: Text to put before every prompt, or an embedder's texts; by default the model's own.
+            query_prefix: For an embedder: text to put before each query; by default the model's prompt for queries.
             template: The text or the prompt to read, with column names in braces, as in "{subject}: {body}".
             system: The system prompt of a chat model.
             chat: Use the tokenizer's chat template; by default, if it has one.
@@ -377,12 +387,14 @@ class Estimator(_Stage, HasLabelCol, ml.Estimator):
             qat: Use quantization-aware training, for a model that will score in int8.
             precision: The precision of training; "auto" takes mixed precision where the hardware gains by it.
             seed: The seed for the new head, the order of rows and dropout.
-            metric: The metric that picks the best epoch and decides a promotion; if it is left out, a task may take its
-                own, as entities and answers take f1.
+            metric: The metric that picks the best epoch and decides a promotion; if it is left out, it is f1 with
+                "positive_label" or "threshold", and a task may take its own, as entities take f1 and pairs ndcg_at_10.
             patience: Stop after this many epochs without a better metric.
             validation: The validation table; by default a part of the input is held out.
             validation_fraction: The share that is held out if there is no "validation".
             group: Rows with equal values in these columns are held out together; by default equal texts are.
+            threshold: The probability of "positive_label" from which a row gets it, which is saved with the model: a
+                number, or a goal for the validation rows, which is "best_f1", "{precision: 0.9}" or "{recall: 0.9}".
             workers: How many ranks train; by default it is chosen from the cluster.
             launcher: What starts the ranks; "auto" is single for one worker, else horovod if installed, else torch.
             deepspeed: Train with DeepSpeed: zero1, zero2, zero3, or a DeepSpeed config as a file or a mapping.
@@ -393,6 +405,8 @@ class Estimator(_Stage, HasLabelCol, ml.Estimator):
             register: The registered model to add a version to.
             promote: An alias to move to the new version, if that beats the version that has the alias.
             min_improvement: By how much the new version must be better to get the alias.
+            required_score: What "metric" must reach for the alias to move, even if no version has it yet; a ceiling
+                where lower is better.
 
         Example:
             >>> stage = sparkhf.Estimator("distilbert/distilbert-base-uncased", labelCol="is_spam", epochs=2)
@@ -410,6 +424,13 @@ class Estimator(_Stage, HasLabelCol, ml.Estimator):
         template = settings.get("template")
         if not (template and self._leaves_columns_to_template(dataset, template_columns(template))):
             settings["column"] = columns
-        run = run_train(**{**settings, "input": dataset, "label": self.getLabelCol()})
+        label = self.getLabelCol()
+        # An embedder's or a reranker's rows need no label, so theirs is left to `train` unless the user has named one.
+        if not (label == "label" and settings.get("task") in ("feature-extraction", "text-ranking")):
+            settings["label"] = label
+        run = run_train(**{**settings, "input": dataset})
+        # An embedder then embeds the rows' documents, and a reranker scores each query with its positive.
+        if len(columns) > 1 and not template:
+            columns = {"feature-extraction": columns[1:2], "text-ranking": columns[:2]}.get(run.task, columns)
         scoring: dict[str, Any] = {"trust_remote_code": True} if settings.get("trust_remote_code") else {}
         return Transformer(run.model_uri, inputCols=columns, outputCol=self.getOutputCol(), **scoring)

@@ -60,22 +60,33 @@ def task_named(name: str) -> type[Task]:
 def trainable_task(name: str) -> type[Task]:
     """Returns the task that has this name or alias. Raises UsageError unless sparkhf can train and evaluate it."""
     named_task = task_named(name)
+    if named_task is ZeroShotClassification:
+        raise UsageError(f"sparkhf does not train {named_task.name}. To train on labels, use text-classification.")
     if not named_task.trainable:
         trainable_names = ", ".join(task.name for task in TASKS if task.trainable)
-        raise UsageError(f"sparkhf does not train or evaluate {named_task.name} models. It does: {trainable_names}.")
+        raise UsageError(
+            f"sparkhf does not train or evaluate {named_task.name} models. It does: {trainable_names}. It also "
+            f"evaluates {ZeroShotClassification.name}."
+        )
     return named_task
+
+
+def check_has_metrics(name: str) -> None:
+    """Raises UsageError unless sparkhf can evaluate the task that has this name or alias."""
+    if task_named(name) is not ZeroShotClassification:
+        trainable_task(name)
 
 
 def task_to_train(parts: ModelParts) -> type[Task]:
     """Returns the task to fine-tune a model for when the user names none.
 
     That is the task that sparkhf trained the model for, or else the trainable task that its head is made for. Any
-    other model is trained as a classifier, and so is a language model that sparkhf has not trained.
+    other model is trained as a classifier, and so is a language model or a reranker that sparkhf has not trained.
     """
     if trained_task := _find_trained_task(parts):
         return trained_task
     for task in TASKS:
-        if task.trainable and task.head and task.recognizes(parts):
+        if task.trainable and task.head and task is not TextRanking and task.recognizes(parts):
             return task
     return ImageClassification if parts.has_processor else TextClassification
 
@@ -112,4 +123,7 @@ def _find_trained_task(parts: ModelParts) -> type[Task] | None:
     if not name:
         return None
     task = task_named(name)
-    return task if task.head in parts.architecture else None
+    has_its_head = (
+        task.recognizes(parts) if task in (FeatureExtraction, TextRanking) else task.head in parts.architecture
+    )
+    return task if has_its_head else None

@@ -194,7 +194,7 @@ class Columns:
     def _describe(self) -> str:
         if self.by_name:
             return f"the template's columns ({', '.join(self.usual[0])})"
-        if self.least == 2:
+        if self.least == self.most == 2:
             return f"two columns ({' and then '.join(self.usual[0])})"
         return f"{self.least} to {self.most} columns" if self.least < self.most else "one column"
 
@@ -243,6 +243,8 @@ class Task(ABC):
     fields: dict[str, str]
     # The labels that results can have.
     labels: Sequence[str] = ()
+    # The only texts that a task which generates may write, if the user has given "choices".
+    allowed_texts: Sequence[str] = ()
     # The tokens that are read of one model input, or 0 if that does not apply.
     max_length = 0
     # Whether results are sampled, so that in a job each row gets its own even if its input equals another's.

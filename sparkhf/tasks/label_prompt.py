@@ -9,7 +9,7 @@ from typing import Any
 from sparkhf.errors import UsageError, did_you_mean
 
 # These options of zero-shot-classification mean something only to one of the two kinds of model.
-ENTAILMENT_OPTIONS = ("hypothesis_template", "multi_label", "threshold")
+ENTAILMENT_OPTIONS = ("hypothesis_template", "multi_label")
 PROMPT_OPTIONS = ("system", "chat_template_kwargs", "generation")
 
 

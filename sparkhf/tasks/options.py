@@ -1,7 +1,7 @@
 """Validates task options with pydantic, like all other settings, although tasks declare them as plain dataclasses."""
 
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import fields
 from functools import cache
 from typing import Any, get_type_hints
@@ -9,7 +9,17 @@ from typing import Any, get_type_hints
 from pydantic import Field, create_model
 
 from sparkhf.errors import UsageError
-from sparkhf.settings.base import AllOrNames, Arguments, Mappings, Names, Settings, SettingsT, fields_of, parse_settings
+from sparkhf.settings.base import (
+    AllOrNames,
+    Arguments,
+    Mappings,
+    Names,
+    Settings,
+    SettingsT,
+    fields_of,
+    parse_settings,
+    to_label_name,
+)
 from sparkhf.tasks import TASKS
 from sparkhf.tasks.base import Task
 
@@ -39,16 +49,20 @@ def _build_settings_class(options_class: Any) -> type[Settings]:
 TASK_OPTIONS = dict(ChainMap(*(fields_of(_build_settings_class(task.Options)) for task in TASKS)))
 
 
-def split_settings(settings_class: type[SettingsT], values: Mapping[str, Any]) -> tuple[SettingsT, dict[str, Any]]:
+def split_settings(
+    settings_class: type[SettingsT], values: Mapping[str, Any], option_names: Collection[str] = TASK_OPTIONS
+) -> tuple[SettingsT, dict[str, Any]]:
     """Returns the general settings, validated as the class `settings_class`, and the task options that are set.
 
     The options are not validated yet. `check_options` does that, once the task is known.
     """
-    general_settings = {name: value for name, value in values.items() if name not in TASK_OPTIONS}
-    options = {name: value for name, value in values.items() if name in TASK_OPTIONS and value is not None}
+    general_settings = {name: value for name, value in values.items() if name not in option_names}
+    options = {name: value for name, value in values.items() if name in option_names and value is not None}
     if isinstance(options.get("labels"), Mapping):
         options |= _split_described_labels(options)
-    return parse_settings(settings_class, general_settings, also_known=TASK_OPTIONS), options
+    if "positive_label" in options:
+        options["positive_label"] = to_label_name(options["positive_label"])
+    return parse_settings(settings_class, general_settings, also_known=option_names), options
 
 
 def _split_described_labels(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,8 +15,13 @@ TOP_K_DESCRIPTION = (
     "in `scores`, by default all; for fill-mask: how many candidate tokens to give, by default 5"
 )
 THRESHOLD_DESCRIPTION = (
-    "for text-classification, zero-shot-classification and image-classification, when they are multi-label: the "
-    "minimum score of a label in `labels`; for object-detection: the minimum score of an object; by default 0.5"
+    'for a classifier with two labels: the probability from which a row gets "positive_label"; for a multi-label one: '
+    "the minimum score of a label in `labels`; for object-detection: the minimum score of an object; by default the "
+    "one that is saved with the model, or else 0.5"
+)
+POSITIVE_LABEL_DESCRIPTION = (
+    'for a classifier with two labels: the label whose probability "threshold" is about; by default the one that is '
+    "saved with the model, or else its second"
 )
 NORMALIZE_DESCRIPTION = (
     "for feature-extraction and image-feature-extraction: scale embeddings to unit length; by default only if the "

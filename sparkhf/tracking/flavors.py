@@ -1,10 +1,15 @@
-"""The MLflow flavors in which a trained model is logged: a transformers pipeline, or a pyfunc that runs sparkhf."""
+"""The MLflow flavors in which a trained model is logged: a transformers pipeline, or a pyfunc that runs sparkhf.
 
+An embedder has the sentence-transformers flavor beside that pyfunc.
+"""
+
+import inspect
 import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, packages_distributions, version
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from sparkhf.models.mlflow.connection import import_mlflow
@@ -17,7 +22,9 @@ Flavor = tuple[Callable[..., Any], dict[str, Any]]
 SignatureColumn = tuple[str, str | None]
 
 # These are the MLflow types of a result's fields. A field of any other type is a string.
-MLFLOW_TYPES = {"float": "double", "int": "long", "boolean": "boolean"}
+MLFLOW_TYPES = {"float": "double", "int": "long", "boolean": "boolean", "array<float>": "array<float>"}
+# MLflow's sentence-transformers flavor looks for its model in this folder.
+SENTENCE_FOLDER = "model.sentence_transformer"
 ENGINE_PACKAGES = (
     "torch",
     "transformers",
@@ -87,13 +94,49 @@ def pyfunc_flavor(folder: Path, starting_model: StartingModel, task: Task) -> Fl
     }
 
 
+def sentence_flavor(folder: Path, starting_model: StartingModel, task: Task) -> Flavor:
+    """Returns how to log an embedder or a reranker: as a pyfunc, with its files where sentence-transformers finds them.
+
+    MLflow's own function for that flavor would need the library on the driver, and would save the model again.
+    """
+    mlflow = import_mlflow()
+    _, arguments = pyfunc_flavor(folder, starting_model, task)
+
+    def save_model(path: str, mlflow_model: Any, **pyfunc_arguments: Any) -> None:
+        mlflow.pyfunc.save_model(path, mlflow_model=mlflow_model, **pyfunc_arguments)
+        pyfunc = mlflow_model.flavors["python_function"]
+        data_folder = Path(path, pyfunc["data"])
+        data_folder.rename(Path(path, SENTENCE_FOLDER))
+        data_folder.parent.rmdir()
+        pyfunc["data"] = SENTENCE_FOLDER
+        if task.name == "feature-extraction":
+            mlflow_model.add_flavor("sentence_transformers", code=None)
+        mlflow_model.save(str(Path(path, "MLmodel")))
+
+    flavor = SimpleNamespace(__name__="mlflow.pyfunc", save_model=save_model)
+    # MLflow 3 requires "artifact_path" here, even beside the "name" that has replaced it.
+    has_name = "name" in inspect.signature(mlflow.models.Model.log).parameters
+    return mlflow.models.Model.log, {**arguments, "flavor": flavor, **({"artifact_path": None} if has_name else {})}
+
+
+# Any other task has `pyfunc_flavor`.
+FLAVOR_BY_TASK = {
+    "text-classification": transformers_flavor,
+    "feature-extraction": sentence_flavor,
+    "text-ranking": sentence_flavor,
+}
+
+
 def _build_signature(inputs: Iterable[SignatureColumn], outputs: Iterable[SignatureColumn]) -> Any:
     from mlflow.models import ModelSignature
-    from mlflow.types import ColSpec, Schema
+    from mlflow.types import ColSpec, DataType, Schema
+    from mlflow.types.schema import Array
 
-    input_schema = Schema([ColSpec(column_type, name) for column_type, name in inputs])
-    output_schema = Schema([ColSpec(column_type, name) for column_type, name in outputs])
-    return ModelSignature(input_schema, output_schema)
+    def to_schema(columns: Iterable[SignatureColumn]) -> Any:
+        array_types = {"array<float>": Array(DataType.float)}
+        return Schema([ColSpec(array_types.get(column_type, column_type), name) for column_type, name in columns])
+
+    return ModelSignature(to_schema(inputs), to_schema(outputs))
 
 
 def _list_model_packages(folder: Path) -> list[str]:

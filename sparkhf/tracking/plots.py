@@ -1,4 +1,4 @@
-"""The figures that are logged to MLflow: a confusion matrix, and the curves of a hyperparameter search's trials."""
+"""The figures that are logged to MLflow: a classifier's confusion matrix and curves, and those of a search's trials."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from sparkhf.tasks.objectives.metrics import FOUND, MISSED, WRONG, Counts
+from sparkhf.tasks.objectives.curves import CurveSummary
+from sparkhf.tasks.objectives.metrics import FOUND, MISSED, WRONG, Counts, Metrics
 
 MAX_PLOTTED_LABELS = 30
 MAX_LEGEND_ENTRIES = 10
@@ -59,6 +60,41 @@ def _count_labels(confusion: Counts, columns_are_outcomes: bool) -> Counter[str]
 
 def _shorten_labels(labels: Sequence[str]) -> list[str]:
     return [label[:MAX_LABEL_LENGTH] for label in labels]
+
+
+def plot_precision_recall(
+    metrics: Metrics, curves: Mapping[str | None, CurveSummary], positive_label: str | None
+) -> Any:
+    """Returns a matplotlib figure of the positive label's curve or the weakest labels' curves, if there are any.
+
+    A dot shows the precision and the recall that the model has with its threshold.
+    """
+    from matplotlib.figure import Figure
+
+    quality = {
+        label: curve.average_precision
+        for label, curve in curves.items()
+        if label is not None and curve.average_precision is not None and positive_label in (None, label)
+    }
+    labels = sorted(quality, key=quality.__getitem__)[:MAX_LEGEND_ENTRIES]
+    if not labels:
+        return None
+    figure = Figure(figsize=(8, 5), layout="constrained")
+    axes = figure.subplots()
+    lines = []
+    for label in labels:
+        (line,) = axes.step(curves[label].recalls, curves[label].precisions, where="pre")
+        axes.plot(metrics[f"recall/{label}"] or 0, metrics[f"precision/{label}"] or 0, "o", color=line.get_color())
+        lines.append(line)
+    title = "Validation rows"
+    if len(quality) > len(labels):
+        title += f", the weakest {len(labels)} of {len(quality)} labels"
+    axes.set(xlabel="recall", ylabel="precision", title=title, xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+    names = [f"{label[:MAX_LABEL_LENGTH]} ({quality[label]:.2f})" for label in labels]
+    legend = figure.legend(lines, names, title="average precision", loc="outside right upper", fontsize=8)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    return figure
 
 
 def plot_trial_curves(curves: Mapping[str, Sequence[float | None]], metric: str) -> Any:

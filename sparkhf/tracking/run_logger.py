@@ -14,9 +14,10 @@ import yaml
 
 from sparkhf.errors import UsageError, without_password
 from sparkhf.models.mlflow.connection import import_mlflow, mlflow_errors
+from sparkhf.tasks.objectives.curves import CurveSummary
 from sparkhf.tasks.objectives.metrics import Counts, Metrics
-from sparkhf.tracking.flavors import pyfunc_flavor, transformers_flavor
-from sparkhf.tracking.plots import plot_confusion_matrix
+from sparkhf.tracking.flavors import FLAVOR_BY_TASK, pyfunc_flavor
+from sparkhf.tracking.plots import plot_confusion_matrix, plot_precision_recall
 from sparkhf.training.checkpoints import TrainingState
 from sparkhf.training.spec import StartingModel
 
@@ -105,6 +106,22 @@ class RunLogger:
             if confusion:
                 self.client.log_figure(self.run_id, plot_confusion_matrix(confusion), "confusion_matrix.png")
 
+    def log_decision(
+        self,
+        metrics: Metrics,
+        curves: Mapping[str | None, CurveSummary],
+        positive_label: str | None,
+        threshold: float | None,
+    ) -> None:
+        """Plots a classifier's precision-recall curves, and tags the run with its positive label and its threshold."""
+        tags = {"sparkhf.positive_label": positive_label, "sparkhf.threshold": threshold}
+        with mlflow_errors("log the metrics"):
+            for name, value in tags.items():
+                if value is not None:
+                    self.client.set_tag(self.run_id, name, str(value)[:MAX_PARAMETER_LENGTH])
+            if figure := plot_precision_recall(metrics, curves, positive_label):
+                self.client.log_figure(self.run_id, figure, "precision_recall.png")
+
     def start_trial(self, name: str, run_key: str) -> "RunLogger":
         """Starts a run that is nested in this one, and returns its logger.
 
@@ -134,7 +151,7 @@ class RunLogger:
         `record` goes into the model's metadata, where `read_record` finds it.
         """
         task = starting_model.open_task()
-        flavor = transformers_flavor if task.name == "text-classification" else pyfunc_flavor
+        flavor = FLAVOR_BY_TASK.get(task.name, pyfunc_flavor)
         log_model, arguments = flavor(folder, starting_model, task)
         # MLflow 3 calls this parameter "name", and MLflow 2 calls it "artifact_path".
         name_parameter = "name" if "name" in inspect.signature(log_model).parameters else "artifact_path"

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,15 @@ from sparkhf.engine.runner import ForwardPass
 from sparkhf.errors import UsageError, first_line
 from sparkhf.models.files import edit_json
 from sparkhf.settings.training import LoopSettings
-from sparkhf.tasks.base import Prepared, Task
+from sparkhf.tasks.base import HEADLESS, Prepared, Task
+from sparkhf.tasks.builtin.text_ranking import TextRanking
 from sparkhf.tasks.generation.task import GenerationTask
+from sparkhf.tasks.sentence.pairs import PairEmbedding
 from sparkhf.training import lora
 from sparkhf.training.packed import PackedTrainingPass
 from sparkhf.training.quantization_aware import simulate_int8
 from sparkhf.training.schedule import micro_batches
+from sparkhf.training.sentence_head import CHILD_NAME, SentenceHead
 from sparkhf.training.spec import StartingModel
 
 # On a CPU, the casts to and from bf16 cancel a smaller speedup of the bare matrix product than this.
@@ -87,9 +91,18 @@ class Learner(nn.Module):
             for name, weight in self.model.named_parameters():
                 # Softmax cancels a key's bias. Its gradient is rounding noise, which Adam would blow up into steps.
                 weight.requires_grad_(not name.endswith(KEY_BIAS_SUFFIXES))
+        if self.task.reads in HEADLESS and getattr(self.model, "pooler", None):
+            self.model.pooler.requires_grad_(False)  # Nothing reads its output.
+        if isinstance(self.task, PairEmbedding | TextRanking):
+            self.model.add_module(CHILD_NAME, SentenceHead(self.task, settings.dropout))
         self.device = device
         if moves_weights:
             self.to(device)
+
+    @property
+    def sentence_head(self) -> SentenceHead | None:
+        """The modules that follow the transformer of an embedder or a reranker."""
+        return getattr(self.model, CHILD_NAME, None)
 
     def _load_checked_model(self) -> Any:
         """Returns the starting model. Raises UsageError if it lacks any weights but those of its head or pooler."""
@@ -98,7 +111,8 @@ class Learner(nn.Module):
         except ValueError as error:
             raise UsageError(f"transformers cannot load the model for {self.task.name}: {first_line(error)}") from error
         for name in (*missing, *mismatched):
-            if name.startswith(f"{model.base_model_prefix}.") and "pooler" not in name:
+            is_of_body = model.base_model is model or name.startswith(f"{model.base_model_prefix}.")
+            if is_of_body and "pooler" not in name:
                 raise UsageError(f"The model's weights do not fit its config.json: {name} is missing or misshapen.")
         return model
 
@@ -125,13 +139,17 @@ class Learner(nn.Module):
 
     def forward(self, model_inputs: Sequence[Any]) -> Tensor:
         """Returns the outputs in fp32, in order: a vector for each model input or, for some tasks, for each token."""
+        if self.task.reads == "focus_logits":
+            # A language model that reranks answers after its last token, and a shard does not store that position.
+            model_inputs = [replace(sequence, focus=sequence.size - 1) for sequence in model_inputs]
         slices = micro_batches([model_input.size for model_input in model_inputs], overhead=self.pass_overhead_tokens)
         uses_autocast = self.training and self.autocast_dtype is not None
         with torch.autocast(self.device.type, self.autocast_dtype, enabled=uses_autocast):
             outputs = [self.forward_pass.run(model_inputs[micro_batch]) for micro_batch in slices]
         # A forward pass returns either one tensor, or a list with a tensor for each model input.
         tensors = [torch.cat(output) if isinstance(output, list) else output for output in outputs]
-        return torch.cat(tensors).float()
+        head = self.sentence_head
+        return torch.cat(tensors).float() if head is None else head(torch.cat(tensors), model_inputs)
 
     def parameter_groups(self, weight_decay: float) -> list[dict[str, Any]]:
         """Returns the optimizer's parameter groups. Vectors, such as biases and norms' weights, are not decayed."""
@@ -154,6 +172,8 @@ class Learner(nn.Module):
 
     def save(self, folder: Path, weights: dict[str, Tensor]) -> None:
         """Saves the config and `weights`, an fp32 state dict of `model`, with any LoRA adapters merged in."""
+        if self.sentence_head is not None:
+            weights = self.sentence_head.save(weights, self.starting_model.folder, folder)
         with quiet_transformers():
             if self.lora_rank:
                 fresh_model = self._load_model().model

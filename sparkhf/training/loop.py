@@ -225,11 +225,13 @@ class TrainingLoop:
             if rank_rows:
                 labels = [row.label for row in rank_rows]
                 rank_totals += self.objective.validate(task, prepared_rows, torch.cat(outputs), labels)
-        totals = sum(self.group.gather(rank_totals), ValidationTotals())
+        return self._epoch_metrics(sum(self.group.gather(rank_totals), ValidationTotals()))
+
+    def _epoch_metrics(self, totals: ValidationTotals) -> Metrics:
         self._check_finite(totals.loss, "validation loss")
         return {
             "loss": totals.loss / (totals.weight or 1),
-            **self.objective.compute_metrics(totals.outcomes, len(validation)),
+            **self.objective.validation_metrics(totals, len(self.spec.validation)),
         }
 
     def _forward_in_lockstep(self, model_inputs: list[Any]) -> list[Tensor]:

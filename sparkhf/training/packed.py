@@ -16,7 +16,7 @@ from sparkhf.engine.forward.attention import PaddedGroupAttention
 from sparkhf.engine.forward.families import FAMILIES, describe
 from sparkhf.engine.forward.packed import token_indices
 from sparkhf.engine.runtime.devices import to_device
-from sparkhf.tasks.base import PER_TOKEN, Encoded, Reads
+from sparkhf.tasks.base import HEADLESS, PER_TOKEN, Encoded, Reads
 
 
 class DropoutRates(NamedTuple):
@@ -31,7 +31,7 @@ class PackedTrainingPass:
     """Runs a batch through a model, with gradients. Hidden states have the shape (tokens of the batch, hidden size).
 
     Args:
-        model: A transformers model of a BERT-like family, with its head.
+        model: A transformers model of a BERT-like family, with any head.
         reads: The output that the task reads, which tells whether it needs logits for each token or for each sequence.
     """
 
@@ -44,12 +44,13 @@ class PackedTrainingPass:
 
         self.model = model
         self.per_token = reads in PER_TOKEN
+        self.has_head = reads not in HEADLESS
         self.family = FAMILIES[model.config.model_type]
         self.activation = get_activation(describe(model.config).activation)
         self.dropout_rates = _dropout_rates(model.config)
 
     def run(self, batch: Sequence[Encoded]) -> Tensor:
-        """Returns logits of the shape (sequences, labels) or, if the task reads each token, (tokens, labels)."""
+        """Returns a vector of logits, or of hidden states, for each sequence or, for some tasks, for each token."""
         device = self.model.device
         layout = PaddedGroupAttention([sequence.size for sequence in batch], device)
         hidden = self._embed(batch)
@@ -59,6 +60,8 @@ class PackedTrainingPass:
         # A sequence classifier reads only each sequence's first token, so the last layer computes no others.
         first_tokens = None if self.per_token else to_device(layout.borders[:-1], device)
         hidden = self._run_layer(last_layer, hidden, layout, query_indices=first_tokens)
+        if not self.has_head:
+            return hidden
         # The head sees either one sequence of all tokens, or sequences of one token each.
         return self._run_head(hidden[None] if self.per_token else hidden[:, None])
 

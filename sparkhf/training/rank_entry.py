@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from sparkhf.tasks.objectives.embedders import EmbedderObjective
 from sparkhf.training.spec import TrainingSpec
 
 if TYPE_CHECKING:
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
 def train_on_rank(spec: TrainingSpec, group: ProcessGroup) -> None:
     """Runs this rank's training loop to its end."""
     # The driver and the supervisors pickle and unpickle this function, and have no use for torch's models.
+    from sparkhf.training.embedder_loop import EmbedderLoop
     from sparkhf.training.loop import TrainingLoop
 
-    TrainingLoop(spec, group).run()
+    loop_class = EmbedderLoop if isinstance(spec.objective, EmbedderObjective) else TrainingLoop
+    loop_class(spec, group).run()

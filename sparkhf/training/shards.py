@@ -2,7 +2,8 @@
 
 A shard has one of two layouts. Tokenized text has the columns "ids", "type_ids" and "label", with an example for each
 model input, so a long row may give several. Otherwise it has the table's input columns and then its label, with an
-example for each row. That is the layout for images, audio, and text that is validated as whole rows.
+example for each row. That is the layout for images, audio, an embedder's pairs, and text that is validated as whole
+rows.
 """
 
 import math
@@ -99,7 +100,8 @@ class ShardWriter:
         *input_columns, labels = (column.to_pylist() for column in batch.columns)
         rows = list(zip(*input_columns, strict=True))
         is_text = self.task.columns.medium == "text"
-        needs_whole_rows = self.for_validation and self.objective.validates_whole_rows
+        objective = self.objective
+        needs_whole_rows = objective.trains_on_whole_rows or (self.for_validation and objective.validates_whole_rows)
         if is_text and not needs_whole_rows:
             return self._tokenize(rows, labels, batch.columns[-1].type, counts)
         return batch.take(pa.array(self._readable_indices(rows, counts), pa.int32()))

@@ -6,7 +6,8 @@ import json
 import math
 import re
 import shutil
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,9 @@ from sparkhf.tasks.base import Task
 from sparkhf.tasks.inputs.template import TEMPLATE_ENTRY
 from sparkhf.tasks.objectives.base import Objective
 from sparkhf.tasks.parts import ModelParts
+from sparkhf.tasks.sentence.pairs import PairEmbedding
 from sparkhf.training.checkpoints import RunFolder
+from sparkhf.training.sentence_files import MODEL_TYPE_BY_TASK, keeps_modules, write_sentence_files
 from sparkhf.training.shards import Shards
 
 # These entries of a config describe the model's old head, as do those whose names start with "sparkhf_".
@@ -42,6 +45,7 @@ class StartingModel:
         trust_remote_code: Whether the Python code that comes with the model may run.
         columns: How many input columns the model is trained on, once any template is filled.
         template: The template that makes its text, unless the task generates and so keeps its own.
+        prefixes: An embedder's settings "prefix" and "query_prefix", as far as they are given.
     """
 
     location: SharedPath
@@ -49,6 +53,7 @@ class StartingModel:
     trust_remote_code: bool
     columns: int = 1
     template: str | None = None
+    prefixes: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def folder(self) -> Path:
@@ -61,10 +66,12 @@ class StartingModel:
             self._fill(folder, resolved, objective, max_length)
 
     def _fill(self, folder: Path, resolved: ResolvedModel, objective: Objective, max_length: int) -> None:
+        original = ModelParts(resolved.folder, self.trust_remote_code)
+        has_modules = keeps_modules(original, self.task)
         for file in resolved.files:
             is_of_a_module = file in SENTENCE_TRANSFORMERS_FILES or ("/" in file and file != TOOL_TEMPLATE_FILE)
-            if not is_of_a_module:
-                (folder / file).parent.mkdir(exist_ok=True)
+            if has_modules or not is_of_a_module:
+                (folder / file).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(resolved.folder / file, folder / file)
         config_path = folder / "config.json"
         earlier_entries = [name for name in json.loads(config_path.read_bytes()) if name.startswith("sparkhf_")]
@@ -74,6 +81,8 @@ class StartingModel:
         edit_json(config_path, without=(*OLD_HEAD_ENTRIES, *earlier_entries), **new_entries)
         if max_length:
             edit_json(folder / "tokenizer_config.json", model_max_length=max_length)
+        if self.task in MODEL_TYPE_BY_TASK:
+            write_sentence_files(folder, original, self.task, max_length, self.prefixes)
 
     def dropout_config_keys(self) -> list[str]:
         """Returns the names of the entries in the model's config that are dropout rates."""
@@ -86,16 +95,16 @@ class StartingModel:
 
     def open_task(self) -> Task:
         """Returns the same task that will score with the trained model, so that training and scoring encode alike."""
-        task_class = task_named(self.task)
+        task_class = PairEmbedding if self.task == PairEmbedding.name else task_named(self.task)
         return task_class(ModelParts(self.folder, self.trust_remote_code), task_class.Options(), None)
 
     def copy_supporting_files(self, trained: Path) -> None:
         """Adds the tokenizer or processor and any code to a folder of trained weights and their config."""
         folder = self.folder
         for path in folder.rglob("*"):
-            if path.is_file() and path.name != "config.json" and ".safetensors" not in path.name:
+            if path.is_file() and path != folder / "config.json" and ".safetensors" not in path.name:
                 target = trained / path.relative_to(folder)
-                target.parent.mkdir(exist_ok=True)
+                target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, target)
 
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sparkhf.engine import nearest
-from sparkhf.spark.jobs.retrieve.search import MAX_INDEX_GROUP_BYTES, QUERY_GROUP_BYTES, count_groups
+from sparkhf.spark.udf.vector_search import MAX_INDEX_GROUP_BYTES, QUERY_GROUP_BYTES, count_groups
 
 
 @given(

@@ -15,7 +15,7 @@ from tests.helpers.reference import open_scorer, plain_scores, singles
 def test_checkpoint_is_resumed_to_the_result_of_a_whole_run(spark, mlflow, stores, expected, rank_in_this_process):
     run = sparkhf.train(**scenarios.training_job(stores))
     assert run.resumed_from == 8 < run.steps
-    assert run.metrics == pytest.approx(expected["training"], abs=1e-3)
+    assert {name: run.metrics[name] for name in expected["training"]} == pytest.approx(expected["training"], abs=1e-3)
 
 
 def test_search_is_resumed_to_the_result_of_a_whole_one(spark, mlflow, stores, expected):

@@ -54,7 +54,7 @@ def test_glue_file_serves_every_job_with_its_columns_and_metric(task):
     assert evaluate.model == f"models:/{train.register_as}@{train.promote}"
     assert len(train.column) == (1 if task in ("cola", "sst2") else 2)
     problem = train.problem or "classification"
-    OBJECTIVES[problem].check_metric(train.metric, problem, train.label_names)
+    OBJECTIVES[problem](train.label_names).check_metric(train.metric, problem, train.label_names)
 
 
 def test_sections_do_not_hide_a_misspelt_setting(tmp_path, capsys):

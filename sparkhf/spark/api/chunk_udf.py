@@ -44,6 +44,7 @@ def chunk_udf(
     dimensions: int | None = None,
     language: str | None = None,
     threshold: float | None = None,
+    positive_label: str | int | None = None,
     allow_no_answer: bool | None = None,
     max_answer_tokens: int | None = None,
     aggregation: Literal["first", "average", "max", "simple", "none"] | None = None,
@@ -106,9 +107,11 @@ def chunk_udf(
             embedding, as Matryoshka models allow.
         language: For automatic-speech-recognition with Whisper: the spoken language, as in "fr"; by default it is
             detected in each recording.
-        threshold: For text-classification, zero-shot-classification and image-classification, when they are
-            multi-label: the minimum score of a label in `labels`; for object-detection: the minimum score of an object;
-            by default 0.5.
+        threshold: For a classifier with two labels: the probability from which a row gets "positive_label"; for a
+            multi-label one: the minimum score of a label in `labels`; for object-detection: the minimum score of an
+            object; by default the one that is saved with the model, or else 0.5.
+        positive_label: For a classifier with two labels: the label whose probability "threshold" is about; by default
+            the one that is saved with the model, or else its second.
         allow_no_answer: For question-answering: give an empty answer where the model finds none, as models trained on
             SQuAD 2 can.
         max_answer_tokens: For question-answering: the maximum length of an answer, in tokens; by default 15.

@@ -24,7 +24,9 @@ def tune(
     label_names: Names = (),
     problem: Literal["classification", "multi-label", "regression"] | None = None,
     minus_one: Literal["auto", "unlabelled", "label"] = "auto",
+    positive_label: str | int | None = None,
     prefix: str | None = None,
+    query_prefix: str | None = None,
     template: str | None = None,
     system: str | None = None,
     chat: bool | None = None,
@@ -55,6 +57,7 @@ def tune(
     validation: TableLike | None = None,
     validation_fraction: float = 0.1,
     group: Names = (),
+    threshold: float | str | Mapping[str, float] | None = None,
     workers: int = 1,
     launcher: Literal["auto", "horovod", "torch", "single"] = "auto",
     deepspeed: PathLike | Mapping[str, Any] | None = None,
@@ -65,6 +68,7 @@ def tune(
     register: str | None = None,
     promote: str | None = None,
     min_improvement: float = 0,
+    required_score: float | None = None,
     trials: int | None = None,
     parallel: int | None = None,
     halving: int = 3,
@@ -86,11 +90,14 @@ def tune(
         trust_remote_code: Run the Python code that comes with the model.
         max_length: How many tokens of each row are read; by default the model's limit.
         column: The column to read, or two for a pair of texts; if it is left out, the task's usual name is taken.
-        label: The column of labels or target texts; if it is left out, the task's usual name is taken.
+        label: The column of labels, scores or target texts; if it is left out, the task's usual name is taken.
         label_names: Names for the labels 0, 1, 2 and so on.
         problem: The kind of a classifier's labels; by default it is read from the column's type.
         minus_one: What the label -1 means; "auto" is unlabelled, unless other labels are negative too.
-        prefix: Text to put before every prompt; by default the model's own.
+        positive_label: The class that f1, precision, recall and "threshold" are about; by default the one that is saved
+            with the model, or else the second of two.
+        prefix: Text to put before every prompt, or an embedder's texts; by default the model's own.
+        query_prefix: For an embedder: text to put before each query; by default the model's prompt for queries.
         template: The text or the prompt to read, with column names in braces, as in "{subject}: {body}".
         system: The system prompt of a chat model.
         chat: Use the tokenizer's chat template; by default, if it has one.
@@ -116,12 +123,14 @@ def tune(
         qat: Use quantization-aware training, for a model that will score in int8.
         precision: The precision of training; "auto" takes mixed precision where the hardware gains by it.
         seed: The seed for the new head, the order of rows and dropout.
-        metric: The metric that picks the best epoch and decides a promotion; if it is left out, a task may take its
-            own, as entities and answers take f1.
+        metric: The metric that picks the best epoch and decides a promotion; if it is left out, it is f1 with
+            "positive_label" or "threshold", and a task may take its own, as entities take f1 and pairs ndcg_at_10.
         patience: Stop after this many epochs without a better metric.
         validation: The validation table; by default a part of the input is held out.
         validation_fraction: The share that is held out if there is no "validation".
         group: Rows with equal values in these columns are held out together; by default equal texts are.
+        threshold: The probability of "positive_label" from which a row gets it, which is saved with the model: a
+            number, or a goal for the validation rows, which is "best_f1", "{precision: 0.9}" or "{recall: 0.9}".
         workers: How many ranks train in each trial.
         launcher: What starts the ranks; "auto" is single for one worker, else horovod if installed, else torch.
         deepspeed: Train with DeepSpeed: zero1, zero2, zero3, or a DeepSpeed config as a file or a mapping.
@@ -132,6 +141,8 @@ def tune(
         register: The registered model to add a version to.
         promote: An alias to move to the new version, if that beats the version that has the alias.
         min_improvement: By how much the new version must be better to get the alias.
+        required_score: What "metric" must reach for the alias to move, even if no version has it yet; a ceiling where
+            lower is better.
         trials: How many trials run; by default the whole grid, or 10 if there is a range.
         parallel: The most trials at once; by default as many as fit.
         halving: One trial in this many survives each comparison; 1 stops none.

@@ -24,7 +24,7 @@ from sparkhf.spark.io.ownership import Ownership
 from sparkhf.spark.io.tables import Input, Table
 
 # These number the formats of the tables that each job writes: their columns, and the record in their commits.
-FORMAT_VERSIONS = {"infer": 2, "staging": 1, "prepare": 1, "run_log": 1, "retrieve": 1}
+FORMAT_VERSIONS = {"infer": 2, "staging": 1, "prepare": 1, "run_log": 1, "retrieve": 1, "evaluate": 1, "compare": 1}
 COLUMN_MAPPING = "delta.columnMapping.mode"
 CHANGE_FEED = "delta.enableChangeDataFeed"
 # Delta stores each of these types only with a table feature.

@@ -16,8 +16,9 @@ from sparkhf.errors import UsageError
 from sparkhf.log import log_warnings, logger
 from sparkhf.models.mlflow.registry import MODEL_URI, RegisteredModel, check_alias
 from sparkhf.settings.base import parse_settings
+from sparkhf.settings.judging import PromoteSettings
 from sparkhf.settings.model import ModelSettings
-from sparkhf.settings.training import PromoteSettings, TrainSettings
+from sparkhf.settings.training import TrainSettings
 from sparkhf.spark.io.columns import exact_column
 from sparkhf.spark.io.tables import Input, Table, job_session, read_input
 from sparkhf.spark.labels.labelled import (
@@ -27,13 +28,12 @@ from sparkhf.spark.labels.labelled import (
     validation_label_names,
     with_task_defaults,
 )
-from sparkhf.spark.labels.measure import measure
-from sparkhf.spark.labels.readers import label_reader_for
+from sparkhf.spark.labels.measure import Question, measure
 from sparkhf.spark.udf.models import DeployedModel
 from sparkhf.spark.udf.predict import deploy_model
 from sparkhf.tasks import trainable_task
-from sparkhf.tasks.base import Task
-from sparkhf.tasks.objectives.metrics import improvement, is_lower_better
+from sparkhf.tasks.objectives.baseline import count_true_labels, majority_warnings
+from sparkhf.tasks.objectives.metrics import POSITIVE_LABEL_METRICS, describe_metric, improvement, is_lower_better
 from sparkhf.tracking.run_logger import read_record
 
 # A smaller difference between two scores is rounding noise, such as two copies of one model show.
@@ -56,6 +56,7 @@ class Promotion:
         score: That metric for `version`, or None if it was not measured.
         holder_score: That metric, on the same rows, for the version that had the alias, or None if it was not measured.
         warnings: The warnings that were logged.
+        positive_label: The class that "f1" and the like are about, for both versions, if there is one.
     """
 
     promoted: bool
@@ -67,6 +68,7 @@ class Promotion:
     score: float | None = None
     holder_score: float | None = None
     warnings: Sequence[str] = ()
+    positive_label: str | None = None
 
 
 def run_promote(**given: Any) -> Promotion:
@@ -90,7 +92,8 @@ def run_promote(**given: Any) -> Promotion:
     if version == current_version:
         logger.info(f'Version {version} already has the alias "{settings.alias}".')
         return promotion
-    if settings.force or settings.rollback or current_version is None:
+    has_nothing_to_beat = current_version is None and settings.required_score is None
+    if settings.force or settings.rollback or has_nothing_to_beat:
         return _move_alias(registered, promotion, remember=not settings.rollback)
     return _measure_and_promote(registered, promotion, settings)
 
@@ -126,12 +129,22 @@ def _measure_and_promote(registered: RegisteredModel, promotion: Promotion, sett
         # A version that was validated on rows held out of its training table is measured on those rows again.
         if held_out_fraction := recorded_validation.get("fraction"):
             _, rows = rows.split(held_out_fraction)
-        measurement = measure(rows, challenger, settings.metric, may_guess=False)
-        warnings = log_warnings(
-            [*_replaced_table_warnings(source, recorded_validation), *rows.labels.warnings, *measurement.warnings]
+        with measure(rows, challenger, Question(settings.metric, settings.positive_label, may_guess=False)) as scored:
+            findings = scored.findings
+        positive_label = scored.objective.positive_label
+        warnings = [
+            *_replaced_table_warnings(source, recorded_validation),
+            *rows.labels.warnings,
+            *majority_warnings(positive_label, count_true_labels(findings.confusion)),
+            *scored.warnings,
+        ]
+        promotion = replace(
+            promotion,
+            metric=settings.metric,
+            score=findings.metrics[settings.metric],
+            warnings=log_warnings(warnings),
+            positive_label=positive_label,
         )
-        score = measurement.metrics[settings.metric]
-        promotion = replace(promotion, metric=settings.metric, score=score, warnings=warnings)
         return promote_if_better(registered, promotion, rows, challenger, settings)
 
 
@@ -144,7 +157,7 @@ def promote_if_better(
 ) -> Promotion:
     """Measures the version that has the alias, and moves the alias if the challenger beats it by "min_improvement".
 
-    If no version has the alias, it moves at once.
+    The challenger must first have any "required_score". If no version has the alias, that is all it needs.
 
     Args:
         registered: The registered model that both are versions of.
@@ -154,14 +167,26 @@ def promote_if_better(
         settings: The job's settings.
     """
     metric = str(promotion.metric)
+    metric_name = describe_metric(metric, promotion.positive_label)
+    required = settings.required_score
+    if required is not None and improvement(metric, promotion.score, required) < -SCORE_TOLERANCE:
+        bound = "at most" if is_lower_better(metric) else "at least"
+        refusal = (
+            f'Version {promotion.version} does not get the alias "{promotion.alias}": its {metric_name} is '
+            f'{_describe_score(promotion.score)}, and "required_score" asks for {bound} {required:g}.'
+        )
+        return replace(promotion, warnings=[*promotion.warnings, *log_warnings([refusal])])
     if promotion.holder is None:
         return _move_alias(registered, promotion)
     current_model = _deploy_version(
         rows.rows.sparkSession, registered.uri(promotion.holder), settings.trust_remote_code
     )
-    measurement = measure(rows, current_model, metric, may_guess=False)
-    score_to_beat = measurement.metrics[_comparable_metric(metric, challenger.task, current_model.task)]
-    warnings = [*promotion.warnings, *log_warnings(measurement.warnings)]
+    # The two versions may have their labels in opposite orders, or other positive labels.
+    is_about_label = metric in POSITIVE_LABEL_METRICS
+    question = Question(metric, promotion.positive_label if is_about_label else None, may_guess=False)
+    with measure(rows, current_model, question) as scored:
+        score_to_beat = scored.findings.metrics[metric]
+    warnings = [*promotion.warnings, *log_warnings(scored.warnings)]
     if current_model.task.columns.template != challenger.task.columns.template:
         warnings += log_warnings(
             [
@@ -172,8 +197,8 @@ def promote_if_better(
     promotion = replace(promotion, holder_score=score_to_beat, warnings=warnings)
     direction = "Lower" if is_lower_better(metric) else "Higher"
     logger.info(
-        f"{metric}: {promotion.score} for version {promotion.version}, {score_to_beat} for version {promotion.holder}. "
-        f"{direction} is better."
+        f"{metric_name}: {_describe_score(promotion.score)} for version {promotion.version}, "
+        f"{_describe_score(score_to_beat)} for version {promotion.holder}. {direction} is better."
     )
     gain = improvement(metric, promotion.score, score_to_beat)
     if gain > SCORE_TOLERANCE and gain >= settings.min_improvement - SCORE_TOLERANCE:
@@ -182,17 +207,8 @@ def promote_if_better(
     return promotion
 
 
-def _comparable_metric(metric: str, challenger_task: Task, current_task: Task) -> str:
-    """Returns the name under which the version that has the alias reports what the challenger calls `metric`.
-
-    A classifier's "f1" is that of its second label, and the two versions may have their labels in opposite orders.
-    """
-    if metric != "f1" or label_reader_for(challenger_task).model_problem() != "classification":
-        return metric
-    for label in current_task.labels:
-        if label.casefold() == challenger_task.labels[1].casefold():
-            return f"f1/{label}"
-    return metric
+def _describe_score(score: float | None) -> str:
+    return "undefined" if score is None else f"{score:.6g}"
 
 
 def _move_alias(registered: RegisteredModel, promotion: Promotion, remember: bool = True) -> Promotion:

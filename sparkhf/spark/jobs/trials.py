@@ -18,6 +18,7 @@ from sparkhf.spark.cluster.session import is_local
 from sparkhf.spark.jobs.train.launch import ShardedRun, loop_settings
 from sparkhf.spark.jobs.train.registration import run_parameters
 from sparkhf.spark.jobs.train.setup import TrainingSetup
+from sparkhf.tasks.objectives.metrics import describe_metric
 from sparkhf.tracking.run_logger import RunLogger
 from sparkhf.training.checkpoints import TrainingState
 from sparkhf.training.rank_entry import train_on_rank
@@ -177,7 +178,8 @@ class TrialRunner:
         self.search.judge(trial, state)
         spec.run.send_verdict(len(trial.scores), should_continue=trial.status == "running")
         score = "undefined" if trial.scores[-1] is None else f"{trial.scores[-1]:.4f}"
-        logger.info(f"{self.describe(trial)}, epoch {len(trial.scores)}: validation {trial.metric} {score}")
+        metric = describe_metric(trial.metric, spec.objective.positive_label)
+        logger.info(f"{self.describe(trial)}, epoch {len(trial.scores)}: validation {metric} {score}")
         with suppress(UsageError):  # A passing fault of the tracking server does not end the search.
             self.trial_loggers[trial.number].log_curves(state, spec.epoch_steps)
 

@@ -13,6 +13,7 @@ from sparkhf.spark.jobs.train.registration import run_parameters
 from sparkhf.spark.jobs.train.setup import set_up
 from sparkhf.spark.jobs.train.summary import TrainSummary
 from sparkhf.spark.jobs.trials import TrialRunner
+from sparkhf.tasks.objectives.metrics import describe_metric
 from sparkhf.tracking.plots import plot_trial_curves
 from sparkhf.tracking.run_logger import start_run
 from sparkhf.tuning.search import Search, Trial
@@ -107,7 +108,8 @@ def _report_trials(trials: TrialRunner, ranking: list[Trial], summaries: list[Tr
     metric = ranking[0].metric
     failed = [trial for trial in trials.search.trials if trial.status == "failed"]
     curves = {trials.describe(trial): trial.scores for trial in ranking + failed}
-    trials.run_logger.log_search(_tabulate(summaries, metric), plot_trial_curves(curves, metric))
+    axis_title = describe_metric(metric, trials.training_spec(ranking[0]).objective.positive_label)
+    trials.run_logger.log_search(_tabulate(summaries, metric), plot_trial_curves(curves, axis_title))
     trials.setup.warn(f"{trials.describe(trial)} failed. {trial.error}" for trial in failed)
 
 

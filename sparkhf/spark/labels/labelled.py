@@ -12,7 +12,7 @@ from sparkhf.errors import UsageError
 from sparkhf.settings.training import LabelSettings
 from sparkhf.spark.cluster.caching import cached
 from sparkhf.spark.io.cells import default_columns, holds_words, input_cells
-from sparkhf.spark.io.columns import find_column
+from sparkhf.spark.io.columns import find_column, with_aliases
 from sparkhf.spark.io.label_metadata import names_in_metadata
 from sparkhf.spark.io.tables import Input
 from sparkhf.spark.labels.readers import label_reader_for
@@ -36,6 +36,7 @@ class LabelledRows:
         labels: What the reader made of the label column.
         unlabelled: How many rows were left out for having no label.
         rows_without_input: How many labelled rows were left out for having a null input.
+        left_out: The rows of both kinds, with the same columns.
     """
 
     rows: DataFrame
@@ -43,6 +44,7 @@ class LabelledRows:
     labels: Labels
     unlabelled: int
     rows_without_input: int
+    left_out: DataFrame
 
     def split(self, fraction: float) -> tuple["LabelledRows", "LabelledRows"]:
         """Returns the rows to train on, and about `fraction` of the rows to validate on."""
@@ -58,11 +60,8 @@ class LabelledRows:
 
 
 def columns_of(task: type[Task] | Task, settings: LabelSettings) -> Columns:
-    """Returns the columns that the task takes. A task that is opened knows its template, and a class does not."""
-    template = getattr(settings, "template", None)
-    if isinstance(task, type) and template is not None:
-        return task.columns.with_template(template)
-    return task.columns
+    """Returns the input columns that a labelled table has for the task."""
+    return label_reader_for(task).input_columns(getattr(settings, "template", None))
 
 
 def with_task_defaults(
@@ -74,8 +73,7 @@ def with_task_defaults(
 
     `trained_on` has the "column" and "label" that the model was trained on, if they are known.
     """
-    if task.problem and settings.problem not in (None, task.problem):
-        raise UsageError(f'"problem" does not apply to {task.name}.')
+    reader = label_reader_for(task)
     update: dict[str, Any] = {}
     given = settings.model_fields_set
     columns = columns_of(task, settings)
@@ -83,36 +81,55 @@ def with_task_defaults(
         update["column"] = default_columns(source, [trained_on.get("column"), *columns.usual])
     else:
         update["column"] = columns.completed(settings.column)
+    columns.check(task.name, len(update["column"]))
     if "label" not in given:
-        update["label"] = label_reader_for(task).default_label(source, trained_on.get("label"))
+        text_count = columns.filled.least if columns.template else len(update["column"])
+        update["label"] = reader.default_label(source, trained_on.get("label"), text_count)
+    problem = reader.find_problem(source, settings.model_copy(update=update))
+    if problem:
+        update["problem"] = problem
     # Training and promotion always have a metric. Evaluation has one only if the user names it.
     needs_metric = getattr(settings, "metric", None) is not None
-    if needs_metric and "metric" not in given and task.objective:
-        update["metric"] = task.objective.default_metric
-    if task.problem:
-        update["problem"] = task.problem
-    settings = settings.model_copy(update=update)
-    columns.check(task.name, len(settings.column))
-    return settings
+    if needs_metric and "metric" not in given:
+        update["metric"] = reader.default_metric(source, settings.model_copy(update=update))
+    return settings.model_copy(update=update)
+
+
+def with_model_labels(settings: JobSettings, task: Task) -> JobSettings:
+    """Lets the model decide how to read its labels, where the table alone leaves that open."""
+    reader = label_reader_for(task)
+    update = {"problem": settings.problem or reader.model_problem()}
+    if settings.minus_one == "auto" and "-1" in reader.model_labels:
+        update["minus_one"] = "label"
+    return settings.model_copy(update=update)
 
 
 def select_labelled(
-    source: Input, settings: LabelSettings, task: type[Task] | Task, group: Sequence[str] = ()
+    source: Input,
+    settings: LabelSettings,
+    task: type[Task] | Task,
+    group: Sequence[str] = (),
+    carried: Sequence[Column] = (),
 ) -> DataFrame:
     """Returns the columns that `open_labelled` reads. It checks their names and types without running a Spark job.
 
     Rows with equal values in the `group` columns are held out together. A row with only nulls there goes by its input.
+    The `carried` columns stay with each row. Their names start with "_".
     """
     task_columns = columns_of(task, settings)
     cells = input_cells(source, settings.column, task_columns)
-    columns = [cell.alias(f"text{index}") for index, cell in enumerate(cells)]
+    input_columns = [f"text{index}" for index in range(len(cells))]
+    columns = with_aliases(cells, input_columns)
     if task_columns.takes_words and holds_words(source, settings.column[0]):
         words = find_column(source, settings.column[0])
         lengths = sql.transform(words, lambda word: sql.coalesce(sql.length(word), sql.lit(0)))
         columns.append(lengths.alias("word_lengths"))
-    label = label_reader_for(task).select_label(source, settings.label, cells)
+    reader = label_reader_for(task)
+    label = reader.select_label(source, settings.label, cells)
     groups = [find_column(source, name).cast("string") for name in group]
-    return source.rows.select(*columns, label.alias("label"), _split_hash(cells, groups).alias("split_hash"))
+    split_hash = _split_hash(reader.held_out_by(cells), groups)
+    selected = source.rows.select(*columns, label.alias("label"), split_hash.alias("split_hash"), *carried)
+    return reader.arrange(selected, input_columns)
 
 
 def _split_hash(cells: Sequence[Column], groups: Sequence[Column]) -> Column:
@@ -158,4 +175,7 @@ def open_labelled(
                 f"No row of {table_name} has both an input and a label: {unlabelled:,} are unlabelled (null or -1), "
                 f"and {without_input:,} more have no input."
             )
-        yield LabelledRows(rows.where(has_label & has_input), input_columns, labels, unlabelled, without_input)
+        is_usable = has_label & has_input
+        yield LabelledRows(
+            rows.where(is_usable), input_columns, labels, unlabelled, without_input, left_out=rows.where(~is_usable)
+        )

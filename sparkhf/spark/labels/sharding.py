@@ -20,8 +20,6 @@ from sparkhf.training.spec import StartingModel
 
 MIN_SHARD_ROWS = 10_000
 MAX_SHARD_ROWS = 250_000
-# A sample of this size is enough to choose the best epoch. The final metrics are of all validation rows.
-EPOCH_VALIDATION_ROWS = 100_000
 
 
 def _with_digest(labelled: LabelledRows) -> DataFrame:
@@ -55,7 +53,7 @@ def write_shards(
         model: The model whose task prepares them.
         objective: Turns their labels into targets.
         folder: A folder that the driver and all executors share.
-        for_validation: Whether they are validation rows. Of those, only about EPOCH_VALIDATION_ROWS are written.
+        for_validation: Whether they are validation rows. Of those, only the objective's sample is written.
 
     Returns:
         The shards, and the counts of "rows" that were written, of those that were "truncated", and of "errors".
@@ -67,7 +65,8 @@ def write_shards(
         partition_id = context.partitionId() if context else None
         yield pa.RecordBatch.from_pydict({"report": [json.dumps([partition_id, file_name, counts])]})
 
-    shuffled = _shuffle(labelled, row_count, takes_sample=for_validation and row_count > EPOCH_VALIDATION_ROWS)
+    sample_size = min(row_count, objective.epoch_validation_rows) if for_validation else row_count
+    shuffled = _shuffle(labelled, row_count, sample_size, samples_queries=objective.measures_queries)
     with unwrap_worker_errors():
         results = shuffled.select(*labelled.input_columns, "label").mapInArrow(write_partition, "report string")
         reports = results.collect()
@@ -82,15 +81,16 @@ def write_shards(
     return Shards(files), total_counts
 
 
-def _shuffle(labelled: LabelledRows, row_count: int, takes_sample: bool) -> DataFrame:
-    """Returns the rows, or about EPOCH_VALIDATION_ROWS of them, sorted by a hash, with a partition for each shard."""
+def _shuffle(labelled: LabelledRows, row_count: int, sample_size: int, samples_queries: bool) -> DataFrame:
+    """Returns about `sample_size` of the rows, sorted by a hash, with a partition for each shard."""
     # Copies of a row are numbered, so that they scatter and do not fill a batch together.
     copy_number = sql.row_number().over(Window.partitionBy("digest").orderBy("digest"))
     keyed = _with_digest(labelled).withColumn("shuffle_key", sql.xxhash64("digest", copy_number))
-    if takes_sample:
+    if sample_size < row_count:
+        key = sql.xxhash64(labelled.input_columns[0], sql.lit(0)) if samples_queries else sql.col("shuffle_key")
         # The hash is spread evenly, so its remainder is below the limit for about that many rows.
-        keyed = keyed.where(sql.pmod("shuffle_key", sql.lit(row_count)) < EPOCH_VALIDATION_ROWS)
-        row_count = EPOCH_VALIDATION_ROWS
+        keyed = keyed.where(sql.pmod(key, sql.lit(row_count)) < sample_size)
+        row_count = sample_size
     # Each task slot writes a shard, unless that would make the shards too small or too large.
     parallel_shards = min(task_slots(keyed.sparkSession), row_count // MIN_SHARD_ROWS)
     shard_count = max(1, parallel_shards, math.ceil(row_count / MAX_SHARD_ROWS))

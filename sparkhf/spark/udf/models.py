@@ -76,6 +76,13 @@ class DeployedModel:
             raise UsageError(outcome)
         worker_metrics.add(WorkerMetrics.from_json(outcome))
 
+    def with_options(self, **changes: Any) -> "DeployedModel":
+        """Returns this model with other task options, which must change nothing that the driver has read off `task`.
+
+        An option that is set to None is left out.
+        """
+        return replace(self, predictor=self.predictor.with_options(changes))
+
     def for_likelihood(self) -> "DeployedModel":
         """Returns this generative model, set to give the loss of a target text. The target is an extra, last column."""
         spec = replace(self.predictor.spec, backend=LikelihoodBackend.name)

@@ -3,8 +3,9 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from pyspark import TaskContext
 
@@ -64,6 +65,11 @@ class RemotePredictor(Predictor):
             fail_on_error=self.fail_on_error,
             warnings=warnings,
         )
+
+    def with_options(self, changes: Mapping[str, Any]) -> "RemotePredictor":
+        spec = super().with_options(changes).spec
+        task_class = type(self.task)
+        return replace(self, spec=spec, task=task_class(task_class.Options(**spec.options)))
 
     def count(self, results: Sequence[Result], counts: Counter[str]) -> None:
         """Counts the rows that were "not_sent" apart. The scorer counts tokens, and fails on an error if it should."""

@@ -1,4 +1,4 @@
-"""The two functions of a vector search that run on the executors, on Arrow batches.
+"""The functions of a vector search that run on the executors, on Arrow batches.
 
 Vectors travel in *blocks*: a row whose `ids` and `vectors` are the bytes of many. Spark moves a block as one value,
 where it would convert an array's floats one at a time.
@@ -12,9 +12,11 @@ import pyarrow as pa
 
 from sparkhf.engine.nearest import ID_TYPE, TILE_ROWS, NearestRows, to_unit_length
 from sparkhf.spark.udf.task_overhead import forget_zip_importers
+from sparkhf.tasks.objectives.ranking import count_as_similar
 
 BLOCKS_SCHEMA = "group int, ids binary, vectors binary"
 MATCHES_SCHEMA = "query binary, row binary, score float"
+COUNTS_SCHEMA = "id binary, count long"
 # Vectors are collected up to this size before they are sorted into their groups' blocks.
 COLLECTED_BYTES = 16 << 20
 MATCHES_PER_BATCH = 100_000
@@ -57,19 +59,37 @@ def _collect(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
 
 def search_blocks(batches: Iterable[pa.RecordBatch], dimensions: int, k: int, floor: float) -> Iterator[pa.RecordBatch]:
     """Yields each query's best matches. The blocks have `task` and `is_index`, and are sorted by those two."""
+    for query_blocks, index_blocks in _split_into_tasks(batches):
+        query_ids, queries = _unpack(query_blocks, dimensions)
+        nearest = NearestRows(queries, k, floor)
+        for ids, vectors in _join_small_blocks(index_blocks, dimensions):
+            nearest.add(vectors, ids)
+        yield from _to_batches(nearest, query_ids)
+    forget_zip_importers()
+
+
+def rank_blocks(batches: Iterable[pa.RecordBatch], dimensions: int, is_cosine: bool) -> Iterator[pa.RecordBatch]:
+    """Yields for each pair how many of a task's index rows are at least as similar to its query as its positive is."""
+    for pair_blocks, index_blocks in _split_into_tasks(batches):
+        pair_ids, pairs = _unpack(pair_blocks, 2 * dimensions)
+        queries, positives = np.hsplit(pairs, 2)
+        counts = np.zeros(len(pairs), np.int64)
+        for _, vectors in _join_small_blocks(index_blocks, dimensions):
+            counts += count_as_similar(queries, positives, vectors, is_cosine)
+        yield pa.RecordBatch.from_pydict({"id": pa.array(pair_ids.tolist(), pa.binary()), "count": counts})
+    forget_zip_importers()
+
+
+def _split_into_tasks(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[list[dict], Iterator[dict]]]:
+    """Yields the queries' blocks of each task that has both sides, and a stream of its blocks of the index."""
     blocks = (batch.slice(row, 1).to_pylist()[0] for batch in batches for row in range(len(batch)))
     for _, task_blocks in groupby(blocks, key=lambda block: block["task"]):
-        nearest = None
+        query_blocks: list[dict] = []
         for is_index, side in groupby(task_blocks, key=lambda block: block["is_index"]):
             if not is_index:
-                query_ids, queries = _unpack(list(side), dimensions)
-                nearest = NearestRows(queries, k, floor)
-            elif nearest:
-                for ids, vectors in _join_small_blocks(side, dimensions):
-                    nearest.add(vectors, ids)
-        if nearest:
-            yield from _to_batches(nearest, query_ids)
-    forget_zip_importers()
+                query_blocks = list(side)
+            elif query_blocks:
+                yield query_blocks, side
 
 
 def _unpack(blocks: list[dict], dimensions: int) -> tuple[np.ndarray, np.ndarray]:

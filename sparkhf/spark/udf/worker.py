@@ -8,9 +8,9 @@ import json
 import os
 import sys
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -111,6 +111,11 @@ class Predictor:
         if self.accumulator is not None:
             self.accumulator.add(scorer.report(counts, self.reports_tip))
         forget_zip_importers()
+
+    def with_options(self, changes: Mapping[str, Any]) -> Predictor:
+        """Returns a predictor whose task has these options in place of its own. None leaves an option out."""
+        options = {name: value for name, value in {**self.spec.options, **changes}.items() if value is not None}
+        return replace(self, spec=replace(self.spec, options=options))
 
     def count(self, results: Sequence[Result], counts: Counter[str]) -> None:
         """Adds the results to the task's counts."""

@@ -59,6 +59,8 @@ class FeatureExtraction(TextTask):
     name = "feature-extraction"
     Options = EmbeddingOptions
     deciding_files = DECIDING_FILES
+    trainable = True
+    label_reader = "sparkhf.spark.labels.readers.embedders:EmbedderReader"
     encoder: PromptedEncoder
 
     def __init__(self, parts: ModelParts, options: EmbeddingOptions, max_length: int | None) -> None:
@@ -118,6 +120,10 @@ class FeatureExtraction(TextTask):
         )
         reads_text = not parts.has_processor or _is_dual_encoder(parts)
         return (is_headless and reads_text) or bool(parts.read_json("modules.json"))
+
+    @classmethod
+    def usual_length(cls, parts: ModelParts) -> int | None:
+        return _read_config(parts).max_length
 
     def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
         defaults: dict[str, Any] = {"long_text": "truncate", **self.saved.prompt_defaults(self.options.prompt_name)}

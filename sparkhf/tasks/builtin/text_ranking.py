@@ -57,6 +57,8 @@ class TextRanking(TextTask):
     head = "SequenceClassification"
     columns = Columns(least=2, most=2, usual=(("query", "text"),))
     deciding_files = DECIDING_FILES
+    trainable = True
+    label_reader = "sparkhf.spark.labels.readers.rerankers:RerankerReader"
     encoder: PromptedEncoder
 
     def __init__(self, parts: ModelParts, options: RankingOptions, max_length: int | None) -> None:
@@ -89,7 +91,13 @@ class TextRanking(TextTask):
     def recognizes(cls, parts: ModelParts) -> bool:
         if super().recognizes(parts):
             return parts.config.num_labels == 1 and bool(read_score_activation(parts))
-        return saved_model_type(parts) == "CrossEncoder"
+        was_trained_to_rank = getattr(parts.config, "sparkhf_task", None) == cls.name
+        is_ranking_language_model = was_trained_to_rank and parts.architecture.endswith("ForCausalLM")
+        return is_ranking_language_model or saved_model_type(parts) == "CrossEncoder"
+
+    @classmethod
+    def usual_length(cls, parts: ModelParts) -> int | None:
+        return _read_config(parts).max_length
 
     def option_defaults(self, parts: ModelParts) -> dict[str, Any]:
         return {"long_text": "truncate", **self.config.prompt_defaults(self.options.prompt_name)}

@@ -84,6 +84,8 @@ class ZeroShotClassification(Classifier, TextTask):
 
     def deciding_inputs(self, prepared: Prepared, outputs: np.ndarray, close_margin: float) -> list[int] | None:
         """Returns the model inputs of the labels that are near the best one, or near the threshold."""
+        if self.two_label_threshold:
+            return None
         logits = self.row_logits(prepared, outputs)
         is_contender = logits > logits.max() - close_margin
         is_deciding = is_contender if is_contender.sum() > 1 else np.zeros_like(is_contender)

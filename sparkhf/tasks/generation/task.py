@@ -221,6 +221,7 @@ class GenerationTask(Task):
             eos_token_ids=self.decoding.eos_token_ids,
         )
         self.decoding.constraint = self.choices
+        self.allowed_texts = list(dict.fromkeys(choices))
         # The two extra tokens are a forced start token and the end token.
         self.decoding.max_new_tokens = self.choices.max_tokens + 2
 

@@ -87,12 +87,24 @@ class Answers(Objective):
         }
         return Counter(scores)
 
+    def is_correct(self, result: Result, label: Any) -> bool:
+        return bool(self.row_outcomes(result, label)["exact_match"])
+
     def compute_metrics(self, outcomes: Counter[Any], rows: int) -> Metrics:
         return {name: outcomes[name] / rows for name in METRICS}
 
-    @classmethod
-    def metric_names(cls, labels: Sequence[str]) -> list[str]:
+    def metric_names(self, labels: Sequence[str]) -> list[str]:
         return list(METRICS)
+
+
+class Replies(Answers):
+    """The texts that a model in a server writes, of which no likelihood is known. They are compared with a target."""
+
+    def row_outcomes(self, result: Result, label: str) -> Counter[Any]:
+        # SQuAD's rule would take "3.5" for "35", and drop the "A" of a multiple choice.
+        written, target = (text.casefold().strip().removesuffix(".").split() for text in (result["text"] or "", label))
+        scores: dict[str, Any] = {"exact_match": float(written == target), "f1": _word_f1(written, target)}
+        return Counter(scores)
 
 
 def _answer_tokens(windows: Windows, answers: Sequence[Mapping[str, Any]]) -> range:

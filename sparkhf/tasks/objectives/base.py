@@ -8,9 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
+
 from sparkhf.errors import RowError, UsageError, did_you_mean, quote_names
+from sparkhf.settings.threshold import ThresholdGoal
 from sparkhf.tasks.base import PER_TOKEN, Prepared, Result, Row
-from sparkhf.tasks.objectives.metrics import LOWER_IS_BETTER, Metrics
+from sparkhf.tasks.objectives.metrics import LOWER_IS_BETTER, Metrics, WeightedMetric
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,9 +29,15 @@ class ValidationTotals:
     loss: float = 0.0
     weight: float = 0.0  # What the loss is divided by to give its mean.
     outcomes: Counter[Any] = field(default_factory=Counter)
+    records: list[Any] = field(default_factory=list)  # What a metric needs that is no sum, such as each row's score.
 
     def __add__(self, other: ValidationTotals) -> ValidationTotals:
-        return ValidationTotals(self.loss + other.loss, self.weight + other.weight, self.outcomes + other.outcomes)
+        return ValidationTotals(
+            self.loss + other.loss,
+            self.weight + other.weight,
+            self.outcomes + other.outcomes,
+            self.records + other.records,
+        )
 
 
 class Objective(ABC):
@@ -53,8 +62,16 @@ class Objective(ABC):
     lower_is_better: ClassVar[tuple[str, ...]] = ()
     # Whether a row is trained on as several model inputs. Each target is then a list of integers.
     trains_on_windows: ClassVar[bool] = False
+    # Whether the ranks get a row's texts as they are, and tokenize them.
+    trains_on_whole_rows: ClassVar[bool] = False
     # Whether `validate` gets whole rows and their labels, and not single model inputs and their targets.
     validates_whole_rows: ClassVar[bool] = True
+    # After each epoch, about this many of the validation rows are measured at most. The final metrics are of all.
+    epoch_validation_rows: ClassVar[int] = 100_000
+    # Whether the metrics are of queries, so that the rows with the same first text must be measured together.
+    measures_queries: ClassVar[bool] = False
+    # The class that a classifier's "f1" and the like are about.
+    positive_label: str | None = None
 
     def __init_subclass__(cls) -> None:
         LOWER_IS_BETTER.update(cls.lower_is_better)
@@ -78,19 +95,52 @@ class Objective(ABC):
     def compute_metrics(self, outcomes: Counter[Any], rows: int) -> Metrics:
         """Returns the metrics of that many rows, from the sum of their outcomes."""
 
-    @classmethod
+    def validation_metrics(self, totals: ValidationTotals, rows: int) -> Metrics:
+        """Returns the metrics after an epoch, from the sum of what `validate` gave for that many rows."""
+        return self.compute_metrics(totals.outcomes, rows)
+
+    @property
+    def main_metric(self) -> str:
+        """The metric that `evaluate` and `compare` give an interval for, unless the user names another."""
+        return self.default_metric
+
+    def is_correct(self, result: Result, label: Any) -> bool | None:
+        """Returns whether a row's result is entirely right, or None if this kind of result is never simply that."""
+        return None
+
+    def record(self, metric: str, result: Result, label: Any) -> Any:
+        """Returns the little that `weighted_metric` needs of one row, or None if it does not count for `metric`."""
+        return self.row_outcomes(result, label)
+
+    def weighted_metric(self, metric: str, records: Sequence[Any]) -> WeightedMetric:
+        """Returns the function by which the rows with these records are resampled."""
+        key_numbers: dict[Any, int] = {}
+        entries = [
+            (row, key_numbers.setdefault(key, len(key_numbers)), count)
+            for row, outcomes in enumerate(records)
+            for key, count in outcomes.items()
+        ]
+        rows, keys = np.array([entry[:2] for entry in entries], np.int64).reshape(-1, 2).T
+        counts = np.array([count for _, _, count in entries], np.float64)
+
+        def measure(weights: np.ndarray) -> float | None:
+            sums = np.bincount(keys, counts * weights[rows]).tolist()
+            outcomes = Counter({key: total for key, total in zip(key_numbers, sums, strict=True) if total})
+            return self.compute_metrics(outcomes, round(weights.sum())).get(metric)
+
+        return measure
+
     @abstractmethod
-    def metric_names(cls, labels: Sequence[str]) -> list[str]:
+    def metric_names(self, labels: Sequence[str]) -> list[str]:
         """Returns the metrics that a user can choose from, for a model with these labels."""
 
-    @classmethod
-    def check_metric(cls, metric: str, problem: str, labels: Sequence[str]) -> None:
+    def check_metric(self, metric: str, problem: str, labels: Sequence[str]) -> None:
         """Raises UsageError unless `metric` is one of `metric_names`."""
-        known = cls.metric_names(labels)
+        known = self.metric_names(labels)
         if metric not in known:
             raise UsageError(
                 f'There is no metric "{metric}" for {problem}.{did_you_mean(metric, known)} '
-                f"Use {quote_names(known, 12)}."
+                f"Use {quote_names(known, 16)}."
             )
 
     @classmethod  # noqa: B027 - Most objectives need no package.
@@ -104,6 +154,14 @@ class Objective(ABC):
     def set_class_weights(self, asked: str | Mapping[str, float], counts: Mapping[str, int], rows: int) -> None:
         """Applies the setting "class_weights", given how many of the training `rows` have each label."""
         raise UsageError('"class_weights" does not apply to this task. It is for text and image classification.')
+
+    def set_positive_label(self, label: str) -> None:
+        """Applies the setting "positive_label"."""
+        raise UsageError('"positive_label" applies only to a classifier that gives each row one label.')
+
+    def set_threshold(self, goal: ThresholdGoal) -> None:
+        """Applies the training setting "threshold"."""
+        raise UsageError('"threshold" applies only to two-label and multi-label classifiers.')
 
     def examples(self, task: Any, rows: Sequence[Row], labels: Sequence[Any]) -> Iterator[Example | None]:
         """Yields each row's model inputs and their targets, or None for a row that cannot be trained on."""

@@ -67,11 +67,13 @@ class Entities(Objective):
         by_outcome = {FOUND: true & predicted, MISSED: true - predicted, WRONG: predicted - true}
         return Counter((name, outcome) for outcome, entities in by_outcome.items() for _, _, name in entities)
 
+    def is_correct(self, result: Result, label: Any) -> bool:
+        return all(outcome == FOUND for _, outcome in self.row_outcomes(result, label))
+
     def compute_metrics(self, outcomes: Counter[Any], rows: int) -> Metrics:
         return entity_metrics(outcomes, [tag.removeprefix("B-") for tag in self.names if tag.startswith("B-")])
 
-    @classmethod
-    def metric_names(cls, labels: Sequence[str]) -> list[str]:
+    def metric_names(self, labels: Sequence[str]) -> list[str]:
         """Returns the names of the metrics. `labels` are entity types, such as "PER", and not tags."""
         return list(entity_metrics({}, labels))
 

@@ -72,6 +72,13 @@ class GeneratedText(Objective):
             outcomes |= self._compare_texts(result["text"] or "", label)
         return Counter(outcomes)
 
+    @property
+    def main_metric(self) -> str:
+        return self.text_metrics[-1] if self.text_metrics else "perplexity"
+
+    def is_correct(self, result: Result, label: str) -> bool:
+        return (result["text"] or "").split() == label.split()
+
     def compute_metrics(self, outcomes: Counter[Any], rows: int) -> Metrics:
         loss = outcomes["loss"] / outcomes["tokens"]
         metrics: Metrics = {"loss": loss, "perplexity": math.exp(min(loss, MAX_LOG_PERPLEXITY))}
@@ -79,9 +86,8 @@ class GeneratedText(Objective):
             metrics |= self._compute_text_metrics(outcomes)
         return metrics
 
-    @classmethod
-    def metric_names(cls, labels: Sequence[str]) -> list[str]:
-        return ["loss", "perplexity", *cls.text_metrics]
+    def metric_names(self, labels: Sequence[str]) -> list[str]:
+        return ["loss", "perplexity", *self.text_metrics]
 
     def _compare_texts(self, generated: str, reference: str) -> dict[str, float]:
         """Returns one row's outcomes for the `text_metrics`."""

@@ -2,65 +2,66 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import numpy as np
 
 # None stands for a metric that is undefined, such as the correlation of a constant.
 Metrics = dict[str, float | None]
 # A confusion matrix: the count for each true label and predicted label, or for each label and outcome.
 Counts = Mapping[tuple[str, str], int]
+# It gives a metric of some rows, if each counts as often as the array says.
+WeightedMetric = Callable[[np.ndarray], float | None]
 
 # The outcomes of one label or entity: a true positive, a false negative and a false positive.
 FOUND = "found"
 MISSED = "missed"
 WRONG = "wrongly given"
 # For every other metric, higher is better. An objective with others adds them through its `lower_is_better`.
-LOWER_IS_BETTER = {"loss", "perplexity", "rmse", "mae"}
+LOWER_IS_BETTER = {"loss", "perplexity", "rmse", "mae", "calibration_error"}
+# Where a classifier has a positive label, these metrics are about that label.
+POSITIVE_LABEL_METRICS = ("f1", "precision", "recall", "roc_auc", "average_precision", "calibration_error")
 
 
-def class_metrics(confusion: Counts, names: Sequence[str]) -> Metrics:
-    """Returns the metrics of one class a row. `names` are the model's labels; of two, the second is the positive."""
+def class_metrics(confusion: Counts, names: Sequence[str], positive_label: str | None) -> Metrics:
+    """Returns the metrics of one class a row. `names` are the model's labels."""
     true: Counter[str] = Counter()
     predicted: Counter[str] = Counter()
     for (label, prediction), count in confusion.items():
         true[label] += count
         predicted[prediction] += count
     right = sum(confusion.get((label, label), 0) for label in true)
-    f1_by_label = {
-        label: _f1(confusion.get((label, label), 0), true[label] + predicted[label])
+    by_label = {
+        label: _label_metrics(confusion.get((label, label), 0), true[label], predicted[label])
         for label in dict.fromkeys([*names, *sorted(true)])
     }
-    f1_of_present = [score for label, score in f1_by_label.items() if true[label] + predicted[label]]
+    f1_of_present = [scores["f1"] for label, scores in by_label.items() if true[label] + predicted[label]]
     metrics: Metrics = {"accuracy": right / true.total(), "macro_f1": sum(f1_of_present) / len(f1_of_present)}
-    if len(names) == 2:
-        metrics["f1"] = f1_by_label[names[1]]
+    if positive_label is not None:
+        metrics |= by_label[positive_label]
     metrics["matthews"] = _matthews(true, predicted, right)
-    return metrics | _per_label(f1_by_label)
+    return metrics | _per_label(by_label)
 
 
 def label_set_metrics(outcomes: Counts, names: Sequence[str], accuracy: float) -> Metrics:
     """Returns the multi-label metrics. `accuracy` is the share of rows that had all their labels right."""
-    f1_by_label = _f1_by_label(outcomes, names)
-    totals = _totals_by_outcome(outcomes)
+    by_label = _metrics_by_label(outcomes, names)
     return {
         "accuracy": accuracy,
-        "macro_f1": sum(f1_by_label.values()) / len(f1_by_label),
-        "micro_f1": _f1(totals[FOUND], totals[FOUND] + totals.total()),
-        **_per_label(f1_by_label),
+        "macro_f1": sum(scores["f1"] for scores in by_label.values()) / len(by_label),
+        "micro_f1": _metrics_over_labels(outcomes)["f1"],
+        **_per_label(by_label),
     }
 
 
 def entity_metrics(outcomes: Counts, names: Sequence[str]) -> Metrics:
     """Returns the metrics of named entities, from how many of each label were FOUND, MISSED or WRONG."""
-    totals = _totals_by_outcome(outcomes)
-    found = totals[FOUND]
     present = {label for label, _ in outcomes}
-    f1_by_label = _f1_by_label(outcomes, names)
+    by_label = _metrics_by_label(outcomes, names)
     return {
-        "f1": _f1(found, found + totals.total()),
-        "precision": found / max(found + totals[WRONG], 1),
-        "recall": found / max(found + totals[MISSED], 1),
-        "macro_f1": sum(f1_by_label[label] for label in present) / max(len(present), 1),
-        **_per_label(f1_by_label),
+        **_metrics_over_labels(outcomes),
+        "macro_f1": sum(by_label[label]["f1"] for label in present) / max(len(present), 1),
+        **_per_label(by_label),
     }
 
 
@@ -71,6 +72,26 @@ def number_metrics(
     correlations = {"pearson": pearson, "spearman": spearman}
     defined = {name: None if value is None or math.isnan(value) else value for name, value in correlations.items()}
     return {**defined, "rmse": math.sqrt(squared_error), "mae": absolute_error}
+
+
+def overall_first(names: Iterable[str]) -> list[str]:
+    """Returns the names of metrics in their order, except that those of single labels come last."""
+    return sorted(names, key=lambda name: "/" in name)
+
+
+def describe_metric(metric: str, positive_label: str | None) -> str:
+    """Returns a metric's name for a message, with the label that it is about, as in 'f1 of "spam"'."""
+    is_about_label = positive_label is not None and metric in POSITIVE_LABEL_METRICS
+    return f'{metric} of "{positive_label}"' if is_about_label else metric
+
+
+def describe_metrics(metrics: Metrics, positive_label: str | None) -> str:
+    """Returns the overall metrics for a message. Those of the positive label come last, after its name."""
+    texts = {name: f"{name} {value:.4f}" for name, value in metrics.items() if "/" not in name and value is not None}
+    if positive_label is None:
+        return ", ".join(texts.values())
+    of_label = [texts.pop(name) for name in POSITIVE_LABEL_METRICS if name in texts]
+    return f'{", ".join(texts.values())}; for "{positive_label}": {", ".join(of_label)}'
 
 
 def is_lower_better(metric: str) -> bool:
@@ -96,24 +117,30 @@ def _matthews(true: Counter[str], predicted: Counter[str], right: int) -> float:
     return covariance / math.sqrt(variances) if variances else 0.0
 
 
-def _totals_by_outcome(outcomes: Counts) -> Counter[str]:
+def _label_metrics(found: int, true: int, predicted: int) -> dict[str, float]:
+    """Returns the metrics of a label that `true` rows have and `predicted` rows were given. 0 of 0 counts as 0."""
+    return {
+        "f1": 2 * found / (true + predicted or 1),
+        "precision": found / (predicted or 1),
+        "recall": found / (true or 1),
+    }
+
+
+def _metrics_over_labels(outcomes: Counts) -> dict[str, float]:
+    """Returns the micro averages, for which all labels' outcomes are added up."""
     totals: Counter[str] = Counter()
     for (_, outcome), count in outcomes.items():
         totals[outcome] += count
-    return totals
+    return _label_metrics(totals[FOUND], totals[FOUND] + totals[MISSED], totals[FOUND] + totals[WRONG])
 
 
-def _f1_by_label(outcomes: Counts, names: Sequence[str]) -> dict[str, float]:
-    scores = {}
+def _metrics_by_label(outcomes: Counts, names: Sequence[str]) -> dict[str, dict[str, float]]:
+    by_label = {}
     for label in dict.fromkeys([*names, *sorted(label for label, _ in outcomes)]):
         found, missed, wrong = (outcomes.get((label, outcome), 0) for outcome in (FOUND, MISSED, WRONG))
-        scores[label] = _f1(found, 2 * found + missed + wrong)
-    return scores
+        by_label[label] = _label_metrics(found, found + missed, found + wrong)
+    return by_label
 
 
-def _per_label(f1_by_label: Mapping[str, float]) -> Metrics:
-    return {f"f1/{label}": score for label, score in f1_by_label.items()}
-
-
-def _f1(found: int, true_and_predicted: int) -> float:
-    return 2 * found / true_and_predicted if true_and_predicted else 0.0
+def _per_label(by_label: Mapping[str, Mapping[str, float]]) -> Metrics:
+    return {f"{metric}/{label}": score for label, scores in by_label.items() for metric, score in scores.items()}

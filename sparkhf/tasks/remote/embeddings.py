@@ -7,7 +7,7 @@ import numpy as np
 
 from sparkhf.errors import UsageError
 from sparkhf.tasks.base import Result, Row
-from sparkhf.tasks.builtin.feature_extraction import EmbeddingOptions
+from sparkhf.tasks.builtin.feature_extraction import EmbeddingOptions, FeatureExtraction
 from sparkhf.tasks.remote.base import RemoteTask, Request, Send
 from sparkhf.tasks.text import as_text
 
@@ -17,6 +17,7 @@ class RemoteEmbeddings(RemoteTask):
 
     name = "feature-extraction"
     Options = EmbeddingOptions
+    label_reader = FeatureExtraction.label_reader
     # Text Embeddings Inference, the strictest of the common servers, takes this many texts at once.
     max_rows = 32
     max_bytes = 24_000

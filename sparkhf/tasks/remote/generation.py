@@ -14,6 +14,7 @@ from sparkhf.tasks.generation.messages import is_conversation, read_messages
 from sparkhf.tasks.generation.options import RESULT_FIELDS, GenerationOptions
 from sparkhf.tasks.generation.prompts import CHAT_OPTIONS
 from sparkhf.tasks.inputs.template import PLACEHOLDER, template_columns
+from sparkhf.tasks.objectives.answers import Replies
 from sparkhf.tasks.remote.arguments import RequestArguments
 from sparkhf.tasks.remote.base import Fallbacks, Json, RemoteTask, Request, Send
 from sparkhf.tasks.remote.constraints import ChoiceFormat, SchemaFormat
@@ -32,6 +33,10 @@ class RemoteGeneration(RemoteTask):
     name = "text-generation"
     Options = GenerationOptions
     generates = True
+    problem = "replies"
+    objective = Replies
+    label_reader = "sparkhf.spark.labels.readers.replies:ReplyReader"
+    usual_labels = ("completion", "response", "label", "target")
 
     def __init__(self, options: GenerationOptions) -> None:
         self.refuse_options(options, "src_lang", "tgt_lang")
@@ -41,6 +46,7 @@ class RemoteGeneration(RemoteTask):
             if getattr(options, name) is not None and not self.is_chat:
                 raise UsageError(f'"{name}" is for chat models. For any other, use "prefix" or "template".')
         self.format = _choose_format(options)
+        self.allowed_texts = list(dict.fromkeys(options.choices or ()))
         self.count = options.num_generations or 1
         self.default_new_tokens = getattr(self.format, "max_tokens", DEFAULT_MAX_NEW_TOKENS)
         self.arguments = RequestArguments(options.generation or {}, self.default_new_tokens, self.count)

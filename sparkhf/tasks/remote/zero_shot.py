@@ -10,6 +10,7 @@ from sparkhf.errors import RowError, UsageError
 from sparkhf.tasks.base import Result, Row
 from sparkhf.tasks.classifier import LABEL_FIELDS
 from sparkhf.tasks.label_prompt import check_options_for_prompt, texts_around
+from sparkhf.tasks.positive_label import read_threshold
 from sparkhf.tasks.remote.arguments import RequestArguments
 from sparkhf.tasks.remote.base import Fallbacks, Json, Refusal, RemoteTask, Request, Send
 from sparkhf.tasks.remote.constraints import ChoiceFormat
@@ -35,10 +36,12 @@ class RemoteZeroShot(RemoteTask):
 
     name = "zero-shot-classification"
     Options = ZeroShotOptions
+    multi_label = False
 
     def __init__(self, options: ZeroShotOptions) -> None:
         self.labels = check_options_for_prompt(options)
         self.options = options
+        self.threshold = read_threshold(self.labels, options.threshold, options.positive_label)
         self.texts_around = texts_around(self.labels, options.label_descriptions)
         self.format = ChoiceFormat(self.labels)
         self.longest_first = sorted(self.labels, key=len, reverse=True)
@@ -67,6 +70,8 @@ class RemoteZeroShot(RemoteTask):
             probabilities = label_probabilities(self.labels, places_from(places, answer, mention.start()))
             if probabilities is not None:
                 return [self._to_result(probabilities)]
+        if self.threshold:
+            raise RowError('The server gave no log-probabilities of the labels, which "threshold" needs.')
         label = self._label_of(mention) if mention else self._ask_with_schema(text, send)
         self.warnings = [NO_SCORES_WARNING]
         return [{"label": label, "truncated": False}]
@@ -108,7 +113,10 @@ class RemoteZeroShot(RemoteTask):
         return label
 
     def _to_result(self, probabilities: np.ndarray) -> Result:
-        ranking = np.argsort(-probabilities, kind="stable")[: self.options.top_k]
-        scores = {self.labels[index]: float(probabilities[index]) for index in ranking}
-        label = self.labels[ranking[0]]
-        return {"label": label, "score": scores[label], "scores": scores, "truncated": False}
+        by_label = dict(zip(self.labels, probabilities.tolist(), strict=True))
+        if self.threshold:
+            ranking = self.threshold.rank(by_label[self.threshold.positive])
+        else:
+            ranking = sorted(by_label, key=by_label.__getitem__, reverse=True)
+        scores = {label: by_label[label] for label in ranking[: self.options.top_k]}
+        return {"label": ranking[0], "score": scores[ranking[0]], "scores": scores, "truncated": False}

@@ -41,6 +41,7 @@ class SentenceConfig:
         prompts: The saved prompts, by name.
         default_prompt_name: The name of the prompt that is used unless the user chooses another.
         dimensions: How many of the embedding's first dimensions are kept, or None for all.
+        similarity: The name of the function by which embeddings are compared.
         lower_case: Whether the text is lower-cased.
         max_length: The limit in tokens, if the model states one.
         role_lengths: The names of the limits that apply only to queries or only to documents.
@@ -55,12 +56,24 @@ class SentenceConfig:
     prompts: dict[str, str] = field(default_factory=dict)
     default_prompt_name: str | None = None
     dimensions: int | None = None
+    similarity: str = "cosine"
     lower_case: bool = False
     max_length: int | None = None
     role_lengths: list[str] = field(default_factory=list)
     chat: bool | None = None
     message_format: str | None = None
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_cosine(self) -> bool:
+        """Whether sparkhf compares the embeddings by their cosine. Else the model was trained for the dot product."""
+        return not self.similarity.startswith("dot")
+
+    @property
+    def similarity_warnings(self) -> list[str]:
+        if self.similarity in ("cosine", "dot", "dot_product"):
+            return []
+        return [f"The model's own similarity is {self.similarity}, and sparkhf compares its vectors by their cosine."]
 
     def choose_prompt(self, prefix: str | None = None, prompt_name: str | None = None) -> str:
         """Returns the user's prefix, or else the saved prompt that the user names, or else the default prompt."""
@@ -116,6 +129,7 @@ def read_sentence_config(parts: ModelParts, model_type: ModelType, modality: str
         prompts={name: prompt or "" for name, prompt in (saved.get("prompts") or {}).items()},
         default_prompt_name=saved.get("default_prompt_name"),
         dimensions=saved.get("truncate_dim"),
+        similarity=saved.get("similarity_fn_name") or "cosine",
         chat=False,
     )
     class_name = first_module["type"].rpartition(".")[2]

@@ -135,12 +135,13 @@ class ModuleChain:
 
     Attributes:
         unpooled_tokens: How many tokens at the start of a sequence a Pooling module leaves out if it excludes prompts.
+            In training, it is a tensor with a number for each sequence.
     """
 
     def __init__(self, modules: Sequence[Module], first_feature: str, last_feature: str) -> None:
         self.first_feature = first_feature
         self.last_feature = last_feature
-        self.unpooled_tokens = 0
+        self.unpooled_tokens: Any = 0
         self.modules: list[Module] = []
         features = {first_feature}
         for module in modules:

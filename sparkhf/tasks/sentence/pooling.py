@@ -4,15 +4,15 @@ import torch
 from torch import Tensor
 
 
-def pool(hidden_states: Tensor, lengths: Tensor, mode: str, skipped_tokens: int) -> Tensor:
+def pool(hidden_states: Tensor, lengths: Tensor, mode: str, skipped_tokens: int | Tensor) -> Tensor:
     """Returns one vector for each sequence of a batch, in a tensor of shape (sequences, hidden size).
 
     Args:
         hidden_states: The hidden states of all sequences, concatenated without padding, of shape (tokens, hidden size).
         lengths: The number of tokens in each sequence, of shape (sequences,).
         mode: A pooling mode of sentence-transformers, such as "mean", "cls" or "lasttoken".
-        skipped_tokens: How many tokens at the start of each sequence, such as a prompt, are left out. A sequence's last
-            token is never left out.
+        skipped_tokens: How many tokens at the start of each sequence, such as a prompt, are left out: one number, or
+            one for each sequence. A sequence's last token is never left out.
     """
     ends = lengths.cumsum(0)
     starts = ends - lengths

@@ -39,10 +39,10 @@ def test_classes_given_as_numbers_with_rows_that_are_left_out(spark, tiny):
     result = sparkhf.evaluate(model, input=rows, column="sentence", label="y", metric="macro_f1")
     scores = plain(model, texts)
     assert len(set(scores.argmax(axis=1))) > 1
-    expected = class_reference(true, np.take(MOODS, scores.argmax(axis=1)), MOODS)
+    expected = class_reference(true, np.take(MOODS, scores.argmax(axis=1)), MOODS, scores)
     assert result.metrics == pytest.approx({**expected, "loss": theirs.log_loss(true, scores)}, abs=1e-4)
     assert (result.rows, result.unlabelled, result.errors) == (60, 2, 1)
-    assert '"0 as bad", "1 as dull", "2 as good"' in result.warnings[-1]
+    assert '"0 as bad", "1 as dull", "2 as good"' in result.warnings[1]
     assert result.score == result.metrics["macro_f1"]
 
 
@@ -68,7 +68,7 @@ def test_multi_label(spark, tiny):
     )
     scores = plain(model, [text for text, _ in rows])
     true = np.array([np.isin(MOODS, label) for _, label in rows])
-    expected = {**label_set_reference(true, scores >= 0.3), "loss": theirs.log_loss(true.ravel(), scores.ravel())}
+    expected = {**label_set_reference(true, scores, 0.3), "loss": theirs.log_loss(true.ravel(), scores.ravel())}
     assert result.metrics == pytest.approx(expected, abs=1e-4)
 
 
@@ -91,7 +91,7 @@ def test_regression_on_whole_numbers_and_on_a_constant(spark, tiny):
         ("array('bad')", {}, "does not suit classification"),
         ("1", {"metric": "mathews"}, 'Did you mean "matthews"'),
         ("1", {"label": "lable"}, 'Did you mean "label"'),
-        ("1", {"task": "feature-extraction"}, "does not train or evaluate"),
+        ("1", {"task": "fill-mask"}, "does not train or evaluate"),
     ],
 )
 def test_mistakes(spark, tiny, label, settings, message):

@@ -126,7 +126,7 @@ def test_group_is_held_out_whole(spark):
 def test_shards_and_their_fingerprint_follow_the_rows_and_not_their_layout(spark, tiny, tmp_path, monkeypatch):
     spec = make_training_spec(tmp_path, base_model(tiny))
     settings = LabelSettings()
-    monkeypatch.setattr("sparkhf.spark.labels.sharding.EPOCH_VALIDATION_ROWS", 100)
+    monkeypatch.setattr("sparkhf.tasks.objectives.base.Objective.epoch_validation_rows", 100)
 
     def written(rows, for_validation=False):
         with open_labelled(

@@ -5,16 +5,20 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import special
 from seqeval import metrics as seqeval
 
 from sparkhf import UsageError
 from sparkhf.settings.training import LabelSettings
 from sparkhf.spark.labels.matching import match_labels
 from sparkhf.spark.labels.readers.base import LabelReader, Labels
+from sparkhf.tasks.base import softmax
 from sparkhf.tasks.inputs.tags import entity_spans
 from sparkhf.tasks.objectives.answers import Answers
+from sparkhf.tasks.objectives.base import ValidationTotals
 from sparkhf.tasks.objectives.classification import OBJECTIVES
 from sparkhf.tasks.objectives.entities import Entities
 from sparkhf.tasks.objectives.metrics import entity_metrics, improvement
@@ -26,25 +30,38 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeW
 TAGS = st.sampled_from(["O", "O", "B-a", "I-a", "B-b", "I-b", "E-b", "S-b"])
 
 
-def measured_by_ranks(problem, names, logits, labels):
-    """Returns the metrics as the ranks compute them in training, from logits."""
+def measured_by_ranks(problem, names, logits, labels, positive=None):
+    """Returns the metrics as the ranks compute them in training, from logits in two batches."""
     objective = OBJECTIVES[problem](names)
-    return objective.compute_metrics(Counter(objective.outcomes(np.array(logits), labels)), len(labels))
+    if positive:
+        objective.set_positive_label(positive)
+    logits = torch.tensor(logits, dtype=torch.float64)
+    parts = [part for part in (slice(0, 3), slice(3, None)) if labels[part]]
+    totals = sum((objective.validate(None, [], logits[part], labels[part]) for part in parts), ValidationTotals())
+    return objective.validation_metrics(totals, len(labels))
 
 
-@given(st.integers(2, 3), st.lists(st.tuples(st.integers(0, 2), st.integers(0, 2)), min_size=1, max_size=20))
-def test_class_metrics(classes, pairs):
+LOGITS = st.lists(st.sampled_from([-2.0, -0.3, 0.7, 3.0]), min_size=3, max_size=3)
+
+
+@given(
+    st.integers(2, 3),
+    st.lists(st.tuples(st.integers(0, 2), LOGITS), min_size=1, max_size=20),
+    st.sampled_from([None, "bad"]),
+)
+def test_class_metrics(classes, rows, positive):
     names = MOODS[:classes]
-    (true, predicted) = np.array(pairs).T % classes
-    found = measured_by_ranks("classification", names, np.eye(classes)[predicted], [names[n] for n in true])
-    assert found == pytest.approx(class_reference(np.take(names, true), np.take(names, predicted), names))
+    true = [names[label % classes] for label, _ in rows]
+    logits = np.array([row[:classes] for _, row in rows])
+    expected = class_reference(true, np.take(names, logits.argmax(axis=1)), names, softmax(logits), positive)
+    assert measured_by_ranks("classification", names, logits, true, positive) == pytest.approx(expected)
 
 
-@given(st.lists(st.lists(st.booleans(), min_size=6, max_size=6), min_size=1, max_size=12))
-def test_multi_label_metrics(cells):
-    true, predicted = np.hsplit(np.array(cells), 2)
-    found = measured_by_ranks("multi-label", MOODS, predicted - 0.5, [np.compress(row, MOODS).tolist() for row in true])
-    assert found == pytest.approx(label_set_reference(true, predicted))
+@given(st.lists(st.tuples(st.lists(st.booleans(), min_size=3, max_size=3), LOGITS), min_size=1, max_size=12))
+def test_multi_label_metrics(rows):
+    true, logits = map(np.array, zip(*rows, strict=True))
+    found = measured_by_ranks("multi-label", MOODS, logits, [np.compress(row, MOODS).tolist() for row in true])
+    assert found == pytest.approx(label_set_reference(true, special.expit(logits)))
 
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(-3, 3)), min_size=2, max_size=12))

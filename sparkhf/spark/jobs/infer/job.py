@@ -207,7 +207,10 @@ def _with_columns(settings: InferSettings, source: Input, model: CheckedModel) -
     if "column" in settings.model_fields_set:
         names = columns.completed(settings.column)
     else:
-        names = default_columns(source, [*columns.usual, model.resolved.defaults.get("column")])
+        trained_on = model.resolved.defaults.get("column") or ()
+        # An embedder reads one column, and was trained on a query's and a document's.
+        was_trained_on_more = not columns.by_name and len(trained_on) > columns.most
+        names = default_columns(source, [*columns.usual, None if was_trained_on_more else trained_on])
     return settings.model_copy(update={"column": columns.ordered(names)})
 
 

@@ -27,6 +27,7 @@ from sparkhf.spark.udf.models import CheckedModel
 from sparkhf.spark.udf.predict import open_model
 from sparkhf.tasks.builtin.feature_extraction import FeatureExtraction
 from sparkhf.tasks.parts import ModelParts
+from sparkhf.tasks.sentence.config import SentenceConfig
 
 MODEL_WITH_REVISION = re.compile(r"(.+)@(.+)")
 HUB_MODEL = re.compile(r"([\w.-]+(?:/[\w.-]+)?)@([0-9a-f]{40})")
@@ -218,10 +219,9 @@ class Index:
 def uses_cosine(model: CheckedModel) -> bool:
     """Returns whether the model's vectors are compared by their cosine. Else it was trained for the dot product."""
     saved = ModelParts(model.resolved.folder, False).read_json("config_sentence_transformers.json")
-    similarity = saved.get("similarity_fn_name") or "cosine"
-    if similarity not in ("cosine", "dot", "dot_product"):
-        log_warnings([f"The model's own similarity is {similarity}, and sparkhf compares its vectors by their cosine."])
-    return not similarity.startswith("dot")
+    config = SentenceConfig(similarity=saved.get("similarity_fn_name") or "cosine")
+    log_warnings(config.similarity_warnings)
+    return config.is_cosine
 
 
 def _choose_vectors(embeddings: dict[str, StoredVectors], settings: RetrieveSettings) -> StoredVectors:

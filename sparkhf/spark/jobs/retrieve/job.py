@@ -22,9 +22,9 @@ from sparkhf.spark.io.tables import job_session
 from sparkhf.spark.jobs.infer.documents.plan import ERROR_COLUMN, KEY_COLUMN
 from sparkhf.spark.jobs.retrieve.index import Index, uses_cosine
 from sparkhf.spark.jobs.retrieve.queries import Queries, open_queries, open_source
-from sparkhf.spark.jobs.retrieve.search import Vectors, find_nearest
 from sparkhf.spark.udf.models import CheckedModel
 from sparkhf.spark.udf.predict import deploy_model
+from sparkhf.spark.udf.vector_search import Vectors, find_nearest
 from sparkhf.spark.udf.worker_errors import unwrap_worker_errors
 from sparkhf.tasks.builtin.text_ranking import TextRanking
 

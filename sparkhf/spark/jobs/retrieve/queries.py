@@ -18,8 +18,8 @@ from sparkhf.spark.io.readers.for_scoring import open_input
 from sparkhf.spark.io.tables import Input
 from sparkhf.spark.jobs.infer.hashing import DIGEST_BYTES
 from sparkhf.spark.jobs.retrieve.index import Index
-from sparkhf.spark.jobs.retrieve.search import Vectors
 from sparkhf.spark.udf.models import CheckedModel
+from sparkhf.spark.udf.vector_search import Vectors
 
 USUAL_COLUMNS = ("query", "question", "text")
 # A result has these after the columns of its query.

@@ -22,6 +22,7 @@ from sparkhf.spark.labels.readers.base import Labels
 from sparkhf.spark.labels.sharding import count_and_fingerprint
 from sparkhf.tasks.base import Task
 from sparkhf.tasks.objectives.base import Objective
+from sparkhf.tasks.parts import ModelParts
 
 
 @dataclass(frozen=True)
@@ -37,15 +38,19 @@ class TrainingData:
     rows_without_input: int
     warnings: list[str]
 
-    def build_objective(self, settings: TrainSettings, config: Any, task: type[Task] | Task) -> Objective:
-        """Returns the task's objective for these labels. `config` is that of the model that training starts from."""
+    def build_objective(self, settings: TrainSettings, parts: ModelParts, task: type[Task] | Task) -> Objective:
+        """Returns the task's objective for these labels. `parts` are those of the model that training starts from."""
         labels = self.training.labels
         counts = self.training.class_counts()
         if labels.problem == "classification" and len(counts) < 2:
             raise UsageError(" ".join([f"All training rows have the one label {quote_names(counts)}.", *self.warnings]))
         if labels.classes is not None and not labels.names:
             raise UsageError(f'Column "{settings.label}" holds only empty arrays, or no entity.')
-        objective = label_reader_for(task).build_objective(self.training.rows, labels, config)
+        objective = label_reader_for(task).build_objective(self.training.rows, labels, parts)
+        if settings.positive_label is not None:
+            objective.set_positive_label(labels.name_of(settings.positive_label))
+        if settings.threshold is not None:
+            objective.set_threshold(settings.threshold)
         objective.check_metric(settings.metric, labels.problem, self.label_names(objective))
         if settings.class_weights is not None:
             objective.set_class_weights(settings.class_weights, counts, self.rows)

@@ -32,20 +32,20 @@ def finish(setup: TrainingSetup, sharded: ShardedRun, run_logger: RunLogger, res
     spec = sharded.spec
     with measure_best_model(setup, spec, data.validation) as model:
         registration = register(setup, data, spec, model, run_logger)
-    measurement = model.measurement
+    scored = model.scored
     state = spec.run.state()
     return TrainSummary(
         model_uri=registration.model_uri,
         version=registration.version,
         run_id=run_logger.run_id,
-        metrics=measurement.metrics,
+        metrics=scored.findings.metrics,
         promotion=registration.promotion,
         labels=data.label_names(spec.objective),
         rows=sharded.counts["rows"],
-        validation_rows=measurement.rows,
+        validation_rows=scored.count,
         unlabelled=data.unlabelled,
-        errors=data.rows_without_input + sharded.counts["errors"] + measurement.errors,
-        truncated=sharded.counts["truncated"] + measurement.truncated,
+        errors=data.rows_without_input + sharded.counts["errors"] + scored.errors,
+        truncated=sharded.counts["truncated"] + scored.truncated,
         epochs=len(state.epochs),
         best_epoch=state.best_epoch,
         steps=state.step,
@@ -58,4 +58,6 @@ def finish(setup: TrainingSetup, sharded: ShardedRun, run_logger: RunLogger, res
         seconds=round(time.monotonic() - setup.started, 1),
         warnings=setup.warnings,
         task=setup.task.name,
+        positive_label=scored.objective.positive_label,
+        threshold=model.threshold,
     )

@@ -16,6 +16,9 @@ from sparkhf.spark.jobs.train.data import TrainingData
 from sparkhf.spark.jobs.train.setup import TrainingSetup
 from sparkhf.spark.labels.sharding import write_shards
 from sparkhf.tasks.objectives.base import Objective
+from sparkhf.tasks.objectives.baseline import majority_warnings
+from sparkhf.tasks.objectives.metrics import describe_metrics
+from sparkhf.tasks.objectives.rerankers import RerankerObjective
 from sparkhf.tracking.run_logger import RunLogger
 from sparkhf.training import deepspeed_config
 from sparkhf.training.checkpoints import open_run, run_key
@@ -81,12 +84,17 @@ def shard(setup: TrainingSetup, loop: LoopSettings, search_facts: Sequence[Any] 
     """
     settings = setup.settings
     with shared_folder(setup.spark, settings.work_dir) as work_dir, setup.tables.read() as data:
-        objective = data.build_objective(settings, setup.parts.config, setup.task)
-        setup.warn(data.warnings)
+        objective = data.build_objective(settings, setup.parts, setup.task)
+        setup.warn([*data.warnings, *_label_warnings(data, objective)])
         key = run_key([*_run_facts(setup, loop, data, objective), *search_facts])
         with open_run(work_dir, key) as run:
             model = StartingModel(
-                run.attempt / "model", setup.task.name, settings.trust_remote_code, setup.cell_count, setup.template
+                run.attempt / "model",
+                setup.task.name,
+                settings.trust_remote_code,
+                setup.cell_count,
+                setup.template,
+                setup.prefixes,
             )
             model.write(setup.model, objective, setup.max_length)
             write = partial(write_shards, model=model, objective=objective, folder=run.attempt)
@@ -103,8 +111,18 @@ def shard(setup: TrainingSetup, loop: LoopSettings, search_facts: Sequence[Any] 
             yield ShardedRun(key, data, spec, counts)
 
 
+def _label_warnings(data: TrainingData, objective: Objective) -> list[str]:
+    if objective.positive_label is None:
+        return []
+    return majority_warnings(objective.positive_label, data.training.class_counts())
+
+
 def _run_facts(setup: TrainingSetup, loop: LoopSettings, data: TrainingData, objective: Objective) -> list[Any]:
     """Returns all that makes two runs the same one. A change here orphans the checkpoints that users have stored."""
+    # These count only where they are given, so that a run of an earlier release keeps its key.
+    later_facts = setup.settings.model_dump(include={"positive_label", "threshold"}, exclude_none=True) | setup.prefixes
+    if isinstance(objective, RerankerObjective):
+        later_facts["problem"] = data.training.labels.problem
     return [
         setup.model.fingerprint,
         setup.task.name,
@@ -116,6 +134,7 @@ def _run_facts(setup: TrainingSetup, loop: LoopSettings, data: TrainingData, obj
         # Only DeepSpeed's checkpoints depend on the number of workers.
         setup.deepspeed and [setup.deepspeed, setup.launch.workers],
         *([setup.template] if setup.template else []),
+        *([later_facts] if later_facts else []),
     ]
 
 
@@ -153,10 +172,7 @@ class _ProgressFollower:
         known_epochs = len(self.state.epochs)
         self.state = self.spec.run.reported_progress() or self.state
         for number, metrics in enumerate(self.state.epochs[known_epochs:], known_epochs + 1):
-            overall = [
-                f"{name} {value:.4f}" for name, value in metrics.items() if "/" not in name and value is not None
-            ]
-            logger.info(f"Epoch {number}: validation {', '.join(overall)}")
+            logger.info(f"Epoch {number}: validation {describe_metrics(metrics, self.spec.objective.positive_label)}")
         with suppress(UsageError):  # A tracking server's hiccup does not end the run: the next call sends it all.
             self.run_logger.log_curves(self.state, self.spec.epoch_steps)
         return self.state.rows

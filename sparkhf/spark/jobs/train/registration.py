@@ -42,7 +42,9 @@ def register(
 ) -> Registration:
     """Logs the model and its metrics. If the settings ask for it, also registers the model and tries to promote it."""
     best_step = spec.run.state().best_epoch * spec.epoch_steps
-    run_logger.log_result(model.measurement.metrics, model.measurement.confusion, best_step)
+    findings = model.scored.findings
+    run_logger.log_result(findings.metrics, findings.confusion, best_step)
+    run_logger.log_decision(findings.metrics, findings.curves, model.scored.objective.positive_label, model.threshold)
     logged_uri = run_logger.log_model(model.folder, spec.model, _training_record(setup, data))
     registered = setup.registered_model
     if registered is None:
@@ -75,11 +77,15 @@ def _promote(setup: TrainingSetup, data: TrainingData, model: MeasuredModel, ver
         version=version,
         holder=registered.version_with_alias(settings.promote),
         metric=settings.metric,
-        score=model.measurement.metrics[settings.metric],
+        score=model.scored.findings.metrics[settings.metric],
+        positive_label=model.scored.objective.positive_label,
     )
     try:
-        return promote_if_better(registered, candidate, data.validation, model.deployed, settings)
+        promotion = promote_if_better(registered, candidate, data.validation, model.deployed, settings)
     except UsageError as error:
         # The version stands registered. A failed job would be tried again, and would register it twice.
         setup.warn([f"Version {version} is registered but not promoted. {error}"])
         return candidate
+    # They have been logged already.
+    setup.warnings.extend(warning for warning in promotion.warnings if warning not in setup.warnings)
+    return promotion

@@ -16,18 +16,22 @@ from sparkhf.settings.training import TrainSettings
 from sparkhf.spark.cluster.connect import require_classic
 from sparkhf.spark.cluster.remote_models import RemoteFolderSource
 from sparkhf.spark.io.tables import job_session
+from sparkhf.spark.jobs.train.advice import (
+    ceiling_warnings,
+    dropped_setting_warnings,
+    hinting_at_task,
+    inferred_task_warnings,
+)
 from sparkhf.spark.jobs.train.data import TrainingTables
 from sparkhf.spark.labels.labelled import columns_of
 from sparkhf.spark.launchers import Launch, plan_launch
 from sparkhf.spark.udf.arrow_limits import limit_arrow_batches
 from sparkhf.tasks import task_to_train, trainable_task
 from sparkhf.tasks.base import Task
-from sparkhf.tasks.builtin.feature_extraction import FeatureExtraction
-from sparkhf.tasks.builtin.text_classification import TextClassification
-from sparkhf.tasks.generation.architectures import can_generate
+from sparkhf.tasks.builtin.feature_extraction import EmbeddingOptions, FeatureExtraction
+from sparkhf.tasks.builtin.text_ranking import TextRanking
 from sparkhf.tasks.inputs.template import TEMPLATE_ENTRY
 from sparkhf.tasks.parts import ModelParts
-from sparkhf.tasks.sentence.config import saved_model_type
 from sparkhf.tasks.text import TextEncoder
 from sparkhf.tracking.run_logger import find_experiment
 from sparkhf.training import deepspeed_config
@@ -69,6 +73,8 @@ class TrainingSetup:
     @property
     def cell_count(self) -> int:
         """How many texts or images the model gets of each row, once any template is filled."""
+        if self.task in (FeatureExtraction, TextRanking):
+            return self.task.columns.least
         columns = columns_of(self.task, self.settings)
         return columns.filled.least if columns.template else len(self.settings.column)
 
@@ -76,6 +82,13 @@ class TrainingSetup:
     def template(self) -> str | None:
         """The template that is filled before the task sees a row. A task that generates fills its own."""
         return None if self.task.generates else self.settings.template
+
+    @property
+    def prefixes(self) -> dict[str, str]:
+        """The prompts that an embedder is trained and saved with, as far as the user gives them."""
+        if self.task is not FeatureExtraction:
+            return {}
+        return self.settings.model_dump(include={"prefix", "query_prefix"}, exclude_none=True)
 
     def warn(self, warnings: Iterable[str]) -> None:
         """Logs the warnings that are new, and keeps them for the summary."""
@@ -102,7 +115,10 @@ def set_up(settings: TrainSettings) -> Iterator[TrainingSetup]:
             logger.info(f'The task is {task_class.name}, as inferred from the model. "task" names another.')
         task = _open_if_generating(task_class, parts, settings)
         settings = _with_saved_template(settings, parts, task_class)
-        tables = TrainingTables(spark, settings, task)
+        if task_class is FeatureExtraction:
+            _check_embedder(parts, settings)
+        with hinting_at_task(None if named_task else parts, task_class):
+            tables = TrainingTables(spark, settings, task)
         max_length = _max_length(parts, task_class, settings.max_length or model.defaults.get("max_length"))
         if task_class.columns.medium != "text":
             limit_arrow_batches(spark)
@@ -129,10 +145,21 @@ def set_up(settings: TrainSettings) -> Iterator[TrainingSetup]:
             registered_model=registered,
             started=started,
         )
-        setup.warn([*model.warnings, *task.warnings])
+        setup.warn([*model.warnings, *task.warnings, *dropped_setting_warnings(model, parts, task.name, settings)])
+        setup.warn(ceiling_warnings(settings, setup.settings.metric))
         if not named_task:
-            setup.warn(_inferred_task_warnings(parts, task_class, column_count=setup.cell_count))
+            setup.warn(inferred_task_warnings(parts, task_class, column_count=setup.cell_count))
         yield setup
+
+
+def _check_embedder(parts: ModelParts, settings: TrainSettings) -> None:
+    embedder = FeatureExtraction(parts, EmbeddingOptions(), settings.max_length)
+    if embedder.reads == "features":
+        raise UsageError(
+            "The model makes its embedding in a way of its own, as CLIP does, and sparkhf cannot train that."
+        )
+    if embedder.saved.role_lengths and not settings.max_length:
+        raise UsageError('The model has one length for queries and another for documents. Give one "max_length".')
 
 
 def _with_saved_template(settings: TrainSettings, parts: ModelParts, task_class: type[Task]) -> TrainSettings:
@@ -143,33 +170,17 @@ def _with_saved_template(settings: TrainSettings, parts: ModelParts, task_class:
     return settings.model_copy(update={"template": getattr(parts.config, TEMPLATE_ENTRY, None)})
 
 
-def _inferred_task_warnings(parts: ModelParts, task_class: type[Task], column_count: int) -> list[str]:
-    """Returns a warning if the model is made for another use than the task that it is about to be trained for."""
-    if task_class is not TextClassification:
-        return []
-    is_embedder = saved_model_type(parts) == "SentenceTransformer" or (
-        FeatureExtraction.recognizes(parts) and column_count == 2
-    )
-    if is_embedder:
-        trained_model = (
-            "a cross-encoder, which gives each pair a label or a score" if column_count == 2 else "a classifier"
-        )
-        outcome = f"This embedding model becomes {trained_model}, and gives no embeddings."
-    elif can_generate(parts):
-        outcome = "This language model becomes a classifier, and writes no text."
-    else:
-        return []
-    return [f'No "task" was given, so it is {task_class.name}. {outcome} If that is meant, set "task" to say so.']
-
-
 def _open_if_generating(task_class: type[Task], parts: ModelParts, settings: TrainSettings) -> type[Task] | Task:
     """Returns the task itself if it generates. Any other task can be opened only once the model has its head."""
     if task_class.objective:
         task_class.objective.require_packages()
+    if settings.query_prefix is not None and task_class is not FeatureExtraction:
+        raise UsageError(f'"query_prefix" is for training an embedder, and the task is {task_class.name}.')
     if task_class.generates:
         options = {**task_class.options_in(settings.task or task_class.name, parts), **settings.prompt_options}
         return task_class(parts, task_class.Options(**options), settings.max_length)
-    if generation_options := [name for name in settings.prompt_options if name != "template"]:
+    own_options = ("template", "prefix") if task_class is FeatureExtraction else ("template",)
+    if generation_options := [name for name in settings.prompt_options if name not in own_options]:
         name = generation_options[0]
         raise UsageError(
             f'"{name}" is for training a model to generate, and the task is {task_class.name}. Set "task".'

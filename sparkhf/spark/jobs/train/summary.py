@@ -34,6 +34,8 @@ class TrainSummary:
         seconds: The time of the whole job.
         warnings: The warnings that were logged.
         task: The task that the model was trained for: the one that was named, or else the one that was inferred.
+        positive_label: The class that "f1", "precision", "recall" and the threshold are about, if there is one.
+        threshold: The threshold that is saved with the model, if "threshold" was given.
     """
 
     model_uri: str
@@ -59,3 +61,5 @@ class TrainSummary:
     seconds: float
     warnings: list[str]
     task: str = field(default="", kw_only=True)
+    positive_label: str | None = field(default=None, kw_only=True)
+    threshold: float | None = field(default=None, kw_only=True)

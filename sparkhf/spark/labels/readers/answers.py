@@ -1,7 +1,5 @@
 """The label reader of question answering."""
 
-from typing import Any
-
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 from pyspark.sql.types import ArrayType, DataType, StringType, StructType
@@ -12,6 +10,7 @@ from sparkhf.spark.io.columns import trim_to_null
 from sparkhf.spark.labels.readers.base import LabelReader, Labels
 from sparkhf.spark.labels.readers.helpers import find_field
 from sparkhf.tasks.objectives.answers import Answers
+from sparkhf.tasks.parts import ModelParts
 
 TEXT_FIELDS = ("text", "answer")
 START_FIELDS = ("answer_start", "start")
@@ -40,7 +39,7 @@ class AnswerReader(LabelReader):
         with_text = sql.filter(answers, lambda answer: answer["text"].isNotNull())
         return Labels(self.task.problem, sql.when(label.isNotNull(), with_text), settings.minus_one)
 
-    def build_objective(self, rows: DataFrame, labels: Labels, config: Any) -> Answers:
+    def build_objective(self, rows: DataFrame, labels: Labels, parts: ModelParts) -> Answers:
         lengths = sql.transform("label", lambda answer: sql.length(answer["text"]))
         facts = rows.agg(sql.bool_or(sql.size("label") == 0), sql.max(sql.array_max(lengths)))
         has_unanswerable, longest_answer = facts.collect()[0]

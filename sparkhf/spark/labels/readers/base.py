@@ -1,23 +1,24 @@
 """What training and evaluation ask of a task's label reader."""
 
-import json
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import pyarrow as pa
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import Column, DataFrame, Row
+from pyspark.sql import functions as sql
 
 from sparkhf.errors import UsageError, quote_names
 from sparkhf.settings.training import LabelSettings
 from sparkhf.spark.io.cells import default_columns
 from sparkhf.spark.io.columns import find_column
 from sparkhf.spark.io.tables import Input
-from sparkhf.spark.udf.models import DeployedModel
+from sparkhf.spark.labels.findings import Findings
+from sparkhf.spark.labels.model_run import ModelRun
+from sparkhf.spark.labels.outcomes import sum_outcomes
+from sparkhf.tasks.base import Columns
 from sparkhf.tasks.objectives.base import Objective
-from sparkhf.tasks.objectives.metrics import Counts, Metrics
+from sparkhf.tasks.parts import ModelParts
 
 MAX_LABELS = 50_000
 
@@ -49,6 +50,13 @@ class Labels:
     given_names: list[str] = field(default_factory=list)
     classes: Column | None = None
 
+    def name_of(self, label: str) -> str:
+        """Returns the name of a class that the user gives by its name, or as the table holds it, such as "1"."""
+        if label in self.names:
+            return label
+        number = {"false": "0", "true": "1"}.get(label.lower(), label)
+        return next((name for name, each in self.numbers.items() if str(each) == number), label)
+
 
 class LabelReader(ABC):
     """Reads a task's labels from a table, builds its objective from them, and adds up its metrics in Spark.
@@ -57,10 +65,31 @@ class LabelReader(ABC):
 
     Args:
         task: The task. Before training it may be only the task's class, since the model has no head for it yet.
+
+    Attributes:
+        warnings: What `score` has found that the user should know.
     """
 
     def __init__(self, task: Any) -> None:
         self.task = task
+        self.warnings: list[str] = []
+
+    @property
+    def model_labels(self) -> Sequence[str]:
+        """The labels that the model can give."""
+        return self.task.labels
+
+    def input_columns(self, template: str | None) -> Columns:
+        """Returns the input columns of a labelled table. An opened task knows its template, and a class does not."""
+        if isinstance(self.task, type) and template is not None:
+            return self.task.columns.with_template(template)  # type: ignore[attr-defined]
+        return self.task.columns
+
+    def find_problem(self, source: Input, settings: LabelSettings) -> str | None:
+        """Returns the kind of labels, or None to leave that to `read`. The `settings` have their columns filled in."""
+        if self.task.problem and settings.problem not in (None, self.task.problem):
+            raise UsageError(f'"problem" does not apply to {self.task.name}.')
+        return self.task.problem
 
     @abstractmethod
     def read(self, rows: DataFrame, settings: LabelSettings, description: str) -> Labels:
@@ -69,7 +98,11 @@ class LabelReader(ABC):
         `description` starts an error about the column, as in 'Column "stars" of reviews'.
         """
 
-    def default_label(self, source: Input, trained_on: str | None) -> str:
+    def default_metric(self, source: Input, settings: LabelSettings) -> str:
+        """Returns the metric that picks the best epoch and decides a promotion, for a user who names none."""
+        return self.objective_class(str(settings.problem)).default_metric
+
+    def default_label(self, source: Input, trained_on: str | None, column_count: int) -> str:
         """Returns the label column for a user who names none: the one that the model was trained on, or a usual one."""
         candidates = [[name] for name in (trained_on, *self.task.usual_labels) if name]
         return default_columns(source, candidates)[0]
@@ -78,20 +111,28 @@ class LabelReader(ABC):
         """Returns the user's label column. `cells` are the row's inputs."""
         return find_column(source, name)
 
+    def held_out_by(self, cells: Sequence[Column]) -> Sequence[Column]:
+        """Returns those of a row's inputs that decide whether it is held out."""
+        return cells
+
+    def arrange(self, selected: DataFrame, input_columns: Sequence[str]) -> DataFrame:
+        """Returns the rows that the model reads, given the table's with their `input_columns` and their "label"."""
+        return selected
+
     def objective_class(self, problem: str) -> type[Objective]:
         """Returns the class of the objective for this kind of labels."""
         return self.task.objective
 
-    def build_objective(self, rows: DataFrame, labels: Labels, config: Any) -> Objective:
-        """Returns the objective for the training `rows`. `config` is that of the model that training starts from."""
+    def build_objective(self, rows: DataFrame, labels: Labels, parts: ModelParts) -> Objective:
+        """Returns the objective for the training `rows`. `parts` are those of the model that training starts from."""
         return self.objective_class(labels.problem)(labels.names)
 
     def training_warnings(self, rows: DataFrame) -> list[str]:
         """Returns warnings about the training rows, which may depend on the model."""
         return []
 
-    def model_problem(self) -> str:
-        """Returns the kind of labels that the task's model predicts."""
+    def model_problem(self) -> str | None:
+        """Returns the kind of labels that the task's model predicts, or None if it can be measured on several."""
         return self.task.problem
 
     def check_model_labels(self, labels: Labels, model_name: str) -> None:
@@ -110,29 +151,42 @@ class LabelReader(ABC):
         """Returns the label with each class under the model's name for it. Only labels with `classes` need this."""
         raise NotImplementedError(f"{type(self).__name__} gives classes, so it must define rename_classes.")
 
-    def predict(self, model: DeployedModel, cells: Sequence[Column], accumulator: Any) -> Column:
-        """Returns the column of the model's results. Workers report their progress to the `accumulator`."""
-        return model.udf(deterministic=False, worker_metrics=accumulator)(*cells)
+    def set_query_prefix(self, prefix: str) -> None:
+        """Applies the setting "query_prefix"."""
+        raise UsageError(f'"query_prefix" applies only to feature-extraction, and the task is {self.task.name}.')
 
-    def compute_metrics(self, scored: DataFrame) -> tuple[Metrics, Counts]:
-        """Returns the metrics and any confusion matrix. `scored` has the results' fields and the `true` label."""
-        objective_class = self.objective_class(self.model_problem())
-        objective = objective_class(self.task.labels) if self.task.labels else objective_class()
-        return objective.compute_metrics(sum_outcomes(scored, objective), scored.count()), {}
+    def objective_of_model(self, problem: str) -> Objective:
+        """Returns the objective that measures the task's model on this kind of labels."""
+        objective_class = self.objective_class(problem)
+        return objective_class(self.model_labels) if self.model_labels else objective_class()
 
+    def score(self, rows: DataFrame, input_columns: Sequence[str], run: ModelRun, objective: Objective) -> DataFrame:
+        """Returns the rows with the model's "result", which has at least the fields "truncated" and "error"."""
+        cells = [sql.col(name) for name in input_columns]
+        return run.add_results(rows, lambda accumulator: run.predict(cells, accumulator))
 
-def sum_outcomes(scored: DataFrame, objective: Objective) -> Counter[Any]:
-    """Compares each row's result with its `true` label on the executors, and returns the sum of the outcomes."""
+    def to_units(self, rows: DataFrame, objective: Objective) -> DataFrame:
+        """Returns what the metrics average over, given the scored rows in that form. See findings.py."""
+        return rows
 
-    def sum_partition(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        outcomes = Counter[Any]()
-        for batch in batches:
-            for row in batch.to_pylist():
-                outcomes.update(objective.row_outcomes(row, row["true"]))
-        yield pa.RecordBatch.from_pydict({"outcomes": [json.dumps(list(outcomes.items()))]})
+    def compute_metrics(self, units: DataFrame, objective: Objective) -> dict[str, Findings]:
+        """Returns the findings of each slice."""
+        return {
+            slice_name: Findings(objective.compute_metrics(outcomes, count))
+            for slice_name, (outcomes, count) in sum_outcomes(units, objective).items()
+        }
 
-    total = Counter[Any]()
-    for partition in scored.mapInArrow(sum_partition, "outcomes string").collect():
-        for key, count in json.loads(partition.outcomes):
-            total[key if isinstance(key, str) else tuple(key)] += count
-    return total
+    def is_correct(self, result: Column, true: Column, objective: Objective) -> Column | None:
+        """Returns whether a row's result is entirely right, or None if such results are never simply that."""
+
+        def judge(row_result: Any, label: Any) -> bool | None:
+            if row_result["error"] is not None:
+                return None
+            values = Row(result=row_result, label=label).asDict(recursive=True)
+            return objective.is_correct(values["result"], values["label"])
+
+        return sql.udf(judge, "boolean")(result, true)
+
+    def shown_label(self, true: Column) -> Column:
+        """Returns a row's label as `rows_output` shows it."""
+        return true

@@ -12,11 +12,14 @@ from sparkhf.errors import UsageError, quote_names
 from sparkhf.settings.training import LabelSettings
 from sparkhf.spark.io.columns import trim_to_null
 from sparkhf.spark.io.label_metadata import names_in_metadata
-from sparkhf.spark.labels.readers.base import MAX_LABELS, LabelReader, Labels, sum_outcomes
+from sparkhf.spark.labels.findings import Findings
+from sparkhf.spark.labels.outcomes import sum_outcomes
+from sparkhf.spark.labels.readers.base import MAX_LABELS, LabelReader, Labels
 from sparkhf.spark.labels.readers.helpers import find_field, in_model_order, map_values
 from sparkhf.tasks.inputs.tags import OUTSIDE, entity_spans
+from sparkhf.tasks.objectives.base import Objective
 from sparkhf.tasks.objectives.entities import Entities
-from sparkhf.tasks.objectives.metrics import Counts, Metrics, entity_metrics
+from sparkhf.tasks.parts import ModelParts
 
 # `words` has the offset at which each word starts, and that at which one more would. It is null for character spans.
 LABEL_TYPE = "struct<spans:array<struct<start:int,end:int,label:string>>,words:array<int>>"
@@ -51,17 +54,22 @@ class EntityReader(LabelReader):
             classes=sql.col("label.spans.label"),
         )
 
-    def build_objective(self, rows: DataFrame, labels: Labels, config: Any) -> Entities:
+    def build_objective(self, rows: DataFrame, labels: Labels, parts: ModelParts) -> Entities:
         tags = [OUTSIDE, *(f"{position}-{name}" for name in labels.names for position in "BI")]
-        return Entities(in_model_order(tags, config))
+        return Entities(in_model_order(tags, parts.config))
 
     def rename_classes(self, label: Column, names: Mapping[str, str]) -> Column:
         spans = sql.transform(label["spans"], lambda span: span.withField("label", map_values(span["label"], names)))
         return label.withField("spans", spans)
 
-    def compute_metrics(self, scored: DataFrame) -> tuple[Metrics, Counts]:
-        outcomes = sum_outcomes(scored, Entities())
-        return entity_metrics(outcomes, self.task.labels), outcomes
+    def objective_of_model(self, problem: str) -> Entities:
+        return Entities([f"B-{name}" for name in self.model_labels])
+
+    def compute_metrics(self, units: DataFrame, objective: Objective) -> dict[str, Findings]:
+        return {
+            slice_name: Findings(objective.compute_metrics(outcomes, count), confusion=outcomes)
+            for slice_name, (outcomes, count) in sum_outcomes(units, objective).items()
+        }
 
 
 def _letter_case_warnings(names: set[str], description: str) -> list[str]:

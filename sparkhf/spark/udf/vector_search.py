@@ -1,4 +1,4 @@
-"""Plans the exact search for each query's nearest rows, as a grid of matrix products on the executors.
+"""Plans the exact comparison of queries with the rows of an index, as a grid of matrix products on the executors.
 
 The queries and the index are each split into *groups*, by a hash of their ids. A task gets one group of each. It holds
 its queries in memory, and its part of the index streams past them. So no task's memory depends on either side's size.
@@ -9,13 +9,20 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
 from sparkhf.engine.nearest import ID_TYPE
 from sparkhf.spark.cluster.resources import task_slots
 from sparkhf.spark.udf.arrow_limits import limit_arrow_batches
-from sparkhf.spark.udf.vector_blocks import BLOCKS_SCHEMA, MATCHES_SCHEMA, pack_blocks, search_blocks
+from sparkhf.spark.udf.vector_blocks import (
+    BLOCKS_SCHEMA,
+    COUNTS_SCHEMA,
+    MATCHES_SCHEMA,
+    pack_blocks,
+    rank_blocks,
+    search_blocks,
+)
 
 FLOAT_BYTES = 4
 # A group of queries takes about this much memory, with its matches. The index is sent once for each such group.
@@ -37,18 +44,47 @@ class Vectors:
     count: int
 
 
+def vector_id(*columns: Column | str) -> Column:
+    """Returns an `id` of 16 bytes for rows that these whole numbers tell apart."""
+    return sql.unhex(sql.md5(sql.concat_ws(" ", *columns)))
+
+
 def find_nearest(
     queries: Vectors, index: Vectors, dimensions: int, k: int, is_cosine: bool, min_similarity: float | None
 ) -> DataFrame:
     """Returns rows of `query`, `row` and `score`, among which are each query's `k` nearest: k of each index group."""
+    blocks = _lay_out_grid(queries, index, dimensions, dimensions, k, normalizes=is_cosine)
+    search = partial(search_blocks, dimensions=dimensions, k=k, floor=_score_floor(min_similarity, is_cosine))
+    matches = blocks.mapInArrow(search, MATCHES_SCHEMA)
+    if not is_cosine:
+        return matches
+    score = sql.col("score")
+    return matches.withColumn("score", sql.when(score >= 1 - COSINE_ERROR, 1).otherwise(score).cast("float"))
+
+
+def rank_positives(pairs: Vectors, index: Vectors, dimensions: int, is_cosine: bool) -> DataFrame:
+    """Returns each pair's `id`, and the `rank` of its positive among all rows of the index, which has that positive.
+
+    A pair's `vector` is that of its query, followed by that of its positive.
+    """
+    blocks = _lay_out_grid(pairs, index, 2 * dimensions, dimensions, k=0, normalizes=False)
+    counts = blocks.mapInArrow(partial(rank_blocks, dimensions=dimensions, is_cosine=is_cosine), COUNTS_SCHEMA)
+    return counts.groupBy("id").agg(sql.sum("count").alias("rank"))
+
+
+def _lay_out_grid(
+    queries: Vectors, index: Vectors, query_dimensions: int, index_dimensions: int, k: int, normalizes: bool
+) -> DataFrame:
+    """Returns the blocks of both sides, with a partition for each task of the grid, in which the queries come first."""
     spark = index.rows.sparkSession
     limit_arrow_batches(spark)
-    query_groups, index_groups = count_groups(queries.count, index.count, dimensions, k, task_slots(spark))
+    query_groups, index_groups = count_groups(queries.count, index.count, query_dimensions, k, task_slots(spark))
     tasks = _list_tasks(spark, query_groups * index_groups)
 
     def send_to_tasks(side: Vectors, group_count: int, is_index: bool) -> DataFrame:
         group = sql.pmod(sql.xxhash64("id"), group_count).cast("int")
-        pack = partial(pack_blocks, dimensions=dimensions, normalizes=is_cosine)
+        dimensions = index_dimensions if is_index else query_dimensions
+        pack = partial(pack_blocks, dimensions=dimensions, normalizes=normalizes)
         blocks = side.rows.select(group.alias("group"), "id", "vector").mapInArrow(pack, BLOCKS_SCHEMA)
         task_group = sql.col("task") % index_groups if is_index else sql.floor(sql.col("task") / index_groups)
         copies = blocks.join(tasks.withColumn("group", task_group.cast("int")).hint("broadcast"), "group")
@@ -56,12 +92,7 @@ def find_nearest(
 
     blocks = send_to_tasks(queries, query_groups, False).union(send_to_tasks(index, index_groups, True))
     by_task = blocks.repartition(query_groups * index_groups, "label").sortWithinPartitions("task", "is_index")
-    search = partial(search_blocks, dimensions=dimensions, k=k, floor=_score_floor(min_similarity, is_cosine))
-    matches = by_task.drop("label").mapInArrow(search, MATCHES_SCHEMA)
-    if not is_cosine:
-        return matches
-    score = sql.col("score")
-    return matches.withColumn("score", sql.when(score >= 1 - COSINE_ERROR, 1).otherwise(score).cast("float"))
+    return by_task.drop("label")
 
 
 def count_groups(query_count: int, index_count: int, dimensions: int, k: int, slots: int) -> tuple[int, int]:
