@@ -23,6 +23,7 @@ HELPERS_THAT_ASSERT = [
     "saved.sentence",
     "spark.commands",
     "spark.document_index",
+    "spark.judging",
     "spark.tables",
     "text_tasks",
     "training",

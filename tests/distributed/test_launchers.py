@@ -10,6 +10,7 @@ from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import sparkhf
 from sparkhf import UsageError
@@ -18,10 +19,13 @@ from sparkhf.distributed.supervisor import Assignment, supervise
 from sparkhf.errors import RankError
 from sparkhf.spark.cluster.work_dir import shared_folder
 from sparkhf.spark.launchers import Launch, plan_launch
+from sparkhf.tasks.objectives.embedders import InBatchNegatives
 from sparkhf.training.deepspeed_config import read_config
 from sparkhf.training.rank_entry import train_on_rank
+from tests.helpers.pairs import make_pair_spec, pairs, trained_folder
 from tests.helpers.rank_work import assert_correct_exchange, fail_on_rank_1, fit_all, report_exchange
 from tests.helpers.reference import ROOT
+from tests.helpers.saved.sentence import rich_embedder
 from tests.helpers.spark.commands import assert_all_end
 from tests.helpers.spark.tickets import assert_column_is_right, rows_by_id, tickets
 from tests.helpers.training import (
@@ -36,6 +40,8 @@ from tests.helpers.training import (
 )
 
 LAUNCHERS = ["horovod", "torch"]
+# Each has a DeepSpeed config, and a number of passes.
+EMBEDDER_RUNS = {"embedder": (None, 1), "embedder in passes": (None, 2), "embedder under zero3": ("zero3", 2)}
 DEEPSPEED_CONFIGS = {"plain": None, "zero1": "zero1", "zero2": "zero2", "zero3": "zero3"}
 DEEPSPEED_CONFIGS.update(
     {name: str(ROOT / "conf/deepspeed" / name) for name in ("zero1.json", "zero3.json", "zero3-offload.json")}
@@ -50,8 +56,16 @@ def one_worker(tiny, tmp_path_factory):
     return alone(make_training_spec(tmp_path_factory.mktemp("one"), base_model(tiny), **settings))
 
 
+@pytest.fixture(scope="module")
+def one_embedder(tiny, tmp_path_factory):
+    """Returns a finished run of an embedder with Dense weights, whose last step has too few texts for all passes."""
+    folder = tmp_path_factory.mktemp("embedder")
+    start = rich_embedder(tiny, folder / "start")
+    return alone(make_pair_spec(folder / "run", start, InBatchNegatives(), pairs(25), learning_rate=2e-4))
+
+
 @pytest.fixture(scope="module", params=LAUNCHERS)
-def two_workers(request, spark, one_worker, tmp_path_factory):
+def two_workers(request, spark, one_worker, one_embedder, tmp_path_factory):
     """Trains every variant on two ranks in one launch, and returns their specs and the ranks' report by name."""
     folder = tmp_path_factory.mktemp(request.param)
 
@@ -65,6 +79,11 @@ def two_workers(request, spark, one_worker, tmp_path_factory):
     runs["bf16"] = variant("bf16", "zero2", precision="bf16")
     runs["zero3 in bf16"] = variant("zero3 in bf16", "zero3", precision="bf16")
     runs["gcq"] = variant("gcq", None, gcq=True)
+    for name, (deepspeed, passes) in EMBEDDER_RUNS.items():
+        loop = one_embedder.settings.model_copy(update={"gradient_accumulation": passes})
+        runs[name] = elsewhere(
+            one_embedder, folder / name, deepspeed=deepspeed and read_config(deepspeed), settings=loop
+        )
     stopped = {"interrupted": variant("interrupted", "zero3" if request.param == "horovod" else "zero2")}
     stopped["interrupted gcq"] = variant("interrupted gcq", None, gcq=True)
     handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
@@ -79,6 +98,15 @@ def two_workers(request, spark, one_worker, tmp_path_factory):
 @pytest.mark.parametrize("config", DEEPSPEED_CONFIGS)
 def test_two_workers_reach_the_weights_of_one(two_workers, one_worker, config):
     assert_same_run(two_workers[config], one_worker)
+
+
+@pytest.mark.parametrize("name", EMBEDDER_RUNS)
+def test_two_workers_gather_their_negatives_and_reach_the_embedder_of_one(two_workers, one_embedder, name):
+    assert_same_run(two_workers[name], one_embedder)
+    dense_layers = [
+        load_file(trained_folder(spec) / "2_Dense/model.safetensors") for spec in (two_workers[name], one_embedder)
+    ]
+    assert_same_weights(*dense_layers, within=1e-5)
 
 
 def test_deepspeed_config_with_its_own_optimizer_and_scheduler_is_followed(two_workers, one_worker):

@@ -14,13 +14,16 @@ pytestmark = pytest.mark.examples
 # What each script prints, whatever the model's weights.
 EXPECTED = {
     "add_predictions": ["|  3|   NULL|", "|LABEL_"],
+    "change_a_model": ["They agree on 100% of 80 rows, and on at least 95% of all."],
     "enrich_a_table": ["{'sentiment': 2, 'people': 2}", "|LABEL_"],
     "evaluate_and_promote": ["On 24 rows", "Version 1 was promoted: True."],
     "fine_tune": ["models:/spam/1 {'loss'", "You have won prize number 0!|"],
+    "fine_tune_an_embedder": ["models:/search/1 has an MRR of"],
     "generate_text": ["|Invoice|"],
     "keep_a_table_scored": ["Scored 2 rows, read from the table.", "Scored 1 row, read from the change feed."],
     "monitor_a_job": ["|0      |2     |98    |", "|unchanged|"],
     "prepare_data": ["{'train': 16, 'validation': 4} ['ham', 'spam']"],
+    "rare_label": ["the f1 is", "{'escalate': "],
     "run_an_llm": ["Scored 2 rows, with ", "I was charged twice.|"],
     "run_on_a_cluster": ["2 inputs to score", "Scored 2 inputs on the"],
     "score_files": ["praise.txt   |LABEL_", "complaint.txt|LABEL_"],

@@ -133,7 +133,7 @@ def plain_training(spec):
     optimizer = torch.optim.AdamW(groups, settings.learning_rate)
     kind = {"constant": "constant_with_warmup"}.get(settings.schedule, settings.schedule)
     scheduler = get_scheduler(kind, optimizer, int(spec.steps * settings.warmup_ratio), spec.steps)
-    class_weights = torch.tensor([spec.objective.weights[name] for name in names])
+    class_weights = torch.tensor(list(getattr(spec.objective, "weights", {}).values()))
     epochs = []
     losses = []
     for epoch in range(settings.epochs):

@@ -23,10 +23,15 @@ def test_embedder_is_trained_on_pairs_and_opens_everywhere(spark, tiny, mlflow, 
     start = save_model(SentenceTransformer(str(base_model(tiny)), device="cpu", prompts=PROMPTS), tmp_path / "start")
     held_out = [*pairs(40, seed=1), (pairs(40, seed=1)[0][0], passage("z")), pairs(40, seed=1)[1]]
     training, validation = (spark.createDataFrame(rows, ["question", "passage"]) for rows in (pairs(300), held_out))
-    job = {"task": "feature-extraction", "column": ["question", "passage"], "register": "search", "promote": "champion"}
+    job = {
+        "task": "feature-extraction",
+        "column": ["question", "passage"],
+        "register": "passages",
+        "promote": "champion",
+    }
     run = sparkhf.train(start, input=training, validation=validation, work_dir=tmp_path, **job, **QUICK)
 
-    opened = mlflow.sentence_transformers.load_model("models:/search@champion")
+    opened = mlflow.sentence_transformers.load_model("models:/passages@champion")
     assert opened.prompts == PROMPTS
     assert run.metrics == pytest.approx(retrieval_reference(opened, held_out))
     assert (

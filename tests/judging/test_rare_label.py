@@ -25,14 +25,14 @@ def train(tiny, mlflow, ticket_table, tmp_path):
 def test_model_that_never_escalates_is_exposed_and_one_with_a_threshold_is_promoted(
     train, mlflow, tickets, ticket_table, caplog
 ):
-    job = {"register": "tickets", "promote": "champion", "required_score": 0.3}
-    blind = train(epochs=1, learning_rate=1e-4, register="tickets")
+    job = {"register": "escalations", "promote": "champion", "required_score": 0.3}
+    blind = train(epochs=1, learning_rate=1e-4, register="escalations")
     assert blind.positive_label == "normal" and blind.metrics["f1"] > 0.9 and blind.metrics["recall/escalate"] == 0
     assert 'are about "normal", which is the label of the majority' in blind.warnings[0]
     assert 'The trained model gives the one label "normal" to every row' in blind.warnings[1]
     assert 'for "normal": f1 0.9' in caplog.text
     refused = sparkhf.promote(
-        "tickets", validation=ticket_table, metric="f1", positive_label="escalate", required_score=0.3
+        "escalations", validation=ticket_table, metric="f1", positive_label="escalate", required_score=0.3
     )
     assert (refused.promoted, refused.holder, refused.score) == (False, None, 0)
     assert 'its f1 of "escalate" is 0, and "required_score" asks for at least 0.3' in refused.warnings[-1]
@@ -55,7 +55,7 @@ def test_model_that_never_escalates_is_exposed_and_one_with_a_threshold_is_promo
     assert max(epochs) == pytest.approx(run.metrics["f1"])
     assert logged.data.tags["sparkhf.positive_label"] == "escalate"
     assert mlflow.artifacts.load_image(f"{logged.info.artifact_uri}/precision_recall.png").size > (300, 300)
-    udf = sparkhf.predict_udf("models:/tickets@champion")
+    udf = sparkhf.predict_udf("models:/escalations@champion")
     assert [row[0] for row in ticket_table.select(udf("text").label).collect()] == predicted.tolist()
 
 

@@ -8,6 +8,7 @@ from sparkhf.spark.cluster.connect import is_remote
 from tests.helpers.reference import assert_same_scores, plain_scores, singles
 from tests.helpers.scripted_server import scripted
 from tests.helpers.spark.document_index import check_local_folder
+from tests.helpers.spark.judging import check_judging
 from tests.helpers.spark.tables import edit, read, save
 from tests.helpers.tiny import TEXTS
 from tests.helpers.training import MOODS, examples
@@ -108,6 +109,10 @@ def test_evaluate_works_and_training_says_what_it_needs(spark, tiny):
     assert sparkhf.evaluate(model, input=table).metrics["accuracy"] == right / 40 > 0
     with pytest.raises(UsageError, match='access mode "Dedicated"'):
         sparkhf.train(model, input=table)
+
+
+def test_models_are_judged(spark, tiny, tmp_path):
+    check_judging(spark, tiny, tmp_path / "judged")
 
 
 def test_documents_are_indexed_and_searched(spark, tiny, tmp_path):

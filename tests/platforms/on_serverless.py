@@ -7,6 +7,7 @@ import sparkhf
 from sparkhf import UsageError
 from tests.helpers.reference import assert_same_scores, plain_scores, singles
 from tests.helpers.spark.document_index import check_local_folder
+from tests.helpers.spark.judging import check_judging
 from tests.helpers.tiny import TEXTS
 from tests.helpers.training import MOODS, examples
 
@@ -125,6 +126,11 @@ def test_prepare_and_evaluate(spark, tiny):
     given = [next(iter(scores)) for scores in plain_scores(model, singles(row.text for row in held_out))]
     right = sum(label == row.label for label, row in zip(given, held_out, strict=True))
     assert sparkhf.evaluate(model, input="moods_validation").metrics["accuracy"] == right / len(held_out)
+    assert not tables(spark, "sparkhf_scratch_")
+
+
+def test_models_are_judged(spark, tiny):
+    check_judging(spark, tiny, "judged")
     assert not tables(spark, "sparkhf_scratch_")
 
 

@@ -6,13 +6,16 @@ from tests.helpers.examples import SCRIPTS, run_example
 
 EXPECTED = {
     "add_predictions": ["|  1|POSITIVE|", "|  2|NEGATIVE|"],
+    "change_a_model": ["They agree on 100% of 80 rows"],
     "enrich_a_table": ["|POSITIVE|[PER] solved it at once.", "|NEGATIVE|Nobody"],
     "evaluate_and_promote": ["was promoted: True"],
     "fine_tune": ["number 0!|spam"],
+    "fine_tune_an_embedder": ["has an MRR of 1.00"],
     "generate_text": ["|Invoice|"],
     "keep_a_table_scored": ["Worth every penny.|POSITIVE"],
     "monitor_a_job": ['"NEGATIVE" takes nearly all new rows', "|unchanged|"],
     "prepare_data": ["['ham', 'spam']"],
+    "rare_label": ["the f1 is 1.00. Promoted: True."],
     "run_an_llm": ["Scored 2 rows, with ", "I was charged twice.|"],
     "run_on_a_cluster": ["Scored 2 inputs"],
     "score_files": ["praise.txt   |POSITIVE", "complaint.txt|NEGATIVE"],

@@ -9,6 +9,7 @@ from pyspark.ml.feature import SQLTransformer
 import sparkhf
 from sparkhf import UsageError
 from tests.helpers.reference import assert_same_scores, plain_scores, singles
+from tests.helpers.spark.judging import check_judging
 from tests.helpers.spark.tables import edit, read, save
 from tests.helpers.tiny import TEXTS
 from tests.helpers.training import base_model, examples
@@ -57,6 +58,25 @@ def test_pipeline_trains_scores_saves_and_loads(spark, tiny, mlflow, tmp_path):
         fitted.stages[1].transform(quiet.transform(rows), {fitted.stages[1].format: 2})
     with pytest.raises(UsageError, match="HF_TOKEN"):
         sparkhf.Transformer("a/b", token="secret")
+
+
+@pytest.mark.long
+def test_models_are_judged_and_an_embedder_is_registered(spark, tiny, mlflow, rank_in_this_process, tmp_path):
+    check_judging(spark, tiny, tmp_path / "judged")
+    pairs = spark.createDataFrame(examples(60), "query string, text string")
+    settings = {"task": "feature-extraction", "validation": pairs, "learning_rate": 5e-3, "work_dir": tmp_path / "work"}
+    run = sparkhf.train(base_model(tiny), input=pairs, register="core-embedder", gradient_accumulation=2, **settings)
+    assert run.metrics["mrr"] > 0.9
+    served = mlflow.pyfunc.load_model(run.model_uri)
+    assert "sentence_transformers" in served.metadata.flavors
+    (expected,) = pairs.limit(1).select(sparkhf.predict_udf(run.model_uri)("text").embedding).first()
+    assert served.predict(pairs.limit(1).select("text").toPandas())["embedding"][0] == pytest.approx(expected, abs=1e-4)
+
+    moods = pairs.selectExpr("query AS text", "text = 'bad' AS label")
+    run = sparkhf.train(
+        base_model(tiny), input=moods, validation=moods, threshold="best_f1", work_dir=tmp_path / "work"
+    )
+    assert sparkhf.evaluate(run.model_uri, input=moods).metrics == pytest.approx(run.metrics)
 
 
 def test_stages_keep_to_spark_mls_habits(spark, tiny):

@@ -57,6 +57,13 @@ def test_glue_file_serves_every_job_with_its_columns_and_metric(task):
     OBJECTIVES[problem](train.label_names).check_metric(train.metric, problem, train.label_names)
 
 
+def test_setting_above_the_sections_does_not_start_to_reach_a_job_that_ignored_it(tmp_path, caplog):
+    (tmp_path / "jobs.yaml").write_text("threshold: 0.3\nlabels: [a, b]\ntrain: {epochs: 1}\nevaluate: {label: y}\n")
+    settings = {job: cli._parse([job, "--config", str(tmp_path / "jobs.yaml")])[1] for job in ("train", "evaluate")}
+    assert settings == {"train": {"epochs": "1"}, "evaluate": {"threshold": "0.3", "label": "y"}}
+    assert '"labels" stands above the sections, where it is not for evaluate' in caplog.text
+
+
 def test_sections_do_not_hide_a_misspelt_setting(tmp_path, capsys):
     (tmp_path / "job.yaml").write_text("colum: a\ntrain:\n  model: m\n  input: i\n  subset: s")
     with pytest.raises(SystemExit, match="2"):

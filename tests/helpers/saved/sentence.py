@@ -1,6 +1,7 @@
 """Tiny models saved by sentence-transformers, and comparisons with that library's own output."""
 
 import numpy as np
+import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
@@ -26,6 +27,13 @@ def sentence_model(tiny, folder, pooling="mean", after=(), architecture="bert", 
     encoder = modules.Transformer(str(tiny.make(architecture, "AutoModel")), max_seq_length=20)
     pool = modules.Pooling(32, pooling_mode=pooling, include_prompt=include_prompt)
     return save(SentenceTransformer(modules=[encoder, pool, *after], **arguments), folder)
+
+
+def rich_embedder(tiny, folder):
+    """Saves a model with prompts that pooling leaves out, and with modules that have weights."""
+    torch.manual_seed(0)
+    after = [modules.Dense(32, 16), modules.LayerNorm(16), modules.Normalize()]
+    return sentence_model(tiny, folder, after=after, include_prompt=False, prompts=PROMPTS)
 
 
 def with_template(tiny, folder, auto_class, template=FLAT_TEMPLATE, **config):

@@ -103,11 +103,11 @@ def test_promotion_needs_a_better_score_and_can_be_forced_and_rolled_back(spark,
     narrow = sparkhf.promote("moods", version=1, metric="accuracy", min_improvement=0.99)
     assert (narrow.promoted, champion()) == (False, 2)
     assert (narrow.score, narrow.holder_score) == (good.metrics["accuracy"], weak.metrics["accuracy"])
-    assert not narrow.warnings
+    assert narrow.warnings == ['models:/moods/2 gives the one label "dull" to every row, of 22 measured.']
     # Delta takes a commit's time from its file, so version 1 now looks like that of a table made anew.
     commit = f"{reviews}/_delta_log/{1:020}.json"
     os.utime(commit, (os.path.getmtime(commit) + 0.01,) * 2)
-    (warning,) = sparkhf.promote("moods", version=1, metric="accuracy", min_improvement=0.99).warnings
+    warning, _ = sparkhf.promote("moods", version=1, metric="accuracy", min_improvement=0.99).warnings
     assert "has another time than the one that the model was validated on" in warning
     spark.sql(f"RESTORE delta.`{reviews}` VERSION AS OF 1")
     numbered = spark.createDataFrame([("it is good", 2)], "text string, label int")

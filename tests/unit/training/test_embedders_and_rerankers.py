@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sentence_transformers import CrossEncoder, SentenceTransformer
-from sentence_transformers.sentence_transformer import losses, modules
+from sentence_transformers.sentence_transformer import losses
 
 from sparkhf.tasks.objectives.embedders import InBatchNegatives, Pair, ScoredPairs
 from sparkhf.tasks.objectives.ranking import count_as_similar
@@ -30,6 +30,7 @@ from tests.helpers.saved.sentence import (
     assert_equal_embeddings,
     assert_equal_scores,
     encoded,
+    rich_embedder,
     sentence_model,
     with_template,
 )
@@ -39,13 +40,6 @@ from tests.helpers.training import alone, assert_same_run, base_model, curve, si
 DISTINCT = [
     (f"the {topic}", passage(topic), passage(other)) for topic, other in zip(TOPICS[:8], TOPICS[8:16], strict=True)
 ]
-
-
-def rich_embedder(tiny, folder):
-    """Saves a model with prompts that pooling leaves out, and with modules that have weights."""
-    torch.manual_seed(0)
-    after = [modules.Dense(32, 16), modules.LayerNorm(16), modules.Normalize()]
-    return sentence_model(tiny, folder, after=after, include_prompt=False, prompts=PROMPTS)
 
 
 def train_plainly(folder, loss_class, rows, steps, learning_rate):

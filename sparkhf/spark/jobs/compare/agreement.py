@@ -109,7 +109,8 @@ def _judge_rows(
         agrees, distance = compare(first_result.asDict(recursive=True), second_result.asDict(recursive=True))
         return not agrees, float(distance)
 
-    verdict = sql.udf(judge, "differs boolean, distance double")(first.result_column, second.result_column)
+    judge_udf = sql.udf(judge, "differs boolean, distance double", useArrow=False)
+    verdict = judge_udf(first.result_column, second.result_column)
     return cleanup.enter_context(cached_step(rows.select(UNIT, verdict.alias("verdict")).select(UNIT, "verdict.*")))
 
 

@@ -185,7 +185,7 @@ class LabelReader(ABC):
             values = Row(result=row_result, label=label).asDict(recursive=True)
             return objective.is_correct(values["result"], values["label"])
 
-        return sql.udf(judge, "boolean")(result, true)
+        return sql.udf(judge, "boolean", useArrow=False)(result, true)
 
     def shown_label(self, true: Column) -> Column:
         """Returns a row's label as `rows_output` shows it."""
