@@ -56,9 +56,15 @@ def measure_retrieval(model, validation):
     return (ranks <= 10).mean(), (1 / ranks).mean(), ((ranks <= 10) / np.log2(ranks + 1)).mean()
 
 
-def train_with_peer(training, sampler, precision, options):
-    """Returns the rows per second of sentence-transformers' trainer with the fused optimizer, and its model."""
+def open_starting_model(options):
     model = SentenceTransformer(options.model, device="cpu")
+    model.max_seq_length = options.max_length
+    return model
+
+
+def train_with_peer(training, sampler, precision, options, seed):
+    """Returns the rows per second of sentence-transformers' trainer with the fused optimizer, and its model."""
+    model = open_starting_model(options)
     loss = MultipleNegativesRankingLoss(model)
     clock = RowClock(loss)
     with tempfile.TemporaryDirectory() as scratch:
@@ -72,7 +78,7 @@ def train_with_peer(training, sampler, precision, options):
             batch_sampler=sampler,
             optim="adamw_torch_fused",
             bf16=precision == "bf16",
-            seed=options.seed,
+            seed=seed,
             use_cpu=True,
             save_strategy="no",
             logging_strategy="no",
@@ -86,17 +92,32 @@ def train_with_peer(training, sampler, precision, options):
     return clock.rows_per_second(), model
 
 
-def train_with_sparkhf(spark, training, validation, options):
+def train_with_sparkhf(spark, training, validation, options, seed):
     """Returns sparkhf's final training state, and its model as sentence-transformers opens it."""
-    tables = {"input": to_spark(spark, training[COLUMNS]), "validation": to_spark(spark, validation[COLUMNS])}
-    settings = {"epochs": 1, "batch_size": BATCH_SIZE, "learning_rate": LEARNING_RATE, "seed": options.seed}
+    # There is one epoch to choose from, so a few validation rows will do.
+    tables = {
+        "input": to_spark(spark, training[COLUMNS]),
+        "validation": to_spark(spark, validation[COLUMNS].head(BATCH_SIZE)),
+    }
+    settings = {"epochs": 1, "batch_size": BATCH_SIZE, "learning_rate": LEARNING_RATE, "seed": seed}
+    settings["max_length"] = options.max_length
     with (
         prepare_runs(model=options.model, task="feature-extraction", column=COLUMNS, **tables, **settings) as runs,
-        runs.finished_run(threads=os.cpu_count()) as run,
+        runs.finished_run(threads=options.threads) as run,
     ):
         folder = run.path / run.state().best
         runs.spec.model.copy_supporting_files(folder)
         return run.state(), SentenceTransformer(str(folder), device="cpu")
+
+
+def run_contenders(spark, training, validation, peers, options, seed):
+    """Yields each contender's name, its rows per second and its metrics."""
+    state, model = train_with_sparkhf(spark, training, validation, options, seed)
+    log_progress(f"Seed {seed}: sparkhf has trained in {state.precision}.")
+    yield "sparkhf", state.rows_per_second, *measure_retrieval(model, validation)
+    for name in peers:
+        speed, model = train_with_peer(training, SAMPLER_BY_PEER[name], state.precision, options, seed)
+        yield name, speed, *measure_retrieval(model, validation)
 
 
 def main():
@@ -104,34 +125,27 @@ def main():
     add_cases_argument(parser, SAMPLER_BY_PEER)
     parser.add_argument("--model", default=MODEL, help="the model to start from")
     parser.add_argument("--rows", type=int, default=4000, help="the training pairs, for one epoch")
-    parser.add_argument("--seed", type=int, default=42, help="the seed of both trainers")
+    parser.add_argument("--max-length", type=int, default=256, help="the tokens that are read of each text")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[42], help="a run of each trainer is made for each")
+    parser.add_argument("--threads", type=int, default=os.cpu_count(), help="the threads of each trainer")
     add_data_argument(parser, DATA_FILES)
     options = parser.parse_args()
     require_files(parser, options.data, DATA_FILES)
+    peers = selected_cases(parser, options, SAMPLER_BY_PEER)
     training = read_sample(options.data / DATA_FILES[0], options.rows)
     validation = read_sample(options.data / DATA_FILES[1], VALIDATION_ROWS)
 
     with training_session() as spark, quiet_transformers():
         # The peer gets sparkhf's allocator settings, but keeps torch's usual cache size for compiled kernels.
         os.environ.update(ONEDNN_PRIMITIVE_CACHE_CAPACITY="1024", LRU_CACHE_CAPACITY="1024")
-        set_up_process(os.cpu_count(), keeps_memory=True)
-        results = {"Before training": (None, SentenceTransformer(options.model, device="cpu"))}
-        state, model = train_with_sparkhf(spark, training, validation, options)
-        log_progress("sparkhf", state.rows_per_second, state.epochs)
-        for name in selected_cases(parser, options, SAMPLER_BY_PEER):
-            results[name] = train_with_peer(training, SAMPLER_BY_PEER[name], state.precision, options)
-            log_progress(name, results[name][0])
-        fastest_peer = max(speed or 0 for speed, _ in results.values())
-        results["sparkhf"] = (state.rows_per_second, model)
-        table_rows = [
-            (
-                name,
-                *((f"{speed:.1f}", f"{speed / fastest_peer:.2f}x") if speed else ("", "")),
-                *(f"{score:.4f}" for score in measure_retrieval(model, validation)),
-            )
-            for name, (speed, model) in results.items()
-        ]
-    print_table((f"In {state.precision}", "Pairs/s", "Over the peer", "Recall at 10", "MRR", "nDCG at 10"), table_rows)
+        set_up_process(options.threads, keeps_memory=True)
+        scores_before = measure_retrieval(open_starting_model(options), validation)
+        table_rows = [("Before training", "", "", *(f"{score:.4f}" for score in scores_before))]
+        for seed in options.seeds:
+            for name, speed, *scores in run_contenders(spark, training, validation, peers, options, seed):
+                table_rows.append((name, seed, f"{speed:.2f}", *(f"{score:.4f}" for score in scores)))
+                log_progress(*table_rows[-1])
+    print_table(("Trainer", "Seed", "Pairs/s", "Recall at 10", "MRR", "nDCG at 10"), table_rows)
 
 
 if __name__ == "__main__":

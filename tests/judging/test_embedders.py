@@ -89,6 +89,14 @@ def test_search_on_scored_pairs_and_an_estimator_on_plain_ones(spark, tiny, mlfl
     expected = {"pearson": stats.pearsonr(scores, cosines)[0], "spearman": stats.spearmanr(scores, cosines)[0]}
     assert found.metrics == pytest.approx(expected, abs=1e-3)
 
+    registered = mlflow.register_model(found.model_uri, "mixed").name
+    sparkhf.promote(registered)
+    columns = {"column": ["sentence1", "sentence2"], "label": "score"}
+    regression = sparkhf.train(
+        base_model(tiny), input=table, **columns, epochs=1, register=registered, promote="champion"
+    )
+    assert "cannot be measured on labels for regression" in regression.warnings[-1]
+
     stage = sparkhf.Estimator(found.model_uri, inputCols=["sentence1", "sentence2"], **job).fit(table.drop("score"))
     assert stage.getInputCols() == ["sentence2"] and len(stage.transform(table).first().prediction.embedding) == 32
 
@@ -126,6 +134,7 @@ def test_mistakes(spark, tiny, mlflow, tmp_path):
         'If the pairs have no scores, set "label" to ""': {**embedder, "label": "topic"},
         "All training pairs have the label 2": {**embedder, "label": "two", "validation": table},
         'no metric "f1" for pairs. Use "recall_at_10"': {**embedder, "metric": "f1", "validation": table},
+        '"batch_size" must be 2 or more': {**embedder, "batch_size": 1},
         "needs texts that do not fit their query": {"task": "text-ranking"},
         'To train the model for feature-extraction, set "task"': {"column": ["query", "text"]},
     }

@@ -69,6 +69,10 @@ def test_wanted_recall_a_precision_out_of_reach_and_a_ceiling(train, ticket_tabl
     assert run.positive_label == "escalate" and 0.85 <= run.metrics["recall"] < 1
     report = sparkhf.evaluate(run.model_uri, input=ticket_table)
     assert (report.positive_label, report.metrics) == ("escalate", pytest.approx(run.metrics))
+    by_number = sparkhf.evaluate(
+        run.model_uri, input=numbered, label_names=LABELS, positive_label=1, threshold=1 - run.threshold
+    )
+    assert (by_number.positive_label, by_number.confusion) == ("normal", report.confusion)
 
     # The champion is measured on the challenger's positive label, and with its own threshold.
     twice = ticket_table.selectExpr("text", "explode(array(label, 'normal')) AS label")

@@ -19,7 +19,7 @@ from sparkhf.spark.labels.labelled import (
     with_model_labels,
     with_task_defaults,
 )
-from sparkhf.spark.labels.measure import Question, ScoredRows, measure
+from sparkhf.spark.labels.measure import Question, ScoredRows, measure, plan_measuring
 from sparkhf.spark.labels.slices import check_slice_count, measure_slices, slice_column
 from sparkhf.spark.udf.models import DeployedModel
 from sparkhf.spark.udf.predict import deploy_model
@@ -92,7 +92,8 @@ def run_evaluate(**given: Any) -> EvaluateSummary:
         carried.append(row.alias("_row"))
         warnings += [*report.warnings, *log_warnings(renaming_warnings)]
 
-    model = deploy_model(spark, settings, task_options | settings.prompt_options | _threshold_options(settings))
+    task_options |= settings.prompt_options | settings.model_dump(include={"threshold"}, exclude_none=True)
+    model = deploy_model(spark, settings, task_options)
     task = model.task
     check_has_metrics(task.name)
     settings = with_model_labels(with_task_defaults(settings, source, task, model.defaults), task)
@@ -103,17 +104,14 @@ def run_evaluate(**given: Any) -> EvaluateSummary:
         if settings.by is not None:
             check_slice_count(labelled, settings.by)
         question = Question(settings.metric, settings.positive_label, settings.query_prefix)
+        if settings.threshold is not None and settings.positive_label is not None:
+            # The user may have named the label as the table spells it.
+            _, objective, _, _ = plan_measuring(labelled, model, question)
+            model = model.with_options(positive_label=objective.positive_label)
         with measure(labelled, model, question) as scored:
             if report:
                 report.replace(_judged_rows(scored, labelled), {"model": model.name})
             return _summarize(settings, model, labelled, scored, warnings, started)
-
-
-def _threshold_options(settings: EvaluateSettings) -> dict[str, Any]:
-    """Returns the task options for "threshold". Without one, "positive_label" only says what the metrics are about."""
-    if settings.threshold is None:
-        return {}
-    return settings.model_dump(include={"threshold", "positive_label"}, exclude_none=True)
 
 
 def _judged_rows(scored: ScoredRows, labelled: LabelledRows) -> DataFrame:

@@ -29,7 +29,7 @@ from sparkhf.tasks.options import TASK_OPTIONS, split_settings
 # The rows that differ have these columns after the input's.
 OWN_COLUMNS = ("model_result", "candidate_result", "distance")
 # Without "rows_output", the rows that differ pass through the driver, and so only this many are kept.
-MAX_RETURNED_ROWS = 1000
+MAX_RETURNED_ROWS = {"text": 1000, "image": 100, "audio": 100}
 # These settings mean something only where the two are measured.
 MEASURING_SETTINGS = ("metric", "label_names", "problem", "minus_one", "query_prefix")
 
@@ -139,11 +139,12 @@ def _keep_differences(
     if report:
         models = {side.name: side.model.name for side in sides}
         return report.replace(packed.select("_row.*", *OWN_COLUMNS), models).orderBy(most_first), warnings
-    kept = packed.orderBy(most_first, UNIT).limit(MAX_RETURNED_ROWS + 1).select("_row.*", *OWN_COLUMNS)
+    most_rows = MAX_RETURNED_ROWS[sides[0].model.task.columns.medium]
+    kept = packed.orderBy(most_first, UNIT).limit(most_rows + 1).select("_row.*", *OWN_COLUMNS)
     kept_rows = kept.collect()
-    if len(kept_rows) > MAX_RETURNED_ROWS:
-        logger.info(f'"differences" has the {MAX_RETURNED_ROWS:,} rows that differ most. "rows_output" would get all.')
-    return sample.sparkSession.createDataFrame(kept_rows[:MAX_RETURNED_ROWS], kept.schema), warnings
+    if len(kept_rows) > most_rows:
+        logger.info(f'"differences" has the {most_rows:,} rows that differ most. "rows_output" would get all.')
+    return sample.sparkSession.createDataFrame(kept_rows[:most_rows], kept.schema), warnings
 
 
 def _error_warnings(runs: Mapping[str, SideRun]) -> list[str]:

@@ -15,6 +15,7 @@ from sparkhf.spark.cluster.work_dir import shared_folder
 from sparkhf.spark.jobs.train.data import TrainingData
 from sparkhf.spark.jobs.train.setup import TrainingSetup
 from sparkhf.spark.labels.sharding import write_shards
+from sparkhf.tasks.builtin.feature_extraction import FeatureExtraction
 from sparkhf.tasks.objectives.base import Objective
 from sparkhf.tasks.objectives.baseline import majority_warnings
 from sparkhf.tasks.objectives.metrics import describe_metrics
@@ -67,6 +68,8 @@ def _check_loop_settings(setup: TrainingSetup, loop: LoopSettings) -> None:
         from sparkhf.training.quantization_aware import check_quantizable
 
         check_quantizable(setup.parts.config)
+    if setup.task is FeatureExtraction and loop.batch_size == 1 and len(setup.settings.column) == 2:
+        raise UsageError('An embedder learns by comparing the pairs of a batch, so "batch_size" must be 2 or more.')
     if loop.gcq and workers == 1:
         setup.warn(['"gcq" has nothing to compress on one worker. Set "workers".'])
     if loop.batch_size < workers * loop.gradient_accumulation:

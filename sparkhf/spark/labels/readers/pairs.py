@@ -24,7 +24,9 @@ from sparkhf.tasks.objectives.ranking import CORRELATIONS
 NO_LABEL = ""
 USUAL_LABELS = ("label", "score")
 # The kind of labels that are scores on any scale. Each reader has one other kind, by which texts are ranked.
-SCORES = "regression"
+SCORES = "scored pairs"
+# The value of the setting "problem" by which users ask for it.
+REGRESSION = "regression"
 # A labelled table has a query, a text that goes with it, and perhaps some that do not.
 PAIR_COLUMNS = Columns(
     least=2,
@@ -59,14 +61,16 @@ class PairReader(LabelReader):
 
     def check_settings(self, settings: LabelSettings, column_count: int) -> None:
         """Raises UsageError for label settings that do not go with these columns."""
-        if settings.problem not in (None, *self.objectives):
+        if settings.problem not in (None, REGRESSION, *self.objectives):
             raise UsageError(
-                f'For {self.task.name}, "problem" can only be {SCORES}, which says that labels are scores.'
+                f'For {self.task.name}, "problem" can only be {REGRESSION}, which says that labels are scores.'
             )
         if settings.label != NO_LABEL and column_count > 2:
             raise UsageError('Rows with negatives have no "label". Give two columns and a label, or more and none.')
-        if settings.label == NO_LABEL and settings.problem == SCORES:
-            raise UsageError(f'"problem" is {SCORES}, and the pairs have no scores. Name their column with "label".')
+        if settings.label == NO_LABEL and settings.problem in (REGRESSION, SCORES):
+            raise UsageError(
+                f'"problem" is {REGRESSION}, and the pairs have no scores. Name their column with "label".'
+            )
 
     def select_label(self, source: Input, name: str, cells: Sequence[Column]) -> Column:
         return sql.lit(1.0) if name == NO_LABEL else super().select_label(source, name, cells)

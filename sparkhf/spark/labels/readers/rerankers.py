@@ -13,7 +13,7 @@ from sparkhf.spark.io.columns import find_column
 from sparkhf.spark.io.tables import Input
 from sparkhf.spark.labels.model_run import ModelRun
 from sparkhf.spark.labels.readers.base import Labels
-from sparkhf.spark.labels.readers.pairs import NO_LABEL, PAIR_COLUMNS, SCORES, PairReader
+from sparkhf.spark.labels.readers.pairs import NO_LABEL, PAIR_COLUMNS, REGRESSION, SCORES, PairReader
 from sparkhf.tasks.base import Columns
 from sparkhf.tasks.objectives.base import Objective
 from sparkhf.tasks.objectives.rerankers import Relevance, RerankerScores
@@ -42,7 +42,7 @@ class RerankerReader(PairReader):
                 "text is, or add a column of negatives. `retrieve` finds hard ones."
             )
         if settings.problem or settings.label == NO_LABEL:
-            return settings.problem or RELEVANCE
+            return SCORES if settings.problem in (REGRESSION, SCORES) else RELEVANCE
         labels = source.rows.select(find_column(source, settings.label).cast("string").alias("label"))
         number = sql.expr("try_cast(label AS double)")
         return RELEVANCE if labels.where(~sql.isnan(number) & (number % 1 != 0)).isEmpty() else SCORES
@@ -100,6 +100,6 @@ def _query_warnings(rows: DataFrame) -> list[str]:
     if with_only > total / 2:
         warnings.append(
             f"{with_only:,} of {total:,} queries have only relevant texts, so any model finds one first. If the labels "
-            f'are ratings of single pairs, set "problem" to {SCORES}.'
+            f'are ratings of single pairs, set "problem" to {REGRESSION}.'
         )
     return warnings
