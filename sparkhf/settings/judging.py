@@ -1,6 +1,9 @@
 """The settings of the jobs that judge a model. The docstring of a job's class is that job's help."""
 
-from pydantic import Field, model_validator
+import re
+from typing import Any
+
+from pydantic import Field, field_validator, model_validator
 
 from sparkhf.settings.base import Arguments, Location, OutputLocation, Reference
 from sparkhf.settings.remote import RemoteSettings
@@ -43,6 +46,13 @@ class EvaluateSettings(PromptSettings, LabelSettings, RemoteSettings):
         description="a Delta table to write each row to, with its prediction and whether that is right",
     )
     overwrite: bool = Field(False, description=OVERWRITE_HELP)
+
+    @field_validator("threshold", mode="before")
+    @classmethod
+    def _refuse_goal(cls, value: Any) -> Any:
+        if re.search("best_f1|precision|recall", str(value)):
+            raise ValueError("Give a number. Only `train` chooses a threshold for a goal, and saves it with the model")
+        return value
 
 
 class CompareSettings(LabelSettings, RemoteSettings):

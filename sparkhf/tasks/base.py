@@ -196,6 +196,8 @@ class Columns:
             return f"the template's columns ({', '.join(self.usual[0])})"
         if self.least == self.most == 2:
             return f"two columns ({' and then '.join(self.usual[0])})"
+        if self.least == 2:
+            return f"two columns ({' and then '.join(self.usual[0])}) or up to {self.most}"
         return f"{self.least} to {self.most} columns" if self.least < self.most else "one column"
 
 

@@ -5,6 +5,7 @@ import re
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
@@ -157,7 +158,9 @@ class RunLogger:
         name_parameter = "name" if "name" in inspect.signature(log_model).parameters else "artifact_path"
         arguments[name_parameter] = "model"
         metadata = {"sparkhf": {"format": FORMAT_VERSION, **record}}
-        with mlflow_errors("log the model"):
+        with mlflow_errors("log the model"), warnings.catch_warnings():
+            # An example would put a row of the user's text into MLflow.
+            warnings.filterwarnings("ignore", message=".*input example was not provided")
             return log_model(metadata=metadata, **arguments).model_uri
 
 

@@ -45,6 +45,7 @@ def test_two_classifiers_with_labels(tiny, tickets, ticket_table):
     assert report.difference == pytest.approx(new_right.mean() - old_right.mean())
     mcnemar = stats.binomtest((new_right & ~old_right).sum(), (new_right != old_right).sum()).pvalue
     assert (report.p_value, report.is_significant) == (pytest.approx(mcnemar, abs=0.025), mcnemar < 0.05)
+    assert report.precisions == {"model": "fp32", "candidate": "fp32"}
     speeds = report.rows_per_second
     assert report.speedup == pytest.approx(speeds["candidate"] / speeds["model"], abs=0.01)
 

@@ -128,7 +128,7 @@ def test_mistakes(spark, tiny, mlflow, tmp_path):
     table = spark.createDataFrame(triplets(20), ["query", "text", "other"]).selectExpr("*", "'x' AS topic", "2 AS two")
     embedder = {"task": "feature-extraction"}
     mistakes = {
-        "2 to 32 columns, and was given 1": {**embedder, "column": "text"},
+        r"two columns \(query and then text\) or up to 32, and was given 1": {**embedder, "column": "text"},
         'Rows with negatives have no "label"': {**embedder, "column": ["query", "text", "other"], "label": "two"},
         '"template" does not apply': {**embedder, "template": "{text}"},
         'If the pairs have no scores, set "label" to ""': {**embedder, "label": "topic"},

@@ -74,6 +74,9 @@ def test_wanted_recall_a_precision_out_of_reach_and_a_ceiling(train, ticket_tabl
     )
     assert (by_number.positive_label, by_number.confusion) == ("normal", report.confusion)
 
+    flags = sparkhf.evaluate(run.model_uri, input=ticket_table.selectExpr("text", "label = 'escalate' AS label"))
+    assert flags.confusion == report.confusion and '"true as escalate"' in flags.warnings[0]
+
     # The champion is measured on the challenger's positive label, and with its own threshold.
     twice = ticket_table.selectExpr("text", "explode(array(label, 'normal')) AS label")
     strict = train(

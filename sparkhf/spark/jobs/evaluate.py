@@ -142,7 +142,7 @@ def _summarize(
     interval = find_interval(scored, metric)
     slices = {} if settings.by is None else measure_slices(scored)
     logger.info(
-        f"{describe_metric(metric, positive_label)}: {describe_estimate(score, interval)} on {scored.count:,} rows."
+        f"{describe_metric(metric, positive_label)}: {describe_estimate(score, interval)} on {scored.describe_size()}."
     )
     majority = majority_warnings(positive_label, count_true_labels(findings.confusion))
     return EvaluateSummary(
@@ -155,7 +155,7 @@ def _summarize(
         truncated=scored.truncated,
         seconds=round(time.monotonic() - started, 1),
         model=model.name,
-        warnings=[*earlier_warnings, *log_warnings([*labelled.labels.warnings, *majority, *scored.warnings])],
+        warnings=[*earlier_warnings, *log_warnings([*labelled.labels.warnings, *scored.warnings, *majority])],
         interval=interval,
         positive_label=positive_label,
         confusion=_nest_confusion(scored),

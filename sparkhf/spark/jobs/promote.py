@@ -33,7 +33,13 @@ from sparkhf.spark.udf.models import DeployedModel
 from sparkhf.spark.udf.predict import deploy_model
 from sparkhf.tasks import trainable_task
 from sparkhf.tasks.objectives.baseline import count_true_labels, majority_warnings
-from sparkhf.tasks.objectives.metrics import POSITIVE_LABEL_METRICS, describe_metric, improvement, is_lower_better
+from sparkhf.tasks.objectives.metrics import (
+    POSITIVE_LABEL_METRICS,
+    check_reachable,
+    describe_metric,
+    improvement,
+    is_lower_better,
+)
 from sparkhf.tracking.run_logger import read_record
 
 # A smaller difference between two scores is rounding noise, such as two copies of one model show.
@@ -118,6 +124,7 @@ def _measure_and_promote(registered: RegisteredModel, promotion: Promotion, sett
     task = challenger.task
     trainable_task(task.name)  # This refuses a task that has no metrics.
     settings = with_task_defaults(settings, source, task, {})
+    check_reachable(settings.metric, settings.required_score)
     selected = select_labelled(source, settings, task, recorded_validation.get("group", ()))
     recorded_names = record.get("label_names", [])
     if recorded_validation:

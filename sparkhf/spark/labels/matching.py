@@ -39,7 +39,7 @@ def describe_guess(labels: Labels, matches: Mapping[str, str]) -> str | None:
         for name, match in sorted(matches.items())
         if match.casefold() != name.casefold() and match.removeprefix("LABEL_") != str(labels.numbers[name])
     ]
-    return f"they are read in the model's order, {quote_names(guesses, 4)}" if guesses else None
+    return f"they are read by their order, {quote_names(guesses, 4)}" if guesses else None
 
 
 def _match_by_position(numbers: Mapping[str, int], model_labels: Sequence[str]) -> Matches:

@@ -83,7 +83,15 @@ class ScoredRows:
         """The warnings of scoring, and any about a classifier that is no better than a constant answer."""
         if not isinstance(self.objective, Classes):
             return self.scoring_warnings
-        return [*self.scoring_warnings, *baseline_warnings(self.findings.confusion, self.model_name)]
+        return [
+            *self.scoring_warnings,
+            *baseline_warnings(self.findings.confusion, self.model_name, self.objective.positive_label),
+        ]
+
+    def describe_size(self) -> str:
+        """Returns what the metrics are of, as in "120 rows of 30 queries"."""
+        queries = f" of {self.units().count():,} queries" if self.objective.measures_queries else ""
+        return f"{self.count:,} rows{queries}"
 
     def with_threshold(self, threshold: Threshold) -> "ScoredRows":
         """Returns the rows with the labels that the model gives under this threshold. Nothing is scored again."""
@@ -126,8 +134,8 @@ def plan_measuring(
     problem = labelled.labels.problem
     if reader.model_problem() not in (problem, None):
         raise UsageError(f"{model.name} is for {reader.model_problem()}, and the labels are for {problem}.")
-    matches, warnings = _match_classes(labelled, model, reader, question.may_guess)
     objective = reader.objective_of_model(problem)
+    matches, warnings = _match_classes(labelled, model, reader, question)
     if question.positive_label is not None:
         positive_label = labelled.labels.name_of(question.positive_label)
         objective.set_positive_label(matches.get(positive_label, positive_label))
@@ -137,16 +145,21 @@ def plan_measuring(
 
 
 def _match_classes(
-    labelled: LabelledRows, model: DeployedModel, reader: LabelReader, may_guess: bool
+    labelled: LabelledRows, model: DeployedModel, reader: LabelReader, question: Question
 ) -> tuple[dict[str, str], list[str]]:
     """Returns the model's name for each of the table's classes, and warnings about how the two were matched."""
     if labelled.labels.classes is None:
         reader.check_model_labels(labelled.labels, model.name)
         return {}, []
     warnings = []
-    matches = match_labels(labelled.labels, list(labelled.class_counts()), reader.model_labels)
+    model_labels = list(reader.model_labels)
+    chosen_label = question.positive_label or getattr(model.task, "saved_positive_label", None)
+    if labelled.labels.names == ["false", "true"] and len(model_labels) == 2:
+        # If the order must decide, true stands for the positive label.
+        model_labels.sort(key=lambda label: label == chosen_label)
+    matches = match_labels(labelled.labels, list(labelled.class_counts()), model_labels)
     if guess := describe_guess(labelled.labels, matches):
-        if not may_guess:
+        if not question.may_guess:
             raise UsageError(f'{model.name} has other labels, and it is a guess if {guess}. Give "label_names".')
         warnings.append(f'No label has the name of one of the model\'s, so {guess}. If not, give "label_names".')
     if unknown := [name for name in matches.values() if name not in reader.model_labels]:

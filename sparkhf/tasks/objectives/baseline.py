@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from sparkhf.tasks.objectives.metrics import Counts
+from sparkhf.tasks.objectives.uncertainty import wilson_interval
 
 
 def count_true_labels(confusion: Counts) -> Counter[str]:
@@ -27,8 +28,11 @@ def majority_warnings(positive_label: str | None, rows_by_label: Mapping[str, in
     ]
 
 
-def baseline_warnings(confusion: Counts, model_name: str) -> list[str]:
-    """Returns a warning if the model gives one label to every row, or is no more accurate than that would be."""
+def baseline_warnings(confusion: Counts, model_name: str, positive_label: str | None = None) -> list[str]:
+    """Returns a warning if the model gives one label to every row, or does no better than giving the commonest.
+
+    It does better if it is more accurate, or if it finds a rarer `positive_label`, for which accuracy may be given up.
+    """
     rows_by_label = count_true_labels(confusion)
     if len(rows_by_label) < 2:
         return []
@@ -38,9 +42,18 @@ def baseline_warnings(confusion: Counts, model_name: str) -> list[str]:
         return [f'{model_name} gives the one label "{predicted_labels.pop()}" to every row, of {rows:,} measured.']
     right = sum(confusion.get((label, label), 0) for label in rows_by_label)
     commonest_label = max(sorted(rows_by_label), key=rows_by_label.__getitem__)
-    if right > rows_by_label[commonest_label]:
+    finds_rare_label = positive_label not in (None, commonest_label) and _finds(confusion, str(positive_label))
+    if right > rows_by_label[commonest_label] or finds_rare_label:
         return []
     return [
         f"{model_name} does no better than the commonest label: its accuracy is {right / rows:.3f}, and always giving "
         f'"{commonest_label}" would have {rows_by_label[commonest_label] / rows:.3f}.'
     ]
+
+
+def _finds(confusion: Counts, label: str) -> bool:
+    """Returns whether the rows that are given the label have it more often than others, by more than chance."""
+    given = sum(rows for (_, predicted), rows in confusion.items() if predicted == label)
+    precision = wilson_interval(confusion.get((label, label), 0), given)
+    rows_by_label = count_true_labels(confusion)
+    return precision is not None and precision[0] > rows_by_label[label] / rows_by_label.total()

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
+from sparkhf.errors import UsageError
+
 # None stands for a metric that is undefined, such as the correlation of a constant.
 Metrics = dict[str, float | None]
 # A confusion matrix: the count for each true label and predicted label, or for each label and outcome.
@@ -21,6 +23,11 @@ WRONG = "wrongly given"
 LOWER_IS_BETTER = {"loss", "perplexity", "rmse", "mae", "calibration_error"}
 # Where a classifier has a positive label, these metrics are about that label.
 POSITIVE_LABEL_METRICS = ("f1", "precision", "recall", "roc_auc", "average_precision", "calibration_error")
+AT_MOST_ONE = {
+    *POSITIVE_LABEL_METRICS,
+    *("accuracy", "macro_f1", "micro_f1", "matthews", "exact_match", "pearson", "spearman"),
+    *("recall_at_10", "mrr", "ndcg_at_10", "rouge1", "rouge2", "rougeL"),
+}
 
 
 def class_metrics(confusion: Counts, names: Sequence[str], positive_label: str | None) -> Metrics:
@@ -98,6 +105,13 @@ def is_lower_better(metric: str) -> bool:
     """Returns whether a lower score is better. One label's metric, such as "f1/spam", goes by its first part."""
     family, _, _ = metric.partition("/")
     return family in LOWER_IS_BETTER
+
+
+def check_reachable(metric: str, required_score: float | None) -> None:
+    """Raises UsageError for a "required_score" that no model can have, as when it is given in percent."""
+    family, _, _ = metric.partition("/")
+    if required_score is not None and required_score > 1 and family in AT_MOST_ONE:
+        raise UsageError(f'"required_score" is {required_score:g}, and {metric} is at most 1. For 60%, give 0.6.')
 
 
 def improvement(metric: str, new: float | None, old: float | None) -> float:

@@ -90,6 +90,7 @@ def test_regression_on_whole_numbers_and_on_a_constant(spark, tiny):
         ("-1", {}, "1 are unlabelled"),
         ("array('bad')", {}, "does not suit classification"),
         ("1", {"metric": "mathews"}, 'Did you mean "matthews"'),
+        ("1", {"threshold": "best_f1"}, "Only `train` chooses a threshold"),
         ("1", {"label": "lable"}, 'Did you mean "label"'),
         ("1", {"task": "fill-mask"}, "does not train or evaluate"),
     ],

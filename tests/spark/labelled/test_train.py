@@ -207,6 +207,7 @@ def test_loss_that_is_not_finite_stops_the_run_and_registers_nothing(spark, trai
         ({"column": ["text"] * 3}, "1 to 2 columns"),
         ({"task": "fill-mask"}, "does not train"),
         ({"required_score": 0.5}, '"required_score" applies only with "promote"'),
+        ({"required_score": 60, "metric": "accuracy", "register": "a", "promote": "b"}, "accuracy is at most 1"),
         ({"threshold": "best_f1"}, "only to two-label and multi-label"),
         ({"positive_label": "god"}, 'Did you mean "good"'),
         ({"workers": 2, "batch_size": 2, "gradient_accumulation": 2}, "2 is too few"),

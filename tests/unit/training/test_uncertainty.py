@@ -137,5 +137,9 @@ def test_model_that_never_says_the_rare_label_is_warned_of():
     assert 'gives the one label "normal" to every row' in baseline_warnings(never, "It")[0]
     assert "no better than the commonest label" in baseline_warnings({**never, ("normal", "escalate"): 1}, "It")[0]
     assert baseline_warnings({**never, ("escalate", "escalate"): 1}, "It") == []
+    eager = {("normal", "normal"): 72, ("normal", "escalate"): 20, ("escalate", "escalate"): 8}
+    assert baseline_warnings(eager, "It", "escalate") == [] != baseline_warnings(eager, "It", "normal")
+    guessing = {**eager, ("escalate", "escalate"): 3, ("escalate", "normal"): 5}
+    assert "no better than the commonest label" in baseline_warnings(guessing, "It", "escalate")[0]
     assert "would have an f1 of 0.96" in majority_warnings("normal", {"normal": 92, "escalate": 8})[0]
     assert majority_warnings("escalate", {"normal": 92, "escalate": 8}) == []

@@ -79,13 +79,15 @@ def run_compare(**given: Any) -> CompareSummary:
         models={side.name: side.model.name for side in sides},
         errors={name: run.errors for name, run in runs.items()},
         rows_per_second={name: round(run.rows_per_second, 1) for name, run in runs.items()},
+        precisions={name: run.precision for name, run in runs.items()},
         speedup=round(runs[CANDIDATE].rows_per_second / runs[MODEL].rows_per_second, 2),
         seconds=round(time.monotonic() - started, 1),
         warnings=list(dict.fromkeys([*earlier_warnings, *log_warnings(warnings)])),
     )
     logger.info(
         f"The agreement of their {agreement.of} is {describe_estimate(agreement.value, agreement.interval)} on "
-        f"{row_count:,} rows. The candidate has {summary.speedup:g} times the speed."
+        f"{row_count:,} rows. The candidate, in {runs[CANDIDATE].precision}, has {summary.speedup:g} times the speed of "
+        f"the model, in {runs[MODEL].precision}."
     )
     return _with_test(summary, labelled) if labelled else summary
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pyspark.sql import DataFrame
@@ -81,14 +81,16 @@ def compare_on_labels(
     with ExitStack() as cleanup:
         for side in sides:
             labelled = _open_labelled(sample, side, settings, table_name, cleanup)
-            scored = cleanup.enter_context(measure(labelled, side.model, question, sql.col(side.result_column)))
+            # Both sides may be one model, so messages name the side.
+            model = replace(side.model, name=f"The {side.name}")
+            scored = cleanup.enter_context(measure(labelled, model, question, sql.col(side.result_column)))
             scored_by_side[side.name] = scored
             warnings += [*labelled.labels.warnings, *scored.warnings]
         first, second = scored_by_side.values()
         test = _test_difference(first, second, metric)
+        metrics = {name: scored.findings.metrics for name, scored in scored_by_side.items()}
     positive_label = first.objective.positive_label
     warnings += majority_warnings(positive_label, count_true_labels(first.findings.confusion))
-    metrics = {name: scored.findings.metrics for name, scored in scored_by_side.items()}
     return LabelledComparison(metrics, metric, positive_label, test, warnings)
 
 

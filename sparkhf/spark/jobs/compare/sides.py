@@ -64,6 +64,7 @@ class SideRun:
     errors: int
     first_error: str | None
     rows_per_second: float
+    precision: str
     warnings: list[str]
 
 
@@ -127,7 +128,8 @@ def run_side(side: Side, sample: DataFrame, cleanup: ExitStack) -> tuple[DataFra
     # A server's speed depends on how many requests are in flight, so only the clock on the wall can tell it.
     worker_seconds = run.worker_metrics.counts["microseconds"] / 1e6 / min(slots, rows)
     seconds = run.seconds if side.is_remote else worker_seconds or run.seconds
+    precision = "+".join(sorted(run.worker_metrics.precisions)) or side.model.predictor.spec.precision
     warnings = [*side.model.warnings, *log_warnings(sorted(run.worker_metrics.warnings))]
     return scored.withColumnRenamed("result", side.result_column), SideRun(
-        errors, first_error, rows / seconds, warnings
+        errors, first_error, rows / seconds, precision, warnings
     )

@@ -23,6 +23,7 @@ class CompareSummary:
         models: The name of each model.
         errors: The rows that each could not score.
         rows_per_second: The speed of each, without the time to load it.
+        precisions: The precision that each ran in, such as "int8" for "fast", or "own" for a server's.
         speedup: The candidate's speed over that of "model".
         seconds: The time of the whole job.
         warnings: The warnings that were logged.
@@ -44,6 +45,7 @@ class CompareSummary:
     models: dict[str, str]
     errors: dict[str, int]
     rows_per_second: dict[str, float]
+    precisions: dict[str, str]
     speedup: float
     seconds: float
     warnings: list[str]

@@ -49,6 +49,8 @@ def measure_best_model(setup: TrainingSetup, spec: TrainingSpec, validation: Lab
                 threshold, scored = _choose_threshold(setup, scored, threshold)
             if threshold is not None:
                 edit_json(folder / "config.json", **{THRESHOLD_ENTRY: threshold})
+            if scored.objective.measures_queries:
+                logger.info(f"The metrics are of {scored.describe_size()}.")
             setup.warn(scored.warnings)
             yield MeasuredModel(folder, deployed, scored, threshold)
 

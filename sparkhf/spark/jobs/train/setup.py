@@ -31,6 +31,7 @@ from sparkhf.tasks.base import Task
 from sparkhf.tasks.builtin.feature_extraction import EmbeddingOptions, FeatureExtraction
 from sparkhf.tasks.builtin.text_ranking import TextRanking
 from sparkhf.tasks.inputs.template import TEMPLATE_ENTRY
+from sparkhf.tasks.objectives.metrics import check_reachable
 from sparkhf.tasks.parts import ModelParts
 from sparkhf.tasks.text import TextEncoder
 from sparkhf.tracking.run_logger import find_experiment
@@ -119,6 +120,7 @@ def set_up(settings: TrainSettings) -> Iterator[TrainingSetup]:
             _check_embedder(parts, settings)
         with hinting_at_task(None if named_task else parts, task_class):
             tables = TrainingTables(spark, settings, task)
+        check_reachable(tables.settings.metric, settings.required_score)
         max_length = _max_length(parts, task_class, settings.max_length or model.defaults.get("max_length"))
         if task_class.columns.medium != "text":
             limit_arrow_batches(spark)
