@@ -8,7 +8,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import sparkhf
 from sparkhf import cli
-from sparkhf.spark.jobs.retrieve import search
+from sparkhf.spark.udf import vector_search
 from tests.helpers.documents import paragraphs
 from tests.helpers.saved.sentence import PROMPTS, sentence_model
 from tests.helpers.spark.tables import read, save
@@ -77,8 +77,8 @@ def test_queries_get_their_nearest_rows_with_the_indexs_model_and_the_query_prom
 
 
 def test_many_groups_on_both_sides_give_the_same_matches(index, model, questions, similarities, monkeypatch):
-    monkeypatch.setattr(search, "QUERY_GROUP_BYTES", 400)
-    monkeypatch.setattr(search, "MAX_INDEX_GROUP_BYTES", 1000)
+    monkeypatch.setattr(vector_search, "QUERY_GROUP_BYTES", 400)
+    monkeypatch.setattr(vector_search, "MAX_INDEX_GROUP_BYTES", 1000)
     floor = float(np.quantile(similarities, 0.8))
     matches = sparkhf.retrieve(model, index=index, input=questions, k=4, index_where="id % 2 = 0", min_similarity=floor)
     is_allowed = (np.arange(len(PASSAGES)) % 2 == 0) & (similarities >= floor)

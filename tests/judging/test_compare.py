@@ -93,6 +93,7 @@ def test_two_prompts_at_an_endpoint_from_the_command_line_pay_for_each_row_once(
     )
 
 
+@pytest.mark.long
 def test_embedders_of_two_widths_are_compared_by_their_neighbours(spark, tiny, tickets, ticket_table, tmp_path):
     model = sentence_model(tiny, tmp_path / "embedder")
     report = sparkhf.compare(model, input=ticket_table.where("id < 80"), candidate_settings={"dimensions": 8})

@@ -171,6 +171,7 @@ def test_multi_label_with_odd_names_is_registered_but_cannot_beat_a_champion_of_
         sparkhf.promote("moods")
 
 
+@pytest.mark.long
 def test_model_with_its_own_code_keeps_it_and_its_order_of_labels(spark, train, witness):
     config = json.loads((witness.folder / "config.json").read_text())
     (witness.folder / "config.json").write_text(json.dumps({**config, "id2label": {0: "GOOD", 1: "BAD", 2: "DULL"}}))

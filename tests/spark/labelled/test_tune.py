@@ -13,6 +13,7 @@ from sparkhf.tuning.search import Search
 from tests.helpers.training import base_model, examples
 
 
+@pytest.mark.long
 def test_stopped_search_goes_on_and_registers_the_best_trial(spark, tiny, mlflow, tmp_path, monkeypatch):
     job = {"input": spark.createDataFrame(examples(300), "text string, label string"), "work_dir": tmp_path}
     job.update(search={"learning_rate": [5e-3, 1e30, 1e-7]}, epochs=4, warmup_ratio=0, qat=True, register="tuned")

@@ -86,8 +86,8 @@ def run_compare(**given: Any) -> CompareSummary:
     )
     logger.info(
         f"The agreement of their {agreement.of} is {describe_estimate(agreement.value, agreement.interval)} on "
-        f"{row_count:,} rows. The candidate, in {runs[CANDIDATE].precision}, has {summary.speedup:g} times the speed of "
-        f"the model, in {runs[MODEL].precision}."
+        f"{row_count:,} rows. The candidate, in {runs[CANDIDATE].precision}, has {summary.speedup:g} times the speed "
+        f"of the model, in {runs[MODEL].precision}."
     )
     return _with_test(summary, labelled) if labelled else summary
 
