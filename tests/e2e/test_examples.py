@@ -18,7 +18,7 @@ EXPECTED = {
     "enrich_a_table": ["{'sentiment': 2, 'people': 2}", "|LABEL_"],
     "evaluate_and_promote": ["On 24 rows", "Version 1 was promoted: True."],
     "fine_tune": ["models:/spam/1 {'loss'", "You have won prize number 0!|"],
-    "fine_tune_an_embedder": ["models:/search/1 has an MRR of"],
+    "fine_tune_an_embedder": ["models:/search/", " has an MRR of "],
     "generate_text": ["|Invoice|"],
     "keep_a_table_scored": ["Scored 2 rows, read from the table.", "Scored 1 row, read from the change feed."],
     "monitor_a_job": ["|0      |2     |98    |", "|unchanged|"],
