@@ -138,7 +138,7 @@ def test_damaged_model_is_refused_with_the_cause(tiny, tmp_path, damage, message
         ({"batch_size": 32}, "sized by tokens"),
         ({"topk": 1}, 'Did you mean "top_k"'),
         ({"pooling": "cls"}, '"pooling" does not apply to text-classification'),
-        ({"threshold": 0.3}, "only to multi-label"),
+        ({"threshold": 0.3}, "only to two-label and multi-label"),
         ({"top_k": 0}, '"top_k" cannot be 0'),
         ({"precision": "quick"}, "'exact', 'fast'"),
         ({"max_length": 51}, "at most 50 tokens"),
