@@ -193,7 +193,7 @@ def promote_if_better(
     question = Question(metric, promotion.positive_label if is_about_label else None, may_guess=False)
     with measure(rows, current_model, question) as scored:
         score_to_beat = scored.findings.metrics[metric]
-    warnings = [*promotion.warnings, *log_warnings(scored.warnings)]
+    warnings = list(promotion.warnings)
     if current_model.task.columns.template != challenger.task.columns.template:
         warnings += log_warnings(
             [
@@ -201,6 +201,7 @@ def promote_if_better(
                 f"are measured on the text that version {promotion.version} reads."
             ]
         )
+    warnings += log_warnings(scored.warnings)
     promotion = replace(promotion, holder_score=score_to_beat, warnings=warnings)
     direction = "Lower" if is_lower_better(metric) else "Higher"
     logger.info(
