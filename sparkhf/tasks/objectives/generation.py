@@ -143,5 +143,6 @@ class Translations(GeneratedText):
     def _compute_text_metrics(self, outcomes: Counter[Any]) -> Metrics:
         matches = [outcomes[f"matches{order}"] for order in range(BLEU_ORDERS)]
         ngrams = [outcomes[f"ngrams{order}"] for order in range(BLEU_ORDERS)]
-        lengths = (outcomes["generated_length"], outcomes["reference_length"])
+        # Resampled outcomes are floats, and sacreBLEU formats the lengths as integers.
+        lengths = (round(outcomes["generated_length"]), round(outcomes["reference_length"]))
         return {"bleu": self._bleu.compute_bleu(matches, ngrams, *lengths, smooth_method="exp").score}
