@@ -30,7 +30,7 @@ def test_model_that_never_escalates_is_exposed_and_one_with_a_threshold_is_promo
     assert blind.positive_label == "normal" and blind.metrics["f1"] > 0.9 and blind.metrics["recall/escalate"] == 0
     assert 'are about "normal", which is the label of the majority' in blind.warnings[0]
     assert 'The trained model gives the one label "normal" to every row' in blind.warnings[1]
-    assert 'for "normal": f1 0.9' in caplog.text
+    assert any('for "normal": f1 0.9' in message for message in caplog.messages)
     refused = sparkhf.promote(
         "escalations", validation=ticket_table, metric="f1", positive_label="escalate", required_score=0.3
     )

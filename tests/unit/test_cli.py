@@ -61,7 +61,7 @@ def test_setting_above_the_sections_does_not_start_to_reach_a_job_that_ignored_i
     (tmp_path / "jobs.yaml").write_text("threshold: 0.3\nlabels: [a, b]\ntrain: {epochs: 1}\nevaluate: {label: y}\n")
     settings = {job: cli._parse([job, "--config", str(tmp_path / "jobs.yaml")])[1] for job in ("train", "evaluate")}
     assert settings == {"train": {"epochs": "1"}, "evaluate": {"threshold": "0.3", "label": "y"}}
-    assert '"labels" stands above the sections, where it is not for evaluate' in caplog.text
+    assert '"labels" stands above the sections, where it is not for evaluate' in caplog.messages[-1]
 
 
 def test_sections_do_not_hide_a_misspelt_setting(tmp_path, capsys):

@@ -57,7 +57,7 @@ def test_nested_name_is_found_or_not_without_a_stack_trace_in_the_log(spark, cap
         for name in ("prediction.text", "c.y", "`a.b`.text.z", "c..x", "`c")
         if column_or_none(source, name) is not None
     ] == []
-    assert caplog.text == ""
+    assert caplog.messages == []
 
 
 def test_multi_label(spark, tiny):

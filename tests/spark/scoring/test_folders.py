@@ -72,7 +72,7 @@ def test_summary_and_warning_count_each_file_that_is_not_read(spark, tiny, tmp_p
     assert skipped(summary) == {".xlsx": 2, **once}
     assert summary.skipped_files[0].examples == ["a.xlsx", "sub/b.XLSX"]
     assert "9 file(s)" in summary.warnings[0] and '2 .xlsx ("a.xlsx", "sub/b.XLSX")' in summary.warnings[0]
-    assert summary.warnings[0] in caplog.text
+    assert summary.warnings[0] in caplog.messages
 
 
 def test_photos_with_an_underscore_have_the_same_columns_as_the_others(opened, tmp_path):
