@@ -132,9 +132,27 @@ def test_embedders_on_pairs_and_rerankers_on_grades(spark, tiny, tmp_path):
 
 
 @pytest.mark.long
+def test_embedders_at_an_endpoint_pay_for_each_text_of_their_triplets_once(spark):
+    def answer(body):
+        vectors = [np.random.default_rng(list(text.encode())).normal(size=8).tolist() for text in body["input"]]
+        return 200, {"data": [{"index": index, "embedding": vector} for index, vector in enumerate(vectors)]}
+
+    triplets = [(f"query {number}", f"text {number}", f"text {number + 3}") for number in range(8)]
+    table = spark.createDataFrame(triplets, ["query", "positive", "negative"])
+    with scripted(answer) as server:
+        report = sparkhf.compare(
+            "a", "b", endpoint=server.url, task="feature-extraction", input=table, column=table.columns
+        )
+    paid = Counter((body["model"], text) for body in server.bodies for text in body["input"])
+    assert paid == {(model, text): 1 for model in "ab" for triplet in triplets for text in triplet}
+    assert (report.agreement, report.difference) == (1, 0)
+
+
+@pytest.mark.long
 def test_fast_agrees_at_a_threshold_and_rows_that_fail_are_shown(spark, tiny, ticket_table):
     settings = {"threshold": 0.3, "positive_label": "escalate", "candidate_settings": {"precision": "fast"}}
-    report = sparkhf.compare(tiny.make(**OLD), input=ticket_table, rows=100, **settings)
+    report = sparkhf.compare(tiny.make(**OLD), input=ticket_table, rows=100, top_k=1, **settings)
+    assert report.warnings == ['The scores of all labels are compared, so "top_k" has no effect.']
     assert (report.agreement, report.rows, report.differences.count(), report.metrics) == (1, 100, 0, {})
 
     def answer(body):

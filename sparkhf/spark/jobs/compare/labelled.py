@@ -74,7 +74,7 @@ def _open_labelled(
 def compare_on_labels(
     sample: DataFrame, sides: Sequence[Side], settings: CompareSettings, question: Question, table_name: str
 ) -> LabelledComparison:
-    """Measures the results that the `sample` has. An embedder scores its pairs anew, since it has seen no query yet."""
+    """Measures the results that the `sample` has. An embedder has seen no query yet, and embeds those now."""
     metric = str(question.metric)
     warnings = []
     scored_by_side = {}

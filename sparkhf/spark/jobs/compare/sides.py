@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pyspark.sql import Column, DataFrame, SparkSession
@@ -18,6 +18,7 @@ from sparkhf.spark.io.cells import default_columns, input_cells
 from sparkhf.spark.io.tables import Input
 from sparkhf.spark.jobs.infer.predictions import prefixed_errors
 from sparkhf.spark.labels.model_run import ModelRun
+from sparkhf.spark.labels.readers.embedders import EmbedderReader
 from sparkhf.spark.labels.readers.pairs import PAIR_COLUMNS
 from sparkhf.spark.udf.models import DeployedModel
 from sparkhf.spark.udf.predict import deploy_model
@@ -107,9 +108,14 @@ def open_side(
         side = Side(name, model, model_settings.is_remote, columns)
         if side.has_pairs:
             PAIR_COLUMNS.check(task.name, len(columns))
+            # With this prompt, the documents' vectors serve the metrics too.
+            model = model.with_options(prefix=EmbedderReader(task).prompts.document, prompt_name=None)
         else:
             task.columns.check(task.name, len(columns), task.trained_columns)
-    return side
+    if "top_k" in options and "scores" in task.fields:
+        warnings = log_warnings(['The scores of all labels are compared, so "top_k" has no effect.'])
+        model = replace(model, warnings=[*model.warnings, *warnings])
+    return replace(side, model=model)
 
 
 def run_side(side: Side, sample: DataFrame, cleanup: ExitStack) -> tuple[DataFrame, SideRun]:

@@ -22,7 +22,7 @@ from sparkhf.tasks.objectives.base import Objective
 from sparkhf.tasks.objectives.embedders import EmbedderObjective, InBatchNegatives, ScoredPairs
 from sparkhf.tasks.parts import ModelParts
 from sparkhf.tasks.sentence.config import SentenceConfig, read_sentence_config
-from sparkhf.tasks.sentence.pairs import choose_role_prompts
+from sparkhf.tasks.sentence.pairs import RolePrompts, choose_role_prompts
 
 PAIRS = "pairs"
 
@@ -60,20 +60,27 @@ class EmbedderReader(PairReader):
         """What the model's files say. A model in a server has none."""
         return self.task.saved if isinstance(self.task, FeatureExtraction) else SentenceConfig()
 
+    @property
+    def prompts(self) -> RolePrompts:
+        """The prompts that queries and documents are measured with."""
+        options = self.task.options
+        has_own_prompt = options.prefix is not None or options.prompt_name
+        prefix = self.saved.choose_prompt(options.prefix, options.prompt_name) if has_own_prompt else None
+        return choose_role_prompts(self.saved, self.query_prefix, prefix)
+
     def objective_of_model(self, problem: str) -> Objective:
         objective_class: Any = self.objective_class(problem)
         return objective_class(self.saved.is_cosine)
 
     def score(self, rows: DataFrame, input_columns: Sequence[str], run: ModelRun, objective: Objective) -> DataFrame:
-        """Embeds each distinct text once. A result has the `score` of the pair and, for retrieval, its `rank`."""
+        """Embeds each distinct text once. A result has the `score` of the pair and, for retrieval, its `rank`.
+
+        The run's known results, if any, are the embeddings of the second column, with the documents' prompt.
+        """
         assert isinstance(objective, EmbedderObjective)
         self.warnings += self.saved.similarity_warnings
-        options = self.task.options
-        has_own_prompt = options.prefix is not None or options.prompt_name
-        prefix = self.saved.choose_prompt(options.prefix, options.prompt_name) if has_own_prompt else None
-        prompts = choose_role_prompts(self.saved, self.query_prefix, prefix)
-        queries = _embed(rows, input_columns[:1], run, prompts.query)
-        texts = _embed(rows, input_columns[1:], run, prompts.document)
+        queries = _embed(_distinct_texts(rows, input_columns[:1]), run, self.prompts.query)
+        texts = _embed_documents(rows, input_columns[1:], run, self.prompts.document)
 
         results = [sql.col(f"{name}_result") for name in input_columns]
         joined = rows
@@ -96,9 +103,23 @@ class EmbedderReader(PairReader):
         return result["rank"] == 1 if objective.measures_queries else None
 
 
-def _embed(rows: DataFrame, columns: Sequence[str], run: ModelRun, prompt: str) -> DataFrame:
-    """Returns each distinct `text` of these columns, with its `result`."""
-    texts = rows.select(sql.explode(sql.array(*columns)).alias("text")).distinct()
+def _distinct_texts(rows: DataFrame, columns: Sequence[str]) -> DataFrame:
+    return rows.select(sql.explode(sql.array(*columns)).alias("text")).distinct()
+
+
+def _embed_documents(rows: DataFrame, columns: Sequence[str], run: ModelRun, prompt: str) -> DataFrame:
+    """Returns each distinct `text` of these columns with its `result`, and embeds only those that have none yet."""
+    texts = _distinct_texts(rows, columns)
+    if run.known_results is None:
+        return _embed(texts, run, prompt)
+    known = rows.select(sql.col(columns[0]).alias("text"), run.known_results.alias("result")).dropDuplicates(["text"])
+    if len(columns) == 1:
+        return known
+    return known.unionByName(_embed(texts.join(known, "text", "left_anti"), run, prompt))
+
+
+def _embed(texts: DataFrame, run: ModelRun, prompt: str) -> DataFrame:
+    """Returns each `text` with its `result`."""
     model = run.model.with_options(prefix=prompt, prompt_name=None)
     return run.add_results(texts, lambda accumulator: model.udf(False, accumulator)("text"))
 
