@@ -11,11 +11,6 @@ DENSE_HITS_FACTOR = 4
 ID_TYPE = np.dtype("V16")
 
 
-def to_unit_length(vectors: np.ndarray) -> np.ndarray:
-    norms = np.sqrt(np.einsum("ij,ij->i", vectors, vectors))[:, None]
-    return vectors / np.where(norms > 0, norms, 1)
-
-
 class NearestRows:
     """Keeps, for each query, the `k` highest dot products with the vectors that it has been given so far.
 

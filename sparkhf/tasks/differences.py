@@ -13,9 +13,9 @@ INCIDENTAL_FIELDS = ("truncated", "error", "input_tokens", "output_tokens", "fin
 COMPARED_WORDS = 500
 
 
-def label_of(result: Result, is_choice: bool) -> str:
-    """Returns a result's one label. `is_choice` says that the model was held to "choices", which are its labels."""
-    return result["text"] if is_choice else result["label"]
+def label_field(is_choice: bool) -> str:
+    """Returns the field with a result's one label. `is_choice` says that the model was held to "choices"."""
+    return "text" if is_choice else "label"
 
 
 def compare_labels(first: Result, second: Result, are_choices: tuple[bool, bool]) -> tuple[bool, float]:
@@ -23,7 +23,7 @@ def compare_labels(first: Result, second: Result, are_choices: tuple[bool, bool]
     results = (first, second)
     is_multi_label = all("labels" in result for result in results)
     first_labels, second_labels = (
-        {label.casefold() for label in (result["labels"] if is_multi_label else [label_of(result, is_choice)])}
+        {label.casefold() for label in (result["labels"] if is_multi_label else [result[label_field(is_choice)]])}
         for result, is_choice in zip(results, are_choices, strict=True)
     )
     agrees = first_labels == second_labels

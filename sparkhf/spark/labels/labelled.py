@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 from pyspark.sql import Column, DataFrame
@@ -51,8 +52,9 @@ class LabelledRows:
         is_held_out = sql.col("split_hash") < round(fraction * HASH_RANGE)
         return replace(self, rows=self.rows.where(~is_held_out)), replace(self, rows=self.rows.where(is_held_out))
 
+    @cached_property
     def class_counts(self) -> dict[str, int]:
-        """Returns how often each class occurs. It is empty for labels that have no classes."""
+        """How often each class occurs. It is empty for labels that have no classes."""
         if self.labels.classes is None:
             return {}
         occurrences = self.rows.select(sql.explode(self.labels.classes).alias("name"))

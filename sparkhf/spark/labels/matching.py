@@ -9,11 +9,15 @@ from sparkhf.spark.labels.readers.base import Labels
 Matches = Mapping[str, str | None]
 
 
-def match_labels(labels: Labels, present: Sequence[str], model_labels: Sequence[str]) -> dict[str, str]:
+def match_labels(
+    labels: Labels, present: Sequence[str], model_labels: Sequence[str], positive_label: str | None = None
+) -> dict[str, str]:
     """Returns the model's label for each class that is `present`: by name, in any letter case, or else by number.
 
-    A class that the model lacks keeps its own name.
+    A class that the model lacks keeps its own name. If only the order can decide, true stands for `positive_label`.
     """
+    if labels.names == ["false", "true"] and len(model_labels) == 2:
+        model_labels = sorted(model_labels, key=lambda label: label == positive_label)
     by_folded_name = {name.casefold(): name for name in model_labels}
     by_name = {name: name if name in model_labels else by_folded_name.get(name.casefold()) for name in present}
     candidates: list[Matches] = [by_name]

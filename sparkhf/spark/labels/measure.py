@@ -152,12 +152,8 @@ def _match_classes(
         reader.check_model_labels(labelled.labels, model.name)
         return {}, []
     warnings = []
-    model_labels = list(reader.model_labels)
     chosen_label = question.positive_label or getattr(model.task, "saved_positive_label", None)
-    if labelled.labels.names == ["false", "true"] and len(model_labels) == 2:
-        # If the order must decide, true stands for the positive label.
-        model_labels.sort(key=lambda label: label == chosen_label)
-    matches = match_labels(labelled.labels, list(labelled.class_counts()), model_labels)
+    matches = match_labels(labelled.labels, list(labelled.class_counts), reader.model_labels, chosen_label)
     if guess := describe_guess(labelled.labels, matches):
         if not question.may_guess:
             raise UsageError(f'{model.name} has other labels, and it is a guess if {guess}. Give "label_names".')

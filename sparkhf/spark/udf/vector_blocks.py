@@ -10,9 +10,9 @@ from itertools import groupby
 import numpy as np
 import pyarrow as pa
 
-from sparkhf.engine.nearest import ID_TYPE, TILE_ROWS, NearestRows, to_unit_length
+from sparkhf.engine.nearest import ID_TYPE, TILE_ROWS, NearestRows
 from sparkhf.spark.udf.task_overhead import forget_zip_importers
-from sparkhf.tasks.objectives.ranking import count_as_similar
+from sparkhf.tasks.objectives.ranking import count_as_similar, to_unit_length
 
 BLOCKS_SCHEMA = "group int, ids binary, vectors binary"
 MATCHES_SCHEMA = "query binary, row binary, score float"

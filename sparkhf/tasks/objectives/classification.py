@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 
 # A model with more labels than this gets no curve for each, since that sorts every label's score of every row.
 MAX_CURVE_LABELS = 100
-RANKING_METRICS = ("roc_auc", "average_precision")
+# These are the areas under a label's ROC curve and under its precision-recall curve.
+AREA_METRICS = ("roc_auc", "average_precision")
 # Scores are float32, which cannot hold a probability that is nearer to 0, or to 1, than these.
 MIN_DISTANCE_FROM_ZERO = 1e-38
 MIN_DISTANCE_FROM_ONE = 2**-24
@@ -71,8 +72,8 @@ class LabelObjective(Objective):
         """The metrics that come from scores, each with the labels whose curves it is the mean of."""
         if len(self.names) > MAX_CURVE_LABELS:
             return {}
-        curves: dict[str, list[str | None]] = {metric: [*self.names] for metric in RANKING_METRICS}
-        return curves | {f"{metric}/{name}": [name] for metric in RANKING_METRICS for name in self.names}
+        curves: dict[str, list[str | None]] = {metric: [*self.names] for metric in AREA_METRICS}
+        return curves | {f"{metric}/{name}": [name] for metric in AREA_METRICS for name in self.names}
 
     @property
     def curve_labels(self) -> list[str | None]:
@@ -168,7 +169,7 @@ class Classes(LabelObjective):
     def curves_by_metric(self) -> CurvesByMetric:
         curves = {"calibration_error": [self.positive_label], **super().curves_by_metric}
         if self.positive_label is not None:
-            curves |= {metric: [self.positive_label] for metric in RANKING_METRICS}
+            curves |= {metric: [self.positive_label] for metric in AREA_METRICS}
         return curves
 
     def loss_weight(self, target: str) -> float:

@@ -95,15 +95,15 @@ def count_as_similar(queries: np.ndarray, positives: np.ndarray, texts: np.ndarr
     Over all texts, the positive among them, that is the positive's rank. A tie counts against the model, so that one
     whose vectors have all become equal does not look perfect.
     """
-    queries, positives, texts = (_as_float64(vectors, is_cosine) for vectors in (queries, positives, texts))
+    queries, positives, texts = (vectors.astype(np.float64) for vectors in (queries, positives, texts))
+    if is_cosine:
+        queries, positives, texts = map(to_unit_length, (queries, positives, texts))
     bars = np.einsum("ij,ij->i", queries, positives) - ROUNDING_ERROR
     parts = (slice(start, start + QUERIES_AT_ONCE) for start in range(0, len(queries), QUERIES_AT_ONCE))
     return np.concatenate([np.count_nonzero(queries[part] @ texts.T >= bars[part, None], axis=1) for part in parts])
 
 
-def _as_float64(vectors: np.ndarray, normalizes: bool) -> np.ndarray:
-    vectors = vectors.astype(np.float64)
-    if not normalizes:
-        return vectors
-    norms = np.linalg.norm(vectors, axis=1, keepdims=True)
+def to_unit_length(vectors: np.ndarray) -> np.ndarray:
+    """Returns vectors whose dot products are the cosines of these. A vector of zeros stays as it is."""
+    norms = np.sqrt(np.einsum("ij,ij->i", vectors, vectors))[:, None]
     return vectors / np.where(norms > 0, norms, 1)

@@ -154,4 +154,4 @@ def test_numbers_in_validation_rows_mean_what_their_own_names_say_or_else_the_tr
         with TrainingTables(
             spark, TrainSettings(model="m", input=rows("no", "yes"), validation=validation), TextClassification
         ).read() as data:
-            assert data.validation.class_counts() == expected
+            assert data.validation.class_counts == expected

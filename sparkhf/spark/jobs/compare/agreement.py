@@ -18,7 +18,7 @@ from sparkhf.spark.labels.findings import UNIT
 from sparkhf.spark.labels.ranks import with_rank
 from sparkhf.spark.udf.vector_search import Vectors, find_nearest, vector_id
 from sparkhf.tasks.builtin.feature_extraction import FeatureExtraction
-from sparkhf.tasks.differences import compare_answers, compare_labels
+from sparkhf.tasks.differences import compare_answers, compare_labels, label_field
 from sparkhf.tasks.objectives.numbers import NumberPairs
 from sparkhf.tasks.objectives.uncertainty import Interval, bootstrap_interval, wilson_interval
 
@@ -94,7 +94,7 @@ def _label_column(side: Side) -> Column:
     task = side.model.task
     if "labels" in task.fields:
         return sql.array_join(sql.array_sort(result["labels"]), ", ").alias(side.name)
-    return result["text" if task.allowed_texts else "label"].alias(side.name)
+    return result[label_field(bool(task.allowed_texts))].alias(side.name)
 
 
 def _compare_answers(rows: DataFrame, first: Side, second: Side, cleanup: ExitStack) -> Agreement:

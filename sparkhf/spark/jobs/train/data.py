@@ -41,7 +41,7 @@ class TrainingData:
     def build_objective(self, settings: TrainSettings, parts: ModelParts, task: type[Task] | Task) -> Objective:
         """Returns the task's objective for these labels. `parts` are those of the model that training starts from."""
         labels = self.training.labels
-        counts = self.training.class_counts()
+        counts = self.training.class_counts
         if labels.problem == "classification" and len(counts) < 2:
             raise UsageError(" ".join([f"All training rows have the one label {quote_names(counts)}.", *self.warnings]))
         if labels.classes is not None and not labels.names:
@@ -118,7 +118,7 @@ class TrainingTables:
             update={"problem": training_labels.problem, "minus_one": training_labels.minus_one, "label_names": names}
         )
         with open_labelled(self._selected_validation, settings, self.task, self.validation.name) as validation:
-            if unseen := sorted(validation.class_counts().keys() - set(training_labels.names)):
+            if unseen := sorted(validation.class_counts.keys() - set(training_labels.names)):
                 raise UsageError(
                     f"The validation rows have the labels {quote_names(unseen)}, which no training row has. Those have "
                     f"{quote_names(training_labels.names)}."

@@ -117,7 +117,7 @@ def shard(setup: TrainingSetup, loop: LoopSettings, search_facts: Sequence[Any] 
 def _label_warnings(data: TrainingData, objective: Objective) -> list[str]:
     if objective.positive_label is None:
         return []
-    return majority_warnings(objective.positive_label, data.training.class_counts())
+    return majority_warnings(objective.positive_label, data.training.class_counts)
 
 
 def _run_facts(setup: TrainingSetup, loop: LoopSettings, data: TrainingData, objective: Objective) -> list[Any]:
