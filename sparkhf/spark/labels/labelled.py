@@ -32,6 +32,7 @@ class LabelledRows:
     Attributes:
         rows: Has the `input_columns`, "label" as the task's reader gives it, and "split_hash", below HASH_RANGE. If the
             input was an array of words, it also has "word_lengths", by which word tags become character spans.
+            With soft labels, it also has their "probabilities".
         input_columns: The columns that the model reads: "text0", "text1" and so on. Images have the same names,
             which are part of the fingerprint that finds a stored checkpoint.
         labels: What the reader made of the label column.
@@ -164,7 +165,8 @@ def open_labelled(
     """Reads the labels of what `select_labelled` returned. The rows stay cached while the block runs."""
     with cached(selected) as selected:
         labels = label_reader_for(task).read(selected, settings, f'Column "{settings.label}" of {table_name}')
-        rows = selected.withColumn("label", labels.value)
+        rows = selected if labels.probabilities is None else selected.withColumn("probabilities", labels.probabilities)
+        rows = rows.withColumn("label", labels.value)
         input_columns = [name for name in selected.columns if name.startswith("text")]
         has_label = sql.col("label").isNotNull()
         has_input = sql.lit(True)

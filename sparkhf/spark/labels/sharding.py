@@ -4,6 +4,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import pyarrow as pa
 from pyspark import TaskContext
@@ -22,6 +23,13 @@ MIN_SHARD_ROWS = 10_000
 MAX_SHARD_ROWS = 250_000
 
 
+def _with_soft_labels(labelled: LabelledRows) -> LabelledRows:
+    """Returns the rows with the probabilities of the classes as their "label", if they have any."""
+    if labelled.labels.probabilities is None:
+        return labelled
+    return replace(labelled, rows=labelled.rows.withColumn("label", sql.col("probabilities")))
+
+
 def _with_digest(labelled: LabelledRows) -> DataFrame:
     """Returns the input columns, "label", and a "digest" of both. Multi-label arrays are sorted first."""
     label = sql.array_sort("label") if labelled.labels.problem == "multi-label" else sql.col("label")
@@ -33,7 +41,8 @@ def count_and_fingerprint(labelled: LabelledRows) -> tuple[int, str]:
     """Returns the number of rows, and a fingerprint of them that their order and file layout do not change."""
     # A sum is the same in any order. Each term is the digest's first 60 bits, as a decimal so that it cannot overflow.
     digest_as_number = sql.conv(sql.substring("digest", 1, 15), 16, 10).cast("decimal(20,0)")
-    row_count, digest_sum = _with_digest(labelled).agg(sql.count("*"), sql.sum(digest_as_number)).collect()[0]
+    digests = _with_digest(_with_soft_labels(labelled))
+    row_count, digest_sum = digests.agg(sql.count("*"), sql.sum(digest_as_number)).collect()[0]
     return row_count, f"{row_count}:{digest_sum}"
 
 
@@ -66,7 +75,8 @@ def write_shards(
         yield pa.RecordBatch.from_pydict({"report": [json.dumps([partition_id, file_name, counts])]})
 
     sample_size = min(row_count, objective.epoch_validation_rows) if for_validation else row_count
-    shuffled = _shuffle(labelled, row_count, sample_size, samples_queries=objective.measures_queries)
+    with_targets = labelled if for_validation else _with_soft_labels(labelled)
+    shuffled = _shuffle(with_targets, row_count, sample_size, samples_queries=objective.measures_queries)
     with unwrap_worker_errors():
         results = shuffled.select(*labelled.input_columns, "label").mapInArrow(write_partition, "report string")
         reports = results.collect()

@@ -39,6 +39,8 @@ class Labels:
             that has no names of its own. `evaluate` does not.
         classes: For labels that are made of classes, an expression for the array of class names in one row. It is
             evaluated on rows whose column "label" holds `value`. Other labels, such as numbers, have None.
+        probabilities: For soft labels, each row's map of classes to probabilities, which training learns in place of
+            `value`. It is evaluated on the table's own column.
     """
 
     problem: str
@@ -49,6 +51,7 @@ class Labels:
     warnings: list[str] = field(default_factory=list)
     given_names: list[str] = field(default_factory=list)
     classes: Column | None = None
+    probabilities: Column | None = None
 
     def name_of(self, label: str) -> str:
         """Returns the name of a class that the user gives by its name, or as the table holds it, such as "1"."""

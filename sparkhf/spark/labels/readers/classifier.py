@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
-from pyspark.sql.types import ArrayType, BooleanType, FractionalType, NumericType, StringType
+from pyspark.sql.types import ArrayType, BooleanType, FractionalType, MapType, NumericType, StringType
 
 from sparkhf.errors import UsageError
 from sparkhf.settings.training import LabelSettings
@@ -18,8 +18,10 @@ from sparkhf.spark.labels.readers.base import LabelReader, Labels
 from sparkhf.spark.labels.readers.classes import read_classes
 from sparkhf.spark.labels.readers.helpers import in_model_order, map_values
 from sparkhf.spark.labels.readers.numbers import read_numbers
+from sparkhf.spark.labels.readers.probabilities import read_probabilities
 from sparkhf.tasks.objectives.base import Objective
 from sparkhf.tasks.objectives.classification import OBJECTIVES, Classes, LabelSets
+from sparkhf.tasks.objectives.soft_labels import SoftClasses
 from sparkhf.tasks.parts import ModelParts
 
 
@@ -50,6 +52,9 @@ class ClassifierReader(LabelReader):
     """Reads the labels of text and image classification, and measures a classifier with Spark's own aggregates."""
 
     def read(self, rows: DataFrame, settings: LabelSettings, description: str) -> Labels:
+        label_type = rows.schema["label"].dataType
+        if isinstance(label_type, MapType):
+            return read_probabilities(rows, settings, description, label_type)
         return read_labels(rows, settings, description)
 
     def default_metric(self, source: Input, settings: LabelSettings) -> str:
@@ -62,7 +67,8 @@ class ClassifierReader(LabelReader):
         return OBJECTIVES[problem]
 
     def build_objective(self, rows: DataFrame, labels: Labels, parts: ModelParts) -> Objective:
-        return OBJECTIVES[labels.problem](in_model_order(labels.names, parts.config))
+        objective_class = OBJECTIVES[labels.problem] if labels.probabilities is None else SoftClasses
+        return objective_class(in_model_order(labels.names, parts.config))
 
     def model_problem(self) -> str:
         if self.task.multi_label:
