@@ -12,7 +12,7 @@ test: setup
 	$(RUN) $(PYTEST) -m "not long and not examples" tests/e2e tests/spark tests/golden tests/gpu tests/unit
 
 # These tests follow a table through many runs of a job.
-TABLES := tests/incremental tests/enrichment tests/documents tests/judging
+TABLES := tests/incremental tests/enrichment tests/documents tests/judging tests/cascades
 
 test-tables: setup
 	$(RUN) $(PYTEST) -m "not long" $(TABLES)

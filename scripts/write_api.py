@@ -39,6 +39,9 @@ TYPES_BY_NAME = {
     "index": "PathLike",
     "rows_output": "PathLike",
     "candidate": "ModelLike",
+    "student": "PathLike",
+    "calibration": "TableLike",
+    "teacher_labels": "PathLike",
     "positive_label": "str | int",
     "rerank": "ModelLike",
     "predictions": "Arguments",
@@ -81,7 +84,7 @@ DECLARATIONS = [
     Declaration("api/compare.py", "compare", job_fields("compare"), positional=("model", "candidate")),
     *(
         Declaration(f"api/{job}.py", job, job_fields(job))
-        for job in ("train", "tune", "evaluate", "promote", "retrieve")
+        for job in ("train", "tune", "distill", "evaluate", "promote", "retrieve")
     ),
     Declaration(
         "ml.py", "Transformer", without(UDF_FIELDS, "model", "token", "api_key"), (), STAGE_PARAMETERS.format("")

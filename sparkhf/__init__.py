@@ -3,7 +3,7 @@
 `predict_udf` adds a model's answers to a DataFrame, and `score_table` keeps them up to date in a Delta table.
 `history` shows what its runs did. `chunk_udf` cuts long texts into chunks, and `retrieve` searches their embeddings.
 `prepare`, `train`, `tune`, `evaluate` and `promote` lead from labelled rows to a model in MLflow's registry.
-`compare` shows where two models differ.
+`compare` shows where two models differ, and `distill` has a small model answer for a large one where they agree.
 """
 
 from importlib import import_module
@@ -14,6 +14,7 @@ from sparkhf.errors import RunStopped, UsageError
 if TYPE_CHECKING:
     from sparkhf.spark.api.chunk_udf import chunk_udf
     from sparkhf.spark.api.compare import compare
+    from sparkhf.spark.api.distill import distill
     from sparkhf.spark.api.evaluate import evaluate
     from sparkhf.spark.api.history import history
     from sparkhf.spark.api.predict_udf import predict_udf
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from sparkhf.spark.api.tune import tune
     from sparkhf.spark.cluster.session import spark_session
     from sparkhf.spark.jobs.compare.summary import CompareSummary
+    from sparkhf.spark.jobs.distill.summary import DistillSummary
     from sparkhf.spark.jobs.evaluate import EvaluateSummary
     from sparkhf.spark.jobs.infer.outcome import ErrorCause
     from sparkhf.spark.jobs.infer.summary import PredictionSummary, ScoreSummary
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CompareSummary",
+    "DistillSummary",
     "ErrorCause",
     "Estimator",
     "EvaluateSummary",
@@ -51,6 +54,7 @@ __all__ = [
     "UsageError",
     "chunk_udf",
     "compare",
+    "distill",
     "evaluate",
     "history",
     "predict_udf",
@@ -67,6 +71,7 @@ __all__ = [
 # nor Spark.
 _MODULES = {
     "CompareSummary": "jobs.compare.summary",
+    "DistillSummary": "jobs.distill.summary",
     "ErrorCause": "jobs.infer.outcome",
     "Estimator": "ml",
     "EvaluateSummary": "jobs.evaluate",
@@ -80,6 +85,7 @@ _MODULES = {
     "TuneSummary": "jobs.tune",
     "chunk_udf": "api.chunk_udf",
     "compare": "api.compare",
+    "distill": "api.distill",
     "evaluate": "api.evaluate",
     "history": "api.history",
     "predict_udf": "api.predict_udf",

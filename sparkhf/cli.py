@@ -17,6 +17,7 @@ from pydantic.fields import FieldInfo
 from sparkhf.errors import RunStopped, UsageError, did_you_mean
 from sparkhf.settings.base import Settings, dbfs_to_local_path, fields_of, hint_for
 from sparkhf.settings.config_file import read_config
+from sparkhf.settings.distilling import TEACHER_OPTIONS, DistillSettings
 from sparkhf.settings.doctor import DoctorSettings
 from sparkhf.settings.documents import RetrieveSettings
 from sparkhf.settings.judging import EVALUATED_OPTIONS, CompareSettings, EvaluateSettings, PromoteSettings
@@ -61,6 +62,13 @@ JOBS = {
     "prepare": Job(PrepareSettings, "api.prepare", "prepare", "--input mail.csv --output ./mail"),
     "train": Job(TrainSettings, "api.train", "train", f"{TO_TRAIN} --register spam --promote champion"),
     "tune": Job(TuneSettings, "api.tune", "tune", f'{TO_TRAIN} --search "{{learning_rate: [2e-5, 5e-5]}}"'),
+    "distill": Job(
+        DistillSettings,
+        "api.distill",
+        "distill",
+        "--model google/flan-t5-base --labels billing delivery other --input ./tickets --register topics",
+        {name: TASK_OPTIONS[name] for name in TEACHER_OPTIONS},
+    ),
     "evaluate": Job(
         EvaluateSettings,
         "api.evaluate",

@@ -2,7 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 
@@ -11,7 +12,10 @@ class UsageError(ValueError):
 
 
 class RunStopped(RuntimeError):
-    """A job stopped before it published anything, at a limit that it was given or because another run came first."""
+    """A job stopped before it published anything, at a limit that it was given or because another run came first.
+
+    `distill` raises it too, if the labels that it has paid for cannot prove the agreement.
+    """
 
 
 class RowError(ValueError):
@@ -28,6 +32,16 @@ class RankError(RuntimeError):
     def __str__(self) -> str:
         error = super().__str__()
         return f"{error.rstrip()}\nIts last output:\n{self.output}" if self.output else error
+
+
+@contextmanager
+def prefixed_errors(prefix: str) -> Iterator[None]:
+    """Puts the prefix before the message of a UsageError that the block raises."""
+    try:
+        yield
+    except UsageError as error:
+        error.args = (f"{prefix}{error}",)
+        raise
 
 
 def require(package: str, purpose: str, extra: str | None = None) -> None:

@@ -14,6 +14,7 @@ from tests.helpers.spark.jvm import LONG_LIVED_JVM, QUICK_SPARK, UNOPTIMIZED_SPA
 from tests.helpers.tiny import TinyModels
 
 HELPERS_THAT_ASSERT = [
+    "cascades",
     "documents",
     "generating",
     "images",

@@ -4,15 +4,17 @@ Registered models name this module in their MLmodel file, so it must keep its pa
 """
 
 import json
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from sparkhf.engine.scorer import Scorer
+from sparkhf.engine.scorer import Cells, Scorer
 from sparkhf.engine.spec import ModelSpec
 from sparkhf.models.resolved import fingerprint_folder
 from sparkhf.tasks import task_of
+from sparkhf.tasks.base import Columns, Result
 from sparkhf.tasks.inputs.template import TEMPLATE_ENTRY
 from sparkhf.tasks.parts import ModelParts
 
@@ -35,13 +37,20 @@ class Pyfunc:
 
         Arrays and maps are given as JSON text. `params` is part of MLflow's interface, and is ignored.
         """
-        template = self.columns.template
-        if template:
-            model_input = model_input[list(self.columns.usual[0])]
-        rows = [tuple(map(_to_cell, row)) for row in model_input.itertuples(index=False)]
-        results = self.scorer.score(list(map(template.fill, rows)) if template else rows)
-        flat_results = [{name: _to_scalar(value) for name, value in result.items()} for result in results]
-        return pd.DataFrame(flat_results, columns=[*self.scorer.task.fields, "truncated", "error"])
+        return score_frame(model_input, self.columns, self.scorer.score, self.scorer.task.fields)
+
+
+def score_frame(
+    model_input: pd.DataFrame, columns: Columns, score: Callable[[list[Cells]], list[Result]], fields: Iterable[str]
+) -> pd.DataFrame:
+    """Returns what `score` gives for the rows, with a column for each of the `fields`, "truncated" and "error"."""
+    template = columns.template
+    if template:
+        model_input = model_input[list(columns.usual[0])]
+    rows = [tuple(map(_to_cell, row)) for row in model_input.itertuples(index=False)]
+    results = score(list(map(template.fill, rows)) if template else rows)
+    flat_results = [{name: _to_scalar(value) for name, value in result.items()} for result in results]
+    return pd.DataFrame(flat_results, columns=[*fields, "truncated", "error"])
 
 
 def _to_cell(value: Any) -> Any:

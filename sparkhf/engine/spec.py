@@ -17,6 +17,7 @@ class ModelSpec:
         backend: The name of the backend that must run the model, or "auto" to leave that to each node.
         option_defaults: For each option, the value that means the same as leaving it out.
         corrections: The task's `corrections`.
+        student: For a cascade's teacher, the fingerprint of the student. It changes the results, and not the teacher.
     """
 
     files: str
@@ -30,6 +31,7 @@ class ModelSpec:
     kernel_inject: bool | None = None
     option_defaults: dict[str, Any] = field(default_factory=dict, hash=False, repr=False)
     corrections: tuple[str, ...] = ()
+    student: str | None = field(default=None, compare=False, repr=False)
 
     @property
     def fingerprint(self) -> str:
@@ -39,6 +41,7 @@ class ModelSpec:
     @property
     def accepted_fingerprints(self) -> list[str]:
         """The fingerprints of all stored results that this model would give too."""
+        files = self.files if self.student is None else f"{self.files} {self.student}"
         return fingerprints(
-            self.files, self.task, self.options, self.option_defaults, self.max_length, self.precision, self.corrections
+            files, self.task, self.options, self.option_defaults, self.max_length, self.precision, self.corrections
         )

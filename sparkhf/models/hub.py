@@ -5,6 +5,7 @@ So what the hub has said about a commit is recorded in the hub's cache, for runs
 """
 
 import json
+import re
 from contextlib import suppress
 from pathlib import Path
 from uuid import uuid4
@@ -14,6 +15,8 @@ from sparkhf.errors import UsageError, first_line
 
 # The HTTP statuses with which the hub, or a mirror of it, says that it has no such file.
 MISSING_FILE_STATUSES = (403, 404)
+# This matches the `name` of a HubSource, and gives its repository and its commit.
+HUB_MODEL = re.compile(r"([\w.-]+(?:/[\w.-]+)?)@([0-9a-f]{40})")
 
 
 class HubSource:

@@ -1,6 +1,7 @@
 """What is known of a model once its reference has been opened, and before its files are gathered."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from sparkhf.models.pipeline_arguments import SavedSettings
 from sparkhf.models.sources import Source
@@ -16,6 +17,7 @@ class OpenedModel:
         settings: The settings of a pipeline object, or those that were logged with the model.
         base: The model that an adapter is merged into, if that is not left to the adapter's config.
         tokenizer: The tokenizer's files, if they are not in `source`.
+        cascade_folder: For a cascade, the folder of all its files. The `source` is its student.
     """
 
     name: str
@@ -23,3 +25,4 @@ class OpenedModel:
     settings: SavedSettings = field(default_factory=SavedSettings)
     base: Source | None = None
     tokenizer: Source | None = None
+    cascade_folder: Path | None = None

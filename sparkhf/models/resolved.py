@@ -20,11 +20,11 @@ from sparkhf.models.in_memory import (
     save_pipeline,
     save_tokenizer,
 )
-from sparkhf.models.mlflow.logged import is_mlflow_uri, open_logged_model
+from sparkhf.models.mlflow.logged import open_logged_model
 from sparkhf.models.opened import OpenedModel
 from sparkhf.models.pipeline_arguments import SavedSettings
 from sparkhf.models.sources import FolderSource, Source, check_model_size, open_source
-from sparkhf.settings.model import ModelChoice
+from sparkhf.settings.model import ModelChoice, is_mlflow_uri
 
 # It takes the URI of a folder, and a local folder for the files that it downloads.
 OpenRemoteFolder = Callable[[str, Path], Source]
@@ -43,6 +43,7 @@ class ResolvedModel:
         fingerprint_without_tools: The fingerprint without the chat template for tools, for results that do not use it.
         unknown_files: The files of settings that the model may have, although they could not be fetched.
         warnings: What the user should know about the files and the settings. They have not been logged yet.
+        cascade_folder: For a cascade, the folder of all its files. The other attributes describe its student.
     """
 
     name: str
@@ -53,6 +54,7 @@ class ResolvedModel:
     fingerprint_without_tools: str | None = None
     unknown_files: frozenset[str] = frozenset()
     warnings: Sequence[str] = ()
+    cascade_folder: Path | None = None
 
     @property
     def files(self) -> list[str]:
@@ -95,6 +97,7 @@ def resolve_model(settings: ModelChoice, open_remote: OpenRemoteFolder | None = 
             fingerprint_without_tools=_combine_hashes(file_hashes),
             unknown_files=frozenset(unknown_files),
             warnings=warnings,
+            cascade_folder=model.cascade_folder,
         )
 
 

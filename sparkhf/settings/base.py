@@ -104,7 +104,7 @@ _HINTS = {
     "device": " Training runs on a GPU where there is one.",
     "device_map": ' A task takes its GPU from Spark. "tensor_parallel" shards a model over several.',
     **dict.fromkeys(("launcher", "tensor_parallel"), " Scoring on ranks is for the job: see score_table."),
-    **dict.fromkeys(("dry_run", "max_tokens_to_spend"), " It is for the scoring job: see score_table."),
+    **dict.fromkeys(("dry_run", "max_tokens_to_spend", "audit"), " It is for the scoring job: see score_table."),
     "max_tokens": ' The limit on a reply goes in "generation", as in "{max_new_tokens: ...}".',
     **{
         name: f' It goes in "generation", as in "{{{name}: ...}}".'

@@ -13,6 +13,10 @@ Precision = Literal["exact", "fast", "fp32", "bf16", "fp16", "int8"]
 BackendName = Literal["auto", "packed", "padded", "deepspeed", "ctranslate2"]
 
 
+def is_mlflow_uri(reference: object) -> bool:
+    return isinstance(reference, str) and reference.startswith(("models:", "runs:"))
+
+
 class ModelChoice(Settings):
     """The settings that say which model is meant, in scoring and in training."""
 

@@ -6,7 +6,8 @@ from urllib.parse import parse_qs, urlsplit
 
 from pydantic import AfterValidator, Field, SecretStr, model_validator
 
-from sparkhf.settings.model import ModelSettings
+from sparkhf.errors import UsageError
+from sparkhf.settings.model import ModelSettings, is_mlflow_uri
 
 # This value of "endpoint" stands for the serving endpoints of the session's own workspace.
 DATABRICKS = "databricks"
@@ -89,17 +90,35 @@ class RemoteSettings(ModelSettings):
         """Whether a server runs the model, and not sparkhf's own engine."""
         return self.endpoint is not None or self.server is not None
 
+    @property
+    def concurrency(self) -> int | None:
+        """The most requests in flight, or None for no limit."""
+        return self.max_concurrency or (DEFAULT_CONCURRENCY if self.endpoint else None)
+
+    @property
+    def may_be_cascade(self) -> bool:
+        """Whether the model may have a student, and a teacher in a server. That shows only once it is opened."""
+        return is_mlflow_uri(self.model)
+
+    @property
+    def is_for_one_model(self) -> bool:
+        """Whether all settings are known to be one model's. If not, each model is checked with its part of them."""
+        return not (self.may_be_cascade or getattr(self, "predictions", None))
+
     @model_validator(mode="after")
-    def _check_all_apply(self) -> "RemoteSettings":
+    def _check_way_of_running(self) -> "RemoteSettings":
         if self.endpoint and self.server:
             raise ValueError('Give "endpoint" for a server that is running, or "server" to start one, and not both.')
-        if getattr(self, "predictions", None):
-            return self  # Each prediction is checked, with those of these settings that apply to it.
+        if self.is_for_one_model:
+            self.check_all_apply()
+        return self
+
+    def check_all_apply(self) -> None:
+        """Raises UsageError for a setting that has no effect on a model that runs in this way."""
         fields = type(self).model_fields
         for name in settings_without_effect(bool(self.endpoint), bool(self.server)):
             if name in fields and getattr(self, name) != fields[name].default:
-                raise ValueError(self._explain_no_effect(name))
-        return self
+                raise UsageError(self._explain_no_effect(name))
 
     def _explain_no_effect(self, name: str) -> str:
         if name == "api_key":

@@ -116,6 +116,13 @@ class InferSettings(ChunkSettings, CsvSettings, RemoteSettings):
     )
     interfaces: Names = Field([], description=INTERFACES_HELP)
     tensor_parallel: int = Field(1, gt=0, description="shard the model over this many ranks, with DeepSpeed")
+    audit: float | None = Field(
+        None,
+        ge=0,
+        le=1,
+        description="for a cascade: the share of the student's new rows that the teacher labels too, to measure their "
+        "agreement",
+    )
 
     @property
     def ranks_per_model(self) -> int:

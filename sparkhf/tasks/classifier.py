@@ -13,6 +13,8 @@ from sparkhf.tasks.positive_label import POSITIVE_LABEL_ENTRY, THRESHOLD_ENTRY, 
 from sparkhf.tasks.shared_descriptions import POSITIVE_LABEL_DESCRIPTION, THRESHOLD_DESCRIPTION, TOP_K_DESCRIPTION
 
 DEFAULT_THRESHOLD = 0.5
+# A cascade's student has this entry in its config.
+CONFIDENCE_THRESHOLD_ENTRY = "sparkhf_confidence_threshold"
 LABEL_FIELDS = {"label": "string", "score": "float", "scores": "map<string,float>"}
 
 
@@ -35,10 +37,12 @@ class Classifier(Task):
         two_label_threshold: What decides between two labels, if it is not the higher score.
         saved_threshold: The threshold that training saved with the model.
         saved_positive_label: The positive label that training saved with the model.
+        confidence_threshold: For a cascade's student, the score from which it answers a row.
     """
 
     saved_threshold: float | None = None
     saved_positive_label: str | None = None
+    confidence_threshold: float | None = None
 
     def set_labels(self, labels: Sequence[str], multi_label: bool, options: LabelOptions) -> None:
         """Sets the labels, and the result's fields. Raises UsageError for a threshold that does not suit them."""
@@ -64,6 +68,7 @@ class Classifier(Task):
         multi_label = config.problem_type == "multi_label_classification"
         self.saved_threshold = getattr(config, THRESHOLD_ENTRY, None)
         self.saved_positive_label = getattr(config, POSITIVE_LABEL_ENTRY, None)
+        self.confidence_threshold = getattr(config, CONFIDENCE_THRESHOLD_ENTRY, None)
         labels = read_label_names(config)
         self.set_labels(labels, multi_label, self._with_saved_threshold(options, labels))
         default_function = "none" if config.problem_type == "regression" else self.function_to_apply
@@ -123,7 +128,7 @@ class Classifier(Task):
         return [list(map(self.labels.index, threshold.rank(probability))) for probability in probabilities]
 
     def margins(self, inputs: Sequence[Prepared], values: Sequence[np.ndarray]) -> np.ndarray | None:
-        """Returns how far each row's logits are from another best label, or from crossing the threshold."""
+        """Returns how far each row's logits are from another best label, or from crossing a threshold."""
         if len(self.labels) == 1 and not self.multi_label:
             return None
         logits = self._stack_logits(inputs, values)
@@ -133,11 +138,14 @@ class Classifier(Task):
             )
             return np.abs(log_odds - _logit(threshold.value))
         gaps = []
+        ascending = np.sort(logits, axis=1)
         if len(self.labels) > 1:
-            ascending = np.sort(logits, axis=1)
             gaps.append(ascending[:, -1] - ascending[:, -2])
         if self.multi_label:
             gaps.append(np.abs(logits - self.threshold_logit).min(axis=1))
+        if self.confidence_threshold:
+            best_log_odds = ascending[:, -1] - np.logaddexp.reduce(ascending[:, :-1], axis=1)
+            gaps.append(np.abs(best_log_odds - _logit(self.confidence_threshold)))
         return np.minimum.reduce(gaps)
 
     @property

@@ -5,13 +5,14 @@ An embedder has the sentence-transformers flavor beside that pyfunc.
 
 import inspect
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, packages_distributions, version
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from sparkhf.models.cascade_files import STUDENT_FOLDER
 from sparkhf.models.mlflow.connection import import_mlflow
 from sparkhf.tasks.base import Task
 from sparkhf.training.spec import StartingModel
@@ -37,6 +38,7 @@ ENGINE_PACKAGES = (
     "pyyaml",
 )
 IMAGE_PACKAGES = ("pillow", "torchvision")
+ENDPOINT_PACKAGES = ("openai", "jsonschema", "databricks-sdk")
 # transformers needs these packages for a tokenizer that has one of these files, even beside a tokenizer.json.
 SENTENCEPIECE_SUFFIXES = (".model", ".spm")
 SENTENCEPIECE_PACKAGES = ("sentencepiece", "protobuf")
@@ -76,21 +78,48 @@ def pyfunc_flavor(folder: Path, starting_model: StartingModel, task: Task) -> Fl
 
     MLflow's transformers flavor does not serve here, because it returns no spans, either for entities or for answers.
     """
-    reads_images = task.columns.medium == "image"
-    input_type = "binary" if reads_images else "string"
     columns = task.columns.with_template(starting_model.template) if starting_model.template else task.columns
-    inputs = [(input_type, name) for name in dict.fromkeys(columns.usual[0])]
-    fields = {**task.fields, "truncated": "boolean", "error": "string"}
+    arguments = _pyfunc_arguments(columns.medium, columns.usual[0], task.fields, _list_model_packages(folder))
+    return import_mlflow().pyfunc.log_model, {
+        **arguments,
+        "loader_module": "sparkhf.engine.pyfunc",
+        "data_path": str(folder),
+        "model_config": {"trust_remote_code": starting_model.trust_remote_code},
+    }
+
+
+def cascade_flavor(
+    folder: Path, teacher: Task, columns: Sequence[str], teacher_folder: Path | None, trust_remote_code: bool
+) -> Flavor:
+    """Returns how to log the cascade in `folder`, which reads these `columns`. A teacher in a server has no folder."""
+    packages = _list_model_packages(folder / STUDENT_FOLDER)
+    packages += _list_model_packages(teacher_folder) if teacher_folder else ENDPOINT_PACKAGES
+    input_names = teacher.columns.usual[0] if teacher.columns.by_name else columns
+    arguments = _pyfunc_arguments(
+        teacher.columns.medium, input_names, {**teacher.fields, "answered_by": "string"}, packages
+    )
+    return import_mlflow().pyfunc.log_model, {
+        **arguments,
+        "loader_module": "sparkhf.engine.cascade.pyfunc",
+        "data_path": str(folder),
+        "model_config": {"trust_remote_code": trust_remote_code},
+    }
+
+
+def _pyfunc_arguments(
+    medium: str, input_names: Sequence[str], task_fields: Mapping[str, str], model_packages: Sequence[str]
+) -> dict[str, Any]:
+    """Returns the signature, the code and the requirements of a pyfunc that runs sparkhf's engine."""
+    reads_images = medium == "image"
+    inputs = [("binary" if reads_images else "string", name) for name in dict.fromkeys(input_names)]
+    fields = {**task_fields, "truncated": "boolean", "error": "string"}
     outputs = [(MLFLOW_TYPES.get(field_type, "string"), name) for name, field_type in fields.items()]
     packages = ENGINE_PACKAGES + IMAGE_PACKAGES if reads_images else ENGINE_PACKAGES
     sparkhf_folder = Path(__file__).parents[1]
-    return import_mlflow().pyfunc.log_model, {
-        "loader_module": "sparkhf.engine.pyfunc",
-        "data_path": str(folder),
+    return {
         "code_paths": [str(sparkhf_folder)],
         "signature": _build_signature(inputs, outputs),
-        "pip_requirements": _pin_requirements([*packages, *_list_model_packages(folder)]),
-        "model_config": {"trust_remote_code": starting_model.trust_remote_code},
+        "pip_requirements": _pin_requirements([*packages, *model_packages]),
     }
 
 

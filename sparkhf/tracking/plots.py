@@ -1,4 +1,4 @@
-"""The figures that are logged to MLflow: a classifier's confusion matrix and curves, and those of a search's trials."""
+"""The figures that are logged to MLflow: a classifier's confusion matrix and curves, a search's and a cascade's."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -116,4 +116,20 @@ def plot_trial_curves(curves: Mapping[str, Sequence[float | None]], metric: str)
     axes.set_ylabel(f"validation {metric}", parse_math=False)
     for text in figure.legend(loc="outside right upper", fontsize=8).get_texts():
         text.set_parse_math(False)
+    return figure
+
+
+def plot_agreement_curve(curve: Sequence[Mapping[str, float]], share: float, bound: float, promised: float) -> Any:
+    """Returns a matplotlib figure of a cascade's agreement against its student's share. A dot marks the threshold."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 5), layout="constrained")
+    axes = figure.subplots()
+    shares = [point["student_share"] for point in curve]
+    axes.plot(shares, [point["agreement"] for point in curve], label="on the calibration rows")
+    axes.plot(shares, [point["agreement_bound"] for point in curve], label="lower bound")
+    axes.axhline(promised, color="grey", linestyle="--", label="promised")
+    axes.plot(share, bound, "o", color="black", label="this cascade")
+    axes.set(xlabel="share of rows that the student answers", ylabel="agreement with the teacher", xlim=(-0.02, 1.02))
+    axes.legend(loc="lower left")
     return figure

@@ -17,7 +17,7 @@ from sparkhf.errors import UsageError, without_password
 from sparkhf.models.mlflow.connection import import_mlflow, mlflow_errors
 from sparkhf.tasks.objectives.curves import CurveSummary
 from sparkhf.tasks.objectives.metrics import Counts, Metrics
-from sparkhf.tracking.flavors import FLAVOR_BY_TASK, pyfunc_flavor
+from sparkhf.tracking.flavors import FLAVOR_BY_TASK, Flavor, pyfunc_flavor
 from sparkhf.tracking.plots import plot_confusion_matrix, plot_precision_recall
 from sparkhf.training.checkpoints import TrainingState
 from sparkhf.training.spec import StartingModel
@@ -116,12 +116,28 @@ class RunLogger:
     ) -> None:
         """Plots a classifier's precision-recall curves, and tags the run with its positive label and its threshold."""
         tags = {"sparkhf.positive_label": positive_label, "sparkhf.threshold": threshold}
+        self.set_tags({name: str(value)[:MAX_PARAMETER_LENGTH] for name, value in tags.items() if value is not None})
         with mlflow_errors("log the metrics"):
-            for name, value in tags.items():
-                if value is not None:
-                    self.client.set_tag(self.run_id, name, str(value)[:MAX_PARAMETER_LENGTH])
             if figure := plot_precision_recall(metrics, curves, positive_label):
                 self.client.log_figure(self.run_id, figure, "precision_recall.png")
+
+    def log_findings(self, metrics: Metrics, findings: Mapping[str, Any], figure: Any, name: str) -> None:
+        """Logs the metrics, and the findings and their figure as NAME.json and NAME.png."""
+        with mlflow_errors("log the metrics"):
+            self.client.log_batch(self.run_id, metrics=self._build_metric_entities(metrics, step=0))
+            self.client.log_dict(self.run_id, dict(findings), f"{name}.json")
+            self.client.log_figure(self.run_id, figure, f"{name}.png")
+
+    def set_tags(self, tags: Mapping[str, str]) -> None:
+        with mlflow_errors("tag the run"):
+            for name, value in tags.items():
+                self.client.set_tag(self.run_id, name, value)
+
+    def find_runs(self, tag: str, digest: str) -> list[dict[str, str]]:
+        """Returns all tags of each run in this run's experiment whose `tag` is this hex digest."""
+        with mlflow_errors("search the runs"):
+            experiment_id = self.client.get_run(self.run_id).info.experiment_id
+            return [run.data.tags for run in self.client.search_runs([experiment_id], f"tags.`{tag}` = '{digest}'")]
 
     def start_trial(self, name: str, run_key: str) -> "RunLogger":
         """Starts a run that is nested in this one, and returns its logger.
@@ -152,8 +168,12 @@ class RunLogger:
         `record` goes into the model's metadata, where `read_record` finds it.
         """
         task = starting_model.open_task()
-        flavor = FLAVOR_BY_TASK.get(task.name, pyfunc_flavor)
-        log_model, arguments = flavor(folder, starting_model, task)
+        make_flavor = FLAVOR_BY_TASK.get(task.name, pyfunc_flavor)
+        return self.log_flavor(make_flavor(folder, starting_model, task), record)
+
+    def log_flavor(self, flavor: Flavor, record: Mapping[str, Any]) -> str:
+        """Logs a model to MLflow's active run as the flavor says, with `record` in its metadata. Returns its URI."""
+        log_model, arguments = flavor
         # MLflow 3 calls this parameter "name", and MLflow 2 calls it "artifact_path".
         name_parameter = "name" if "name" in inspect.signature(log_model).parameters else "artifact_path"
         arguments[name_parameter] = "model"

@@ -21,6 +21,7 @@ EXPECTED = {
     "fine_tune_an_embedder": ["models:/search/", " has an MRR of "],
     "generate_text": ["|Invoice|"],
     "keep_a_table_scored": ["Scored 2 rows, read from the table.", "Scored 1 row, read from the change feed."],
+    "label_cheaply": ["and the agreement is at least 9", "Audited ", "|    student|"],
     "monitor_a_job": ["|0      |2     |98    |", "|unchanged|"],
     "prepare_data": ["{'train': 16, 'validation': 4} ['ham', 'spam']"],
     "rare_label": ["the f1 is", "{'escalate': "],
@@ -43,6 +44,8 @@ def test_example_runs(name, spark, mlflow, tiny, rank_in_this_process, tmp_path,
     if name in ("generate_text", "run_an_llm"):  # The tiny tokenizer spells the script's template letter by letter.
         model = shutil.copytree(writer(tiny, "llama"), tmp_path / "writer")
         edit_json(model / "tokenizer_config.json", model_max_length=512)
+    if name == "label_cheaply":
+        model = tiny.make(id2label=dict(enumerate(["contradiction", "neutral", "entailment"])))
     embedder = tiny.copy(tmp_path / "embedder", "bert", "AutoModel", max_position_embeddings=256)
     edit_json(embedder / "tokenizer_config.json", model_max_length=256)
     run_example(name, tmp_path, monkeypatch, model, tagger(tiny), embedder)

@@ -28,7 +28,7 @@ FIELDS = {
     "Estimator": JOB_FIELDS["train"],
     "score_table": JOB_FIELDS["infer"],
     **{name: JOB_FIELDS[name] for name in ("prepare", "train", "tune", "evaluate", "promote", "history", "retrieve")},
-    "compare": JOB_FIELDS["compare"],
+    **{name: JOB_FIELDS[name] for name in ("compare", "distill")},
 }
 # A stage describes its model itself, has other names for its columns, and takes no token or key.
 NOT_AS_IN_THE_FIELDS = {
@@ -101,7 +101,7 @@ def test_every_field_of_a_summary_is_described():
     summaries = [
         value for value in (getattr(sparkhf, name) for name in sparkhf.__all__) if dataclasses.is_dataclass(value)
     ]
-    assert len(summaries) == 10
+    assert len(summaries) == 11
     page = (ROOT / "docs/reference/api.md").read_text()
     for summary in summaries:
         docstrings = "".join(base.__doc__ for base in summary.__mro__)

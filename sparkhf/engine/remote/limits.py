@@ -4,7 +4,11 @@ import math
 import threading
 import time
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    # Workers import this module too, and have no use for pydantic.
+    from sparkhf.settings.remote import RemoteSettings
 
 # A request that waits for another to finish asks again after this many seconds.
 POLL_SECONDS = 0.02
@@ -25,6 +29,15 @@ class Limits:
     requests_per_minute: float = math.inf
     tokens_per_minute: float = math.inf
     tokens_to_spend: float = math.inf
+
+    @staticmethod
+    def of_settings(settings: "RemoteSettings") -> "Limits":
+        """Returns the limits that the settings give. A node's own server has none by default."""
+        return Limits(
+            concurrency=settings.concurrency or math.inf,
+            requests_per_minute=settings.requests_per_minute or math.inf,
+            tokens_per_minute=settings.tokens_per_minute or math.inf,
+        )
 
     def share(self, index: int, count: int) -> "Limits":
         """Returns the part of the limits for one of `count` tasks that cannot talk to each other."""

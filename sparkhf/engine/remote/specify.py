@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from sparkhf.engine.spec import ModelSpec
@@ -23,6 +25,12 @@ from sparkhf.tasks.sentence.config import read_sentence_config
 
 # This stands for the precision in a fingerprint and in a table's description, since a server chooses its own.
 SERVERS_PRECISION = "own"
+
+
+def describe_endpoint_model(settings: RemoteSettings) -> ResolvedModel:
+    """Returns the model at an endpoint, which has a name and no files."""
+    name = f"{settings.model}@{settings.revision}" if settings.revision else settings.model
+    return ResolvedModel(name, folder=Path(os.devnull), fingerprint="", size=0, defaults={})
 
 
 def build_remote_spec(

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from sparkhf.errors import UsageError
+from sparkhf.models.cascade_files import CASCADE_FOLDER, STUDENT_FOLDER
 from sparkhf.models.hub import HubSource
 from sparkhf.models.mlflow.connection import import_mlflow, mlflow_errors
 from sparkhf.models.mlflow.logged_settings import read_sentence_transformers_settings, read_transformers_settings
@@ -18,10 +19,6 @@ from sparkhf.models.sources import ADAPTER_CONFIG, MODULES_FILE, FolderSource, S
 
 # A folder with one of these files holds a model.
 MODEL_FILES = ("config.json", ADAPTER_CONFIG, MODULES_FILE)
-
-
-def is_mlflow_uri(reference: str) -> bool:
-    return reference.startswith(("models:", "runs:"))
 
 
 def open_logged_model(uri: str, folder: Path, token: str | None) -> OpenedModel:
@@ -36,14 +33,17 @@ def open_logged_model(uri: str, folder: Path, token: str | None) -> OpenedModel:
     mlmodel_path = root / "MLmodel"
     mlmodel = yaml.safe_load(mlmodel_path.read_bytes()) if mlmodel_path.is_file() else {}
     flavors = mlmodel.get("flavors", {})
-    if "transformers" in flavors:
+    training_record = (mlmodel.get("metadata") or {}).get("sparkhf", {})
+    if training_record.get("cascade"):
+        cascade_folder = root / "data" / CASCADE_FOLDER
+        model = OpenedModel(uri, FolderSource(cascade_folder / STUDENT_FOLDER, name=uri), cascade_folder=cascade_folder)
+    elif "transformers" in flavors:
         model = _open_transformers_flavor(root, uri, flavors["transformers"], token)
         model.settings = read_transformers_settings(root, uri, mlmodel, model.base or model.source)
     else:
         is_embedder = "sentence_transformers" in flavors
         settings = read_sentence_transformers_settings(uri, mlmodel) if is_embedder else SavedSettings()
         model = OpenedModel(uri, FolderSource(_find_model_folder(root, uri), name=uri), settings)
-    training_record = (mlmodel.get("metadata") or {}).get("sparkhf", {})
     model.settings.defaults |= {name: training_record.get(name) for name in ("column", "label")}
     return model
 

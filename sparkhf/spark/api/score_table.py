@@ -73,6 +73,7 @@ def score_table(
     workers: int | None = None,
     interfaces: Names = (),
     tensor_parallel: int = 1,
+    audit: float | None = None,
     schema: SchemaLike | None = None,
     arguments: Arguments | None = None,
     generation: Arguments | None = None,
@@ -175,6 +176,8 @@ def score_table(
         workers: How many ranks the launcher starts; by default one for each task slot.
         interfaces: The network interfaces that ranks talk over, such as eth1; by default the one that Spark uses.
         tensor_parallel: Shard the model over this many ranks, with DeepSpeed.
+        audit: For a cascade: the share of the student's new rows that the teacher labels too, to measure their
+            agreement.
         schema: For text-generation, summarization and translation: the structure that the model must write, as a JSON
             Schema or a Spark type; for a pipeline object: the Spark type of its result, as in "label string, score
             float".

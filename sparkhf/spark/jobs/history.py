@@ -11,6 +11,7 @@ from sparkhf.settings.base import parse_settings
 from sparkhf.settings.scoring import HistorySettings
 from sparkhf.spark.io.output import Output
 from sparkhf.spark.io.tables import job_session
+from sparkhf.spark.jobs.infer.cascade_counts import describe_cascade
 from sparkhf.spark.jobs.infer.describing import only_describes
 from sparkhf.spark.jobs.infer.history_rows import list_rows, to_dataframe
 
@@ -42,17 +43,24 @@ def run_history(**given: Any) -> DataFrame:
 
 
 def print_history(**given: Any) -> HistorySummary:
-    """Prints the history as a table, with each run's warnings below its row, and returns it for the command line."""
+    """Prints the history as a table, with notes below each run's row, and returns it for the command line."""
     _, rows = _read_rows(given)
     for row in rows:
         row["time"] = datetime.fromtimestamp(row["time"] / 1000, timezone.utc).isoformat(timespec="seconds")
     lines = [list(PRINTED_COLUMNS), *map(_to_cells, rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for cells, warnings in zip(lines, [None, *(row["warnings"] for row in rows)], strict=True):
+    for cells, notes in zip(lines, [[], *map(_list_notes, rows)], strict=True):
         print("  ".join(map(str.ljust, cells, widths)).rstrip())
-        for warning in warnings or ():
-            print(f"    Warning: {warning}")
+        for note in notes:
+            print(f"    {note}")
     return HistorySummary(rows)
+
+
+def _list_notes(row: dict[str, Any]) -> list[str]:
+    notes = []
+    if row["student_share"] is not None:
+        notes.append(describe_cascade(row["student_share"], row["audited"], row["audit_agreement"]))
+    return [*notes, *(f"Warning: {warning}" for warning in row["warnings"] or ())]
 
 
 def _to_cells(row: dict[str, Any]) -> list[str]:

@@ -6,7 +6,7 @@ A CheckedModel's `deploy` sends the files to the executors, and gives a Deployed
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import pandas as pd
 from pyspark.sql import Column, SparkSession
@@ -27,9 +27,13 @@ from sparkhf.spark.udf.metrics import METRICS_FIELD, ConnectAccumulator
 from sparkhf.spark.udf.struct_types import struct_type
 from sparkhf.spark.udf.worker import Predictor
 from sparkhf.tasks.base import Task
+from sparkhf.tasks.remote.base import RemoteTask
 
 # Every result has these fields after those of its task. The values are Spark SQL types.
 COMMON_FIELDS = {"truncated": "boolean", "error": "string"}
+CASCADE_FIELDS = {"answered_by": "string"}
+
+Checked = TypeVar("Checked", bound="CheckedModel")
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,11 @@ class DeployedModel:
     result_type: str
     predictor: Predictor
     warnings: Sequence[str] = ()
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether a server runs the model or, in a cascade, the teacher."""
+        return isinstance(self.task, RemoteTask)
 
     def check_on_executor(self, spark: SparkSession, worker_metrics: Any) -> None:
         """Has an executor look for the GPU or try the backend that the model must have. Raises UsageError if it fails.
@@ -144,6 +153,14 @@ def _to_text_bytes(column: Column | str) -> Column:
 
 
 @dataclass(frozen=True)
+class Cascade:
+    """What makes a model the teacher of a cascade: its student, and the agreement that the two are proven to have."""
+
+    student: "CheckedModel"
+    agreement: float
+
+
+@dataclass(frozen=True)
 class CheckedModel:
     """A model that is resolved and checked on the driver, and not yet sent anywhere.
 
@@ -154,6 +171,7 @@ class CheckedModel:
         fail_on_error: Whether a row that cannot be scored fails the query, instead of getting an "error" field.
         work_dir: The setting "work_dir", through which the files can be sent on Spark Connect.
         warnings: The warnings about the model that were logged when it was opened.
+        cascade: The student, if the model is a cascade. The other attributes then describe its teacher.
     """
 
     resolved: ResolvedModel
@@ -162,11 +180,21 @@ class CheckedModel:
     fail_on_error: bool
     work_dir: Any = None
     warnings: Sequence[str] = ()
+    cascade: Cascade | None = None
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether a server runs the model or, in a cascade, the teacher."""
+        return isinstance(self.task, RemoteTask)
+
+    def without_student(self: Checked) -> Checked:
+        """Returns the teacher of a cascade."""
+        return replace(self, spec=replace(self.spec, student=None), cascade=None)
 
     @property
     def fields(self) -> dict[str, str]:
         """The Spark SQL type of each field of a result, by name."""
-        return {**self.task.fields, **COMMON_FIELDS}
+        return {**self.task.fields, **(CASCADE_FIELDS if self.cascade else {}), **COMMON_FIELDS}
 
     @property
     def result_type(self) -> str:
@@ -187,6 +215,7 @@ class CheckedModel:
             fail_on_error=self.fail_on_error,
             gpu_share=gpu_share(spark),
             node_cores=node_cores(spark),
+            student=self.cascade.student.deploy(spark).predictor if self.cascade else None,
         )
         return DeployedModel(
             name=self.resolved.name,

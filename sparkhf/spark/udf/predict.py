@@ -15,10 +15,11 @@ from pyspark.errors import PySparkException
 from pyspark.sql import Column, SparkSession
 from pyspark.sql.types import DataType
 
+from sparkhf.engine.remote.specify import describe_endpoint_model
 from sparkhf.engine.specify import build_spec, requested_backend
 from sparkhf.errors import UsageError, first_line
 from sparkhf.log import log_warnings
-from sparkhf.models import resolve_model
+from sparkhf.models import ResolvedModel, resolve_model
 from sparkhf.models.in_memory import builtin_task_for
 from sparkhf.models.pipeline_arguments import generates_text
 from sparkhf.settings.model import ModelSettings
@@ -26,9 +27,10 @@ from sparkhf.settings.remote import RemoteSettings, UdfSettings
 from sparkhf.spark.cluster import compat
 from sparkhf.spark.cluster.remote_models import RemoteFolderSource
 from sparkhf.spark.cluster.session import spark_session
+from sparkhf.spark.udf.cascade import is_cascade, open_cascade
 from sparkhf.spark.udf.metrics import ConnectAccumulator, metrics_accumulator
 from sparkhf.spark.udf.models import CheckedModel, DeployedModel
-from sparkhf.spark.udf.remote import open_remote_model
+from sparkhf.spark.udf.remote import check_remote_model
 from sparkhf.tasks.base import Task
 from sparkhf.tasks.builtin.any_pipeline import AnyPipeline
 from sparkhf.tasks.options import split_settings
@@ -52,7 +54,7 @@ def build_udf_and_task(options: dict[str, Any]) -> tuple[Callable[..., Column], 
     # On Spark Connect the metrics would be an extra field in the user's results, which nothing would collect.
     worker_metrics = None if isinstance(accumulator, ConnectAccumulator) else accumulator
     # A row that Spark's optimizer sends to a server twice is paid for twice.
-    may_repeat = not settings.is_remote or "deterministic" in settings.model_fields_set
+    may_repeat = not model.is_remote or "deterministic" in settings.model_fields_set
     udf = model.udf(
         deterministic=settings.deterministic and may_repeat, worker_metrics=worker_metrics, warns_of_columns=True
     )
@@ -81,20 +83,36 @@ def open_model(settings: ModelSettings, task_options: Mapping[str, Any]) -> Iter
     """Resolves the model, and checks that the settings and the task options suit it. Its files last for the block."""
     if "schema" in task_options:
         task_options = {**task_options, "schema": _schema_to_json(task_options["schema"])}
-    if isinstance(settings, RemoteSettings) and settings.is_remote:
-        with open_remote_model(settings, task_options) as model:
-            yield model
+    remote_settings = settings if isinstance(settings, RemoteSettings) and settings.is_remote else None
+    if remote_settings and not isinstance(settings.model, str):
+        raise UsageError('With "endpoint" or "server", "model" is a name, and no object.')
+    if remote_settings and remote_settings.endpoint and not is_cascade(settings.model):
+        remote_settings.check_all_apply()
+        yield check_remote_model(describe_endpoint_model(remote_settings), remote_settings, task_options)
         return
     if _needs_generic_pipeline_task(settings, task_options):
         settings = settings.model_copy(update={"task": AnyPipeline.name})
     requested_backend(settings)  # This refuses settings that do not suit the backend before any file is fetched.
     with resolve_model(settings, RemoteFolderSource) as resolved:
-        spec, task = build_spec(resolved, settings, task_options)
-        if task.columns.template and "template" in task_options:
-            # The columns that the model was trained on must not stand in for one that the user's template misspells.
-            resolved.defaults.pop("column", None)
-        warnings = log_warnings([*resolved.warnings, *task.warnings])
-        yield CheckedModel(resolved, spec, task, settings.on_error == "fail", settings.work_dir, warnings)
+        if resolved.cascade_folder:
+            with open_cascade(resolved, settings, task_options, open_model) as cascade:
+                yield cascade
+            return
+        if isinstance(settings, RemoteSettings):
+            settings.check_all_apply()
+        if remote_settings:
+            yield check_remote_model(resolved, remote_settings, task_options)
+        else:
+            yield _check_local_model(resolved, settings, task_options)
+
+
+def _check_local_model(resolved: ResolvedModel, settings: ModelSettings, options: Mapping[str, Any]) -> CheckedModel:
+    spec, task = build_spec(resolved, settings, options)
+    if task.columns.template and "template" in options:
+        # The columns that the model was trained on must not stand in for one that the user's template misspells.
+        resolved.defaults.pop("column", None)
+    warnings = log_warnings([*resolved.warnings, *task.warnings])
+    return CheckedModel(resolved, spec, task, settings.on_error == "fail", settings.work_dir, warnings)
 
 
 def deploy_model(spark: SparkSession, settings: ModelSettings, task_options: Mapping[str, Any]) -> DeployedModel:

@@ -1,11 +1,7 @@
 """Sets a model in a server up on the driver: at an endpoint, or to be started on each node."""
 
-import math
-import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from pathlib import Path
 from typing import Any
 
 from pyspark.sql import SparkSession
@@ -16,12 +12,10 @@ from sparkhf.engine.remote.limits import Limiter, Limits
 from sparkhf.engine.remote.login import find_endpoint
 from sparkhf.engine.remote.server_commands import ServerCommand
 from sparkhf.engine.remote.specify import build_remote_spec
-from sparkhf.errors import UsageError
 from sparkhf.log import log_warnings
-from sparkhf.models import ResolvedModel, resolve_model
-from sparkhf.settings.remote import DEFAULT_CONCURRENCY, RemoteSettings
+from sparkhf.models import ResolvedModel
+from sparkhf.settings.remote import RemoteSettings
 from sparkhf.spark.cluster.connect import is_remote
-from sparkhf.spark.cluster.remote_models import RemoteFolderSource
 from sparkhf.spark.cluster.resources import present_slots
 from sparkhf.spark.cluster.session import cluster_setting, is_local
 from sparkhf.spark.udf.broadcast import BroadcastModel
@@ -42,13 +36,7 @@ class RemoteModel(CheckedModel):
 
     @property
     def limits(self) -> Limits:
-        """The limits that the settings give. A node's own server has none by default."""
-        settings = self.settings
-        return Limits(
-            concurrency=settings.max_concurrency or (DEFAULT_CONCURRENCY if settings.endpoint else math.inf),
-            requests_per_minute=settings.requests_per_minute or math.inf,
-            tokens_per_minute=settings.tokens_per_minute or math.inf,
-        )
+        return Limits.of_settings(self.settings)
 
     def find_server(self) -> Endpoint | ServerCommand:
         settings = self.settings
@@ -82,31 +70,19 @@ def share_limits(spark: SparkSession, limits: Limits, tasks: int) -> SharedLimit
     return share_from_driver(Limiter(limits), tasks, host, bind_address)
 
 
-@contextmanager
-def open_remote_model(settings: RemoteSettings, task_options: Mapping[str, Any]) -> Iterator[RemoteModel]:
-    """Checks the settings and the task options. For "server" it resolves the model, whose files last for the block."""
-    if not isinstance(settings.model, str):
-        raise UsageError('With "endpoint" or "server", "model" is a name, and no object.')
-    with _resolve(settings) as resolved:
-        spec, task = build_remote_spec(resolved, settings, task_options)
-        model = RemoteModel(
-            resolved=resolved,
-            spec=spec,
-            task=task,
-            fail_on_error=settings.on_error == "fail",
-            work_dir=settings.work_dir,
-            warnings=log_warnings(resolved.warnings),
-            settings=settings,
-        )
-        model.find_server()  # A login that is missing shows before any work is done.
-        yield model
-
-
-@contextmanager
-def _resolve(settings: RemoteSettings) -> Iterator[ResolvedModel]:
-    if settings.server:
-        with resolve_model(settings, RemoteFolderSource) as resolved:
-            yield resolved
-    else:
-        name = f"{settings.model}@{settings.revision}" if settings.revision else settings.model
-        yield ResolvedModel(name, folder=Path(os.devnull), fingerprint="", size=0, defaults={})
+def check_remote_model(
+    resolved: ResolvedModel, settings: RemoteSettings, task_options: Mapping[str, Any]
+) -> RemoteModel:
+    """Checks that the settings and the task options suit a model at an endpoint, or in each node's server."""
+    spec, task = build_remote_spec(resolved, settings, task_options)
+    model = RemoteModel(
+        resolved=resolved,
+        spec=spec,
+        task=task,
+        fail_on_error=settings.on_error == "fail",
+        work_dir=settings.work_dir,
+        warnings=log_warnings(resolved.warnings),
+        settings=settings,
+    )
+    model.find_server()  # A login that is missing shows before any work is done.
+    return model

@@ -1,11 +1,11 @@
-"""The body of the pandas UDF for a model in a server. A worker that runs it imports no torch."""
+"""The body of the pandas UDF for a model in a server. Only a cascade's student makes its worker import torch."""
 
 import math
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from pyspark import TaskContext
 
@@ -14,6 +14,7 @@ from sparkhf.engine.remote.limit_sharing import SharedLimits
 from sparkhf.engine.remote.node_server import NodeServer
 from sparkhf.engine.remote.scorer import NOT_SENT, RemoteScorer
 from sparkhf.engine.remote.server_commands import ServerCommand
+from sparkhf.engine.spec import ModelSpec
 from sparkhf.spark.cluster.resources import task_gpus
 from sparkhf.spark.udf.worker import Predictor
 from sparkhf.tasks.base import Result
@@ -38,8 +39,9 @@ class RemotePredictor(Predictor):
     timeout: float
     seconds: float = math.inf
     keeps_results: bool = False
+    is_remote: ClassVar[bool] = True
 
-    def load_scorer(self) -> RemoteScorer:  # type: ignore[override]
+    def load_scorer(self, partner: ModelSpec | None = None) -> RemoteScorer:  # type: ignore[override]
         """Returns a new scorer for the running task. It holds no weights, so a worker keeps none."""
         context = TaskContext.get()
         threads = self.limits.limits.concurrency

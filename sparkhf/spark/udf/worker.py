@@ -11,8 +11,9 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import pandas as pd
 from pyspark import TaskContext
@@ -34,6 +35,7 @@ from sparkhf.spark.udf.task_overhead import forget_zip_importers
 from sparkhf.tasks.base import Columns, Result
 
 if TYPE_CHECKING:
+    from sparkhf.engine.cascade.scorer import CascadeScorer
     from sparkhf.engine.scorer import Cells, Scorer
 
 # A worker unloads its least recently used models once all its models take more memory than this.
@@ -71,6 +73,7 @@ class Predictor:
         extra_columns: How many columns sparkhf passes after the user's.
         reports_tip: Whether the metrics name a faster precision, which a node has to time once.
         is_exclusive: Whether the worker unloads all other models before it runs this one.
+        student: If the model is a cascade's teacher, what runs the student.
     """
 
     spec: ModelSpec
@@ -86,6 +89,8 @@ class Predictor:
     extra_columns: int = 0
     reports_tip: bool = True
     is_exclusive: bool = False
+    student: Predictor | None = None
+    is_remote: ClassVar[bool] = False
 
     def predict(self, batches: Iterable[Any]) -> Iterator[pd.DataFrame]:
         """Yields a result for each row of a Spark task's batches, in order. A task without rows loads no model."""
@@ -93,7 +98,7 @@ class Predictor:
         first_batch = next(row_batches, None)
         if first_batch is None:
             return
-        scorer = self.load_scorer()
+        scorer = self._load_cascade(self.student) if self.student else self.load_scorer()
         counts = Counter[str]()
         # If the last result is to carry the metrics, the latest result is always held back, since it may be the last.
         held_back: list[Result] = []
@@ -138,9 +143,20 @@ class Predictor:
         """Raises UsageError unless the model can take that many columns. `count` includes the extra columns."""
         self.columns.check(self.spec.task, count - self.extra_columns, self.trained_columns)
 
+    def _load_cascade(self, student: Predictor) -> CascadeScorer:
+        """Loads the student, and leaves the teacher until a row needs it."""
+        student_scorer = student.load_scorer(partner=self.spec)
+        from sparkhf.engine.cascade.scorer import CascadeScorer
+
+        load_teacher = partial(self.load_scorer, partner=student.spec)
+        return CascadeScorer(student_scorer, load_teacher, self.spec.options, self.is_remote)
+
     @gc_paused()
-    def load_scorer(self) -> Scorer:
-        """Returns the model's scorer, on the device of the running task. Loads the model unless this worker has it."""
+    def load_scorer(self, partner: ModelSpec | None = None) -> Scorer:
+        """Returns the model's scorer, on the device of the running task. Loads the model unless this worker has it.
+
+        `partner` is the other model of a cascade, which is never unloaded to make room for this one.
+        """
         context = TaskContext.get()
         task_cpus = context.cpus() if context else 1
         with ThreadPoolExecutor(max_workers=1) as pool:
@@ -159,10 +175,10 @@ class Predictor:
             for spec in list(_loaded):
                 _unload_model(spec)
         if self.is_exclusive:
-            for spec in _loaded.keys() - {self.spec}:
+            for spec in _loaded.keys() - {self.spec, partner}:
                 _unload_model(spec)
         if self.spec not in _loaded:
-            _load_model(self.spec, self.broadcast, device)
+            _load_model(self.spec, self.broadcast, device, partner)
         _loaded.move_to_end(self.spec)
         device.activate()
         return _loaded[self.spec].scorer
@@ -195,20 +211,21 @@ def _unload_model(spec: ModelSpec) -> None:
     release_free_memory()
 
 
-def _make_room(needed_bytes: int) -> None:
+def _make_room(needed_bytes: int, partner: ModelSpec | None) -> None:
     """Unloads the least recently used models, until that many more bytes fit within MAX_LOADED_MODEL_BYTES."""
-    while _loaded and sum(model.memory_bytes for model in _loaded.values()) + needed_bytes > MAX_LOADED_MODEL_BYTES:
-        least_recently_used = next(iter(_loaded))
-        _unload_model(least_recently_used)
+    for spec in [spec for spec in _loaded if spec != partner]:
+        if sum(model.memory_bytes for model in _loaded.values()) + needed_bytes <= MAX_LOADED_MODEL_BYTES:
+            return
+        _unload_model(spec)
 
 
-def _load_model(spec: ModelSpec, broadcast: BroadcastModel, device: Device) -> None:
+def _load_model(spec: ModelSpec, broadcast: BroadcastModel, device: Device, partner: ModelSpec | None) -> None:
     """Loads a model into `_loaded`, and unloads as many others as MAX_LOADED_MODEL_BYTES requires."""
     from sparkhf.engine.remote.node_server import end_idle_servers
     from sparkhf.engine.scorer import Scorer
 
     # Until the model is loaded, the size of its files is the only estimate of its memory.
-    _make_room(broadcast.size)
+    _make_room(broadcast.size, partner)
     if device.gpu:
         end_idle_servers(task_gpus())
     bytes_before = measure_memory(device)
@@ -226,7 +243,7 @@ def _load_model(spec: ModelSpec, broadcast: BroadcastModel, device: Device) -> N
     release_library_pages()
     # Memory that something else freed meanwhile must not make the model look smaller than its files.
     memory_bytes = max(measure_memory(device) - bytes_before, broadcast.size)
-    _make_room(memory_bytes)
+    _make_room(memory_bytes, partner)
     _loaded[spec] = _LoadedModel(scorer, memory_bytes)
     # Spark collects garbage after every task. That takes a quarter of a second unless torch's objects are frozen.
     gc.freeze()

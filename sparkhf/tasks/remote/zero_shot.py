@@ -41,7 +41,7 @@ class RemoteZeroShot(RemoteTask):
     def __init__(self, options: ZeroShotOptions) -> None:
         self.labels = check_options_for_prompt(options)
         self.options = options
-        self.threshold = read_threshold(self.labels, options.threshold, options.positive_label)
+        self.two_label_threshold = read_threshold(self.labels, options.threshold, options.positive_label)
         self.texts_around = texts_around(self.labels, options.label_descriptions)
         self.format = ChoiceFormat(self.labels)
         self.longest_first = sorted(self.labels, key=len, reverse=True)
@@ -70,7 +70,7 @@ class RemoteZeroShot(RemoteTask):
             probabilities = label_probabilities(self.labels, places_from(places, answer, mention.start()))
             if probabilities is not None:
                 return [self._to_result(probabilities)]
-        if self.threshold:
+        if self.two_label_threshold:
             raise RowError('The server gave no log-probabilities of the labels, which "threshold" needs.')
         label = self._label_of(mention) if mention else self._ask_with_schema(text, send)
         self.warnings = [NO_SCORES_WARNING]
@@ -114,8 +114,8 @@ class RemoteZeroShot(RemoteTask):
 
     def _to_result(self, probabilities: np.ndarray) -> Result:
         by_label = dict(zip(self.labels, probabilities.tolist(), strict=True))
-        if self.threshold:
-            ranking = self.threshold.rank(by_label[self.threshold.positive])
+        if threshold := self.two_label_threshold:
+            ranking = threshold.rank(by_label[threshold.positive])
         else:
             ranking = sorted(by_label, key=by_label.__getitem__, reverse=True)
         scores = {label: by_label[label] for label in ranking[: self.options.top_k]}

@@ -8,11 +8,10 @@ from typing import Any
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
-from sparkhf.errors import UsageError
+from sparkhf.errors import UsageError, prefixed_errors
 from sparkhf.settings.judging import CompareSettings
 from sparkhf.spark.io.tables import Input
 from sparkhf.spark.jobs.compare.sides import Side
-from sparkhf.spark.jobs.infer.predictions import prefixed_errors
 from sparkhf.spark.labels.findings import UNIT
 from sparkhf.spark.labels.labelled import (
     LabelledRows,

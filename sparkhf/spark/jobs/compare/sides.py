@@ -8,7 +8,7 @@ from typing import Any
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
-from sparkhf.errors import UsageError
+from sparkhf.errors import UsageError, prefixed_errors
 from sparkhf.log import log_warnings
 from sparkhf.settings.base import fields_of
 from sparkhf.settings.judging import CompareSettings
@@ -16,7 +16,6 @@ from sparkhf.settings.remote import RemoteSettings
 from sparkhf.spark.cluster.resources import present_slots
 from sparkhf.spark.io.cells import default_columns, input_cells
 from sparkhf.spark.io.tables import Input
-from sparkhf.spark.jobs.infer.predictions import prefixed_errors
 from sparkhf.spark.labels.model_run import ModelRun
 from sparkhf.spark.labels.readers.embedders import EmbedderReader
 from sparkhf.spark.labels.readers.pairs import PAIR_COLUMNS
@@ -36,7 +35,6 @@ class Side:
 
     name: str
     model: DeployedModel
-    is_remote: bool
     columns: list[str]
 
     @property
@@ -105,7 +103,7 @@ def open_side(
             columns = task.columns.completed(settings.column)
         else:
             columns = default_columns(source, [*task.columns.usual, model.defaults.get("column")])
-        side = Side(name, model, model_settings.is_remote, columns)
+        side = Side(name, model, columns)
         if side.has_pairs:
             PAIR_COLUMNS.check(task.name, len(columns))
             # With this prompt, the documents' vectors serve the metrics too.
@@ -122,7 +120,7 @@ def run_side(side: Side, sample: DataFrame, cleanup: ExitStack) -> tuple[DataFra
     """Adds the side's results to the sample, which has its cells in the struct "_model" or "_candidate"."""
     cells = [sql.col(f"_{side.name}.{field}") for field in sample.schema[f"_{side.name}"].dataType.names]  # type: ignore[attr-defined]
     slots = present_slots(sample.sparkSession)
-    if not side.is_remote:
+    if not side.model.is_remote:
         with ExitStack() as warm_up_cleanup:
             warm_up = ModelRun(side.model, warm_up_cleanup, title=f"Loading the {side.name}")
             warm_up.add_results(sample.limit(WARM_UP_ROWS * slots), lambda counter: warm_up.predict(cells, counter))
@@ -133,7 +131,7 @@ def run_side(side: Side, sample: DataFrame, cleanup: ExitStack) -> tuple[DataFra
     ).collect()[0]
     # A server's speed depends on how many requests are in flight, so only the clock on the wall can tell it.
     worker_seconds = run.worker_metrics.counts["microseconds"] / 1e6 / min(slots, rows)
-    seconds = run.seconds if side.is_remote else worker_seconds or run.seconds
+    seconds = run.seconds if side.model.is_remote else worker_seconds or run.seconds
     precision = "+".join(sorted(run.worker_metrics.precisions)) or side.model.predictor.spec.precision
     warnings = [*side.model.warnings, *log_warnings(sorted(run.worker_metrics.warnings))]
     return scored.withColumnRenamed("result", side.result_column), SideRun(

@@ -6,9 +6,12 @@ from typing import Any
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
+from sparkhf.spark.jobs.infer.cascade_counts import CascadeCounts
 from sparkhf.spark.jobs.infer.description import models_in
 from sparkhf.spark.jobs.infer.run_counts import read_label_counts
 
+# These are null for a model that is no cascade. A run log that lacks them gains them with its next row.
+CASCADE_COLUMN_TYPES = {"student_share": "double", "audited": "long", "audit_agreement": "double"}
 # These are the columns of a run log, so a change to them is a change of its format. Here "time" is in milliseconds.
 COLUMN_TYPES = {
     "time": "long",
@@ -30,6 +33,7 @@ COLUMN_TYPES = {
     "tokens": "long",
     "label_shares": "map<string,double>",
     "warnings": "array<string>",
+    **CASCADE_COLUMN_TYPES,
 }
 
 
@@ -58,6 +62,7 @@ def list_rows(
             row |= {entry: counts[entry] for entry in ("scored", "reused", "failed", "seconds", "tokens")}
             row["label_shares"] = read_label_counts(counts).shares()
             row["warnings"] = [*record["warnings"], *counts["warnings"]]
+            row |= CascadeCounts(**counts["cascade"]).as_fields() if "cascade" in counts else {}
         rows.append(row)
     return rows or [of_the_run]
 

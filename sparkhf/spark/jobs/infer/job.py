@@ -5,23 +5,30 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from sparkhf.errors import UsageError
+from sparkhf.errors import UsageError, prefixed_errors
 from sparkhf.log import log_warnings, logger
 from sparkhf.settings.scoring import InferSettings
 from sparkhf.spark.cluster.connect import require_classic
 from sparkhf.spark.cluster.start_up import import_transformers_in_background
 from sparkhf.spark.cluster.work_dir import scratch_folder, shared_folder
-from sparkhf.spark.io.cells import default_columns, holds_messages
+from sparkhf.spark.io.cells import holds_messages
 from sparkhf.spark.io.columns import column_or_none
 from sparkhf.spark.io.readers.for_scoring import open_input, resolve_bare_file_name
 from sparkhf.spark.io.tables import Input, Table, job_session
+from sparkhf.spark.jobs.infer.cascade_counts import describe_cascade
 from sparkhf.spark.jobs.infer.documents.plan import DocumentPlan, has_documents
 from sparkhf.spark.jobs.infer.on_ranks import RankScoring
 from sparkhf.spark.jobs.infer.on_server import ServerScoring, TokenBudget
 from sparkhf.spark.jobs.infer.on_udf import UdfScoring
 from sparkhf.spark.jobs.infer.outcome import Outcome, PredictionOutcome
 from sparkhf.spark.jobs.infer.prediction_run import Scoring
-from sparkhf.spark.jobs.infer.predictions import Prediction, PredictionRequest, parse_requests, prefixed_errors
+from sparkhf.spark.jobs.infer.predictions import (
+    Prediction,
+    PredictionRequest,
+    check_settings_are_used,
+    parse_requests,
+    with_columns,
+)
 from sparkhf.spark.jobs.infer.races import Overtaken
 from sparkhf.spark.jobs.infer.run import ScoringRun
 from sparkhf.spark.jobs.infer.run_log import RunLog
@@ -51,6 +58,7 @@ class ScoringJob:
         cleanup: Removes the models' files and any scratch folders when the job ends.
         outcome: What the present run has done. Opening the input and the models counts as part of the first.
         total: What all finished runs have done.
+        models: The open model of each prediction, by its name. A caller may put one here before `execute`.
         document_plan: How rows are made of the input, if it has files to parse or texts to cut into chunks.
     """
 
@@ -84,6 +92,7 @@ class ScoringJob:
                     prediction = self._open_prediction(request, source)
                     self.scorings[request.name] = self._choose_scoring(prediction)
                 self.predictions.append(prediction)
+            check_settings_are_used(self.settings, self.predictions)
             if has_documents(source, self.settings):
                 self.document_plan = DocumentPlan(source, self.settings, self.predictions)
         if self.settings.stream:
@@ -174,7 +183,7 @@ class ScoringJob:
 
     def _open_prediction(self, request: PredictionRequest, source: Input) -> Prediction:
         model = self._open_model(request)
-        settings = _with_columns(request.settings, source, model)
+        settings = with_columns(request.settings, source, model)
         _check_settings_fit_model(settings, model)
         warnings = [*model.task.column_warnings(len(settings.column)), *_unused_tools_warnings(source, settings, model)]
         logged = log_warnings(request.message_prefix + warning for warning in warnings)
@@ -183,7 +192,7 @@ class ScoringJob:
     def _choose_scoring(self, prediction: Prediction) -> Scoring:
         """Returns what runs the model: a server, the pandas UDF, or the ranks of a launcher."""
         settings = prediction.settings
-        if settings.is_remote:
+        if prediction.model.is_remote:
             return ServerScoring(self.spark, prediction, self.token_budget)
         if not settings.on_ranks:
             return UdfScoring(self.spark, prediction, is_exclusive=len(self.requests) > 1)
@@ -201,24 +210,13 @@ def _with_template_columns(request: PredictionRequest) -> InferSettings:
         return request.settings.model_copy(update={"column": list(template_columns(template))})
 
 
-def _with_columns(settings: InferSettings, source: Input, model: CheckedModel) -> InferSettings:
-    """Returns the settings with all the columns that the model reads, in its order: the user's, or the usual ones."""
-    columns = model.task.columns
-    if "column" in settings.model_fields_set:
-        names = columns.completed(settings.column)
-    else:
-        trained_on = model.resolved.defaults.get("column") or ()
-        # An embedder reads one column, and was trained on a query's and a document's.
-        was_trained_on_more = not columns.by_name and len(trained_on) > columns.most
-        names = default_columns(source, [*columns.usual, None if was_trained_on_more else trained_on])
-    return settings.model_copy(update={"column": columns.ordered(names)})
-
-
 def _check_settings_fit_model(settings: InferSettings, model: CheckedModel) -> None:
     task = model.task
     task.columns.check(task.name, len(settings.column), task.trained_columns)
     if settings.tensor_parallel > 1 and not task.repeats:
         raise UsageError('Sampling with "tensor_parallel" needs a "seed", so that all ranks draw alike.')
+    if model.cascade and settings.on_ranks:
+        raise UsageError('A cascade scores in Spark\'s own tasks. Leave "launcher" and "tensor_parallel" out.')
     if settings.on_model_change == "keep" and "embedding" in model.fields:
         raise UsageError('"on_model_change" cannot be "keep" for embeddings: two models\' vectors do not compare.')
 
@@ -236,11 +234,13 @@ def _unused_tools_warnings(source: Input, settings: InferSettings, model: Checke
 
 
 def messages_after_run(outcome: Outcome, settings: InferSettings, requests: list[PredictionRequest]) -> Iterator[str]:
-    """Yields the messages to log after a run: its errors, and a stream's progress or a tip on precision."""
+    """Yields the messages to log after a run: errors, a cascade's share, a stream's progress, a tip on precision."""
     for request in requests:
         part = outcome.predictions[request.name]
         for cause in part.causes:
             yield f"{request.message_prefix}Not scored: {cause}"
+        if part.cascade.rows:
+            yield request.message_prefix + describe_cascade(**part.cascade.as_fields())
         faster_precision = part.worker_metrics.faster_precision
         took_long = part.worker_metrics.counts["microseconds"] > MIN_SECONDS_TO_SUGGEST_FAST * 1e6
         if request.settings.precision == "exact" and faster_precision and took_long and not settings.stream:

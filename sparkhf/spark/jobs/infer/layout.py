@@ -11,7 +11,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 from pyspark.sql.types import StringType, StructField, StructType
 
-from sparkhf.errors import UsageError
+from sparkhf.errors import UsageError, prefixed_errors
 from sparkhf.settings.scoring import InferSettings
 from sparkhf.spark.io.cells import type_of
 from sparkhf.spark.io.columns import (
@@ -36,7 +36,7 @@ from sparkhf.spark.jobs.infer.prediction_layout import (
     null_result_columns,
     types_by_name,
 )
-from sparkhf.spark.jobs.infer.predictions import Prediction, prefixed_errors
+from sparkhf.spark.jobs.infer.predictions import Prediction
 from sparkhf.spark.jobs.infer.sharing import ColumnPlan
 
 

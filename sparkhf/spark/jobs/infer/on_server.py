@@ -154,7 +154,9 @@ class _Checkpoints:
         """Returns the number of tasks. They all run at once, since each may use up the checkpoint's time."""
         concurrency = self.model.limits.concurrency
         is_endpoint = self.model.settings.endpoint is not None
-        wanted = math.ceil(concurrency / REQUESTS_PER_TASK) if is_endpoint else concurrency
+        # A cascade's student needs every task slot.
+        only_waits = is_endpoint and not self.model.cascade
+        wanted = math.ceil(concurrency / REQUESTS_PER_TASK) if only_waits else concurrency
         # More tasks than slots make dynamic allocation add nodes, and so servers.
         slots = present_slots(self.spark) if is_endpoint else task_slots(self.spark)
         return int(max(1, min(wanted, slots, row_count)))

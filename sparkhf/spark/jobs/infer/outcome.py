@@ -9,6 +9,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 
 from sparkhf.engine.worker_metrics import WorkerMetrics
+from sparkhf.spark.jobs.infer.cascade_counts import CascadeCounts
 from sparkhf.spark.jobs.infer.label_shares import LabelCounts
 
 # Unless "max_error_rate" is given, new inputs may fail at this rate, and this many may at any rate.
@@ -59,6 +60,8 @@ class PredictionOutcome:
         causes: The errors among the run's rows in the output.
         failed: The rows that got an error in this run.
         labels: The labels of the rows that got a result which the output did not have.
+        model_seconds: The time that the model itself took, with every scorer busy.
+        cascade: What was measured of a cascade's student.
         worker_metrics: What the workers reported while they scored.
         model_warnings: The warnings that were logged when the model was opened.
         warnings: The warnings about its results.
@@ -69,11 +72,13 @@ class PredictionOutcome:
     failed: int = 0
     truncated: int = 0
     seconds: float = 0.0
+    model_seconds: float = 0.0
     estimated_seconds: float | None = None
     estimated_input_tokens: int | None = None
     estimated_output_tokens: int | None = None
     causes: list[ErrorCause] = field(default_factory=list)
     labels: LabelCounts = field(default_factory=LabelCounts)
+    cascade: CascadeCounts = field(default_factory=CascadeCounts)
     worker_metrics: WorkerMetrics = field(default_factory=WorkerMetrics)
     model_warnings: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -88,6 +93,7 @@ class PredictionOutcome:
             to_score=self.to_score + earlier.to_score,
             reused=self.reused + earlier.reused,
             seconds=self.seconds + earlier.seconds,
+            cascade=self.cascade + earlier.cascade,
             worker_metrics=self.worker_metrics + earlier.worker_metrics,
             warnings=self.warnings + earlier.warnings,
         )

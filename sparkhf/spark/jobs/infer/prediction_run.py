@@ -10,6 +10,7 @@ from sparkhf.spark.cluster.caching import cached_step
 from sparkhf.spark.cluster.planning import Planner
 from sparkhf.spark.io.output import Output
 from sparkhf.spark.jobs.infer import guards
+from sparkhf.spark.jobs.infer.audit import audit_cascade
 from sparkhf.spark.jobs.infer.changes import Changes
 from sparkhf.spark.jobs.infer.label_shares import LabelCounts
 from sparkhf.spark.jobs.infer.layout import OutputLayout
@@ -108,12 +109,18 @@ class PredictionRun:
             outcome.worker_metrics = scoring.score(sample, sample_size, _compute_and_discard)
         counts = outcome.worker_metrics.counts
         scale = outcome.to_score / max(counts["rows"], 1)
-        seconds = counts["microseconds"] / 1e6 / scoring.parallel_scorers
-        if isinstance(scoring, ServerScoring):
-            seconds = max(seconds, scoring.seconds_at_rate_limits(counts))
-        outcome.estimated_seconds = round(scale * seconds, 1)
+        outcome.estimated_seconds = round(scale * self._measure_model_seconds(), 1)
         outcome.estimated_input_tokens = round(scale * counts["input_tokens"])
         outcome.estimated_output_tokens = round(scale * counts["output_tokens"])
+
+    def _measure_model_seconds(self) -> float:
+        """Returns the time that the scored inputs take with every scorer busy, without start-up and without Spark."""
+        scoring = self.scoring
+        counts = self.outcome.worker_metrics.counts
+        if not counts["microseconds"]:
+            return 0.0
+        seconds = counts["microseconds"] / 1e6 / scoring.parallel_scorers
+        return max(seconds, scoring.seconds_at_rate_limits(counts)) if isinstance(scoring, ServerScoring) else seconds
 
     def score(self, changes: DataFrame, stop_if_overtaken: Callable[[], None]) -> None:
         """Scores into the staging table. Raises RunStopped if too many inputs fail, or `stop_if_overtaken` does."""
@@ -137,7 +144,20 @@ class PredictionRun:
         outcome.failed = new.failed_rows
         outcome.reused = max(0, work.rows_with_input - new.failed_rows - outcome.worker_metrics.counts["scored"])
         outcome.labels = LabelCounts(new.rows - new.failed_rows, new.label_rows)
+        outcome.model_seconds = self._measure_model_seconds()
         guards.check_error_rate(self.layout, work, changes, self.staged_results, new.new_failures)
+        self._audit(changes)
+
+    def _audit(self, changes: DataFrame) -> None:
+        """For a cascade, counts the student's share of the new results, and has the teacher check some of them."""
+        cascade = self.prediction.model.cascade
+        if cascade is None or self.staged_results is None or isinstance(self.scoring, RankScoring):
+            return
+        outcome = self.outcome
+        with self._timed():
+            outcome.cascade, cost = audit_cascade(self.work, changes, self.staged_results, self.scoring)
+        outcome.worker_metrics += cost
+        outcome.warnings += outcome.cascade.drift_warnings(self.prediction.name, cascade.agreement)
 
     def _inputs_in_turn(self) -> list[tuple[DataFrame, int]]:
         """Returns one or two sets of inputs to score, each with its size.

@@ -3,20 +3,25 @@
 A job without the setting "predictions" has a single one, which is named by "output_column".
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from sparkhf.engine.specify import requested_backend
-from sparkhf.errors import UsageError
+from sparkhf.errors import UsageError, prefixed_errors
+from sparkhf.settings.distilling import DistillSettings
 from sparkhf.settings.remote import REQUEST_SETTINGS, settings_without_effect
 from sparkhf.settings.scoring import SETTINGS_OF_A_RUN, InferSettings
+from sparkhf.spark.io.cells import default_columns
+from sparkhf.spark.io.tables import Input
 from sparkhf.spark.udf.models import CheckedModel
+from sparkhf.tasks.base import Columns
 from sparkhf.tasks.options import split_settings
 
 # Both say what a model reads, so a prediction that has either takes neither from the settings beside it.
 INPUT_SETTINGS = {"column", "template"}
+
+ReadingSettings = TypeVar("ReadingSettings", InferSettings, DistillSettings)
 
 
 @dataclass(frozen=True)
@@ -113,20 +118,44 @@ def _settings_of_other_ways(own: Mapping[str, Any], job_values: Mapping[str, Any
 def _check_server_settings_are_used(settings: InferSettings, requests: list[PredictionRequest]) -> None:
     if any(request.settings.is_remote for request in requests):
         return
-    for name in ("max_tokens_to_spend", "api_key", *REQUEST_SETTINGS):
+    may_have_cascade = any(request.settings.may_be_cascade for request in requests)
+    if not may_have_cascade:
+        _check_is_not_given(settings, ["max_tokens_to_spend", "api_key", *REQUEST_SETTINGS])
+    elif settings.predictions is not None:
+        cure = " For a cascade's teacher, put it among that prediction's own settings."
+        _check_is_not_given(settings, ["api_key", *REQUEST_SETTINGS], cure)
+
+
+def _check_is_not_given(settings: InferSettings, names: list[str], cure: str = "") -> None:
+    for name in names:
         if getattr(settings, name) != InferSettings.model_fields[name].default:
-            raise UsageError(f'"{name}" applies only with "endpoint" or "server".')
+            raise UsageError(f'"{name}" applies only with "endpoint" or "server".{cure}')
+
+
+def check_settings_are_used(settings: InferSettings, predictions: list[Prediction]) -> None:
+    """Refuses the settings that have no effect, as shows only once the models are open."""
+    if not any(prediction.model.is_remote for prediction in predictions):
+        _check_is_not_given(settings, ["max_tokens_to_spend"])
+    has_cascade = any(prediction.model.cascade for prediction in predictions)
+    for prediction in predictions:
+        is_meant_for_another = has_cascade and prediction.settings.audit == settings.audit
+        if prediction.settings.audit and not (prediction.model.cascade or is_meant_for_another):
+            prefix = prediction.request.message_prefix
+            raise UsageError(f'{prefix}"audit" is for a cascade, and {prediction.model.resolved.name} is none.')
+
+
+def with_columns(settings: ReadingSettings, source: Input, model: CheckedModel) -> ReadingSettings:
+    """Returns the settings with all the columns that the model reads, in its order: the user's, or the usual ones."""
+    columns: Columns = model.task.columns
+    if "column" in settings.model_fields_set:
+        names = columns.completed(settings.column)
+    else:
+        trained_on = model.resolved.defaults.get("column") or ()
+        # An embedder reads one column, and was trained on a query's and a document's.
+        was_trained_on_more = not columns.by_name and len(trained_on) > columns.most
+        names = default_columns(source, [*columns.usual, None if was_trained_on_more else trained_on])
+    return settings.model_copy(update={"column": columns.ordered(names)})
 
 
 def _message_prefix(name: str) -> str:
     return f'Prediction "{name}": '
-
-
-@contextmanager
-def prefixed_errors(prefix: str) -> Iterator[None]:
-    """Puts the prefix before the message of a UsageError that the block raises."""
-    try:
-        yield
-    except UsageError as error:
-        error.args = (f"{prefix}{error}",)
-        raise

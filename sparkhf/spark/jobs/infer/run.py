@@ -270,7 +270,7 @@ class ScoringRun:
             outcome = part.outcome
             if outcome.estimated_seconds is not None:
                 tokens = f"{outcome.estimated_input_tokens:,} tokens in and {outcome.estimated_output_tokens:,} out"
-                cost = f" It would cost about {tokens}." if part.settings.is_remote else ""
+                cost = f" It would cost about {tokens}." if part.prediction.model.is_remote else ""
                 logger.info(
                     f"{part.prediction.message_prefix}A run would score {outcome.to_score:,} "
                     f"input(s), in about {outcome.estimated_seconds:,.0f} s after start-up.{cost}"

@@ -6,6 +6,7 @@ They hold numbers, labels and sparkhf's own messages, and never a value of a row
 import time
 from collections import Counter
 from collections.abc import Collection, Mapping
+from dataclasses import asdict
 from itertools import islice
 from typing import Any
 
@@ -38,10 +39,12 @@ def _count_prediction(outcome: PredictionOutcome) -> dict[str, Any]:
         "reused": outcome.reused,
         "failed": outcome.failed,
         "seconds": round(outcome.seconds, 1),
+        "model_seconds": round(outcome.model_seconds, 3),
         "tokens": counts["input_tokens"] + counts["output_tokens"],
         "labelled_rows": outcome.labels.rows,
         "labels": dict(outcome.labels.by_label.most_common(MAX_RECORDED_LABELS)),
         "warnings": outcome.all_warnings,
+        **({"cascade": asdict(outcome.cascade)} if outcome.cascade.rows else {}),
     }
 
 

@@ -14,7 +14,7 @@ from sparkhf.settings.scoring import InferSettings
 from sparkhf.spark.io.output import FORMAT_VERSIONS, Output
 from sparkhf.spark.io.tables import Input
 from sparkhf.spark.jobs.infer.guards import TooManyErrors
-from sparkhf.spark.jobs.infer.history_rows import COLUMN_TYPES, list_rows, to_dataframe
+from sparkhf.spark.jobs.infer.history_rows import CASCADE_COLUMN_TYPES, COLUMN_TYPES, list_rows, to_dataframe
 from sparkhf.spark.jobs.infer.outcome import Outcome
 from sparkhf.spark.jobs.infer.races import DELTA_WRITE_CONFLICT
 from sparkhf.spark.jobs.infer.run_counts import counts_as_record
@@ -38,7 +38,7 @@ class RunLog:
             return
         columns = table.load().columns if table.delta else None
         is_empty = table.is_unfinished() if columns is None else not columns
-        if not is_empty and not set(COLUMN_TYPES) <= set(columns or ()):
+        if not is_empty and not COLUMN_TYPES.keys() - CASCADE_COLUMN_TYPES <= set(columns or ()):
             raise UsageError(f'"run_log" names {table.name}, which exists and is no run log. Choose another table.')
         newest_record = next((commit.record for commit in table.commits() if commit.record), {})
         if newest_record.get("format", 1) > FORMAT_VERSIONS["run_log"]:

@@ -8,6 +8,7 @@ from sparkhf.engine.worker_metrics import WorkerMetrics
 from sparkhf.settings.scoring import InferSettings
 from sparkhf.spark.io.readers.listing import SkippedFiles
 from sparkhf.spark.io.tables import Input
+from sparkhf.spark.jobs.infer.cascade_counts import CascadeCounts
 from sparkhf.spark.jobs.infer.outcome import ErrorCause, Outcome, PredictionOutcome
 from sparkhf.spark.jobs.infer.predictions import Prediction
 from sparkhf.spark.launchers import Launch
@@ -39,6 +40,9 @@ class PredictionSummary:
         output_tokens: The tokens that it generated.
         estimated_input_tokens: A dry run's estimate of the tokens that a run would read.
         estimated_output_tokens: The same for those that it would generate.
+        student_share: For a cascade, the student's share of the rows that got a new result.
+        audited: Those of the student's rows that the teacher has labelled too.
+        audit_agreement: The cascade's agreement with its teacher, as the audit estimates it.
     """
 
     to_score: int
@@ -61,6 +65,9 @@ class PredictionSummary:
     output_tokens: int = 0
     estimated_input_tokens: int | None = None
     estimated_output_tokens: int | None = None
+    student_share: float | None = None
+    audited: int = 0
+    audit_agreement: float | None = None
 
 
 @dataclass(frozen=True)
@@ -109,6 +116,11 @@ class ScoreSummary:
         estimated_input_tokens: A dry run's estimate of `input_tokens` for all of `to_score`. It is None whenever
             `estimated_seconds` is.
         estimated_output_tokens: The same for `output_tokens`.
+        student_share: For a cascade, the student's share of the rows that got a new result. It is None for other
+            models, and if no result is new. A cascade's tokens are only its teacher's, with those of the audit.
+        audited: Those of the student's rows that the teacher has labelled too, because of "audit".
+        audit_agreement: The share of all those new rows that have the teacher's label, as the audited ones estimate
+            it. It is None if no row was audited.
     """
 
     rows: int
@@ -140,6 +152,9 @@ class ScoreSummary:
     output_tokens: int = 0
     estimated_input_tokens: int | None = None
     estimated_output_tokens: int | None = None
+    student_share: float | None = None
+    audited: int = 0
+    audit_agreement: float | None = None
 
 
 def summarize(
@@ -186,6 +201,7 @@ def summarize(
         output_tokens=sum(part.output_tokens for part in parts),
         estimated_input_tokens=sum(part.estimated_input_tokens or 0 for part in parts) if estimates else None,
         estimated_output_tokens=sum(part.estimated_output_tokens or 0 for part in parts) if estimates else None,
+        **sum((each.cascade for each in outcome.predictions.values()), CascadeCounts()).as_fields(),
     )
 
 
@@ -212,6 +228,7 @@ def _summarize_prediction(prediction: Prediction, outcome: PredictionOutcome) ->
         output_tokens=worker_metrics.counts["output_tokens"],
         estimated_input_tokens=outcome.estimated_input_tokens,
         estimated_output_tokens=outcome.estimated_output_tokens,
+        **outcome.cascade.as_fields(),
     )
 
 

@@ -11,8 +11,9 @@ from pyspark.sql import functions as sql
 
 from sparkhf.engine.remote.specify import SERVERS_PRECISION, build_remote_spec
 from sparkhf.engine.specify import build_spec
-from sparkhf.errors import UsageError, did_you_mean, quote_names
+from sparkhf.errors import UsageError, did_you_mean, prefixed_errors, quote_names
 from sparkhf.log import log_warnings
+from sparkhf.models.hub import HUB_MODEL
 from sparkhf.settings.base import parse_settings
 from sparkhf.settings.documents import RetrieveSettings
 from sparkhf.settings.remote import RemoteSettings
@@ -22,7 +23,6 @@ from sparkhf.spark.io.output import Output
 from sparkhf.spark.io.tables import Input
 from sparkhf.spark.jobs.infer.description import PredictionRecord, key_column_name, read_description
 from sparkhf.spark.jobs.infer.hashing import DIGEST_BYTES, FINGERPRINT_DIGITS
-from sparkhf.spark.jobs.infer.predictions import prefixed_errors
 from sparkhf.spark.udf.models import CheckedModel
 from sparkhf.spark.udf.predict import open_model
 from sparkhf.tasks.builtin.feature_extraction import FeatureExtraction
@@ -30,7 +30,6 @@ from sparkhf.tasks.parts import ModelParts
 from sparkhf.tasks.sentence.config import SentenceConfig
 
 MODEL_WITH_REVISION = re.compile(r"(.+)@(.+)")
-HUB_MODEL = re.compile(r"([\w.-]+(?:/[\w.-]+)?)@([0-9a-f]{40})")
 PROMPT_OPTIONS = ("prefix", "prompt_name")
 NO_QUERY_PROMPT_WARNING = (
     'The model has no saved prompt for queries, so they get that of the index\'s rows. "prefix" sets another.'

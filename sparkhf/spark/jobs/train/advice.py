@@ -59,6 +59,8 @@ def _retrieval_task_of(parts: ModelParts) -> str | None:
 def dropped_setting_warnings(model: ResolvedModel, parts: ModelParts, task: str, settings: TrainSettings) -> list[str]:
     """Returns warnings about what came with the starting model, and will not come with the trained one."""
     warnings = []
+    if model.cascade_folder:
+        warnings.append(f"{model.name} is a cascade. Training starts from its student, and does not keep the teacher.")
     if hasattr(parts.config, THRESHOLD_ENTRY) and settings.threshold is None:
         warnings.append(
             'The starting model\'s threshold is not kept, since training changes the scores. Set "threshold".'

@@ -8,7 +8,7 @@ from pyspark.sql import functions as sql
 from pyspark.sql.types import BinaryType
 
 from sparkhf.documents.parsing import require_parsers
-from sparkhf.errors import UsageError
+from sparkhf.errors import UsageError, prefixed_errors
 from sparkhf.settings.scoring import InferSettings
 from sparkhf.spark.io.cells import type_of
 from sparkhf.spark.io.columns import (
@@ -20,7 +20,7 @@ from sparkhf.spark.io.columns import (
     visible_names,
 )
 from sparkhf.spark.io.tables import Input
-from sparkhf.spark.jobs.infer.predictions import Prediction, prefixed_errors
+from sparkhf.spark.jobs.infer.predictions import Prediction
 from sparkhf.spark.udf.chunks import check_budget
 from sparkhf.spark.udf.documents import CHUNK_COLUMNS
 

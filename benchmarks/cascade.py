@@ -1,0 +1,166 @@
+"""Distils a teacher at several agreements, and measures each cascade beside the teacher on rows that neither has seen.
+
+A dataset's distinct texts are shuffled, and cut into three tables: one to train from, one to calibrate from, and the
+unseen rows. The teacher's labels for the first two are kept in --keep, so that another run does not wait for them.
+"""
+
+import os
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+import sparkhf
+from benchmarks import ROOT
+from benchmarks.common import (
+    QUIET_SPARK,
+    add_cases_argument,
+    describe_machine,
+    log_progress,
+    make_parser,
+    print_table,
+    selected_cases,
+)
+from benchmarks.data import add_data_argument, require_files
+
+
+class Case(NamedTuple):
+    """A teacher and a dataset. The `options` have the labels in the order of the dataset's numbers."""
+
+    teacher: str
+    options: dict
+    file: str
+    column: str
+
+
+CASES = {
+    "topics": Case(
+        "google/flan-t5-base",
+        {"task": "zero-shot-classification", "labels": ["World", "Sports", "Business", "Science and technology"]},
+        "ag_news/test.parquet",
+        "text",
+    ),
+    "sentiment": Case(
+        "facebook/bart-large-mnli",
+        {"task": "zero-shot-classification", "labels": ["negative", "positive"]},
+        "sst2/train.parquet",
+        "sentence",
+    ),
+}
+AGREEMENTS = (0.9, 0.95, 0.98, 0.99)
+# The student is trained for this one, and certified for the others.
+TRAINED_AGREEMENT = 0.95
+CALIBRATION_TABLE_SHARE = 0.4
+WARM_UP_ROWS_PER_CORE = 8
+
+
+def split_texts(case, data, unseen_rows):
+    """Returns the rows to train from, those to calibrate from and the unseen ones, each with "text" and "label"."""
+    rows = pd.read_parquet(data / case.file).rename(columns={case.column: "text"})[["text", "label"]]
+    rows = rows.drop_duplicates("text").sample(frac=1, random_state=0)
+    first_to_train = unseen_rows + round(CALIBRATION_TABLE_SHARE * (len(rows) - unseen_rows))
+    return rows[first_to_train:], rows[unseen_rows:first_to_train], rows[:unseen_rows]
+
+
+def distil_all(spark, name, training, calibration, options):
+    """Returns the summary of the run that trains, and that of the cascade for each agreement."""
+    case = CASES[name]
+    shared = {
+        "input": spark.createDataFrame(training[["text"]]),
+        "calibration": spark.createDataFrame(calibration[["text"]]),
+        "teacher_labels": options.keep / name,
+        **case.options,
+    }
+    student = {"student": options.student} if options.student else {}
+    trained = sparkhf.distill(case.teacher, agreement=TRAINED_AGREEMENT, rows=options.rows, **student, **shared)
+    certifying = {"student": trained.model_uri, "epochs": 0, "rows": trained.calibration_rows, **shared}
+    return trained, {
+        agreement: sparkhf.distill(case.teacher, agreement=agreement, **certifying)
+        if agreement != TRAINED_AGREEMENT
+        else trained
+        for agreement in AGREEMENTS
+    }
+
+
+def score_timed(spark, udf, texts):
+    """Returns the results in the texts' order, and the rows per second, once each worker has loaded the model."""
+    cores = spark.sparkContext.defaultParallelism
+
+    def score(some_texts):
+        rows = spark.createDataFrame(list(enumerate(some_texts)), "id long, text string").repartition(cores)
+        return rows.select("id", udf("text").alias("result")).select("id", "result.*").toPandas().sort_values("id")
+
+    score(texts[: WARM_UP_ROWS_PER_CORE * cores])
+    started = time.perf_counter()
+    results = score(texts)
+    return results, len(texts) / (time.perf_counter() - started)
+
+
+def run_case(spark, name, options):
+    case = CASES[name]
+    training, calibration, unseen = split_texts(case, options.data, options.unseen_rows)
+    trained, runs = distil_all(spark, name, training, calibration, options)
+    texts = unseen["text"].tolist()
+    true_labels = np.array(case.options["labels"])[unseen["label"].to_numpy()]
+    teacher_results, teacher_rate = score_timed(spark, sparkhf.predict_udf(case.teacher, **case.options), texts)
+    teacher_labels = teacher_results["label"].to_numpy()
+    # Labels that were at hand count as if the teacher had given them now.
+    labelled_rows = spark.read.format("delta").load(str(options.keep / name)).count()
+    setup_seconds = trained.seconds + (min(labelled_rows, options.rows) - trained.paid_rows) / teacher_rate
+    table = [
+        ["the teacher", "", "", "", f"{np.mean(teacher_labels == true_labels):.1%}", f"{teacher_rate:.1f}", *[""] * 3]
+    ]
+    for agreement, run in runs.items():
+        results, rate = score_timed(spark, sparkhf.predict_udf(run.model_uri), texts)
+        labels = results["label"].to_numpy()
+        saved_seconds = 1 / teacher_rate - 1 / rate
+        table.append(
+            [
+                f"{agreement:.0%}",
+                f"{np.mean(labels == teacher_labels):.1%}",
+                f"{run.student_share:.1%}",
+                f"{np.mean(results['answered_by'] == 'student'):.1%}",
+                f"{np.mean(labels == true_labels):.1%}",
+                f"{rate:.1f}",
+                f"{rate / teacher_rate:.1f}x",
+                f"{run.expected_speedup:.1f}x",
+                f"{round(setup_seconds / saved_seconds, -2):,.0f}" if saved_seconds > 0 else "never",
+            ]
+        )
+        log_progress(name, *table[-1])
+    print(
+        f"\n{name}: {case.teacher} and {trained.student}, on {len(texts):,} unseen rows. The student alone agrees on "
+        f"{trained.student_agreement:.1%} of the calibration rows. Making the cascade takes {setup_seconds:,.0f} s."
+    )
+    header = ["Promised", "Agreement", "Certified share", "Share", "Accuracy", "Rows/s", "Speed-up", "Expected"]
+    print_table([*header, "Pays from, rows"], table)
+
+
+def main():
+    parser = make_parser("benchmarks.cascade", __doc__)
+    add_cases_argument(parser, CASES)
+    parser.add_argument("--rows", type=int, default=3000, help="how many rows the teacher labels for a cascade")
+    parser.add_argument("--unseen-rows", type=int, default=1500, help="how many rows are measured on")
+    parser.add_argument("--student", help="the model to train, in place of the default one")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="where to keep the teachers' labels")
+    add_data_argument(parser, [case.file for case in CASES.values()])
+    options = parser.parse_args()
+    names = selected_cases(parser, options, CASES)
+    require_files(parser, options.data, [CASES[name].file for name in names])
+    options.data = options.data.absolute()
+    with tempfile.TemporaryDirectory(prefix="sparkhf-benchmark-") as scratch:
+        options.keep = (options.keep or Path(scratch, "labels")).absolute()
+        os.environ.update(MLFLOW_TRACKING_URI=f"sqlite:///{scratch}/mlflow.db", PYTHONPATH=str(ROOT))
+        os.chdir(scratch)  # MLflow keeps its artifacts below the working directory.
+        spark = sparkhf.spark_session({"spark.master": "local[*]", "spark.driver.memory": "3g", **QUIET_SPARK})
+        print(describe_machine())
+        for name in names:
+            run_case(spark, name, options)
+        spark.stop()
+
+
+if __name__ == "__main__":
+    main()
