@@ -22,6 +22,7 @@ HELPERS_THAT_ASSERT = [
     "rank_work",
     "reference",
     "saved.sentence",
+    "spark.cascades",
     "spark.commands",
     "spark.document_index",
     "spark.judging",

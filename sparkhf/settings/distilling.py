@@ -83,6 +83,13 @@ class DistillSettings(RemoteSettings):
         description='the Delta table that keeps the teacher\'s labels for later runs; by default one in "work_dir"',
     )
     max_tokens_to_spend: int | None = _as_in(InferSettings, "max_tokens_to_spend")
+    max_error_rate: float | None = Field(
+        None,
+        ge=0,
+        le=1,
+        description="the share of a sample's inputs that the teacher may fail on; by default 0.05, or 20 inputs if "
+        "that is more",
+    )
     epochs: int = Field(
         3, ge=0, description="how many passes the student trains for; 0 certifies one that is trained already"
     )

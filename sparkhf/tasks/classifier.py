@@ -132,20 +132,22 @@ class Classifier(Task):
         if len(self.labels) == 1 and not self.multi_label:
             return None
         logits = self._stack_logits(inputs, values)
+        ascending = np.sort(logits, axis=1)
+        gaps = []
         if threshold := self.two_label_threshold:
             log_odds = (
                 logits[:, self.labels.index(threshold.positive)] - logits[:, self.labels.index(threshold.negative)]
             )
-            return np.abs(log_odds - _logit(threshold.value))
-        gaps = []
-        ascending = np.sort(logits, axis=1)
-        if len(self.labels) > 1:
+            gaps.append(np.abs(log_odds - _logit(threshold.value)))
+        elif len(self.labels) > 1:
             gaps.append(ascending[:, -1] - ascending[:, -2])
         if self.multi_label:
             gaps.append(np.abs(logits - self.threshold_logit).min(axis=1))
         if self.confidence_threshold:
             best_log_odds = ascending[:, -1] - np.logaddexp.reduce(ascending[:, :-1], axis=1)
             gaps.append(np.abs(best_log_odds - _logit(self.confidence_threshold)))
+            if threshold:  # The row may get the less likely label.
+                gaps.append(np.abs(best_log_odds + _logit(self.confidence_threshold)))
         return np.minimum.reduce(gaps)
 
     @property

@@ -1,7 +1,5 @@
 """Each further kind of teacher gives a cascade that agrees with that teacher alone as often as it has promised."""
 
-import random
-
 import numpy as np
 import pytest
 
@@ -62,7 +60,8 @@ def test_two_labels_with_a_threshold_and_a_template(check, tiny):
 def test_zero_shot_by_entailment_as_a_pipeline_object(check, tiny):
     from transformers import pipeline
 
-    model = tiny.make(id2label=dict(enumerate(["contradiction", "neutral", "entailment"])))
+    label2id = {"contradiction": 0, "neutral": 1, "entailment": 2}
+    model = tiny.make(id2label=dict(enumerate(label2id)), label2id=label2id)
     teacher = pipeline("zero-shot-classification", str(model), device="cpu")
     check(teacher, singles(TEXTS), "text string", ["text"], options={"labels": MOODS})
 
@@ -84,8 +83,7 @@ def test_zero_shot_at_an_endpoint_without_probabilities(check):
 
 
 def test_image_classifier(check, tiny):
-    draw = random.Random(0)
-    rows = [(saved(make_image(colour=tuple(draw.choices(range(256), k=3)))),) for _ in range(150)]
+    rows = [(saved(make_image(seed)),) for seed in range(150)]
     teacher = tiny.make("vit", "AutoModelForImageClassification")
     check(teacher, rows, "image binary", ["image"], student=tiny.make("resnet", "AutoModelForImageClassification"))
 

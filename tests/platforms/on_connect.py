@@ -7,6 +7,7 @@ from sparkhf import RunStopped, UsageError
 from sparkhf.spark.cluster.connect import is_remote
 from tests.helpers.reference import assert_same_scores, plain_scores, singles
 from tests.helpers.scripted_server import scripted
+from tests.helpers.spark.cascades import check_cascade
 from tests.helpers.spark.document_index import check_local_folder
 from tests.helpers.spark.judging import check_judging
 from tests.helpers.spark.tables import edit, read, save
@@ -113,6 +114,10 @@ def test_evaluate_works_and_training_says_what_it_needs(spark, tiny):
 
 def test_models_are_judged(spark, tiny, tmp_path):
     check_judging(spark, tiny, tmp_path / "judged")
+
+
+def test_trained_student_is_certified_and_audited(spark, mlflow, tiny, tmp_path):
+    check_cascade(spark, tiny, tmp_path, tmp_path / "labels", tmp_path / "out", epochs=0)
 
 
 def test_documents_are_indexed_and_searched(spark, tiny, tmp_path):

@@ -6,6 +6,7 @@ from pyspark.errors import AnalysisException
 import sparkhf
 from sparkhf import UsageError
 from tests.helpers.reference import assert_same_scores, plain_scores, singles
+from tests.helpers.spark.cascades import check_cascade
 from tests.helpers.spark.document_index import check_local_folder
 from tests.helpers.spark.judging import check_judging
 from tests.helpers.tiny import TEXTS
@@ -131,6 +132,11 @@ def test_prepare_and_evaluate(spark, tiny):
 
 def test_models_are_judged(spark, tiny):
     check_judging(spark, tiny, "judged")
+    assert not tables(spark, "sparkhf_scratch_")
+
+
+def test_trained_student_is_certified_and_audited(spark, mlflow, tiny, tmp_path):
+    check_cascade(spark, tiny, tmp_path, "teacher_labels", "by_cascade", epochs=0)
     assert not tables(spark, "sparkhf_scratch_")
 
 

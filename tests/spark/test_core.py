@@ -9,6 +9,7 @@ from pyspark.ml.feature import SQLTransformer
 import sparkhf
 from sparkhf import UsageError
 from tests.helpers.reference import assert_same_scores, plain_scores, singles
+from tests.helpers.spark.cascades import check_cascade
 from tests.helpers.spark.judging import check_judging
 from tests.helpers.spark.tables import edit, read, save
 from tests.helpers.tiny import TEXTS
@@ -90,3 +91,8 @@ def test_stages_keep_to_spark_mls_habits(spark, tiny):
         sparkhf.Estimator("a/b", predictionCol="p")
     with pytest.raises(UsageError, match='Column "label" of the DataFrame is int, and the model takes text'):
         sparkhf.Transformer(tiny.make(), inputCols="label").transform(rows)
+
+
+@pytest.mark.long
+def test_student_is_trained_certified_and_audited(spark, tiny, mlflow, rank_in_this_process, tmp_path):
+    check_cascade(spark, tiny, tmp_path, tmp_path / "labels", tmp_path / "out", workers=1, work_dir=tmp_path / "work")

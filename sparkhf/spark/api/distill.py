@@ -44,6 +44,7 @@ def distill(
     calibration_seed: int | None = None,
     teacher_labels: PathLike | None = None,
     max_tokens_to_spend: int | None = None,
+    max_error_rate: float | None = None,
     epochs: int = 3,
     batch_size: int = 16,
     learning_rate: float = 0.0001,
@@ -117,6 +118,8 @@ def distill(
         teacher_labels: The Delta table that keeps the teacher's labels for later runs; by default one in "work_dir".
         max_tokens_to_spend: Stop, and keep the results so far, before requests to servers have cost more tokens than
             this, in and out together.
+        max_error_rate: The share of a sample's inputs that the teacher may fail on; by default 0.05, or 20 inputs if
+            that is more.
         epochs: How many passes the student trains for; 0 certifies one that is trained already.
         batch_size: The rows in one optimizer step, over all workers together.
         learning_rate: AdamW's learning rate after the warm-up.

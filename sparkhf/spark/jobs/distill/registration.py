@@ -44,9 +44,10 @@ def reuse_warnings(run_logger: RunLogger, sample_digest: str, student_digest: st
     students = {tags[STUDENT_TAG] for tags in run_logger.find_runs(SAMPLE_TAG, sample_digest)}
     if len(students) < 2:
         return []
+    joint_confidence = max(0, 1 - len(students) * (1 - confidence))
     return [
         f"{len(students)} students have now been tested on these calibration rows. If you choose among them by their "
-        f"results, the confidence is only {1 - len(students) * (1 - confidence):.0%}. Certify your choice on fresh "
+        f"results, the confidence is only {joint_confidence:.0%}. Certify your choice on fresh "
         'rows: run distill with it as the student, epochs=0 and another "calibration_seed".'
     ]
 

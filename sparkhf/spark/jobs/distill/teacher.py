@@ -160,8 +160,9 @@ class Labelling:
         teacher_settings = settings_of_teacher(self.settings.model_values)
         given = {name: value for name, value in teacher_settings if name in teacher_settings.model_fields_set}
         given |= {"input": sample.drop("draws"), "column": input_columns, "key": HASH, "select": HASH}
+        given |= {"output": self.table, "max_error_rate": self.settings.max_error_rate}
         # With "limit", the job deletes none of the labels of other samples.
-        settings, requests = parse_requests({**given, "output": self.table, "limit": input_count})
+        settings, requests = parse_requests({**given, "limit": input_count})
         with ExitStack() as cleanup:
             job = ScoringJob(settings, requests, cleanup)
             job.models[RESULT_COLUMN] = self.teacher
