@@ -77,6 +77,9 @@ class DistillSettings(RemoteSettings):
     calibration_seed: int | None = Field(
         None, ge=0, lt=2**32, description="another seed for the calibration rows alone, to test a student on fresh ones"
     )
+    active_learning: bool = Field(
+        True, description="choose half of the training rows by what a first student is least sure of"
+    )
     teacher_labels: OutputLocation | None = Field(
         None,
         min_length=1,
@@ -135,7 +138,7 @@ class DistillSettings(RemoteSettings):
     def _check_nothing_is_for_training(self) -> None:
         if "student" not in self.model_fields_set:
             raise ValueError('With "epochs" at 0 nothing is trained, so "student" must name a trained classifier.')
-        for name in ("student_settings", "calibration_rows", *TRAINING_SETTINGS):
+        for name in ("student_settings", "calibration_rows", "active_learning", *TRAINING_SETTINGS):
             if name != "epochs" and getattr(self, name) != type(self).model_fields[name].default:
                 raise ValueError(f'With "epochs" at 0 nothing is trained, so "{name}" does not apply.')
 

@@ -139,6 +139,17 @@ class RunLogger:
             experiment_id = self.client.get_run(self.run_id).info.experiment_id
             return [run.data.tags for run in self.client.search_runs([experiment_id], f"tags.`{tag}` = '{digest}'")]
 
+    @contextmanager
+    def nested(self, name: str) -> Iterator["RunLogger"]:
+        """Yields the logger of a run that is nested in this one, and ends with the block."""
+        nested_run = self.start_trial(name, run_key=self.run_id)
+        outcome = ("failed", "FAILED")
+        try:
+            yield nested_run
+            outcome = ("finished", "FINISHED")
+        finally:
+            nested_run.end_trial(*outcome)
+
     def start_trial(self, name: str, run_key: str) -> "RunLogger":
         """Starts a run that is nested in this one, and returns its logger.
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -108,9 +109,25 @@ def test_second_student_pays_for_nothing_and_is_told_of_the_shared_rows(tiny, ma
 
 
 @pytest.mark.long
+def test_active_learning_pays_for_unsure_rows_whatever_the_calibration_rows(mlflow, made, server, tmp_path):
+    settings = {**made.settings, "rows": 800, "calibration_rows": 200, "teacher_labels": tmp_path / "labels"}
+    run = sparkhf.distill(**settings)
+    prompts = server.prompts
+    assert len(set(prompts)) == len(prompts) == run.paid_rows <= 800 and run.training_rows == 600
+    names_no_mood = [set(prompt.split()).isdisjoint(MOODS) for prompt in prompts]
+    assert np.mean(names_no_mood[:400]) < 0.35 and np.mean(names_no_mood[-250:]) > 0.6
+    (first_student,) = mlflow.search_runs(filter_string=f"tags.mlflow.parentRunId = '{run.run_id}'")["status"]
+    assert first_student == "FINISHED"
+
+    server.requests.clear()
+    again = sparkhf.distill(**{**settings, "rows": 700, "calibration_rows": 100})
+    assert (again.paid_rows, server.prompts, again.training_rows) == (0, [], 600)
+
+
+@pytest.mark.long
 def test_more_rows_pay_only_for_the_new_ones_and_errors_are_named(made, server):
     server.answer = lambda body: refusal(400) if len(server.requests) in (30, 60) else answer_with_mood(body)
-    run = sparkhf.distill(**{**made.settings, "rows": 800, "max_concurrency": 1})
+    run = sparkhf.distill(**{**made.settings, "rows": 800, "max_concurrency": 1, "active_learning": False})
     assert 150 < run.paid_rows <= 202 and {*server.prompts}.isdisjoint(made.prompts)
     assert any("could not label 2 of the 400 rows to calibrate on" in each for each in run.warnings)
 

@@ -42,6 +42,7 @@ def distill(
     calibration: TableLike | None = None,
     seed: int = 42,
     calibration_seed: int | None = None,
+    active_learning: bool = True,
     teacher_labels: PathLike | None = None,
     max_tokens_to_spend: int | None = None,
     max_error_rate: float | None = None,
@@ -115,6 +116,7 @@ def distill(
         calibration: The table to draw calibration rows from; by default the input.
         seed: The seed by which rows are drawn, and the student is trained.
         calibration_seed: Another seed for the calibration rows alone, to test a student on fresh ones.
+        active_learning: Choose half of the training rows by what a first student is least sure of.
         teacher_labels: The Delta table that keeps the teacher's labels for later runs; by default one in "work_dir".
         max_tokens_to_spend: Stop, and keep the results so far, before requests to servers have cost more tokens than
             this, in and out together.

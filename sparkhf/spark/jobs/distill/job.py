@@ -18,7 +18,7 @@ from sparkhf.models.mlflow.registry import RegisteredModel
 from sparkhf.settings.distilling import TEACHER_OPTIONS, DistillSettings
 from sparkhf.spark.io.cells import input_cells
 from sparkhf.spark.io.output import Output
-from sparkhf.spark.io.tables import job_session, read_input
+from sparkhf.spark.io.tables import Input, job_session, read_input
 from sparkhf.spark.jobs.distill import registration
 from sparkhf.spark.jobs.distill.budget import plan_budget
 from sparkhf.spark.jobs.distill.calibration import (
@@ -30,7 +30,8 @@ from sparkhf.spark.jobs.distill.calibration import (
     run_student,
 )
 from sparkhf.spark.jobs.distill.forecast import Forecast, make_forecast, measure_teacher
-from sparkhf.spark.jobs.distill.sampling import open_population
+from sparkhf.spark.jobs.distill.sampling import Population, open_population
+from sparkhf.spark.jobs.distill.selection import label_training_rows
 from sparkhf.spark.jobs.distill.student import StudentToTrain, TrainedStudent, open_student
 from sparkhf.spark.jobs.distill.summary import DistillSummary
 from sparkhf.spark.jobs.distill.teacher import LabelledSample, Labelling, list_labels, open_teacher
@@ -81,12 +82,13 @@ class DistillJob:
         self.warnings: list[str] = []
 
     def execute(self) -> DistillSummary:
-        calibration, training = self._label_samples()
+        population = self._open_population(self.calibration_source)
+        calibration = self._label_calibration_rows(population)
         sample_digest = hashlib.sha256(json.dumps(sorted(calibration.draws.items())).encode()).hexdigest()
         folder = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="sparkhf-")), CASCADE_FOLDER)
         with start_run(self.experiment_id, key=self._run_key(sample_digest)) as run_logger:
             run_logger.log_settings(self._run_parameters())
-            self.student.save(folder / STUDENT_FOLDER, training, run_logger)
+            training = self._make_student(folder / STUDENT_FOLDER, population, run_logger)
             with open_student(folder / STUDENT_FOLDER, self.settings) as student:
                 student_run = run_student(student, calibration)
             confidence = self.promise.confidence
@@ -96,21 +98,26 @@ class DistillJob:
             registration.write_cascade(folder, self.settings, self.teacher, self.promise, point)
             return self._register(run_logger, folder, calibration, training, student_run, point)
 
-    def _label_samples(self) -> tuple[LabelledSample, LabelledSample | None]:
-        """Draws and labels the calibration rows, and then the training rows if there are to be any."""
+    def _open_population(self, source: Input) -> Population:
+        return self.cleanup.enter_context(open_population(source, self.settings.column, self.teacher.task.columns))
+
+    def _label_calibration_rows(self, population: Population) -> LabelledSample:
         settings = self.settings
-        columns = self.teacher.task.columns
-        population = self.cleanup.enter_context(open_population(self.calibration_source, settings.column, columns))
         seed = settings.seed if settings.calibration_seed is None else settings.calibration_seed
         draws = population.draw_with_replacement(self.budget.calibration_rows, f"calibration {seed}")
         calibration = self.labelling.label(population, draws, "calibrate on")
         check_rows_suffice(calibration.label_counts, self.promise)
-        if not self.budget.training_rows:
-            return calibration, None
-        if self.source is not self.calibration_source:
-            population = self.cleanup.enter_context(open_population(self.source, settings.column, columns))
-        draws = population.draw_distinct(self.budget.training_rows, f"training {settings.seed}")
-        return calibration, self.labelling.label(population, draws, "train on")
+        return calibration
+
+    def _make_student(self, folder: Path, calibrated_on: Population, run_logger: RunLogger) -> LabelledSample | None:
+        """Writes the student into `folder`, and returns the rows that it was trained on, if it was."""
+        if isinstance(self.student, TrainedStudent):
+            self.student.copy(folder)
+            return None
+        population = calibrated_on if self.source is self.calibration_source else self._open_population(self.source)
+        training = label_training_rows(population, self.budget.training_rows, self.labelling, self.student, run_logger)
+        self.student.train(folder, training, run_logger)
+        return training
 
     def _run_key(self, sample_digest: str) -> str:
         """Returns what is the same for all attempts at this job, so that a killed one's MLflow run gets ended."""

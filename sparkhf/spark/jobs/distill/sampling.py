@@ -47,7 +47,7 @@ class Population:
     occurrences: DataFrame
 
     def draw_distinct(self, count: int, seed: str) -> Counter[str]:
-        """Returns the hashes of the first `count` distinct inputs that are drawn, or of all if there are fewer."""
+        """Returns the hashes of the first `count` distinct inputs that are drawn, or of all, in that order."""
         return Counter(each for _, each, _ in self._first_draws(count, seed))
 
     def draw_with_replacement(self, count: int, seed: str) -> Counter[str]:

@@ -76,9 +76,8 @@ class StudentToTrain:
             TrainSettings, {**values, "label": "probabilities", "label_names": list_labels(self.teacher)}
         )
 
-    def save(self, folder: Path, sample: LabelledSample | None, run_logger: RunLogger) -> None:
+    def train(self, folder: Path, sample: LabelledSample, run_logger: RunLogger) -> None:
         """Trains on the sample, and writes the best epoch's model. Its checkpoint stays until the job has succeeded."""
-        assert sample
         if len(sample.label_counts) < 2:
             raise RunStopped(
                 f"The teacher gives all {len(sample.draws):,} training rows the label "
@@ -98,7 +97,7 @@ class StudentToTrain:
 
 
 class TrainedStudent:
-    """A classifier, or another cascade's student, that is only certified. It offers what `StudentToTrain` does."""
+    """A classifier, or another cascade's student, that is only certified."""
 
     def __init__(self, settings: DistillSettings, teacher: Task, cleanup: ExitStack) -> None:
         student_settings = settings_of_student(settings.student, settings.model_values)
@@ -109,7 +108,7 @@ class TrainedStudent:
         self.name = self.model.name
         self.warnings = self.model.warnings
 
-    def save(self, folder: Path, sample: LabelledSample | None, run_logger: RunLogger) -> None:
+    def copy(self, folder: Path) -> None:
         shutil.copytree(self.model.folder, folder)
         edit_json(folder / "config.json", without=[CONFIDENCE_THRESHOLD_ENTRY])
 

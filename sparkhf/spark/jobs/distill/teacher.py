@@ -79,6 +79,10 @@ class LabelledSample:
     draws: Counter[str]
     label_counts: Counter[str]
 
+    def __add__(self, other: "LabelledSample") -> "LabelledSample":
+        rows = self.rows.union(other.rows)
+        return LabelledSample(rows, self.cell_columns, self.draws + other.draws, self.label_counts + other.label_counts)
+
 
 class Labelling:
     """Labels the samples of one job, which stay cached until `cleanup` is closed.
@@ -131,7 +135,7 @@ class Labelling:
         sample = self.cleanup.enter_context(population.fetch(draws))
         self._run_scoring_job(sample, population.input_columns, len(draws))
         task = self.teacher.task
-        cells = _student_cells(Input(sample, "the sample"), population.input_columns, task)
+        cells = student_cells(sample, population.input_columns, task)
         cell_columns = [f"text{index}" for index in range(len(cells))]
         result = sql.col(RESULT_COLUMN)
         label = result[label_field(bool(task.allowed_texts))]
@@ -173,16 +177,16 @@ class Labelling:
         self.warnings += summary.warnings
 
 
-def _student_cells(sample: Input, input_columns: list[str], task: Task) -> list[Column]:
+def student_cells(sample: DataFrame, input_columns: list[str], task: Task) -> list[Column]:
     """Returns what the student reads of each row, just as `CascadeScorer` will give it."""
-    cells = input_cells(sample, input_columns, task.columns)
+    cells = input_cells(Input(sample, "the sample"), input_columns, task.columns)
     if not task.allowed_texts:
         return cells
     return [sql.udf(lambda *row: join_cells(row), "binary", useArrow=False)(*cells)]
 
 
 def count_student_cells(task: Task, column_count: int) -> int:
-    """Returns how many cells `_student_cells` gives for that many columns."""
+    """Returns how many cells `student_cells` gives for that many columns."""
     if task.allowed_texts:
         return 1
     return task.columns.filled.least if task.columns.template else column_count
