@@ -107,9 +107,8 @@ def run_case(spark, name, options):
     true_labels = np.array(case.options["labels"])[unseen["label"].to_numpy()]
     teacher_results, teacher_rate = score_timed(spark, sparkhf.predict_udf(case.teacher, **case.options), texts)
     teacher_labels = teacher_results["label"].to_numpy()
-    # Labels that were at hand count as if the teacher had given them now.
-    labelled_rows = spark.read.format("delta").load(str(options.keep / name)).count()
-    setup_seconds = trained.seconds + (min(labelled_rows, options.rows) - trained.paid_rows) / teacher_rate
+    # Every drawn row counts as if the teacher had labelled it now, even one that was at hand or was drawn twice.
+    setup_seconds = trained.seconds + (options.rows - trained.paid_rows) / teacher_rate
     table = [
         ["the teacher", "", "", "", f"{np.mean(teacher_labels == true_labels):.1%}", f"{teacher_rate:.1f}", *[""] * 3]
     ]

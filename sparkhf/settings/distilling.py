@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from sparkhf.errors import did_you_mean
 from sparkhf.settings.base import (
@@ -40,6 +40,15 @@ TEACHER_OPTIONS = (
 )
 
 
+def _check_probability(value: float) -> float:
+    if not 0.5 <= value < 1:
+        raise ValueError("Give a share, such as 0.95, that is at least 0.5 and less than 1")
+    return value
+
+
+Probability = Annotated[float, AfterValidator(_check_probability)]
+
+
 def _as_in(settings_class: type[TrainSettings | InferSettings], name: str) -> Any:
     return settings_class.model_fields[name]
 
@@ -59,10 +68,10 @@ class DistillSettings(RemoteSettings):
     student: Reference = Field(
         DEFAULT_STUDENT, description="the model to train: a hub id, a model folder or an MLflow URI"
     )
-    agreement: float = Field(
-        0.95, ge=0.5, lt=1, description="the share of all rows for which the cascade must give the teacher's label"
+    agreement: Probability = Field(
+        0.95, description="the share of all rows for which the cascade must give the teacher's label"
     )
-    confidence: float = Field(0.95, ge=0.5, lt=1, description="the probability with which that promise must hold")
+    confidence: Probability = Field(0.95, description="the probability with which that promise must hold")
     per_label: AllOrNames = Field(
         False, description='demand "agreement" among the rows of each of the teacher\'s labels too, or of those named'
     )
@@ -127,7 +136,9 @@ class DistillSettings(RemoteSettings):
         for name in self.student_settings or {}:
             if name not in STUDENT_SETTINGS:
                 is_own_setting = name in type(self).model_fields
-                hint = " Put it beside that." if is_own_setting else did_you_mean(name, STUDENT_SETTINGS)
+                hint = (
+                    " That is a setting of distill itself." if is_own_setting else did_you_mean(name, STUDENT_SETTINGS)
+                )
                 raise ValueError(f'"student_settings" does not take "{name}".{hint}')
         if not self.epochs:
             self._check_nothing_is_for_training()

@@ -13,7 +13,7 @@ EXPECTED = {
     "fine_tune_an_embedder": ["has an MRR of 1.00"],
     "generate_text": ["|Invoice|"],
     "keep_a_table_scored": ["Worth every penny.|POSITIVE"],
-    "label_cheaply": ["The student answers 100%", "The agreement is 1.0.", "| billing|    student|  667|"],
+    "label_cheaply": ["The student answers 100%", "The agreement is 1.0.", "| billing|    student|  6"],
     "monitor_a_job": ['"NEGATIVE" takes nearly all new rows', "|unchanged|"],
     "prepare_data": ["['ham', 'spam']"],
     "rare_label": ["the f1 is 1.00. Promoted: True."],

@@ -109,7 +109,7 @@ class Trials:
 
 
 def certify(trials: Trials, promise: Promise) -> OperatingPoint | None:
-    """Returns the lowest threshold at which the promise is proven, or None if the student would answer no row.
+    """Returns the threshold that gives the student most rows and proves the promise, or None if it gets none.
 
     A threshold passes only if it passes for all rows and for each label. It breaks the promise only if one of those
     tests errs that should have failed, so the labels need no share of the confidence each.
@@ -119,7 +119,9 @@ def certify(trials: Trials, promise: Promise) -> OperatingPoint | None:
     for group in groups:
         passes &= group.count_disagreeing(THRESHOLDS) <= promise.max_disagreeing(len(group))
     passed_count = len(THRESHOLDS) if passes.all() else int(passes.argmin())
-    if not passed_count:
+    answered = trials.confidences[trials.confidences >= THRESHOLDS[passed_count - 1]]
+    if not (passed_count and len(answered)):
         return None
-    point = trials.measure(float(THRESHOLDS[passed_count - 1]), promise.confidence)
-    return point if point.student_share else None
+    # A higher threshold keeps the promise too. So a student that is less sure than in any of these rows defers.
+    threshold = THRESHOLDS[answered.min() >= THRESHOLDS][0]
+    return trials.measure(float(threshold), promise.confidence)

@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 EQUIVALENT_PRECISIONS = (*EXACT_PRECISIONS, "fast")
 # The promise is about the teacher with these settings, and with all of its task options but "top_k".
 FIXED_SETTINGS = ("task", "max_length", "tokenizer")
-RECALIBRATING = "Run distill with it, with this cascade as the student and epochs=0."
+RECALIBRATING = "To prove it for that setting, run distill with epochs=0 and this cascade as the student."
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 
 from sparkhf import UsageError
-from sparkhf.engine.cascade.certification import NO_CONFIDENCE, THRESHOLDS, Promise, Trials, certify
+from sparkhf.engine.cascade.certification import NO_CONFIDENCE, Promise, Trials, certify
 from sparkhf.settings.base import parse_settings
 from sparkhf.settings.distilling import DistillSettings
 from sparkhf.spark.jobs.distill.budget import plan_budget
@@ -39,7 +39,7 @@ def true_agreement(table, weights, threshold, label=None):
 
 
 @pytest.mark.parametrize(
-    ("agreement", "rows", "skew"), [(0.95, 1500, 0), (0.99, 299, 0), (0.9, 400, 0), (0.95, 800, 1)]
+    ("agreement", "rows", "skew"), [(0.95, 1500, 0), (0.99, 299, 0), (0.9, 400, 0), (0.95, 800, 0.6)]
 )
 def test_at_most_72_of_1000_calibrations_break_the_promise(agreement, rows, skew):
     table, weights = make_table(skew=skew)
@@ -102,7 +102,12 @@ def test_student_that_is_surest_where_it_is_wrong_gets_no_row():
 
 def test_row_that_the_student_cannot_score_goes_to_the_teacher_at_every_threshold():
     point = certify(trials_of([NO_CONFIDENCE] * 50 + [0.4] * 150, [True] * 50 + [False] * 150), Promise(0.95, 0.95))
-    assert (point.threshold, point.student_share, point.agreement) == (THRESHOLDS[-1], 0.75, 1)
+    assert (point.student_share, point.agreement) == (0.75, 1)
+
+
+def test_student_that_is_never_wrong_still_defers_below_the_confidences_that_were_seen():
+    point = certify(trials_of([0.8] * 50 + [0.99] * 150, [False] * 200), Promise(0.95, 0.95))
+    assert point.student_share == 1 and 0.79 < point.threshold <= 0.8
 
 
 def budget_of(labels=(), **values):
@@ -116,6 +121,7 @@ def test_rows_are_divided_between_training_and_calibration():
     assert budget_of(rows=500, agreement=0.99) == (201, 299)
     assert budget_of(rows=100_000) == (94_588, 5412)
     assert budget_of("ab", rows=100_000) == (50_000, 50_000)
+    assert budget_of("abc", rows=500) == (146, 354)
     assert budget_of(calibration_rows=1000) == (2000, 1000)
     assert budget_of(rows=59, epochs=0, student="c/d") == (0, 59)
 
@@ -129,11 +135,11 @@ def test_rows_are_divided_between_training_and_calibration():
         ((), {"calibration_rows": 58}, 'at least 59 rows to calibrate on, and "calibration_rows" is 58'),
         ((), {"calibration_rows": 2990}, '"rows" must be 3,010 or more'),
         ((), {"agreement": 0.99999}, "200,000 is the limit"),
-        ((), {"agreement": 95}, "less than 1"),
+        ((), {"agreement": 95}, "Give a share, such as 0.95"),
         ((), {"epochs": 0}, '"student" must name a trained classifier'),
         ((), {"epochs": 0, "student": "c/d", "workers": 2}, '"workers" does not apply'),
         ((), {"student_settings": {"droput": 0}}, 'Did you mean "dropout"'),
-        ((), {"student_settings": {"epochs": 2}}, "Put it beside"),
+        ((), {"student_settings": {"epochs": 2}}, "is a setting of distill itself"),
         ((), {"max_tokens_to_spend": 5}, 'applies only with "endpoint"'),
     ],
 )

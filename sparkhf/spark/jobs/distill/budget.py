@@ -42,8 +42,9 @@ def plan_budget(settings: DistillSettings, promise: Promise) -> Budget:
     if not settings.epochs:
         return Budget(0, settings.rows)
     half = settings.rows // 2
-    # A rare label can use any number of rows.
-    usual = half if promise.labels else min(half, _count_ample_rows(promise))
+    # Labels are never equally frequent, so each has enough rows only in a larger draw than `needed`.
+    for_labels = max(half, min(2 * needed, settings.rows * 3 // 4))
+    usual = for_labels if promise.labels else min(half, _count_ample_rows(promise))
     calibration_rows = settings.calibration_rows or max(needed, min(usual, settings.rows - least_training))
     return Budget(settings.rows - calibration_rows, calibration_rows)
 

@@ -28,6 +28,7 @@ class Forecast:
 
     teacher: RowCost
     cascade: RowCost
+    student_share: float
     setup_seconds: float
 
     @property
@@ -48,9 +49,13 @@ class Forecast:
     def warnings(self) -> list[str]:
         if self.speedup >= MIN_USEFUL_SPEEDUP:
             return []
+        is_student_slow = (1 - self.student_share) * self.teacher.seconds < self.cascade.seconds / 2
+        cure = 'Most of the time is the student\'s: try a smaller "student", or more task slots.'
+        if not is_student_slow:
+            cure = 'Try more "rows", a lower "agreement", or a larger "student".'
         return [
-            f"The cascade is expected to be only {self.speedup:.2f} times as fast as its teacher. It gains if the "
-            'student is much smaller, and answers most rows: try more "rows", or a lower "agreement".'
+            f"The cascade spares its teacher {self.student_share:.0%} of the rows, but is expected to be only "
+            f"{self.speedup:.2f} times as fast. {cure}"
         ]
 
 
@@ -71,4 +76,4 @@ def make_forecast(
     """Returns the forecast. Making the cascade takes the teacher's time for `labelled_rows`, and `other_seconds`."""
     deferred_share = 1 - student_share
     cascade = RowCost(student_seconds + deferred_share * teacher.seconds, deferred_share * teacher.tokens)
-    return Forecast(teacher, cascade, setup_seconds=labelled_rows * teacher.seconds + other_seconds)
+    return Forecast(teacher, cascade, student_share, setup_seconds=labelled_rows * teacher.seconds + other_seconds)

@@ -91,7 +91,8 @@ def open_population(source: Input, names: Sequence[str], columns: Columns) -> It
         sums = occurrences.agg(sql.sum("count"), sql.sum(sql.when(has_input, sql.col("count"))), sql.count(HASH))
         total, with_input, distinct = (number or 0 for number in sums.collect()[0])
         if not with_input:
-            raise UsageError(f"No row of {source.name} has an input: all {total:,} are null.")
+            cause = f"all {total:,} are null" if total else "it is empty"
+            raise UsageError(f"No row of {source.name} has an input: {cause}.")
         logger.info(
             f"Of {total:,} rows of {source.name}, {with_input:,} have an input, and {distinct:,} of those differ."
         )

@@ -87,7 +87,7 @@ class StudentToTrain:
         is_held_out = sql.col(HASH).isin(held_out)
         settings = self._train_settings(sample.rows.where(~is_held_out), sample.rows.where(is_held_out))
         tables = TrainingTables(self.setup.spark, settings, self.setup.task)
-        setup = replace(self.setup, settings=tables.settings, tables=tables)
+        setup = replace(self.setup, settings=tables.settings, tables=tables, reports_metrics=False)
         with prefixed_errors(MESSAGE_PREFIX):
             sharded = self.cleanup.enter_context(shard(setup, self.loop))
             run_ranks(setup, sharded, run_logger)

@@ -131,7 +131,7 @@ class Labelling:
 
     def label(self, population: Population, draws: Counter[str], purpose: str) -> LabelledSample:
         """Returns the drawn inputs with the teacher's labels. `purpose` is what messages call them."""
-        logger.info(f"The teacher labels {draws.total():,} rows to {purpose}, unless {self.table} has them.")
+        logger.info(f"{draws.total():,} rows are drawn to {purpose}. The teacher labels those that {self.table} lacks.")
         sample = self.cleanup.enter_context(population.fetch(draws))
         self._run_scoring_job(sample, population.input_columns, len(draws))
         task = self.teacher.task

@@ -88,7 +88,7 @@ def shard(setup: TrainingSetup, loop: LoopSettings, search_facts: Sequence[Any] 
     settings = setup.settings
     with shared_folder(setup.spark, settings.work_dir) as work_dir, setup.tables.read() as data:
         objective = data.build_objective(settings, setup.parts, setup.task)
-        setup.warn([*data.warnings, *_label_warnings(data, objective)])
+        setup.warn([*data.warnings, *_label_warnings(setup, data, objective)])
         key = run_key([*_run_facts(setup, loop, data, objective), *search_facts])
         with open_run(work_dir, key) as run:
             model = StartingModel(
@@ -114,8 +114,8 @@ def shard(setup: TrainingSetup, loop: LoopSettings, search_facts: Sequence[Any] 
             yield ShardedRun(key, data, spec, counts)
 
 
-def _label_warnings(data: TrainingData, objective: Objective) -> list[str]:
-    if objective.positive_label is None:
+def _label_warnings(setup: TrainingSetup, data: TrainingData, objective: Objective) -> list[str]:
+    if objective.positive_label is None or not setup.reports_metrics:
         return []
     return majority_warnings(objective.positive_label, data.training.class_counts)
 

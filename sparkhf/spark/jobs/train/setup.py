@@ -55,6 +55,7 @@ class TrainingSetup:
         registered_model: The name in the MLflow registry that gets a new version, if the job registers one.
         started: When the job began, by `time.monotonic()`.
         warnings: All that `warn` was given, for the summary.
+        reports_metrics: Whether the user gets the model's metrics, and so needs warnings about how to read them.
     """
 
     spark: SparkSession
@@ -70,6 +71,7 @@ class TrainingSetup:
     registered_model: RegisteredModel | None
     started: float
     warnings: list[str] = field(default_factory=list)
+    reports_metrics: bool = True
 
     @property
     def cell_count(self) -> int:
