@@ -109,9 +109,14 @@ def test_second_student_pays_for_nothing_and_is_told_of_the_shared_rows(tiny, ma
 
 
 @pytest.mark.long
-def test_active_learning_pays_for_unsure_rows_whatever_the_calibration_rows(mlflow, made, server, tmp_path):
+def test_active_learning_pays_for_unsure_rows_whatever_the_calibration_rows(
+    mlflow, made, server, tmp_path, monkeypatch
+):
     settings = {**made.settings, "rows": 800, "calibration_rows": 200, "teacher_labels": tmp_path / "labels"}
+    # Any difference in the labels' shares would count as a shift, which is to be expected of chosen rows.
+    monkeypatch.setattr("sparkhf.spark.jobs.infer.label_shares.FAR_SHIFT", 0)
     run = sparkhf.distill(**settings)
+    assert not [warning for warning in run.warnings if "shifted" in warning]
     prompts = server.prompts
     assert len(set(prompts)) == len(prompts) == run.paid_rows <= 800 and run.training_rows == 600
     names_no_mood = [set(prompt.split()).isdisjoint(MOODS) for prompt in prompts]

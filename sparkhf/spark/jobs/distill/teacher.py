@@ -166,9 +166,10 @@ class Labelling:
         given |= {"input": sample.drop("draws"), "column": input_columns, "key": HASH, "select": HASH}
         given |= {"output": self.table, "max_error_rate": self.settings.max_error_rate}
         # With "limit", the job deletes none of the labels of other samples.
-        settings, requests = parse_requests({**given, "limit": input_count})
+        settings, (request,) = parse_requests({**given, "limit": input_count})
         with ExitStack() as cleanup:
-            job = ScoringJob(settings, requests, cleanup)
+            # Rows that are chosen for being hard have other labels than those that are drawn at random.
+            job = ScoringJob(settings, [replace(request, warns_of_shifts=False)], cleanup)
             job.models[RESULT_COLUMN] = self.teacher
             job.token_budget = self.token_budget
             summary = job.execute()

@@ -34,12 +34,14 @@ class PredictionRequest:
         task_options: The options of its task, not yet validated.
         where: The prediction's own condition, if it has one.
         is_listed: Whether it is an entry of the setting "predictions".
+        warns_of_shifts: Whether a run warns if its labels' shares are unlike those of earlier runs.
     """
 
     settings: InferSettings
     task_options: Mapping[str, Any]
     where: str | None = None
     is_listed: bool = False
+    warns_of_shifts: bool = True
 
     @property
     def name(self) -> str:

@@ -261,7 +261,7 @@ class ScoringRun:
         self.outcome.warnings += self.output.ownership.edit_warnings(if_values_differ=bool(self.layout.users_fields))
         for name, part in self.parts.items():
             labels = part.outcome.labels
-            if labels.by_label and self.stored is not None:
+            if labels.by_label and self.stored is not None and part.prediction.prediction.request.warns_of_shifts:
                 earlier = count_earlier_labels(self.output, {name, part.prediction.former_name})
                 part.outcome.warnings += shift_warnings(name, labels, earlier)
 
