@@ -157,3 +157,10 @@ def test_evaluate_and_mlflows_own_loader_reach_the_endpoint(spark, mlflow, made,
     assert len(server.prompts) == (results["answered_by"] == "teacher").sum() > 0
     report = sparkhf.evaluate(made.run.model_uri, input=spark.createDataFrame(rows))
     assert report.metrics["accuracy"] == (results["text"] == rows["label"]).mean() > 0.95
+
+
+@pytest.mark.long
+def test_dry_run_estimates_the_tokens_of_the_deferred_rows_only(spark, made, server, tmp_path):
+    summary = sparkhf.score_table(made.run.model_uri, input=as_table(spark, TEXTS), output=tmp_path / "o", dry_run=True)
+    assert 0 < len(server.prompts) < summary.scored / 2
+    assert summary.estimated_input_tokens == round(10 * len(server.prompts) * len(TEXTS) / summary.scored)

@@ -32,7 +32,8 @@ def test_job_has_a_script_and_a_valid_example_in_its_help(capsys, job):
     shown = capsys.readouterr().out
     assert (ROOT / "jobs" / f"{job}.py").exists()
     parsed, settings = cli._parse(shlex.split(shown.splitlines()[1].removeprefix("  as in: sparkhf")))
-    assert isinstance(parse_settings(parsed.settings, settings), cli.JOBS[job].settings)
+    checked, _ = split_settings(parsed.settings, settings, parsed.task_options)
+    assert isinstance(checked, cli.JOBS[job].settings)
 
 
 def test_with_no_job_the_jobs_are_named(capsys):
