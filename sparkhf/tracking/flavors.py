@@ -12,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from sparkhf.engine.cascade.record import CASCADE_FIELDS
 from sparkhf.models.cascade_files import STUDENT_FOLDER
 from sparkhf.models.mlflow.connection import import_mlflow
 from sparkhf.tasks.base import Task
@@ -95,9 +96,7 @@ def cascade_flavor(
     packages = _list_model_packages(folder / STUDENT_FOLDER)
     packages += _list_model_packages(teacher_folder) if teacher_folder else ENDPOINT_PACKAGES
     input_names = teacher.columns.usual[0] if teacher.columns.by_name else columns
-    arguments = _pyfunc_arguments(
-        teacher.columns.medium, input_names, {**teacher.fields, "answered_by": "string"}, packages
-    )
+    arguments = _pyfunc_arguments(teacher.columns.medium, input_names, {**teacher.fields, **CASCADE_FIELDS}, packages)
     return import_mlflow().pyfunc.log_model, {
         **arguments,
         "loader_module": "sparkhf.engine.cascade.pyfunc",

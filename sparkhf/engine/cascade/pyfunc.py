@@ -12,7 +12,7 @@ from typing import Any
 
 import pandas as pd
 
-from sparkhf.engine.cascade.record import CascadeRecord
+from sparkhf.engine.cascade.record import CASCADE_FIELDS, CascadeRecord
 from sparkhf.engine.cascade.scorer import CascadeScorer
 from sparkhf.engine.pyfunc import score_frame
 from sparkhf.engine.remote.limits import Limiter, Limits
@@ -53,7 +53,7 @@ class CascadePyfunc:
 
     def predict(self, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
         """Returns a row of results for each row of `model_input`. `params` is part of MLflow's interface."""
-        return score_frame(model_input, self.task.columns, self._score, [*self.task.fields, "answered_by"])
+        return score_frame(model_input, self.task.columns, self._score, [*self.task.fields, *CASCADE_FIELDS])
 
     def _score(self, rows: Sequence[Cells]) -> list[Result]:
         scorer = CascadeScorer(self.student, self._load_teacher, self.spec.options, self.settings.is_remote)

@@ -11,6 +11,8 @@ from sparkhf.errors import UsageError
 from sparkhf.models.cascade_files import RECORD_FILE, TEACHER_FOLDER
 
 FORMAT_VERSION = 1
+# A cascade's result has these fields after those of its teacher's task. The values are Spark SQL types.
+CASCADE_FIELDS = {"answered_by": "string"}
 # These precisions route a row alike and give it the same label, since "fast" runs close calls again in fp32.
 EQUIVALENT_PRECISIONS = (*EXACT_PRECISIONS, "fast")
 # The promise is about the teacher with these settings, and with all of its task options but "top_k".

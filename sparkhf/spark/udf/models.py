@@ -14,6 +14,7 @@ from pyspark.sql.functions import col, pandas_udf
 
 from sparkhf.engine.backends import BACKENDS
 from sparkhf.engine.backends.likelihood import LikelihoodBackend
+from sparkhf.engine.cascade.record import CASCADE_FIELDS
 from sparkhf.engine.spec import ModelSpec
 from sparkhf.engine.worker_metrics import WorkerMetrics
 from sparkhf.errors import UsageError
@@ -31,7 +32,6 @@ from sparkhf.tasks.remote.base import RemoteTask
 
 # Every result has these fields after those of its task. The values are Spark SQL types.
 COMMON_FIELDS = {"truncated": "boolean", "error": "string"}
-CASCADE_FIELDS = {"answered_by": "string"}
 
 Checked = TypeVar("Checked", bound="CheckedModel")
 
