@@ -39,7 +39,7 @@ class Dataset:
 DATASETS = {
     "ag_news": Dataset(
         credit="AG News, by Zhang, Zhao and LeCun (2015)",
-        columns="text",
+        columns="text, label",
         repository="mhjabreel/CharCnn_Keras",
         path="data/ag_news_csv/test.csv",
     ),
