@@ -10,7 +10,7 @@ forms = ["I was charged twice for order {}.", "Parcel {} has not arrived.", "The
 tickets = spark.createDataFrame([(n, forms[n % 3].format(n)) for n in range(2000)], "id long, body string")
 
 teacher = {"model": MODEL, "labels": ["billing", "delivery", "software"]}
-run = sparkhf.distill(**teacher, student=STUDENT, input=tickets, column="body", rows=300, register="topics")
+run = sparkhf.distill(**teacher, student=STUDENT, input=tickets, column="body", rows=300, register="labeller")
 print(f"The student answers {run.student_share:.0%}, and the agreement is at least {run.agreement_bound:.1%}.")
 
 summary = sparkhf.score_table(run.model_uri, input=tickets, output="./topics", key="id", audit=0.01)

@@ -1,5 +1,6 @@
 """The script of each guide runs, on a tiny model. tests/real_models runs them on their own models."""
 
+import re
 import shutil
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from sparkhf.models.files import edit_json
 from tests.helpers.examples import SCRIPTS, run_example
 from tests.helpers.generating import writer
+from tests.helpers.reference import ROOT
 from tests.helpers.text_tasks import tagger
 
 pytestmark = pytest.mark.examples
@@ -34,6 +36,14 @@ EXPECTED = {
     "use_gpus": ["with the backend packed"],
     "use_spark_ml": ["|A wonderful film.|LABEL_"],
 }
+
+
+def test_no_two_examples_register_under_one_name():
+    """A reader runs them in any order against one registry, and so do these tests."""
+    sources = [(ROOT / "examples" / f"{name}.py").read_text() for name in SCRIPTS]
+    registered = [name for source in sources for name in set(re.findall(r'register\W+([\w-]+)"', source))]
+    assert "topics" in registered
+    assert sorted(registered) == sorted(set(registered))
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
