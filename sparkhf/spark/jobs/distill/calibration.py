@@ -12,7 +12,7 @@ from sparkhf.engine.cascade.certification import NO_CONFIDENCE, OperatingPoint, 
 from sparkhf.errors import RunStopped, UsageError, did_you_mean, quote_names
 from sparkhf.settings.distilling import DistillSettings
 from sparkhf.spark.cluster.resources import present_slots
-from sparkhf.spark.jobs.distill.teacher import LabelledSample
+from sparkhf.spark.jobs.distill.labelling import LabelledSample
 from sparkhf.spark.labels.model_run import ModelRun
 from sparkhf.spark.udf.models import CheckedModel
 

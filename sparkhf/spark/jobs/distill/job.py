@@ -30,11 +30,12 @@ from sparkhf.spark.jobs.distill.calibration import (
     run_student,
 )
 from sparkhf.spark.jobs.distill.forecast import Forecast, make_forecast, measure_teacher
+from sparkhf.spark.jobs.distill.labelling import LabelledSample, Labelling
 from sparkhf.spark.jobs.distill.sampling import Population, open_population
 from sparkhf.spark.jobs.distill.selection import label_training_rows
 from sparkhf.spark.jobs.distill.student import StudentToTrain, TrainedStudent, open_student
 from sparkhf.spark.jobs.distill.summary import DistillSummary
-from sparkhf.spark.jobs.distill.teacher import LabelledSample, Labelling, list_labels, open_teacher
+from sparkhf.spark.jobs.distill.teacher import list_labels, open_teacher
 from sparkhf.spark.jobs.infer.predictions import with_columns
 from sparkhf.tasks.options import split_settings
 from sparkhf.tracking.run_logger import RunLogger, find_experiment, start_run

@@ -14,9 +14,10 @@ from pathlib import Path
 from pyspark.sql import functions as sql
 
 from sparkhf.log import logger
+from sparkhf.spark.jobs.distill.labelling import LabelledSample, Labelling
 from sparkhf.spark.jobs.distill.sampling import HASH, Population
 from sparkhf.spark.jobs.distill.student import StudentToTrain, open_student
-from sparkhf.spark.jobs.distill.teacher import LabelledSample, Labelling, student_cells
+from sparkhf.spark.jobs.distill.student_rows import student_cells
 from sparkhf.spark.labels.model_run import ModelRun
 from sparkhf.tracking.run_logger import RunLogger
 

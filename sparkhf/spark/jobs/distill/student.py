@@ -18,8 +18,10 @@ from sparkhf.settings.base import parse_settings
 from sparkhf.settings.distilling import TRAINING_SETTINGS, DistillSettings, settings_of_student
 from sparkhf.settings.training import TrainSettings
 from sparkhf.spark.cluster.remote_models import RemoteFolderSource
+from sparkhf.spark.jobs.distill.labelling import LabelledSample
 from sparkhf.spark.jobs.distill.sampling import HASH
-from sparkhf.spark.jobs.distill.teacher import LabelledSample, count_student_cells, list_labels
+from sparkhf.spark.jobs.distill.student_rows import count_student_cells, student_column_names
+from sparkhf.spark.jobs.distill.teacher import list_labels
 from sparkhf.spark.jobs.train.data import TrainingTables
 from sparkhf.spark.jobs.train.launch import loop_settings, run_ranks, shard
 from sparkhf.spark.jobs.train.setup import set_up
@@ -51,7 +53,7 @@ class StudentToTrain:
         self.settings = settings
         self.teacher = teacher
         self.cleanup = cleanup
-        self.columns = [f"text{index}" for index in range(count_student_cells(teacher, len(settings.column)))]
+        self.columns = student_column_names(teacher, len(settings.column))
         schema = ", ".join([*(f"{name} binary" for name in self.columns), "probabilities map<string,double>"])
         no_rows = spark.createDataFrame([], schema)
         with prefixed_errors(MESSAGE_PREFIX):
