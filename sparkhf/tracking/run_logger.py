@@ -53,13 +53,15 @@ class RunLogger:
     """Writes to one MLflow run. MLflow's errors are raised as UsageError.
 
     Attributes:
+        run_key: What RUN_KEY_TAG holds, for this run and for those that are nested in it.
         logged_points: The number of points of the training curve that have been logged.
         logged_epochs: The number of epochs whose validation metrics have been logged.
     """
 
-    def __init__(self, run_id: str) -> None:
+    def __init__(self, run_id: str, run_key: str) -> None:
         self.mlflow = import_mlflow()
         self.run_id = run_id
+        self.run_key = run_key
         self.client = self.mlflow.MlflowClient()
         self.logged_points = 0
         self.logged_epochs = 0
@@ -142,7 +144,7 @@ class RunLogger:
     @contextmanager
     def nested(self, name: str) -> Iterator["RunLogger"]:
         """Yields the logger of a run that is nested in this one, and ends with the block."""
-        nested_run = self.start_trial(name, run_key=self.run_id)
+        nested_run = self.start_trial(name)
         outcome = ("failed", "FAILED")
         try:
             yield nested_run
@@ -150,16 +152,16 @@ class RunLogger:
         finally:
             nested_run.end_trial(*outcome)
 
-    def start_trial(self, name: str, run_key: str) -> "RunLogger":
+    def start_trial(self, name: str) -> "RunLogger":
         """Starts a run that is nested in this one, and returns its logger.
 
         It does not become MLflow's active run, as a run from `start_run` does. So several can be open at once.
         """
         with mlflow_errors("start a run"):
             experiment_id = self.client.get_run(self.run_id).info.experiment_id
-            tags = {"mlflow.parentRunId": self.run_id, RUN_KEY_TAG: run_key}
+            tags = {"mlflow.parentRunId": self.run_id, RUN_KEY_TAG: self.run_key}
             trial_run = self.client.create_run(experiment_id, tags=tags, run_name=name)
-            return RunLogger(trial_run.info.run_id)
+            return RunLogger(trial_run.info.run_id, self.run_key)
 
     def end_trial(self, outcome: str, mlflow_status: str) -> None:
         """Ends a run that `start_trial` started, and tags it with the trial's outcome, such as "stopped"."""
@@ -210,7 +212,7 @@ def start_run(experiment_id: str | None, key: str) -> Iterator[RunLogger]:
             experiment_id = parent.info.experiment_id
         run = mlflow.start_run(experiment_id=experiment_id, nested=bool(parent))
     try:
-        run_logger = RunLogger(run.info.run_id)
+        run_logger = RunLogger(run.info.run_id, key)
         with mlflow_errors("start a run"):
             stale_runs_filter = f"tags.`{RUN_KEY_TAG}` = '{key}' and attributes.status = 'RUNNING'"
             for stale_run in run_logger.client.search_runs([run.info.experiment_id], stale_runs_filter):

@@ -208,7 +208,7 @@ class TrialRunner:
     def _start_mlflow_run(self, trial: Trial) -> RunLogger:
         """Starts the trial's MLflow run and logs its settings, unless that has been done. Returns the run's logger."""
         if trial.number not in self.trial_loggers:
-            trial_logger = self.run_logger.start_trial(self.describe(trial), self.sharded.key)
+            trial_logger = self.run_logger.start_trial(self.describe(trial))
             self.trial_loggers[trial.number] = trial_logger
             trial_logger.log_settings(run_parameters(self.setup, self.sharded.data, self.training_spec(trial).settings))
         return self.trial_loggers[trial.number]
