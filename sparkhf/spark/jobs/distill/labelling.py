@@ -101,7 +101,10 @@ class Labelling:
 
     def label(self, population: Population, draws: Counter[str], purpose: str) -> LabelledSample:
         """Returns the drawn inputs with the teacher's labels. `purpose` is what messages call them."""
-        logger.info(f"{draws.total():,} rows are drawn to {purpose}. The teacher labels those that {self.table} lacks.")
+        logger.info(
+            f"{draws.total():,} rows are drawn to {purpose}, with {len(draws):,} distinct inputs. The teacher is paid "
+            f"only for those that have no label yet in {self.table}."
+        )
         sample = self.cleanup.enter_context(population.fetch(draws))
         self._run_scoring_job(sample, population.input_columns, len(draws))
         task = self.teacher.task

@@ -93,7 +93,5 @@ def open_population(source: Input, names: Sequence[str], columns: Columns) -> It
         if not with_input:
             cause = f"all {total:,} are null" if total else "it is empty"
             raise UsageError(f"No row of {source.name} has an input: {cause}.")
-        logger.info(
-            f"Of {total:,} rows of {source.name}, {with_input:,} have an input, and {distinct:,} of those differ."
-        )
+        logger.info(f"Of {total:,} rows of {source.name}, {with_input:,} have an input, and {distinct:,} are distinct.")
         yield Population(source.name, rows, input_columns, occurrences.where(has_input))

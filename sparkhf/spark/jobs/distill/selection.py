@@ -47,7 +47,10 @@ def label_training_rows(
     first_half = labelling.label(population, Counter(hashes[:random_count]), PURPOSE)
     if len(first_half.label_counts) < 2:
         return first_half + labelling.label(population, Counter(hashes[random_count:count]), PURPOSE)
-    logger.info(f"A first student is trained, to choose the other {chosen_count:,} rows to train on.")
+    logger.info(
+        f"A first student is trained. It then scores {len(hashes) - random_count:,} more rows, and the teacher labels "
+        f"the {chosen_count:,} that it is least sure of."
+    )
     with tempfile.TemporaryDirectory(prefix="sparkhf-") as scratch, run_logger.nested("first student") as first_logger:
         folder = Path(scratch, "student")
         student.train(folder, first_half, first_logger)
