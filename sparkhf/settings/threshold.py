@@ -1,9 +1,11 @@
-"""The values of the training setting "threshold": a number, or a goal from which the number is chosen."""
+"""The values of the training setting "threshold": a number, or a goal from which the number is chosen.
 
-from typing import Annotated, Any
+The tasks import this file, so it must not import pydantic: the engine runs with only torch and transformers.
+"""
+
+from typing import Any
 
 import yaml
-from pydantic import BeforeValidator
 
 BEST_F1 = "best_f1"
 # A number, BEST_F1, or a mapping of "precision" or "recall" to its wanted value.
@@ -12,7 +14,8 @@ ThresholdGoal = float | str | dict[str, float]
 FORMS = f'Give a number between 0 and 1, "{BEST_F1}", or a wanted precision or recall, as in "{{recall: 0.9}}"'
 
 
-def _to_goal(value: Any) -> ThresholdGoal | None:
+def parse_threshold_goal(value: Any) -> ThresholdGoal | None:
+    """Returns the goal that a keyword, a flag or a YAML key gives. Raises ValueError if it gives none."""
     if value is None or value == BEST_F1:
         return value
     try:
@@ -27,6 +30,3 @@ def _to_goal(value: Any) -> ThresholdGoal | None:
     except (yaml.YAMLError, TypeError, ValueError):
         raise ValueError(FORMS) from None
     raise ValueError(FORMS)
-
-
-ThresholdSetting = Annotated[Any, BeforeValidator(_to_goal)]

@@ -28,9 +28,10 @@ from sparkhf.settings.prompt_help import (
     TEMPLATE_HELP,
     TOOLS_HELP,
 )
-from sparkhf.settings.threshold import ThresholdSetting
+from sparkhf.settings.threshold import parse_threshold_goal
 
 Problem = Literal["classification", "multi-label", "regression"]
+ThresholdSetting = Annotated[Any, BeforeValidator(parse_threshold_goal)]
 DEFAULT_VALIDATION_FRACTION = 0.1
 QUERY_PREFIX_HELP = "for an embedder: text to put before each query; by default the model's prompt for queries"
 REQUIRED_SCORE_HELP = (

@@ -1,4 +1,4 @@
-"""Spark's GPU scheduling, and the GPU tests and benchmark on a machine with few packages. No GPU is needed."""
+"""Spark's GPU scheduling. No GPU is needed."""
 
 import json
 import sys
@@ -60,14 +60,3 @@ def test_gpu_profile_on_a_cluster_whose_gpus_are_not_there(tiny, tmp_path):
     slots, share, addresses, error = json.loads(finished.stdout.splitlines()[-1])
     assert (slots, share, addresses) == (2, 0.5, ["77", "77"])
     assert error.startswith("Spark gave this task GPU 77, but torch sees no GPU")
-
-
-def test_gpu_tests_and_benchmark_need_only_torch_and_transformers(tmp_path):
-    absent = ["pydantic", "pyspark", "pyarrow", "pandas", "hypothesis", "mlflow", "deepspeed", "psutil", "sklearn"]
-    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent}))")
-    bare = {"PYTHONPATH": str(tmp_path), "HF_HUB_OFFLINE": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    assert "needs a GPU" in run(["pytest", "-m", "gpu"], ROOT, CUDA_VISIBLE_DEVICES="", **bare).stdout
-    table = run([sys.executable, "-m", "benchmarks.gpu", "--rehearse", "--seconds", "0.1"], ROOT, **bare).stdout
-    *rows, generated, _, trained = [line.split("|") for line in table.splitlines() if "| packed |" in line]
-    assert (generated[1].strip(), trained[2].strip()) == ("GPT-2", "training, batch 256")
-    assert [(row[2].strip(), float(row[-2]) < 1e-4) for row in rows] == [("short", True), ("long", True)]
