@@ -1,11 +1,14 @@
 """Real models against plain transformers and sentence-transformers."""
 
 from functools import cache
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 from sentence_transformers import SentenceTransformer
 
+from sparkhf.engine import planner
+from sparkhf.engine.forward.linear import WORTHWHILE_SPEEDUP, measure_speedups
 from tests.helpers.reference import (
     MINILM,
     SST2_MODEL,
@@ -28,7 +31,12 @@ SAMPLES = {
 
 def fast_scorer(model):
     """Returns the scorer with precision "fast", after checking that it did get a lower precision."""
-    scorer = scorer_of(model, precision="fast")
+    # On some CPUs no lower precision is quicker, and "fast" is fp32. int8's answers are checked on those too.
+    speedups = measure_speedups()
+    if max(speedups.values()) < WORTHWHILE_SPEEDUP:
+        speedups = {"int8": WORTHWHILE_SPEEDUP}
+    with patch.object(planner, "measure_speedups", return_value=speedups):
+        scorer = scorer_of(model, precision="fast")
     assert (scorer.plan.backend, scorer.plan.warnings) == ("packed", [])
     assert scorer.plan.precision in ("int8", "bf16", "fp16")
     return scorer
