@@ -13,7 +13,7 @@ from pathlib import Path
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
-from sparkhf.errors import RunStopped, UsageError
+from sparkhf.errors import RunStopped, UsageError, without_password
 from sparkhf.log import log_warnings, logger
 from sparkhf.settings.distilling import DistillSettings, settings_of_teacher
 from sparkhf.spark.cluster.caching import cached
@@ -103,7 +103,7 @@ class Labelling:
         """Returns the drawn inputs with the teacher's labels. `purpose` is what messages call them."""
         logger.info(
             f"{draws.total():,} rows are drawn to {purpose}, with {len(draws):,} distinct inputs. The teacher is paid "
-            f"only for those that have no label yet in {self.table}."
+            f"only for those that have no label yet in {without_password(self.table)}."
         )
         sample = self.cleanup.enter_context(population.fetch(draws))
         self._run_scoring_job(sample, population.input_columns, len(draws))
@@ -128,7 +128,7 @@ class Labelling:
         if failed := draws.total() - labelled.draws.total():
             problem = f"The teacher could not label {failed:,} of the {draws.total():,} rows to {purpose}"
             if not labelled.draws:
-                raise RunStopped(f"{problem}. Their errors are in {self.table}.")
+                raise RunStopped(f"{problem}. Their errors are in {without_password(self.table)}.")
             self.warnings += log_warnings([f"{problem}. They are left out, and the promise is not about such rows."])
         return labelled
 
