@@ -3,6 +3,7 @@
 Nearly all of a model's time goes into its linear layers, so on a CPU they are all that a lower precision changes.
 """
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ MAX_QUANTIZED_ACTIVATION = 255
 CHANNELS_PER_OUTLIER = 128
 # A smaller gain on the bare matrix product is lost again to conversions and to rescoring close calls in fp32.
 WORTHWHILE_SPEEDUP = 1.2
+TIMING_ROUNDS = 5
 
 
 def smoothing_factors(peak: Tensor, weight_peak: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -277,11 +279,26 @@ def measure_speedups(against_torch_fp32: bool = False) -> dict[str, float]:
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(128, 768, generator=generator)
     weight = torch.randn(1536, 768, generator=generator)
+    linears = _make_working_linears(weight, x, against_torch_fp32)
+    seconds = dict.fromkeys(linears, math.inf)
+    # The precisions take turns, so that a burst of other work on the node slows no one of them alone.
+    for _ in range(TIMING_ROUNDS):
+        for precision, linear in linears.items():
+            # The first call brings the weights back into the CPU's cache.
+            seconds[precision] = min(seconds[precision], _time_call(linear, x), _time_call(linear, x))
+        # A precision that is far slower than fp32 is not worth the time of measuring it well.
+        linears = {name: linear for name, linear in linears.items() if seconds[name] < 10 * seconds["fp32"]}
+    fp32_seconds = seconds.pop("fp32")
+    return {precision: fp32_seconds / seconds[precision] for precision in sorted(seconds, key=seconds.__getitem__)}
+
+
+def _make_working_linears(weight: Tensor, x: Tensor, against_torch_fp32: bool) -> dict[str, Linear]:
+    """Returns a layer with that weight for each precision in which this CPU and this torch multiply `x` rightly."""
     expected = x @ weight.T
-    seconds: dict[str, float] = {}
+    linears = {}
     for precision in ("fp32", "int8", *HALF_DTYPES):
         try:
-            make_linear = TorchLinears(precision, statistics={"": torch.ones(2, 768)})
+            make_linear = TorchLinears(precision, statistics={"": torch.ones(2, x.shape[1])})
             linear = make_linear("", weight, torch.zeros(len(weight)))
             if against_torch_fp32 and precision == "fp32":
                 linear = partial(functional.linear, weight=weight)
@@ -293,12 +310,8 @@ def measure_speedups(against_torch_fp32: bool = False) -> dict[str, float]:
             if is_out_of_memory(error):
                 raise
             continue
-        seconds[precision] = _time_call(linear, x)
-        # A precision that is far slower than fp32 is not worth the time of measuring it well.
-        if seconds[precision] < 10 * seconds["fp32"]:
-            seconds[precision] = min(_time_call(linear, x) for _ in range(9))
-    fp32_seconds = seconds.pop("fp32")
-    return {precision: fp32_seconds / seconds[precision] for precision in sorted(seconds, key=seconds.__getitem__)}
+        linears[precision] = linear
+    return linears
 
 
 def _time_call(linear: Linear, x: Tensor) -> float:
