@@ -31,6 +31,7 @@ MAX_QUANTIZED_ACTIVATION = 255
 CHANNELS_PER_OUTLIER = 128
 # A smaller gain on the bare matrix product is lost again to conversions and to rescoring close calls in fp32.
 WORTHWHILE_SPEEDUP = 1.2
+# Layers that are compared take this many turns at being timed, and each one's quickest call counts.
 TIMING_ROUNDS = 5
 
 
@@ -193,7 +194,7 @@ def onednn_is_faster() -> bool:
     torch_seconds = []
     onednn_seconds = []
     try:
-        for _ in range(5):
+        for _ in range(TIMING_ROUNDS):
             torch_seconds.append(_time_call(torch_linear, x))
             onednn_seconds.append(_time_call(onednn_linear, x))
     except (AttributeError, RuntimeError):
