@@ -53,7 +53,8 @@ def require(package: str, purpose: str, extra: str | None = None) -> None:
 
 def without_password(text: str) -> str:
     """Returns the text with the user name and password of each URL in it replaced by ***."""
-    return re.sub(r"(://)[^/@\s]*:[^@\s]*@", r"\1***@", text)
+    # A password may hold "/" or "@". Digits between ":" and "/" are a port, and an "@" after that is part of the path.
+    return re.sub(r"://[^/:\s]*:(?!\d{2,5}/)[^@\s]*@(?:[^/@\s]*@)*", "://***@", text)
 
 
 def quote_names(names: Iterable[str], most: int = 8) -> str:
